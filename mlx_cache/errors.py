@@ -1,0 +1,13 @@
+"""The errors that a caller can meet. A fault of the cache itself is a miss, never one of these."""
+
+
+class CacheError(Exception):
+    """The base of every error that mlx-cache raises."""
+
+
+class InputError(CacheError, ValueError):
+    """An argument, file or option that cannot be used. Nothing was changed."""
+
+
+class UnsupportedError(CacheError):
+    """A model, cache class, device or library version that mlx-cache cannot work with."""

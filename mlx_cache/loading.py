@@ -1,0 +1,59 @@
+"""Loading a model for a command or a benchmark."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlx_cache.compat import mlx_lm_version
+from mlx_cache.errors import InputError
+from mlx_cache.openblas import load_openblas
+
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+
+
+@functools.cache
+def start_mlx() -> bool:
+    """Import MLX, on OpenBLAS if there is one. True if float32 is then the fastest dtype."""
+    mlx_lm_version()
+    has_openblas = load_openblas()
+    import mlx.core as mx
+
+    on_cpu = mx.default_device() == mx.Device(mx.cpu)
+    if on_cpu and not has_openblas and sys.platform == "linux":
+        print(
+            "mlx-cache: prefill on this CPU is about 16× faster with OpenBLAS "
+            "(Debian, Ubuntu: apt install libopenblas0; Fedora: dnf install openblas-devel).",
+            file=sys.stderr,
+        )
+    return on_cpu and has_openblas
+
+
+def set_dtype(model: Any, dtype: str) -> None:
+    """Cast the weights to one of ``DTYPES``. "auto" is float32 on OpenBLAS, else no change."""
+    import mlx.core as mx
+
+    if dtype != "auto" or start_mlx():
+        model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
+        mx.eval(model.parameters())
+
+
+def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
+    """``mlx_lm.load``, with an error that names the model when it cannot be had."""
+    start_mlx()
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from mlx_lm import load
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise InputError(f"cannot load the model {name!r}: there is no such folder")
+    try:
+        model, tokenizer = load(str(path) if path.exists() else name, **options)
+    except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        where = "" if path.exists() else "it is no folder, and the Hugging Face Hub says: "
+        raise InputError(f"cannot load the model {name!r}: {where}{cause}") from error
+    set_dtype(model, dtype)
+    return model, tokenizer
