@@ -1,0 +1,21 @@
+"""Ways to say which rows are worth keeping. A new one is any function of this shape."""
+
+from typing import Protocol
+
+import mlx.core as mx
+
+from mlx_cache.decode.scorers.attention import AttentionScorer
+from mlx_cache.decode.scorers.random import RandomScorer
+from mlx_cache.decode.scorers.recency import RecencyScorer
+from mlx_cache.decode.scorers.redundancy import RedundancyScorer
+
+__all__ = ["AttentionScorer", "RandomScorer", "RecencyScorer", "RedundancyScorer", "Scorer"]
+
+
+class Scorer(Protocol):
+    def __call__(self, keys: mx.array, queries: mx.array, /) -> mx.array:
+        """Scores ``(batch, kv_heads, rows)``, of which the highest stay.
+
+        ``keys`` is ``(batch, kv_heads, rows, width)``, oldest first, and has only the rows that
+        may go. ``queries`` is ``(batch, heads, recent, width)``. Both are float32.
+        """

@@ -1,0 +1,29 @@
+"""Keep what the recent queries attend to (SnapKV, Li et al. 2024, arXiv 2404.14469)."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_cache.decode.checks import check_count
+from mlx_cache.errors import InputError
+
+
+@dataclass(frozen=True)
+class AttentionScorer:
+    """A row scores as the best of the ``kernel_size`` around it, so that phrases stay whole."""
+
+    kernel_size: int = 7
+
+    def __post_init__(self) -> None:
+        check_count("kernel_size", self.kernel_size, least=1)
+        if self.kernel_size % 2 == 0:
+            raise InputError(f"kernel_size must be odd, to have a centre, not {self.kernel_size}")
+
+    def __call__(self, keys: mx.array, queries: mx.array) -> mx.array:
+        batch, kv_heads, num_rows, width = keys.shape
+        logits = (queries * width**-0.5).reshape(batch, kv_heads, -1, width) @ keys.swapaxes(2, 3)
+        by_group = logits.reshape(batch, kv_heads, -1, queries.shape[2], num_rows)
+        attention = mx.softmax(by_group.max(axis=2), axis=-1).mean(axis=2)
+        reach = self.kernel_size // 2
+        padded = mx.pad(attention, [(0, 0), (0, 0), (reach, reach)])
+        return mx.stack([padded[..., i : i + num_rows] for i in range(self.kernel_size)]).max(0)

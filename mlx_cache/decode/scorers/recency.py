@@ -1,0 +1,13 @@
+"""Keep the first and the most recent rows (StreamingLLM, Xiao et al. 2023, arXiv 2309.17453)."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class RecencyScorer:
+    """The newer the better: the compressor itself protects the first rows."""
+
+    def __call__(self, keys: mx.array, queries: mx.array) -> mx.array:
+        return mx.broadcast_to(mx.arange(keys.shape[2]), keys.shape[:3])

@@ -1,0 +1,30 @@
+"""Keep what is attended to and unlike the rest (R-KV, Cai et al. 2025; FlowCache, 2602.10825)."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_cache.decode.scorers.attention import AttentionScorer
+from mlx_cache.errors import InputError
+
+
+@dataclass(frozen=True)
+class RedundancyScorer:
+    """``weight · importance − (1 − weight) · redundancy``. R-KV weighs 0.1, and FlowCache 0.07."""
+
+    weight: float = 0.1
+    importance: AttentionScorer = AttentionScorer()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weight, int | float) or not 0 <= self.weight <= 1:
+            raise InputError(f"weight must be between 0 and 1, not {self.weight!r}")
+
+    def __call__(self, keys: mx.array, queries: mx.array) -> mx.array:
+        return self.weight * self.importance(keys, queries) - (1 - self.weight) * redundancy(keys)
+
+
+def redundancy(keys: mx.array) -> mx.array:
+    """The softmax of each key's mean cosine with the others, without the rows × rows matrix."""
+    unit = keys / mx.maximum(mx.linalg.norm(keys, axis=-1, keepdims=True), 1e-8)
+    cosines = (unit @ unit.sum(axis=2)[..., None]).squeeze(-1) - 1
+    return mx.softmax(cosines / keys.shape[2], axis=-1)
