@@ -1,6 +1,6 @@
 """Keep what is attended to and unlike the rest (R-KV, Cai et al. 2025; FlowCache, 2602.10825)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -13,7 +13,7 @@ class RedundancyScorer:
     """``weight · importance − (1 − weight) · redundancy``. R-KV weighs 0.1, and FlowCache 0.07."""
 
     weight: float = 0.1
-    importance: AttentionScorer = AttentionScorer()
+    importance: AttentionScorer = field(default_factory=AttentionScorer)
 
     def __post_init__(self) -> None:
         if not isinstance(self.weight, int | float) or not 0 <= self.weight <= 1:

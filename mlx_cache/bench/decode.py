@@ -1,0 +1,83 @@
+"""Tokens a second with the compiled decode step, beside mlx-lm's generate_step.
+
+Both decode greedily from the same prefilled cache, by turns. The compiled step's time includes
+moving the state in and out, and growth. Its one-off cost is what its first request took longer
+than the later ones: the trial, the traces, and the kernels that MLX had not built before.
+"""
+
+import argparse
+import copy
+from functools import partial
+from typing import Any
+
+from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.tiny import tiny_model
+from mlx_cache.errors import InputError
+from mlx_cache.loading import DTYPES, load_model
+
+TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto")
+    parser.add_argument("--tiny-only", action="store_true", help="load no pretrained model")
+    parser.add_argument("--prompt-tokens", type=int, default=100, help="length of the prompt")
+    parser.add_argument("--max-tokens", type=int, default=48, help="tokens that --model decodes")
+    parser.add_argument("--tiny-tokens", type=int, default=256, help="tokens for a tiny model")
+    parser.add_argument("--repeats", type=int, default=5)
+
+
+def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
+    for name in ("prompt_tokens", "max_tokens", "tiny_tokens", "repeats"):
+        if (value := getattr(args, name)) < 1:
+            raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+    pretrained = [] if args.tiny_only else [load_model(args.model, args.dtype)[0]]
+    cases = [(f"tiny {arch}", tiny_model(arch), args.tiny_tokens) for arch in TINY]
+    cases += [(args.model, model, args.max_tokens) for model in pretrained]
+    note = f"After a prompt of {args.prompt_tokens} tokens; median (range) of {args.repeats} runs."
+    table = Table("Compiled decoding", note=note)
+    for name, model, num_tokens in cases:
+        progress(name)
+        figures = measure(model, args.prompt_tokens, num_tokens, args.repeats)
+        table.rows.append({"model": name, "tokens": num_tokens} | figures)
+    return [table]
+
+
+def measure(model: Any, prompt_tokens: int, num_tokens: int, repeats: int) -> dict[str, Cell]:
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+    from mlx_lm.models.cache import make_prompt_cache
+
+    from mlx_cache.decode.compiled import compiled_decoding
+
+    prompt = mx.arange(prompt_tokens) % 256
+    prefilled = make_prompt_cache(model)
+    if prompt_tokens > 1:
+        model(prompt[None, :-1], cache=prefilled)
+        mx.eval([layer.state for layer in prefilled])
+    answers = set()
+
+    def stock(step: Any, cache: list[Any]) -> None:
+        steps = generate_step(prompt[-1:], step, prompt_cache=cache, max_tokens=num_tokens)
+        answers.add(tuple(token for token, _ in steps))
+        mx.eval([layer.state for layer in cache])
+
+    def compiled(step: Any, cache: list[Any]) -> None:
+        with compiled_decoding(step, cache, fingerprint="unchanged") as stand_ins:
+            stock(*stand_ins)
+        mx.eval([layer.state for layer in cache])
+
+    def rate(decode: Any) -> float:
+        return num_tokens * 1e3 / milliseconds(partial(decode, model, copy.deepcopy(prefilled)))
+
+    first_rate = rate(compiled)
+    rate(stock)
+    rates = in_turn({"stock": partial(rate, stock), "compiled": partial(rate, compiled)}, repeats)
+    return {
+        "generate_step, tokens/s": rates["stock"],
+        "compiled, tokens/s": rates["compiled"],
+        "speedup": rates["compiled"].median / rates["stock"].median,
+        "compile, s": max(0.0, num_tokens / first_rate - num_tokens / rates["compiled"].median),
+        "same tokens": len(answers) == 1,
+    }

@@ -1,0 +1,92 @@
+"""The stand-in for a full-attention layer's cache, which holds fewer rows than it has seen."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import create_attention_mask
+
+from mlx_cache.decode.compressor import KVCompressor
+from mlx_cache.decode.hooks import Observer
+from mlx_cache.errors import UnsupportedError
+
+_GROWTH = 256  # spare rows, added at a time while decoding under the budget
+_MAX_HEADROOM = 128  # decode steps between two compressions
+
+
+class CompressedLayer(Observer):
+    """``offset`` counts the tokens seen, and is the next position; ``num_rows`` are those held.
+
+    Keys stay rotated for their own positions. An attribute named ``bits`` would select mlx-lm's
+    quantized attention.
+    """
+
+    def __init__(self, compressor: KVCompressor, rows: dict[str, mx.array], offset: int) -> None:
+        self.compressor = compressor
+        self.offset = self.num_rows = offset
+        self._buffers = [rows["keys"], rows["values"]] if rows else []
+        self._queries: list[mx.array] = []
+        self._scale = 1.0
+        self._unobserved: mx.array | None = None  # the keys last fetched, until attention is seen
+
+    @property
+    def state(self) -> list[mx.array]:
+        return [*self._buffers, *self._queries]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        if window_size is not None:
+            raise UnsupportedError("it slides a window over a cache that keeps every token")
+        return create_attention_mask(N, self.num_rows, return_array, None)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        start, end = self.num_rows, self.num_rows + keys.shape[2]
+        if self._buffers and end <= self._buffers[0].shape[2]:
+            for buffer, new in zip(self._buffers, (keys, values), strict=True):
+                buffer[:, :, start:end] = new
+        else:
+            spare = min(_GROWTH, self.compressor.budget + 1 - end) if end - start == 1 else 0
+            old = self._rows() or [keys[:, :, :0], values[:, :, :0]]
+            self._buffers = [_join(*pair, spare) for pair in zip(old, (keys, values), strict=True)]
+        self.offset, self.num_rows = self.offset + end - start, end
+        self._unobserved, values = self._rows()
+        return self._unobserved, values
+
+    def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> None:
+        if keys is not self._unobserved:
+            raise UnsupportedError("it attends to other keys than those in its cache")
+        if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or queries.shape[2] == 1):
+            raise UnsupportedError("its attention has a mask or a bias of its own")
+        wanted = self.compressor.num_queries
+        # A bare slice would keep the whole prefill step's queries alive.
+        recent = mx.contiguous(queries[:, :, -wanted:]) if queries.shape[2] > wanted else queries
+        self._queries.append(recent)
+        while sum(q.shape[2] for q in self._queries[1:]) >= wanted:
+            del self._queries[0]
+        self._scale, self._unobserved = scale, None
+
+    def finish_step(self, num_tokens: int) -> None:
+        """Return to the budget. Only now: all layers must have as many rows as their one mask."""
+        compressor = self.compressor
+        if self._unobserved is not None:
+            raise UnsupportedError("it does not use mlx-lm's scaled_dot_product_attention")
+        if not self._queries or not compressor.should_compress(self.num_rows):
+            return
+        capacity = compressor.budget
+        if num_tokens == 1:  # leave room, so as not to score every row at every step
+            capacity -= min(_MAX_HEADROOM, (capacity - compressor.num_protected) // 8)
+        queries = mx.concatenate(self._queries, axis=2)[:, :, -compressor.num_queries :]
+        queries = queries * (self._scale * queries.shape[3] ** 0.5)  # scorers assume 1/√width
+        keys, values = self._rows()
+        result = compressor.compress(keys, values, queries, [(0, self.num_rows)], (), capacity)
+        self._buffers, self.num_rows = [result.keys, result.values], result.keys.shape[2]
+
+    def _rows(self) -> list[mx.array]:
+        return [buffer[:, :, : self.num_rows] for buffer in self._buffers]
+
+
+def _join(old: mx.array, new: mx.array, num_spare: int) -> mx.array:
+    spare = mx.zeros((*new.shape[:2], max(num_spare, 0), new.shape[3]), new.dtype)
+    return mx.concatenate([old, new, spare], axis=2)
