@@ -30,7 +30,7 @@ PERCENTS = (50, 25, 10)
 HIDDEN_PERCENT = 25  # the one share at which the question is also kept from the compressor
 FULL, RING = "full cache", "max_kv_size"
 _BATCH_SIZE = 10
-_NUM_QUERIES = 16
+_NUM_QUERIES = 16  # tokens left out of the shared prefill, so that a compressor sees their queries
 
 Trial = tuple[str, int, bool]  # method, percent kept, whether the question was hidden
 

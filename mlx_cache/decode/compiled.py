@@ -1,5 +1,6 @@
 """Handing the compiled step to stock mlx-lm, and keeping its traces from request to request."""
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_cache.decode import stock
-from mlx_cache.decode.graph import Graph, is_attention, make_graph, ring_of
+from mlx_cache.decode.graph import Graph, State, is_attention, make_graph, ring_of
 from mlx_cache.decode.policy import CapacityPolicy
 from mlx_cache.decode.runtime import CachedDecodeRuntime
 from mlx_cache.decode.trial import try_fixed_step
@@ -87,4 +88,18 @@ def _compile(model: Any, cache: Sequence[Any]) -> Graph | str:
         try_fixed_step(model, cache)
     except CacheError as error:
         return f"this model cannot take the compiled step: {error}"
-    return mx.compile(make_graph(model, cache))  # which traces once for each capacity
+    return _CompiledGraph(make_graph(model, cache))
+
+
+class _CompiledGraph(threading.local):
+    """``mx.compile``, which traces once for each capacity, of a function of each thread's own.
+
+    MLX keeps traces by thread and by the function's address, and when a function dies it forgets
+    them on one thread only. Those of a shared function would stay, with their weights.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._compiled: Graph = mx.compile(lambda *inputs: graph(*inputs))
+
+    def __call__(self, token: mx.array, position: mx.array, state: State) -> tuple[mx.array, State]:
+        return self._compiled(token, position, state)

@@ -39,8 +39,8 @@ class KVCompressor(CacheStrategy):
         budget: int,
         *,
         keep_first: int = 4,
-        keep_recent: int = 16,
-        num_queries: int = 16,
+        keep_recent: int = 8,
+        num_queries: int = 8,
         enabled: bool = True,
     ) -> None:
         check_count("budget", budget, least=1)
@@ -118,8 +118,8 @@ class ImportanceCompressor(KVCompressor):
         *,
         scorer: Scorer = RedundancyScorer(),  # noqa: B008 (it is frozen)
         keep_first: int = 4,
-        keep_recent: int = 16,
-        num_queries: int = 16,
+        keep_recent: int = 8,
+        num_queries: int = 8,
         enabled: bool = True,
     ) -> None:
         super().__init__(

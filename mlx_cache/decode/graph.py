@@ -60,6 +60,9 @@ class FixedLayer:
         slot = (self._ring.slot(self._position) if self._ring else self._position)[None]
         self.keys = mx.slice_update(self.keys, keys, slot, axes=(2,))
         self.values = mx.slice_update(self.values, values, slot, axes=(2,))
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
         return self.keys, self.values
 
 

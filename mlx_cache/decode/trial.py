@@ -33,7 +33,7 @@ def try_fixed_step(model: Any, cache: Sequence[Any]) -> None:
             raise UnsupportedError("its state changes shape from one token to the next")
         return graph(token, position, state)
 
-    with failing_as("it cannot be traced with its position as an array"):
+    with failing_as("it cannot be traced with fixed shapes and its position as an array"):
         ordinary = stock.map_leaves(stock.empty_like, cache)
         model(mx.array([[1, 2, 3]]), cache=ordinary)
         runtime = CachedDecodeRuntime(checked, copy.deepcopy(ordinary), GrowingCapacity(16))
@@ -54,7 +54,7 @@ class _WaryLayer(FixedLayer):
     def make_mask(self, *args: Any, **kwargs: Any) -> mx.array:
         return mx.pad(super().make_mask(*args, **kwargs), [(0, 0), (0, _NUM_POISONED_ROWS)])
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        keys, values = super().update_and_fetch(keys, values)
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        keys, values = super().keys_and_values()
         spare = [(0, 0), (0, 0), (0, _NUM_POISONED_ROWS), (0, 0)]
         return Uncounted(mx.pad(keys, spare)), Uncounted(mx.pad(values, spare, constant_values=100))
