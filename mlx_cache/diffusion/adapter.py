@@ -1,0 +1,56 @@
+"""How a masked-diffusion model splits into the parts that the feature cache runs or skips.
+
+``B`` is the batch, ``N`` any number of rows, ``W`` the model's width, ``H`` heads and ``D`` their
+width. Every part but ``attend`` treats each row alone, and none may change the model.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+import mlx.core as mx
+
+
+class LayerAdapter(Protocol):
+    """One transformer layer, pre-norm or post-norm, which must equal::
+
+    h = add_attention(x, attend(*project(x, positions), mask))
+    return add_mlp(h, mlp(h))
+    """
+
+    def project(self, x: mx.array, positions: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+        """Queries, keys and values ``(B, H, N, D)`` of rows ``(B, N, W)`` at ``(B, N)``."""
+
+    def values(self, x: mx.array) -> mx.array:
+        """The values of ``project``, without the cost of the queries and keys."""
+
+    def attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
+    ) -> mx.array:
+        """Attention and its output projection, ``(B, N, W)``. ``mask`` is true where allowed."""
+
+    def add_attention(self, x: mx.array, attention: mx.array) -> mx.array:
+        """The first residual connection."""
+
+    def mlp(self, h: mx.array) -> mx.array:
+        """The feed-forward output, ``(B, N, W)``."""
+
+    def add_mlp(self, h: mx.array, mlp: mx.array) -> mx.array:
+        """The second residual connection."""
+
+
+@runtime_checkable
+class ModelAdapter(Protocol):
+    """A whole model. Pass one wherever a model is asked for."""
+
+    mask_id: int
+    vocab_size: int
+    block_causal: bool  # whether a token sees only its own block and earlier ones, or everything
+
+    @property
+    def layers(self) -> Sequence[LayerAdapter]: ...
+
+    def embed(self, tokens: mx.array, positions: mx.array) -> mx.array:
+        """The first layer's input ``(B, N, W)``. Positions count from 0 and skip padding."""
+
+    def head(self, hidden: mx.array) -> mx.array:
+        """Logits ``(B, N, vocab_size)`` from the last layer's output."""

@@ -1,0 +1,19 @@
+"""Checks of a caller's arguments."""
+
+import math
+from numbers import Integral, Real
+
+from mlx_cache.errors import InputError
+
+
+def whole(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def non_negative(name: str, value: object, maximum: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= maximum:
+        bounds = "of at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
+        raise InputError(f"{name} must be a number {bounds}, not {value!r}")
+    return float(value)

@@ -1,0 +1,81 @@
+"""Generation by masked diffusion, with low-confidence remasking (LLaDA, arXiv 2502.09992)."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_cache.diffusion import checks
+from mlx_cache.diffusion.feature_cache import FeatureCache
+from mlx_cache.diffusion.masked_denoiser import Batch, MaskedDenoiser, adapt, token_rows
+from mlx_cache.errors import InputError
+
+Sampler = Callable[[mx.array], mx.array]  # mlx-lm's: log-probabilities (N, vocabulary) to (N,)
+
+
+def generate(
+    model: Any,
+    prompts: Batch,
+    *,
+    max_tokens: int | None = None,
+    templates: Batch | None = None,
+    cache: FeatureCache | None = None,
+    block_length: int = 32,
+    tokens_per_step: int = 1,
+    cfg_scale: float = 0.0,
+    sampler: Sampler | None = None,
+) -> list[list[int]]:
+    """Each prompt's response: ``max_tokens`` new tokens, or its template with the masks filled.
+
+    Blocks are finished from the left. Each step commits a block's ``tokens_per_step`` most
+    confident predictions, which are greedy without a ``sampler``. The model is left as it was.
+    """
+    model = adapt(model)
+    tokens_per_step = checks.whole("tokens_per_step", tokens_per_step)
+    prompts = token_rows("prompts", prompts, model.vocab_size)
+    if (max_tokens is None) == (templates is None):
+        raise InputError("pass either max_tokens, to generate, or templates, to fill their masks")
+    if templates is None:
+        templates = [[model.mask_id] * checks.whole("max_tokens", max_tokens)] * len(prompts)
+    responses = token_rows("templates", templates, model.vocab_size)
+    if len(responses) != len(prompts):
+        raise InputError(f"there are {len(prompts)} prompts but {len(responses)} templates")
+    denoiser = MaskedDenoiser(
+        model, prompts, cache=cache, cfg_scale=cfg_scale, block_length=block_length
+    )
+
+    # A block-causal model's blocks start with the prompt, and the sampler's must be the same ones.
+    pending = [
+        _masks_by_block(response, model.mask_id, len(prompt) * model.block_causal, block_length)
+        for prompt, response in zip(prompts, responses, strict=True)
+    ]
+    while any(pending):
+        blocks = [left[0] if left else [] for left in pending]
+        width = max(map(len, blocks))
+        rows = mx.array([block + [0] * (width - len(block)) for block in blocks])
+        tokens, confidences = _predict(denoiser(responses, rows), model.mask_id, sampler)
+        for i, block in enumerate(blocks):
+            ranked = sorted(
+                zip(confidences[i], block, tokens[i], strict=False), key=lambda p: -p[0]
+            )
+            for _, row, token in ranked[:tokens_per_step]:
+                responses[i][row] = token
+                block.remove(row)
+        pending = [[block for block in left if block] for left in pending]
+    return responses
+
+
+def _masks_by_block(response: list[int], mask_id: int, offset: int, length: int) -> list[list[int]]:
+    masks = (row for row, token in enumerate(response) if token == mask_id)
+    return [list(rows) for _, rows in groupby(masks, lambda row: (offset + row) // length)]
+
+
+def _predict(logits: mx.array, mask_id: int, sampler: Sampler | None) -> tuple[Any, Any]:
+    """A token other than the mask for each row, and its log-probability, as nested lists."""
+    logprobs = logits.astype(mx.float32).flatten(0, 1)
+    logprobs[:, mask_id] = -mx.inf
+    logprobs -= mx.logsumexp(logprobs, axis=-1, keepdims=True)
+    tokens = sampler(logprobs) if sampler else logprobs.argmax(axis=-1)
+    confidences = mx.take_along_axis(logprobs, tokens[:, None], axis=-1)
+    return tokens.reshape(logits.shape[:2]).tolist(), confidences.reshape(logits.shape[:2]).tolist()

@@ -1,0 +1,94 @@
+import argparse
+import subprocess
+import sys
+
+import mlx.core as mx
+import pytest
+
+from mlx_cache.bench import diffusion
+from mlx_cache.bench.diffusion import flow, language, wave_model
+from mlx_cache.bench.diffusion.roberta import NAME, load_roberta
+from mlx_cache.diffusion import FeatureCache, MaskedDenoiser
+from mlx_cache.errors import InputError
+
+
+def run(*arguments):
+    parser = argparse.ArgumentParser()
+    diffusion.add_arguments(parser)
+    return diffusion.run(parser.parse_args(arguments), lambda _: None)
+
+
+@pytest.fixture(scope="module")
+def roberta():
+    mx.disable_compile()  # on a CPU, GELU would wait for the C++ compiler
+    yield load_roberta()
+    mx.enable_compile()
+
+
+def test_the_stand_in_gives_transformers_logits_with_and_without_padding(roberta):
+    torch = pytest.importorskip("torch")
+    from transformers import RobertaForMaskedLM
+
+    model, tokenizer = roberta
+    texts = ["The capital of France is <mask>.", "Every morning she drinks a cup of hot <mask>."]
+    encoded = [tokenizer.encode(text) for text in texts]
+    denoiser = MaskedDenoiser(model, [t[:-4] for t in encoded], cache=FeatureCache())
+    logits = denoiser([t[-4:] for t in encoded])
+    reference = RobertaForMaskedLM.from_pretrained(NAME)
+    for ours, tokens in zip(logits, encoded, strict=True):
+        with torch.no_grad():
+            theirs = reference(torch.tensor([tokens])).logits[0, -4:].numpy()
+        assert mx.abs(ours - mx.array(theirs)).max() < 1e-3
+    assert tokenizer.decode(logits[0, 1].argmax().item()) == " Paris"
+
+
+def test_there_are_twenty_texts_with_room_for_a_prompt(roberta):
+    model, tokenizer = roberta
+    texts = language.load_texts()
+    assert len(set(texts)) == 20
+    for text in texts:
+        case = language.make_case(tokenizer.encode(text), model.mask_id, 40, 10)
+        assert len(case.prompt) > 40
+        assert case.template.count(model.mask_id) == 10
+        assert case.template[-1] == tokenizer.eos_token_id
+
+
+def test_the_feature_table_compares_with_no_cache_and_random_rows(roberta, monkeypatch):
+    for name, size in [("RESPONSE_TOKENS", 8), ("INFILL_MASKS", 3), ("FREE_TOKENS", 3)]:
+        monkeypatch.setattr(language, name, size)
+    table = language.measure(*roberta, ["She went to the shop to buy a loaf of bread."], print)
+    assert "stand-in" in table.title
+    for plain, similar, at_random in (table.rows[:3], table.rows[3:]):
+        assert plain["rows recomputed %"] == plain["unchanged %"] == 100
+        assert similar["rows recomputed %"] == at_random["rows recomputed %"] < 50
+
+
+def test_the_flow_model_learns():
+    data = wave_model.waves(64)
+    untrained, trained = (wave_model.loss(wave_model.train(0, n), data) for n in (1, 60))
+    assert trained < 0.6 * untrained
+
+
+def test_the_flow_table_gives_fewer_steps_the_same_work(monkeypatch):
+    monkeypatch.setattr(flow, "STEPS", 12)
+    (table,) = run("--only", "outputs", "--seeds", "1", "--train-steps", "30", "--threshold", "0.3")
+    evaluations, error = (
+        {row["method"]: row[column].median for row in table.rows}
+        for column in ("evaluations", "error")
+    )
+    assert evaluations["every step"] == evaluations["threshold 0"] == 4 * 12 + 3
+    assert error["threshold 0"] == 0 < error["reuse, extrapolated"]
+    assert evaluations["reuse, extrapolated"] <= evaluations["fewer steps"] < 4 * 12
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--texts=21", "--texts=0", "--seeds=0", "--train-steps=0", "--threshold=-1"]
+)
+def test_a_bad_flag_is_named(arguments):
+    with pytest.raises(InputError, match=f"{arguments.partition('=')[0]} must be"):
+        run(arguments)
+
+
+def test_the_flags_can_be_read_before_mlx_loads():
+    code = "import sys, mlx_cache.bench.diffusion; print('mlx.core' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
