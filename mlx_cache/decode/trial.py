@@ -8,13 +8,14 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlx_cache.decode import stock
-from mlx_cache.decode.graph import FixedLayer, State, make_graph
+from mlx_cache.decode.graph import FixedLayer, Graph, State, make_graph
 from mlx_cache.decode.policy import GrowingCapacity
 from mlx_cache.decode.probe import Uncounted, failing_as
 from mlx_cache.decode.runtime import CachedDecodeRuntime
 from mlx_cache.errors import UnsupportedError
 
 _NUM_POISONED_ROWS = 4096
+_BEYOND_ANY_WINDOW = 1 << 17
 
 
 def try_fixed_step(model: Any, cache: Sequence[Any]) -> None:
@@ -25,20 +26,24 @@ def try_fixed_step(model: Any, cache: Sequence[Any]) -> None:
     among the poisoned spare rows.
     """
     graph = make_graph(model, cache, _WaryLayer)
+    token = mx.array([[4]])
+    ordinary = stock.map_leaves(stock.empty_like, cache)
 
-    def checked(token: mx.array, position: mx.array, state: State) -> tuple[mx.array, State]:
-        # Never evaluated, so it costs a trace and no kernel is built.
-        _, after = mx.compile(graph)(token, position, state)
+    def traced(token: mx.array, position: mx.array, state: State) -> tuple[mx.array, State]:
+        logits, after = mx.compile(graph)(token, position, state)
         if tree_map(lambda a: a.shape, after) != tree_map(lambda a: a.shape, state):
             raise UnsupportedError("its state changes shape from one token to the next")
-        return graph(token, position, state)
+        return logits, after
+
+    def step(graph: Graph, capacity: int) -> mx.array:
+        runtime = CachedDecodeRuntime(graph, copy.deepcopy(ordinary), GrowingCapacity(capacity))
+        runtime.import_state()
+        return runtime.step(token)
 
     with failing_as("it cannot be traced with fixed shapes and its position as an array"):
-        ordinary = stock.map_leaves(stock.empty_like, cache)
         model(mx.array([[1, 2, 3]]), cache=ordinary)
-        runtime = CachedDecodeRuntime(checked, copy.deepcopy(ordinary), GrowingCapacity(16))
-        runtime.import_state()
-        got, expected = runtime.step(mx.array([[4]])), model(mx.array([[4]]), cache=ordinary)
+        step(traced, _BEYOND_ANY_WINDOW)  # never evaluated, so it allocates and builds nothing
+        got, expected = step(graph, 16), model(token, cache=ordinary)
         mx.eval(got, expected)
     states = [stock.handler_of(layer).capture(layer) for layer in stock.leaves(ordinary)]
     arrays = [expected, *(array for state in states for array in state.arrays.values())]

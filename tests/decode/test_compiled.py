@@ -243,6 +243,11 @@ def test_a_model_that_drops_the_mask_of_one_token_is_refused():
     assert "other logits" in why_not_compiled(model, make_prompt_cache(model))
 
 
+def test_a_model_that_uses_one_mask_for_rings_and_full_layers_is_refused():
+    model = shared("llama")
+    assert "broadcast" in why_not_compiled(model, [cache.KVCache(), cache.RotatingKVCache(512)])
+
+
 def test_a_model_that_takes_its_position_from_its_rows_is_refused():
     args = afm7.ModelArgs("afm7", 64, 64, 2, 1, 2, 1)
     model = afm7.Model(args)

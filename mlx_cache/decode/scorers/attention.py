@@ -1,4 +1,4 @@
-"""Keep what the recent queries attend to (SnapKV, Li et al. 2024, arXiv 2404.14469)."""
+"""Keep what the recent queries attend to (after SnapKV)."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Keep the first and the most recent rows (StreamingLLM, Xiao et al. 2023, arXiv 2309.17453)."""
+"""Keep the first and the most recent rows (after StreamingLLM)."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Keep what is attended to and unlike the rest (R-KV, Cai et al. 2025; FlowCache, 2602.10825)."""
+"""Keep what is attended to and unlike the rest (after R-KV, and FlowCache, arXiv 2602.10825)."""
 
 from dataclasses import dataclass, field
 
