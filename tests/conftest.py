@@ -18,3 +18,12 @@ def smollm2():
     from mlx_cache.loading import load_model
 
     return load_model(SMOLLM2, "float32")
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    """A real server of this test's own, on loopback."""
+    from tests.servers import RedisServer
+
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server

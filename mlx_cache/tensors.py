@@ -1,0 +1,98 @@
+"""Tensors as plain bytes: the one form that the store, the tiers and every backend share."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# A tensor's bits in host memory, as unsigned integers of its width: NumPy has no bfloat16.
+Bits = np.ndarray[Any, np.dtype[Any]]
+
+# Each dtype, by the name that MLX and torch both give it: its safetensors code and its width.
+DTYPES = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "uint16": ("U16", 2),
+    "int16": ("I16", 2),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "uint32": ("U32", 4),
+    "int32": ("I32", 4),
+    "float32": ("F32", 4),
+    "uint64": ("U64", 8),
+    "int64": ("I64", 8),
+    "float64": ("F64", 8),
+    "complex64": ("C64", 8),
+}
+
+
+class Spec(NamedTuple):
+    """A tensor's dtype and shape. In rows, the last axis but one counts tokens."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def with_rows(self, num_tokens: int) -> "Spec":
+        return Spec(self.dtype, (*self.shape[:-2], num_tokens, *self.shape[-1:]))
+
+    def view(self, buffer: Any, offset: int = 0) -> Bits:
+        return np.ndarray(self.shape, f"u{self.itemsize}", buffer, offset)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+Specs = Mapping[str, Spec]
+
+
+def with_rows(specs: Specs, num_tokens: int) -> dict[str, Spec]:
+    return {name: spec.with_rows(num_tokens) for name, spec in specs.items()}
+
+
+def total_nbytes(specs: Specs) -> int:
+    return sum(spec.nbytes for spec in specs.values())
+
+
+def difference(found: Specs, expected: Specs) -> str | None:
+    """The first way in which some state differs from the model's, in words."""
+    if found == expected:
+        return None
+    layers, model_layers = ({name.partition(".")[0] for name in s} for s in (found, expected))
+    if len(layers) != len(model_layers):
+        return f"it has {len(layers)} layers with state, and the model {len(model_layers)}"
+    name = next(name for name in (*expected, *found) if found.get(name) != expected.get(name))
+    if name not in found or name not in expected:
+        return f"layer {name} is {'missing' if name in expected else 'not in the model'}"
+    what = "shape" if found[name].dtype == expected[name].dtype else "dtype"
+    return f"the {what} of layer {name} differs: it is {found[name]}, the model's {expected[name]}"
+
+
+@dataclass(frozen=True)
+class Payload:
+    """The tensors of one block or checkpoint, end to end in one buffer. Never changed once filled.
+
+    One buffer, and not one a layer, because Metal caps the number of live buffers.
+    """
+
+    specs: Specs  # in the buffer's order
+    buffer: Bits  # flat bytes
+    nbytes: int  # what the allocator really gave
+    meta: Mapping[str, Any]
+
+    def views(self) -> dict[str, Bits]:
+        views, offset = {}, 0
+        for name, spec in self.specs.items():
+            views[name] = view = spec.view(self.buffer, offset)
+            offset += view.nbytes
+        return views

@@ -1,0 +1,110 @@
+"""The contract between the store and a tier."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import BinaryIO, ClassVar
+
+from mlx_cache.tensors import Payload
+from mlx_cache.tiers.entry import Entry
+
+# A checkpoint that has been resumed from this often is a fork, and is never superseded.
+SHARED_HITS = 2
+
+
+class TierError(Exception):
+    """The tier cannot be used just now. The store makes it a counted miss."""
+
+
+@dataclass(frozen=True)
+class Label:
+    """Where an entry came from, for people who list or prune a cache. It is in no key."""
+
+    model: str = ""
+    preview: str = ""
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that goes into one file."""
+
+    entry: Entry
+    payload: Payload
+    label: Label
+
+
+class Catalog(ABC):
+    """What a lookup asks of any place that holds entries. An answer may be stale or wrong:
+    the store works out keys for itself, and verifies every byte that it reads."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def holds(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Those of the keys that are here."""
+
+    @abstractmethod
+    def neighbours(self, block: Entry) -> list[bytes]:
+        """The tokens of the blocks under the same parent that sort just before, and at or just
+        after, this one's. No other block shares a longer prefix with it."""
+
+    @abstractmethod
+    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
+        """How many tokens the checkpoints under each parent have."""
+
+    def evicted(self, block: Entry) -> bool:
+        """Whether a block that began like this one was evicted lately."""
+        return False
+
+
+class Tier(Catalog):
+    """Holds entries as files of the block format. Any method may raise ``TierError``.
+
+    The writing methods run on one background thread, beside the others. ``used`` is a time in
+    nanoseconds, the same for all the entries of one request.
+    """
+
+    is_local: ClassVar[bool] = False  # it evicts for itself, and a question costs no round trip
+
+    @abstractmethod
+    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
+        """For each entry, a call that opens its file, or raises ``OSError``."""
+
+    @abstractmethod
+    def put(self, records: Sequence[Record], used: int) -> int:
+        """Store the records, parents first, as far as they fit. Returns the bytes written."""
+
+    @abstractmethod
+    def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
+        """Keep the entries for longer."""
+
+    @abstractmethod
+    def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
+        """Forget an entry that could not be read."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of files and connections."""
+
+    def start(self) -> None:
+        """Called once, before any other method."""
+        return
+
+    def supersede(self, checkpoints: Sequence[Entry]) -> None:
+        """Mark checkpoints as the first to evict."""
+        return
+
+    def pin(self, entries: Sequence[Entry]) -> bool:
+        """Keep the entries for good. False, with none pinned, if the tier cannot promise it."""
+        return False
+
+    def unpin(self, entries: Sequence[Entry]) -> None:
+        return
+
+    def check(self, *, repair: bool = False) -> list[str]:
+        """What is wrong in the tier, a line each."""
+        return []
+
+    def usage(self) -> dict[str, int]:
+        """Figures for ``stats``."""
+        return {}

@@ -1,0 +1,148 @@
+"""The files in a cache folder. Nothing here follows a link or touches a name that is not ours."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from mlx_cache.errors import InputError
+from mlx_cache.tiers.entry import FORMAT_VERSION
+
+ENTRY, PIN = ".safetensors", ".pin"
+_NAME = re.compile(r"([0-9a-f]{64})(\.safetensors|\.pin)")
+_LOCK_TIMEOUT_S = 20.0
+_KEY_NBYTES = 32
+
+
+class Files:
+    def __init__(self, cache_dir: str | os.PathLike[str]) -> None:
+        if not os.fspath(cache_dir).strip():
+            raise InputError("the cache folder's name is empty")
+        self.cache_dir = Path(cache_dir).expanduser().absolute()
+        self.root = self.cache_dir / f"blocks-v{FORMAT_VERSION}"
+        self.index = self.root / "index.sqlite"
+        self._incoming = self.root / "incoming.tmp"
+        self._lock_fd: int | None = None
+        for path in (self.root, *self.root.parents):
+            if os.path.exists(path) and not os.path.isdir(path):
+                raise InputError(f"the cache folder cannot be {self.cache_dir}: {path} is a file")
+        if os.path.islink(self.root):
+            raise InputError(f"{self.root} is a link. Link the whole cache folder instead")
+
+    def path(self, key: bytes, suffix: str = ENTRY) -> str:
+        return f"{self.root}/{key.hex()}{suffix}"
+
+    def open(self, key: bytes) -> BinaryIO:
+        # Without O_NONBLOCK, a named pipe in the file's place would hang the request.
+        flags = os.O_NOFOLLOW | os.O_NONBLOCK
+        return open(self.path(key), "rb", opener=lambda path, mode: os.open(path, mode | flags))
+
+    def write(self, key: bytes, pieces: Iterable[bytes | memoryview]) -> None:
+        """The file appears whole or not at all. Needs the lock.
+
+        There is no fsync: on a Mac it does not reach the drive anyway, and the checksum
+        catches what a power cut leaves.
+        """
+        try:
+            with open(_create(self._incoming, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+                file.writelines(pieces)
+            os.replace(self._incoming, self.path(key))
+        except OSError:
+            self.remove_leftover()
+            raise
+
+    def mark_pinned(self, key: bytes) -> None:
+        os.close(_create(self.path(key, PIN), os.O_WRONLY))
+
+    def remove(self, key: bytes, *suffixes: str) -> None:
+        for suffix in suffixes:
+            _unlink(self.path(key, suffix))
+
+    def remove_leftover(self) -> None:
+        _unlink(self._incoming)
+
+    def scan(self, suffix: str) -> set[bytes]:
+        with os.scandir(self.root) as listing:
+            names = [_NAME.fullmatch(f.name) for f in listing if f.is_file(follow_symlinks=False)]
+        return {bytes.fromhex(name[1]) for name in names if name and name[2] == suffix}
+
+    def index_identity(self) -> int | None:
+        """A number that changes when the index is replaced; None if there is no index."""
+        try:
+            status = os.lstat(self.index)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_ino if stat.S_ISREG(status.st_mode) else None
+
+    def index_nbytes(self) -> int:
+        nbytes = 0
+        for path in self._index_files():
+            with contextlib.suppress(FileNotFoundError):
+                nbytes += os.lstat(path).st_size
+        return nbytes
+
+    def new_index(self) -> None:
+        for path in self._index_files():
+            _unlink(path)
+        os.close(_create(self.index, os.O_WRONLY))  # SQLite's side files copy its mode
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Exclude every other writer of the folder, in any process. Readers take no lock."""
+        self.cache_dir.mkdir(0o700, parents=True, exist_ok=True)
+        self.root.mkdir(0o700, exist_ok=True)
+        fd = _create(self.root / "lock", os.O_RDWR)
+        try:
+            deadline = time.monotonic() + _LOCK_TIMEOUT_S
+            while not _try_lock(fd):
+                if time.monotonic() > deadline:
+                    raise OSError(errno.EBUSY, "another process does not release the folder's lock")
+                time.sleep(0.002)
+            self._lock_fd = fd
+            yield
+        finally:
+            self._lock_fd = None
+            os.close(fd)
+
+    def announce(self, keys: Iterable[bytes]) -> None:
+        """Note in the lock file which entries are about to change, in case this process dies."""
+        assert self._lock_fd is not None
+        os.write(self._lock_fd, b"".join(keys))
+
+    def announced(self) -> list[bytes]:
+        assert self._lock_fd is not None
+        noted = os.pread(self._lock_fd, os.fstat(self._lock_fd).st_size, 0)
+        return [noted[at : at + _KEY_NBYTES] for at in range(0, len(noted), _KEY_NBYTES)]
+
+    def settle(self) -> None:
+        """Files and index agree again on all that was announced."""
+        assert self._lock_fd is not None
+        os.ftruncate(self._lock_fd, 0)
+        os.lseek(self._lock_fd, 0, os.SEEK_SET)
+
+    def _index_files(self) -> list[str]:
+        return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
+
+
+def _create(path: str | Path, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def _unlink(path: str | Path) -> None:
+    if not os.path.isdir(path) or os.path.islink(path):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

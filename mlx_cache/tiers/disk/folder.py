@@ -1,0 +1,142 @@
+"""A folder's files and its index, kept in agreement through crashes, damage and deletion."""
+
+import contextlib
+import errno
+import logging
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from mlx_cache.tiers.base import Label, TierError
+from mlx_cache.tiers.disk.files import ENTRY, PIN, Files
+from mlx_cache.tiers.disk.index import Index, Row, is_damage
+from mlx_cache.tiers.entry import Entry, Kind
+from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader
+
+logger = logging.getLogger("mlx_cache")
+T = TypeVar("T")
+
+
+class Folder:
+    """All access goes through ``read`` and ``change``, which raise only ``TierError``."""
+
+    def __init__(self, cache_dir: str | os.PathLike[str]) -> None:
+        self.files = Files(cache_dir)
+        self.rebuilds = 0
+        self._index: Index | None = None
+        self._identity: int | None = None
+        self._changing = threading.Lock()
+
+    def read(self, query: Callable[[Index], T]) -> T:
+        index = self._index
+        if index is not None and self._identity == self.files.index_identity():
+            with contextlib.suppress(sqlite3.Error):
+                return query(index)
+        return self.change(query)  # which opens or rebuilds the index
+
+    def change(self, action: Callable[[Index], T]) -> T:
+        """Run ``action`` as the folder's only writer; again, on a new index, if it meets damage."""
+        try:
+            with self._changing, self.files.locked():
+                try:
+                    return self._apply(self._connect(), action)
+                except sqlite3.Error as error:
+                    if not is_damage(error):
+                        raise
+                return self._apply(self.rebuild(), action)
+        except (OSError, sqlite3.Error) as error:
+            if getattr(error, "errno", None) in (errno.EROFS, errno.EACCES, errno.EPERM):
+                self._connect_read_only()
+            cause = getattr(error, "strerror", None) or error
+            raise TierError(f"cannot use {self.files.cache_dir}: {cause}") from error
+
+    def rebuild(self, *, quiet: bool = False) -> Index:
+        """Index the files anew from their headers. Only inside ``change``."""
+        was_open = self._index is not None
+        self.close()
+        rows = {row.key: row for row in self._rows_of(sorted(self.files.scan(ENTRY)))}
+        if (rows or was_open) and not quiet:
+            self.rebuilds += 1
+            logger.warning(
+                "the index in %s was deleted or damaged; rebuilt it from %d files",
+                self.files.cache_dir,
+                len(rows),
+            )
+        for key in sorted(rows, key=lambda key: -rows[key].start):
+            row = rows[key]
+            if (parent := rows.get(row.parent)) and parent.used < row.used:
+                rows[parent.key] = parent._replace(used=row.used)
+        self.files.remove_leftover()
+        self.files.new_index()
+        index = Index(self.files.index)
+        index.fill(rows.values())
+        self._index, self._identity = index, self.files.index_identity()
+        return index
+
+    def remove(self, index: Index, rows: Sequence[Row], *, evicted: bool = False) -> None:
+        """Remove entries for good. Only inside ``change``."""
+        keys = [row.key for row in rows]
+        self.files.announce(keys)
+        index.remove(keys, [r.entry.trace() for r in rows if evicted and r.kind == Kind.BLOCK])
+        for key in keys:
+            self.files.remove(key, ENTRY, PIN)
+
+    def row_of(self, entry: Entry, label: Label, used: int | None = None) -> Row:
+        """The index row for a file that exists."""
+        key, status = entry.key, os.lstat(self.files.path(entry.key))
+        pinned = int(os.path.lexists(self.files.path(key, PIN)))
+        place = (key, int(entry.kind), entry.parent, entry.start, status.st_size)
+        use = (used or status.st_mtime_ns, 0, pinned, 0)
+        return Row(*place, *use, label.model, label.preview, entry.tokens)
+
+    def nbytes(self, index: Index) -> int:
+        return index.total()[1] + self.files.index_nbytes()
+
+    def close(self) -> None:
+        index, self._index = self._index, None
+        if index is not None:
+            index.close()
+
+    def _apply(self, index: Index, action: Callable[[Index], T]) -> T:
+        if unsettled := self.files.announced():  # the last writer died or failed midway
+            self.files.remove_leftover()
+            index.remove(list(set(unsettled) - {r.key for r in self._rows_of(unsettled)}))
+            index.add(list(self._rows_of(sorted(set(unsettled) - index.holds(unsettled)))))
+            self.files.settle()
+        result = action(index)
+        self.files.settle()
+        (self._index or index).compact()
+        return result
+
+    def _connect(self) -> Index:
+        identity = self.files.index_identity()
+        if identity is None:
+            return self.rebuild()
+        if self._index is None or identity != self._identity:
+            self.close()
+            index = Index(self.files.index)
+            if not index.is_complete():
+                index.close()
+                return self.rebuild()
+            self._index, self._identity = index, identity
+        return self._index
+
+    def _connect_read_only(self) -> None:
+        if self._index is None:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                self._identity = self.files.index_identity()
+                self._index = Index(self.files.index, read_only=True)
+
+    def _rows_of(self, keys: Sequence[bytes]) -> Iterator[Row]:
+        """A row for each key whose file has a sound header. Files with another are removed."""
+        for key in keys:
+            try:
+                with self.files.open(key) as stream:
+                    header = Reader(stream, key).header
+                yield self.row_of(header.entry, header.label)
+            except (NewerFormatError, OSError):
+                continue
+            except DamagedError:
+                self.files.remove(key, ENTRY)

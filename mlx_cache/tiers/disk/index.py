@@ -1,0 +1,200 @@
+"""The SQLite index of a cache folder."""
+
+import contextlib
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_cache.tiers.base import SHARED_HITS
+from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+
+_MAX_TRACES = 256
+_MAX_PARAMETERS = 500
+
+# `used` never falls from a block to its parent, so eviction order takes leaves first.
+_SCHEMA = """
+PRAGMA page_size = 1024;
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+CREATE TABLE entries (
+    key BLOB PRIMARY KEY, kind INTEGER, parent BLOB, start INTEGER, nbytes INTEGER,
+    used INTEGER, hits INTEGER, pinned INTEGER, superseded INTEGER,
+    model TEXT, preview TEXT, tokens BLOB
+) STRICT;
+CREATE INDEX tree ON entries (parent, kind, tokens);
+CREATE INDEX eviction_order ON entries (superseded DESC, used, start DESC, kind DESC)
+    WHERE NOT pinned;
+CREATE TABLE traces (trace BLOB) STRICT;
+CREATE TABLE total (count INTEGER, nbytes INTEGER) STRICT;
+INSERT INTO total VALUES (0, 0);
+CREATE TRIGGER added AFTER INSERT ON entries
+    BEGIN UPDATE total SET count = count + 1, nbytes = nbytes + new.nbytes; END;
+CREATE TRIGGER removed AFTER DELETE ON entries
+    BEGIN UPDATE total SET count = count - 1, nbytes = nbytes - old.nbytes; END;
+"""
+
+
+class Row(NamedTuple):
+    key: bytes
+    kind: int
+    parent: bytes
+    start: int
+    nbytes: int
+    used: int
+    hits: int
+    pinned: int
+    superseded: int
+    model: str
+    preview: str
+    tokens: bytes
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(Kind(self.kind), self.parent, self.tokens, self.start)
+
+
+_ROW_TYPES = tuple(Row.__annotations__.values())
+
+
+class Index:
+    """One connection, shared by threads. Damage shows as a plain ``sqlite3.DatabaseError``."""
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        uri = path.as_uri() + ("?immutable=1" if read_only else "?mode=rw")
+        self._db = sqlite3.connect(
+            uri, 2.0, isolation_level=None, check_same_thread=False, uri=True
+        )
+        self._db.text_factory = lambda raw: raw.decode(errors="replace")
+        self._lock = threading.RLock()
+        self._run("PRAGMA synchronous = OFF")  # it can be rebuilt
+
+    def fill(self, rows: Iterable[Row]) -> None:
+        """Turn an empty database into an index, which counts as complete only at the very end."""
+        self._db.executescript(_SCHEMA)
+        self.add(rows)
+        self._run("PRAGMA user_version = 1")
+
+    def is_complete(self) -> bool:
+        return self._run("PRAGMA user_version") == [(1,)]
+
+    def is_sound(self) -> bool:
+        counted = self._run("SELECT count(*), coalesce(sum(nbytes), 0) FROM entries")
+        return self._run("PRAGMA integrity_check") == [("ok",)] and counted == [self.total()]
+
+    def total(self) -> tuple[int, int]:
+        """How many files there are, and their bytes."""
+        rows = self._run("SELECT count, nbytes FROM total")
+        _expect(len(rows) == 1 and all(type(value) is int for value in rows[0]))
+        return rows[0][0], rows[0][1]
+
+    def holds(self, keys: Sequence[bytes]) -> set[bytes]:
+        return {key for (key,) in self._run_in("SELECT key FROM entries WHERE key IN ({})", keys)}
+
+    def neighbours(self, block: Entry) -> list[bytes]:
+        side = "SELECT tokens FROM entries WHERE parent = ? AND kind = 0 AND tokens {} LIMIT 1"
+        found = [
+            tokens
+            for order in ("< ? ORDER BY tokens DESC", ">= ? ORDER BY tokens")
+            for (tokens,) in self._run(side.format(order), block.parent, block.tokens)
+        ]
+        _expect(all(type(tokens) is bytes for tokens in found))
+        return found
+
+    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
+        query = (
+            "SELECT DISTINCT parent, length(tokens) FROM entries WHERE parent IN ({}) AND kind = 1"
+        )
+        lengths: dict[bytes, list[int]] = {}
+        for parent, nbytes in self._run_in(query, parents):
+            lengths.setdefault(parent, []).append((nbytes or 0) // TOKEN_NBYTES)
+        return dict(lengths)
+
+    def has_trace(self, trace: bytes) -> bool:
+        return bool(self._run("SELECT 1 FROM traces WHERE trace = ?", trace))
+
+    def has_pinned_child(self, key: bytes) -> bool:
+        return bool(self._run("SELECT 1 FROM entries WHERE parent = ? AND pinned LIMIT 1", key))
+
+    def rows(self, keys: Sequence[bytes] | None = None) -> list[Row]:
+        if keys is None:
+            return _typed(self._run("SELECT * FROM entries"))
+        return _typed(self._run_in("SELECT * FROM entries WHERE key IN ({})", keys))
+
+    def victims(self, used_before: int) -> list[Row]:
+        """The next few entries to evict, in order."""
+        query = """SELECT * FROM entries WHERE NOT pinned AND superseded = ? AND used < ?
+            ORDER BY used, start DESC, kind DESC LIMIT 64"""
+        return _typed(self._run(query, 1, used_before) or self._run(query, 0, used_before))
+
+    def add(self, rows: Iterable[Row]) -> None:
+        with self._transaction():
+            for row in rows:
+                self._run("DELETE FROM entries WHERE key = ?", row.key)
+                self._run(f"INSERT INTO entries VALUES ({', '.join('?' * len(row))})", *row)
+
+    def remove(self, keys: Sequence[bytes], traces: Iterable[bytes] = ()) -> None:
+        with self._transaction():
+            self._run_in("DELETE FROM entries WHERE key IN ({})", keys)
+            self._db.executemany("INSERT INTO traces VALUES (?)", ((trace,) for trace in traces))
+            newest = "(SELECT max(rowid) FROM traces)"
+            self._run(f"DELETE FROM traces WHERE rowid <= {newest} - ?", _MAX_TRACES)
+
+    def touch(self, keys: Sequence[bytes], used: int, hits: int) -> None:
+        changes = "used = max(used, ?), hits = hits + ?, superseded = 0"
+        self._update(changes, keys, used, hits)
+
+    def supersede(self, keys: Sequence[bytes]) -> None:
+        self._update("superseded = hits < ?", keys, SHARED_HITS)
+
+    def set_pinned(self, keys: Sequence[bytes], pinned: bool) -> None:
+        self._update("pinned = ?", keys, int(pinned))
+
+    def compact(self) -> None:
+        """Fold the write-ahead log into the database: it counts against the disk limit."""
+        self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def _update(self, changes: str, keys: Sequence[bytes], *values: int) -> None:
+        with self._transaction():
+            self._run_in(f"UPDATE entries SET {changes} WHERE key IN ({{}})", keys, *values)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._lock, self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def _run(self, sql: str, *parameters: object) -> list[Any]:
+        with self._lock:
+            try:
+                return self._db.execute(sql, parameters).fetchall()
+            except (UnicodeDecodeError, MemoryError) as error:  # a damaged schema or length
+                raise sqlite3.DatabaseError("the index holds nonsense") from error
+
+    def _run_in(self, sql: str, keys: Sequence[bytes], *first: object) -> list[Any]:
+        rows = []
+        for at in range(0, len(keys), _MAX_PARAMETERS):
+            batch = keys[at : at + _MAX_PARAMETERS]
+            rows += self._run(sql.format(", ".join("?" * len(batch))), *first, *batch)
+        return rows
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """Whether the index itself is at fault, and not the disk under it or a busy neighbour."""
+    outside = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "PROTOCOL")
+    return not getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(outside)
+
+
+def _typed(rows: list[Any]) -> list[Row]:
+    _expect(all(tuple(map(type, row)) == _ROW_TYPES and row[1] in (0, 1) for row in rows))
+    return [Row(*row) for row in rows]
+
+
+def _expect(condition: bool) -> None:
+    if not condition:
+        raise sqlite3.DatabaseError("the index holds nonsense")

@@ -1,0 +1,166 @@
+"""The disk tier as the store sees it."""
+
+import functools
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import BinaryIO
+
+from mlx_cache.tiers.base import Record, Tier
+from mlx_cache.tiers.disk import upkeep
+from mlx_cache.tiers.disk.files import ENTRY, PIN
+from mlx_cache.tiers.disk.folder import Folder
+from mlx_cache.tiers.disk.index import Index, Row
+from mlx_cache.tiers.entry import Entry, Kind
+from mlx_cache.tiers.format import encode
+
+_MAX_DEFAULT_LIMIT = 100 * 10**9
+
+
+class DiskTier(Tier):
+    """One folder, which any number of models and processes may share under one ``limit``."""
+
+    name = "disk"
+    is_local = True
+
+    def __init__(self, cache_dir: str | os.PathLike[str], limit: int | None = None) -> None:
+        self.folder = Folder(cache_dir)
+        self._limit = limit
+
+    def start(self) -> None:
+        """Open the folder, clear up after a crash, and come down to a limit that was given."""
+        self.folder.change(lambda index: None)
+        if self._limit is not None and self.folder.read(self.folder.nbytes) > self._limit:
+            self.folder.change(lambda index: self._make_room(index, 0, time.time_ns()))
+
+    def holds(self, keys: Sequence[bytes]) -> set[bytes]:
+        return self.folder.read(lambda index: index.holds(keys))
+
+    def neighbours(self, block: Entry) -> list[bytes]:
+        return self.folder.read(lambda index: index.neighbours(block))
+
+    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
+        return self.folder.read(lambda index: index.checkpoint_lengths(parents))
+
+    def evicted(self, block: Entry) -> bool:
+        return self.folder.read(lambda index: index.has_trace(block.trace()))
+
+    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
+        return [functools.partial(self.folder.files.open, entry.key) for entry in entries]
+
+    def put(self, records: Sequence[Record], used: int) -> int:
+        return self.folder.change(lambda index: self._put(index, records, used))
+
+    def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
+        self.folder.change(lambda index: index.touch(_keys(entries), used, int(hit)))
+
+    def supersede(self, checkpoints: Sequence[Entry]) -> None:
+        self.folder.change(lambda index: index.supersede(_keys(checkpoints)))
+
+    def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
+        def discard(index: Index) -> None:
+            # A pin's marker stays, so that the entry is pinned again when it heals.
+            if not keep_file:
+                self.folder.files.announce([entry.key])
+                self.folder.files.remove(entry.key, ENTRY)
+            index.remove([entry.key])
+            if entry.kind is Kind.BLOCK and entry.tokens in index.neighbours(entry):
+                self.folder.rebuild()  # the row's key and tokens disagree
+
+        self.folder.change(discard)
+
+    def pin(self, entries: Sequence[Entry]) -> bool:
+        def pin(index: Index) -> bool:
+            keys = _keys(entries)
+            if index.holds(keys) != set(keys):
+                return False
+            for key in keys:
+                self.folder.files.mark_pinned(key)
+            index.set_pinned(keys, True)
+            return True
+
+        return self.folder.change(pin)
+
+    def unpin(self, entries: Sequence[Entry]) -> None:
+        def unpin(index: Index) -> None:
+            # From the leaf up, and only while no other pin needs the block.
+            for entry in entries:
+                if not index.has_pinned_child(entry.key):
+                    index.set_pinned([entry.key], False)
+                    self.folder.files.remove(entry.key, PIN)
+
+        self.folder.change(unpin)
+
+    def check(self, *, repair: bool = False) -> list[str]:
+        return upkeep.verify(self.folder, repair=repair)
+
+    def usage(self) -> dict[str, int]:
+        return self.folder.read(
+            lambda index: {
+                "bytes": self.folder.nbytes(index),
+                "limit": self._limit_now(index),
+                "files": index.total()[0],
+                "index_rebuilds": self.folder.rebuilds,
+            }
+        )
+
+    def close(self) -> None:
+        self.folder.close()
+
+    def _put(self, index: Index, records: Sequence[Record], used: int) -> int:
+        files = self.folder.files
+        held = index.holds([key for r in records for key in (r.entry.key, r.entry.parent)])
+        rows: list[Row] = []
+        unindexed_nbytes = 0
+        for record in records:
+            entry = record.entry
+            if entry.key in held or (entry.start and entry.parent not in held):
+                continue
+            if entry.kind is Kind.BLOCK and entry.covered_by(index.neighbours(entry)):
+                continue
+            if upkeep.is_newer(files, entry.key):
+                continue
+            head, body = encode(record)
+            # A row holds its tokens twice, and passes through the write-ahead log.
+            nbytes = len(head) + body.nbytes + 4 * len(entry.tokens) + 2048
+            if not self._make_room(index, unindexed_nbytes + nbytes, used):
+                break
+            files.announce([entry.key])
+            files.write(entry.key, (head, body))
+            rows.append(self.folder.row_of(entry, record.label, used))
+            held.add(entry.key)
+            unindexed_nbytes += nbytes
+        index.add(rows)
+        for row in rows:
+            if row.kind == Kind.BLOCK:
+                self._replace_shorter(index, row)
+        return sum(row.nbytes for row in rows)
+
+    def _replace_shorter(self, index: Index, row: Row) -> None:
+        """Only once the longer block is indexed, so that a kill never loses both."""
+        entry = row.entry
+        for old in index.rows(_keys(entry.replaces(index.neighbours(entry)))):
+            if old.pinned:
+                self.folder.files.mark_pinned(row.key)
+                index.set_pinned([row.key], True)
+            index.touch([row.key], old.used, old.hits)
+            self.folder.remove(index, [old])
+
+    def _make_room(self, index: Index, nbytes: int, used: int) -> bool:
+        """Evict what was last used before ``used``, until ``nbytes`` more fit."""
+        limit = self._limit_now(index)
+        headroom = min(16384 + limit // 64, 4 << 20)  # for the index's log between two writes
+        if nbytes > limit:
+            return False
+        return upkeep.evict(self.folder, index, limit - headroom - nbytes, used)
+
+    def _limit_now(self, index: Index) -> int:
+        if self._limit is not None:
+            return self._limit
+        available = shutil.disk_usage(self.folder.files.root).free + index.total()[1]
+        return min(available // 4, _MAX_DEFAULT_LIMIT)
+
+
+def _keys(entries: Sequence[Entry]) -> list[bytes]:
+    return [entry.key for entry in entries]

@@ -1,0 +1,66 @@
+"""The address of a block or checkpoint."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+TOKEN_DTYPE = np.dtype("<i8")
+TOKEN_NBYTES = TOKEN_DTYPE.itemsize
+FORMAT_VERSION = 1
+
+
+class Kind(IntEnum):
+    BLOCK = 0  # serves any prefix of its tokens
+    CHECKPOINT = 1  # valid only after the last of its tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A block or a checkpoint. Both hang under the last whole block before their tokens."""
+
+    kind: Kind
+    parent: bytes  # that block's key, or the namespace
+    tokens: bytes  # at most one block's, as TOKEN_DTYPE
+    start: int  # the position of the first of them
+    key: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256(bytes([self.kind]) + self.parent + self.tokens).digest()
+        object.__setattr__(self, "key", digest)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) // TOKEN_NBYTES
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_tokens
+
+    def sibling(self, tokens: bytes) -> "Entry":
+        """The block with other tokens in the same place."""
+        return Entry(Kind.BLOCK, self.parent, tokens, self.start)
+
+    def covered_by(self, neighbours: Iterable[bytes]) -> "Entry | None":
+        """A block among these siblings that begins with all of this one's tokens."""
+        return next((self.sibling(t) for t in neighbours if t.startswith(self.tokens)), None)
+
+    def replaces(self, neighbours: Iterable[bytes]) -> list["Entry"]:
+        """The shorter blocks among these siblings that this one extends."""
+        return [self.sibling(t) for t in neighbours if self.tokens[:-1].startswith(t)]
+
+    def trace(self) -> bytes:
+        """A few bytes by which a tier remembers that it evicted a block that began like this."""
+        return hashlib.sha256(self.parent + self.tokens[: 8 * TOKEN_NBYTES]).digest()[:8]
+
+
+def common_prefix(a: bytes, b: bytes) -> int:
+    """How many leading tokens two sequences share."""
+    count = min(len(a), len(b)) // TOKEN_NBYTES
+    if a.startswith(b) or b.startswith(a):
+        return count
+    return int(
+        (np.frombuffer(a, TOKEN_DTYPE, count) != np.frombuffer(b, TOKEN_DTYPE, count)).argmax()
+    )

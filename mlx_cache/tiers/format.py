@@ -1,0 +1,197 @@
+"""The block format: one checksummed safetensors file for each block or checkpoint.
+
+docs/format.md is the specification. The files are written and read here, and not by the
+safetensors library, so that they stream from and into buffers that exist already.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from mlx_cache.tensors import DTYPES, Bits, Spec
+from mlx_cache.tiers.base import Label, Record
+from mlx_cache.tiers.entry import FORMAT_VERSION, TOKEN_NBYTES, Entry, Kind
+
+MAX_HEADER_NBYTES = 4 << 20
+MAX_NESTING = 32
+MAX_BLOCK_TOKENS = 1 << 16
+_MAX_RANK = 16
+
+# Every version's header opens like this, so the checksum and the version lie at fixed offsets.
+_OPENING = b'{"__metadata__":{"checksum":"'
+_CHECKSUM = slice(len(_OPENING), len(_OPENING) + 32)
+_VERSION_KEY = b'","version":"'
+_VERSION_AT = _CHECKSUM.stop + len(_VERSION_KEY)
+_DTYPE_NAMES = {code: name for name, (code, _) in DTYPES.items()}
+_TOKENS = "tokens"
+
+
+class DamagedError(Exception):
+    """The bytes are not the entry's."""
+
+
+class NewerFormatError(DamagedError):
+    """A later release wrote the file, so it is not ours to judge."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says of itself, which is true only once its checksum has been verified."""
+
+    entry: Entry
+    specs: dict[str, Spec]
+    meta: dict[str, Any]
+    label: Label
+
+
+def encode(record: Record) -> tuple[bytes, memoryview]:
+    """The record's file, in two pieces, the second of which is the payload's own buffer."""
+    entry, payload = record.entry, record.payload
+    header: dict[str, Any] = {
+        "__metadata__": {
+            "checksum": "0" * 32,
+            "version": str(FORMAT_VERSION),
+            "format": "mlx-cache",
+            "kind": entry.kind.name.lower(),
+            "key": entry.key.hex(),
+            "parent": entry.parent.hex(),
+            "start": str(entry.start),
+            "meta": json.dumps(payload.meta),
+            "model": record.label.model,
+            "preview": record.label.preview,
+        }
+    }
+    offset = 0
+    for name, spec in {_TOKENS: Spec("int64", (entry.num_tokens,)), **payload.specs}.items():
+        span = [offset, offset := offset + spec.nbytes]
+        header[name] = {"dtype": DTYPES[spec.dtype][0], "shape": spec.shape, "data_offsets": span}
+    text = bytearray(json.dumps(header, separators=(",", ":")).encode())
+    text += b" " * (-len(text) % 8)
+    checksum = _start_checksum(bytes(text))
+    checksum.update(entry.tokens)
+    checksum.update(payload.buffer.data)
+    text[_CHECKSUM] = checksum.hexdigest().encode()
+    return len(text).to_bytes(8, "little") + text + entry.tokens, payload.buffer.data
+
+
+class Reader:
+    """Reads one file. It allocates no more than the file's size, whatever the file claims."""
+
+    def __init__(self, stream: BinaryIO, key: bytes) -> None:
+        self._stream = stream
+        self._remaining = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
+        length = int.from_bytes(self._read(8), "little")
+        if length > MAX_HEADER_NBYTES:
+            raise DamagedError(f"its header is over {MAX_HEADER_NBYTES} bytes")
+        text = self._read(length)
+        self._expected = text[_CHECKSUM]
+        self._checksum = _start_checksum(text)
+        try:
+            self.header = self._parse(text)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedError(f"its header is malformed ({error!r:.80})") from None
+        if self.header.entry.key != key:
+            raise DamagedError("it holds another entry")
+
+    def tensors(self) -> Iterator[tuple[str, Bits]]:
+        """Each tensor, valid until the next. Trust none before the iteration has ended.
+
+        They pass through one small buffer, which stays in the CPU's cache while it is
+        hashed and copied on.
+        """
+        specs = self.header.specs
+        scratch = np.empty(max((spec.nbytes for spec in specs.values()), default=0), np.uint8)
+        for name, spec in specs.items():
+            self._read_into(scratch[: spec.nbytes].data)
+            yield name, spec.view(scratch)
+        if self._checksum.hexdigest().encode() != self._expected:
+            raise DamagedError("its checksum is wrong")
+
+    def verify(self) -> Header:
+        for _ in self.tensors():
+            pass
+        return self.header
+
+    def _parse(self, text: bytes) -> Header:
+        fields = load_json(text)
+        metadata = fields.pop("__metadata__")
+        if metadata["format"] != "mlx-cache":
+            raise DamagedError("mlx-cache did not write it")
+        if int(metadata["version"]) > FORMAT_VERSION and not self._is_altered_version(text):
+            raise NewerFormatError(f"it has format version {int(metadata['version'])}")
+        if metadata["version"] != str(FORMAT_VERSION):
+            raise DamagedError("its version is damaged")
+        specs = {name: _parse_spec(field) for name, field in fields.items()}
+        if sum(spec.nbytes for spec in specs.values()) != self._remaining:
+            raise DamagedError("its size is not what its header says")
+        (num_tokens,) = specs.pop(_TOKENS).shape
+        start, meta = int(metadata["start"]), load_json(metadata["meta"].encode())
+        if not (0 < num_tokens <= MAX_BLOCK_TOKENS and 0 <= start < 1 << 62):
+            raise DamagedError("its tokens are out of range")
+        tokens = self._read(num_tokens * TOKEN_NBYTES)
+        self._checksum.update(tokens)
+        if sum(spec.nbytes for spec in specs.values()) != self._remaining:
+            raise DamagedError("its tokens are not 64-bit")
+        kind = Kind[metadata["kind"].upper()]
+        entry = Entry(kind, bytes.fromhex(metadata["parent"]), tokens, start)
+        model, preview = (
+            metadata[k].encode(errors="replace").decode() for k in ("model", "preview")
+        )
+        return Header(entry, specs, dict(meta), Label(model, preview))
+
+    def _is_altered_version(self, text: bytes) -> bool:
+        """Whether this is a file of our version in which just the version's digit is damaged."""
+        mended = text[:_VERSION_AT] + str(FORMAT_VERSION).encode() + text[_VERSION_AT + 1 :]
+        checksum = _start_checksum(mended)
+        while chunk := self._stream.read(1 << 20):
+            checksum.update(chunk)
+        return checksum.hexdigest().encode() == self._expected
+
+    def _read(self, nbytes: int) -> bytes:
+        data = self._stream.read(min(nbytes, self._remaining))
+        if len(data) != nbytes:
+            raise DamagedError("it is cut short")
+        self._remaining -= nbytes
+        return data
+
+    def _read_into(self, buffer: memoryview) -> None:
+        if self._stream.readinto(buffer) != buffer.nbytes:  # type: ignore[attr-defined]
+            raise DamagedError("it is cut short")
+        self._checksum.update(buffer)
+
+
+def load_json(text: bytes) -> Any:
+    """``json.loads``, but too deep a nesting is a ``ValueError`` like any other fault."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"it nests deeper than {MAX_NESTING} levels") from None
+    level = [value]
+    for _ in range(MAX_NESTING):
+        groups = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
+        if not (level := [item for group in groups for item in group]):
+            return value
+    raise ValueError(f"it nests deeper than {MAX_NESTING} levels")
+
+
+def _parse_spec(field: dict[str, Any]) -> Spec:
+    shape = tuple(field["shape"])
+    extent = 1  # NumPy refuses huge axes even beside an empty one
+    for size in shape:
+        if type(size) is not int or size < 0 or (extent := extent * (size or 1)) >= 1 << 48:
+            raise ValueError("a shape is out of range")
+    if len(shape) > _MAX_RANK:
+        raise ValueError("a shape has too many axes")
+    return Spec(_DTYPE_NAMES[field["dtype"]], shape)
+
+
+def _start_checksum(text: bytes) -> "xxhash.xxh3_128":
+    """A hash of the file up to the end of its header, less the checksum's own digits."""
+    length = len(text).to_bytes(8, "little")
+    return xxhash.xxh3_128(length + text[: _CHECKSUM.start] + text[_CHECKSUM.stop :])
