@@ -1,0 +1,56 @@
+"""The contract between the store and an array library."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_cache.tensors import Bits, Spec, Specs
+
+Array = Any  # an mx.array or a torch.Tensor: opaque outside its backend
+Arrays = Mapping[str, Array]
+
+
+@dataclass
+class Staging:
+    """New arrays that are being filled through ``views``, from any thread."""
+
+    views: dict[str, Bits]
+    _finish: Callable[[], dict[str, Array]]
+
+    def finish(self) -> dict[str, Array]:
+        """The arrays, which are the caller's alone."""
+        self.views.clear()  # a view would count as a second owner, and force a copy on write
+        return self._finish()
+
+
+class Backend(ABC):
+    """Call it on the thread that runs the model. The host memory it gives may cross threads."""
+
+    @abstractmethod
+    def spec(self, array: Array) -> Spec:
+        """The array's dtype and shape, without computing it."""
+
+    @abstractmethod
+    def to_host(self, arrays: Arrays, rows: slice | None = None) -> dict[str, Bits]:
+        """The bits of the arrays, or of those rows of each. They may alias: do not write."""
+
+    @abstractmethod
+    def allocate(self, specs: Specs) -> Staging:
+        """New arrays with undefined contents."""
+
+    @abstractmethod
+    def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
+        """Flat host bytes for a payload, and the size that the allocator really gave."""
+
+    @abstractmethod
+    def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
+        """The arrays as they are now, whatever their owner does next, and the bytes they hold."""
+
+    def spare_nbytes(self) -> int:
+        """How much more the device can take, if ``new_buffer`` draws on its memory."""
+        return sys.maxsize
+
+    def specs(self, arrays: Arrays) -> dict[str, Spec]:
+        return {name: self.spec(array) for name, array in arrays.items()}

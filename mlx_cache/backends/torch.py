@@ -1,0 +1,66 @@
+"""The torch backend, on the CPU or on CUDA. The store's own memory is always the host's."""
+
+from typing import Any
+
+import numpy as np
+
+from mlx_cache.backends.base import Array, Arrays, Backend, Staging
+from mlx_cache.backends.pages import prefer_huge_pages
+from mlx_cache.compat import require
+from mlx_cache.errors import UnsupportedError
+from mlx_cache.tensors import Bits, Spec, Specs
+
+torch = require("torch", extra="torch", purpose="The torch backend")
+
+# Signed, because torch has few operations on wide unsigned integers.
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TorchBackend(Backend):
+    def __init__(self, device: Any = "cpu") -> None:
+        kind = str(device).partition(":")[0]
+        if kind not in ("cpu", "cuda"):
+            raise UnsupportedError(f"the torch backend runs on 'cpu' or 'cuda', not on '{device}'")
+        if kind == "cuda" and not torch.cuda.is_available():
+            raise UnsupportedError(
+                f"torch {torch.__version__} sees no CUDA device. Use 'cpu', or install a CUDA "
+                "build of torch on a machine with an NVIDIA GPU and its driver"
+            )
+        self.device = torch.device(device)
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(str(array.dtype).removeprefix("torch."), tuple(array.shape))
+
+    def to_host(self, arrays: Arrays, rows: slice | None = None) -> dict[str, Bits]:
+        return {
+            name: _bits((array if rows is None else array[..., rows, :]).detach())
+            for name, array in arrays.items()
+        }
+
+    def allocate(self, specs: Specs) -> Staging:
+        pinned = self.device.type == "cuda"  # so that the upload is one DMA transfer a tensor
+        raw = {
+            name: torch.empty(spec.shape, dtype=_SIGNED[spec.itemsize], pin_memory=pinned)
+            for name, spec in specs.items()
+        }
+
+        def finish() -> dict[str, Array]:
+            return {
+                name: raw.pop(name).to(self.device, non_blocking=True).view(getattr(torch, s.dtype))
+                for name, s in specs.items()
+            }
+
+        return Staging({name: prefer_huge_pages(_bits(t)) for name, t in raw.items()}, finish)
+
+    def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
+        return np.empty(nbytes, np.uint8), nbytes
+
+    def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
+        copies = {name: array.detach().clone() for name, array in arrays.items()}
+        return copies, sum(tensor.untyped_storage().nbytes() for tensor in copies.values())
+
+
+def _bits(tensor: Array) -> Bits:
+    width = tensor.element_size()
+    bits: Bits = tensor.view(_SIGNED[width]).cpu().numpy().view(f"u{width}")
+    return bits

@@ -1,0 +1,9 @@
+"""The paged prefix store. It knows tokens and opaque arrays, and no array library."""
+
+from mlx_cache.store.chain import Chain
+from mlx_cache.store.committing import Commit
+from mlx_cache.store.lookup import Match, Query
+from mlx_cache.store.residents import Checkpoint
+from mlx_cache.store.store import PrefixStore, Restored
+
+__all__ = ["Chain", "Checkpoint", "Commit", "Match", "PrefixStore", "Query", "Restored"]

@@ -1,0 +1,39 @@
+"""A token sequence, cut into hash-chained blocks."""
+
+from collections.abc import Iterable, Iterator
+
+from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+
+
+class Chain:
+    """Blocks are hashed as they are asked for, so a prompt that parts early costs little."""
+
+    def __init__(self, namespace: bytes, tokens: bytes, block_size: int) -> None:
+        self.namespace = namespace
+        self.tokens = tokens
+        self.block_size = block_size
+        self.num_tokens = len(tokens) // TOKEN_NBYTES
+        self.num_blocks = -(-self.num_tokens // block_size)
+        self._blocks: list[Entry] = []
+
+    def block(self, idx: int) -> Entry:
+        while len(self._blocks) <= idx:
+            start = len(self._blocks) * self.block_size
+            parent = self._blocks[-1].key if self._blocks else self.namespace
+            tokens = self.tokens[start * TOKEN_NBYTES : (start + self.block_size) * TOKEN_NBYTES]
+            self._blocks.append(Entry(Kind.BLOCK, parent, tokens, start))
+        return self._blocks[idx]
+
+    def blocks(self, first: int = 0) -> Iterator[Entry]:
+        return map(self.block, range(first, self.num_blocks))
+
+    def checkpoint(self, position: int) -> Entry:
+        """The address of the state after the first ``position`` tokens."""
+        block = self.block((position - 1) // self.block_size)
+        tokens = block.tokens[: (position - block.start) * TOKEN_NBYTES]
+        return Entry(Kind.CHECKPOINT, block.parent, tokens, block.start)
+
+
+def leaf_first(entries: Iterable[Entry]) -> list[Entry]:
+    """The entries of one path, each before all that it depends on."""
+    return sorted(entries, key=lambda entry: (-entry.start, -entry.kind, entry.num_tokens))

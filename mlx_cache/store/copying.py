@@ -1,0 +1,64 @@
+"""Moving bytes between live arrays, payloads and files, on a few threads."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mlx_cache.backends import Arrays, Backend
+from mlx_cache.tensors import Bits, Payload, total_nbytes, with_rows
+
+T = TypeVar("T")
+
+_MAX_THREADS = min(os.cpu_count() or 1, 6)
+_NBYTES_A_THREAD = 4 << 20
+
+
+def in_parallel(work: Callable[[T], None], items: Sequence[T], nbytes: int) -> None:
+    """Run ``work``, which must touch only host memory, on every item. NumPy frees the GIL."""
+    remaining = iter(items)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        try:
+            for item in remaining:
+                work(item)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    for _ in range(min(_MAX_THREADS, len(items), nbytes // _NBYTES_A_THREAD) - 1):
+        helper = threading.Thread(target=drain)
+        try:
+            helper.start()
+        except RuntimeError:  # the interpreter is shutting down
+            break
+        helpers.append(helper)
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors.pop()
+
+
+def pack(
+    backend: Backend, arrays: Arrays, meta: Mapping[str, Any], rows: slice | None = None
+) -> Payload:
+    """A compact copy of the arrays, or of those rows of each."""
+    specs = backend.specs(arrays)
+    if rows is not None:
+        specs = with_rows(specs, rows.stop - rows.start)
+    specs = dict(sorted(specs.items(), key=lambda item: -item[1].itemsize))  # keeps each aligned
+    payload = Payload(specs, *backend.new_buffer(total_nbytes(specs)), meta)
+    sources, views = backend.to_host(arrays, rows), payload.views()
+    in_parallel(lambda name: np.copyto(views[name], sources[name]), list(specs), payload.nbytes)
+    return payload
+
+
+def place_rows(tensors: Iterable[tuple[str, Bits]], into: Mapping[str, Bits], rows: slice) -> None:
+    """Copy a block's leading rows to their place in whole layers."""
+    count = rows.stop - rows.start
+    for name, tensor in tensors:
+        into[name][..., rows, :] = tensor[..., :count, :]

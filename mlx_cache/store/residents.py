@@ -1,0 +1,67 @@
+"""Finished requests' live arrays, which the next turn takes over without a copy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_cache.backends import Arrays
+from mlx_cache.store.chain import Chain
+from mlx_cache.tiers.entry import TOKEN_NBYTES
+
+_MAX_RESIDENTS = 16  # each has buffers by the layer, and a lookup scans them all
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state of all the layers that cannot be sliced, at one position."""
+
+    arrays: Arrays
+    meta: Mapping[str, Any]
+
+
+@dataclass(eq=False)
+class Resident:
+    namespace: bytes
+    tokens: bytes
+    rows: Arrays  # with whatever spare rows the live cache had
+    checkpoint: Checkpoint | None  # after the last of the tokens
+    nbytes: int
+    used: int
+
+
+class Residents:
+    """The least recently used first."""
+
+    def __init__(self) -> None:
+        self.all: list[Resident] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(resident.nbytes for resident in self.all)
+
+    def add(self, resident: Resident) -> None:
+        self.all = [*self.all[1 - _MAX_RESIDENTS :], resident]
+
+    def drop_continued(self, chain: Chain) -> None:
+        """Drop those whose conversation has moved on to this chain."""
+        self.all = [
+            resident
+            for resident in self.all
+            if resident.namespace != chain.namespace or not chain.tokens.startswith(resident.tokens)
+        ]
+
+    def take(self, chain: Chain, num_tokens: int) -> Resident | None:
+        """Give up the shortest that holds those tokens, unless they are the lesser part of it:
+        its own conversation would then lose more than this one gains."""
+        wanted = chain.tokens[: num_tokens * TOKEN_NBYTES]
+        fitting = [
+            resident
+            for resident in self.all
+            if resident.namespace == chain.namespace
+            and len(resident.tokens) <= 2 * len(wanted)
+            and resident.tokens.startswith(wanted)
+        ]
+        taken = min(fitting, key=lambda resident: len(resident.tokens), default=None)
+        if taken is not None:
+            self.all.remove(taken)
+        return taken

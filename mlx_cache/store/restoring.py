@@ -1,0 +1,88 @@
+"""Turning a match into arrays: one copy, from memory or from files, every file verified."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, NamedTuple
+
+from mlx_cache.backends import Arrays, Backend
+from mlx_cache.store.copying import in_parallel, place_rows
+from mlx_cache.store.link import Link
+from mlx_cache.store.lookup import Found
+from mlx_cache.store.residents import Checkpoint
+from mlx_cache.store.tree import Tree
+from mlx_cache.tensors import Bits, Specs, difference, total_nbytes, with_rows
+from mlx_cache.tiers.format import DamagedError, Reader
+
+
+class MisfitError(Exception):
+    """Sound state that is not of this model's shape: two models were given one ``model_id``."""
+
+
+class _Source(NamedTuple):
+    specs: Specs
+    meta: Any
+    tensors: Iterable[tuple[str, Bits]]
+
+
+class Restorer:
+    """Reads the parts of one match. What it returns is good only if ``failures`` stays empty."""
+
+    def __init__(self, backend: Backend, parts: list[Found]) -> None:
+        self.failures: dict[Found, Exception] = {}
+        self._backend = backend
+        self._openers: dict[Found, Callable[[], BinaryIO]] = {}
+        for link in {part.place for part in parts if isinstance(part.place, Link)}:
+            own = [part for part in parts if part.place is link]
+            self._openers.update(zip(own, link.tier.open([p.entry for p in own]), strict=True))
+
+    def rows(self, blocks: list[Found], end: int, capacity: int, expected: Specs | None) -> Arrays:
+        """The first ``end`` rows of every layer, then zeros. ``expected`` is one token's."""
+        specs = self._specs_of(blocks[0]) if expected is None else expected
+        staging = self._backend.allocate(with_rows(specs, capacity))
+
+        def copy(block: Found) -> None:
+            entry = block.entry
+            with self._noting_failure(block), self._open(block) as source:
+                if misfit := difference(source.specs, with_rows(specs, entry.num_tokens)):
+                    for _ in source.tensors:  # a damaged file is no misfit
+                        pass
+                    raise MisfitError(misfit)
+                place_rows(source.tensors, staging.views, slice(entry.start, min(entry.end, end)))
+
+        in_parallel(copy, blocks, total_nbytes(specs) * end)
+        for name in specs:
+            staging.views[name][..., end:, :] = 0
+        return staging.finish()
+
+    def checkpoint(self, part: Found) -> Checkpoint | None:
+        with self._noting_failure(part), self._open(part) as source:
+            staging = self._backend.allocate(source.specs)
+            for name, tensor in source.tensors:
+                staging.views[name][...] = tensor
+            return Checkpoint(staging.finish(), source.meta)
+        return None
+
+    def _specs_of(self, block: Found) -> Specs:
+        with self._noting_failure(block), self._open(block) as source:
+            for _ in source.tensors:
+                pass
+            return with_rows(source.specs, 1)
+        return {}
+
+    @contextmanager
+    def _open(self, part: Found) -> Iterator[_Source]:
+        if isinstance(part.place, Tree):
+            payload = part.place.nodes[part.entry.key].payload
+            yield _Source(payload.specs, payload.meta, payload.views().items())
+            return
+        with self._openers[part]() as stream:
+            reader = Reader(stream, part.entry.key)
+            yield _Source(reader.header.specs, reader.header.meta, reader.tensors())
+
+    @contextmanager
+    def _noting_failure(self, part: Found) -> Iterator[None]:
+        # The other parts are still read, so that one request finds all the damage on its path.
+        try:
+            yield
+        except (OSError, DamagedError, MisfitError) as error:
+            self.failures[part] = error.with_traceback(None)
