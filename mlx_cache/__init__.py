@@ -1,1 +1,69 @@
+"""The cache engine for MLX: never prefill the same prompt twice."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlx_cache.compat import mlx_lm_version as _mlx_lm_version
+from mlx_cache.errors import CacheError, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from mlx_cache.engine.cache_engine import CacheEngine
+    from mlx_cache.engine.dropin import batch_generate, generate, stream_generate
+    from mlx_cache.engine.reuse import Hit, Reuse
+    from mlx_cache.integrations.torch_engine import TorchEngine as TorchEngine
+    from mlx_cache.layers import (
+        CacheType,
+        CacheTypeHandler,
+        CacheTypeRegistry,
+        LayerCacheConfig,
+        LayerState,
+        ModelCacheConfig,
+        create_default_kvcache_config,
+    )
+
 __version__ = "0.1.0"
+
+# TorchEngine is public too, but `import *` must work without torch.
+__all__ = [
+    "CacheEngine",
+    "CacheError",
+    "CacheType",
+    "CacheTypeHandler",
+    "CacheTypeRegistry",
+    "Hit",
+    "InputError",
+    "LayerCacheConfig",
+    "LayerState",
+    "ModelCacheConfig",
+    "Reuse",
+    "UnsupportedError",
+    "batch_generate",
+    "create_default_kvcache_config",
+    "generate",
+    "stream_generate",
+]
+
+_WITHOUT_MLX = {
+    "Hit": "engine.reuse",
+    "Reuse": "engine.reuse",
+    "TorchEngine": "integrations.torch_engine",
+}
+_ENGINE = {"CacheEngine": "engine.cache_engine"} | dict.fromkeys(
+    ("generate", "stream_generate", "batch_generate"), "engine.dropin"
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use: a torch user never imports MLX, nor an MLX user torch, and a
+    command can load OpenBLAS before MLX."""
+    if name not in _WITHOUT_MLX:
+        if name not in __all__:
+            raise AttributeError(f"module 'mlx_cache' has no attribute {name!r}")
+        _mlx_lm_version()
+    module = (_WITHOUT_MLX | _ENGINE).get(name, "layers")
+    globals()[name] = value = getattr(importlib.import_module(f"mlx_cache.{module}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,6 @@
 """The contract between mlx-cache and one cache class."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -86,5 +87,5 @@ class CacheTypeHandler(ABC):
         that does so had better undo the step.
         """
         state = self.capture(layer)
-        held = LayerState({name: mx.array(a) for name, a in state.arrays.items()}, state.meta)
+        held = LayerState({name: copy.copy(a) for name, a in state.arrays.items()}, state.meta)
         return lambda: held

@@ -1,0 +1,1 @@
+"""The engine. ``core``, ``reuse`` and ``tokens`` serve every backend, and import none."""

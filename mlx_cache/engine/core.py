@@ -1,0 +1,178 @@
+"""What every engine shares, whatever runs its model: the store, namespaces and the counts."""
+
+import hashlib
+import json
+import os
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from mlx_cache.backends import Backend
+from mlx_cache.engine.reuse import Reuse
+from mlx_cache.engine.tokens import Tokens
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.sizes import Size, parse_size
+from mlx_cache.store import Chain, PrefixStore
+from mlx_cache.tiers.base import Label, Tier
+from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.tiers.entry import FORMAT_VERSION
+from mlx_cache.tiers.format import MAX_BLOCK_TOKENS
+from mlx_cache.tiers.remote import RemoteTier
+
+Salt = str | bytes | None
+PathLike = str | os.PathLike[str]
+
+_PREVIEW_TOKENS = 40
+_COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
+
+
+class Core:
+    """One store under one budget, for any number of models."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        cache_dir: PathLike | None = None,
+        memory_limit: Size | None = None,
+        disk_limit: Size | None = None,
+        remote: str | None = None,
+        block_size: int = 256,
+    ) -> None:
+        if type(block_size) is not int or not 0 < block_size <= MAX_BLOCK_TOKENS:
+            raise InputError(f"block_size must be from 1 to {MAX_BLOCK_TOKENS}, not {block_size!r}")
+        if memory_limit is None:
+            memory_limit = min(_physical_nbytes() // 4, backend.spare_nbytes() // 2)
+        memory_nbytes = parse_size(memory_limit, "memory_limit")
+        disk_nbytes = None if disk_limit is None else parse_size(disk_limit, "disk_limit")
+        tiers: list[Tier] = [] if cache_dir is None else [DiskTier(cache_dir, disk_nbytes)]
+        tiers += [] if remote is None else [RemoteTier(remote)]
+        self.block_size = block_size
+        self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
+        self._lock = threading.RLock()
+        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
+        self._latest: Reuse | None = None
+        self._thread = threading.local()
+
+    @property
+    def store(self) -> PrefixStore:
+        if self._store is None:
+            raise CacheError("the engine is closed")
+        return self._store
+
+    @property
+    def is_closed(self) -> bool:
+        return self._store is None
+
+    def chain(self, model: str, salt: Salt, conditions: Mapping[str, Any], tokens: Tokens) -> Chain:
+        """``conditions`` are all else that decides the state; those that are None are left out."""
+        given = {name: value for name, value in conditions.items() if value is not None}
+        parts = [
+            FORMAT_VERSION,
+            self.block_size,
+            model,
+            salt_digits(salt),
+            given,
+        ]
+        namespace = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
+        return Chain(namespace, tokens.tobytes(), self.block_size)
+
+    def record(self, reuse: Reuse) -> Reuse:
+        with self._lock:
+            hit = reuse.cached_tokens > 0
+            tokens = (reuse.prompt_tokens, reuse.matched_tokens, reuse.cached_tokens)
+            self._counts.update(
+                dict(zip(_COUNTS, (1, int(hit), int(not hit), *tokens), strict=True))
+            )
+        return self.amend(reuse)
+
+    def amend(self, reuse: Reuse) -> Reuse:
+        """Change what is said of the latest request, without counting it again."""
+        self._latest = self._thread.latest = reuse
+        return reuse
+
+    def last_reuse(self) -> Reuse | None:
+        return getattr(self._thread, "latest", self._latest)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            **self._counts,
+            **(self._final_stats if self._store is None else self._store.stats()),
+        }
+
+    def close(self) -> None:
+        if (store := self._store) is not None:
+            store.flush()
+            self._final_stats = store.stats()
+            self._store = None
+            store.close()
+
+
+class Engine:
+    """The methods that ``CacheEngine`` and ``TorchEngine`` have in common."""
+
+    _core: Core
+
+    @property
+    def last_reuse(self) -> Reuse | None:
+        """That of this thread's latest request, or of any thread's if this one has made none."""
+        return self._core.last_reuse()
+
+    def stats(self) -> dict[str, int]:
+        """Counts since the engine was made, and what each tier holds now."""
+        return self._core.stats()
+
+    def check(self) -> list[str]:
+        """Hold the tree, the index and every file to each other. Returns what is wrong."""
+        return self._core.store.check()
+
+    def flush(self) -> None:
+        """Wait until everything committed so far is written."""
+        if not self._core.is_closed:
+            self._core.store.flush()
+
+    def close(self) -> None:
+        """Flush, and free the memory. A normal exit flushes without it."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def salt_digits(salt: Salt) -> str | None:
+    if not isinstance(salt, str | bytes | None):
+        raise InputError(f"a salt is text or bytes, not {type(salt).__name__}")
+    if isinstance(salt, str):
+        salt = salt.encode(errors="surrogatepass")
+    return None if salt is None else salt.hex()
+
+
+def claimed_identity(model_id: str | None) -> str | None:
+    """What stands for the model and its library when the caller vouches for them."""
+    if model_id is not None and not (isinstance(model_id, str) and model_id.strip()):
+        raise InputError(f"model_id must be text that is not empty, not {model_id!r}")
+    return None if model_id is None else f"id:{model_id}"
+
+
+def label(model_name: str, tokenizer: Any, tokens: Tokens) -> Label:
+    """The prompt's end, since that is where prompts differ."""
+    tail = [token for token in tokens[-_PREVIEW_TOKENS:].tolist() if token >= 0]
+    try:
+        text = tokenizer.decode(tail)
+    except Exception:  # no tokenizer, or tokens that are not its own
+        text = " ".join(map(str, tail[-12:]))
+    name, preview = (t.encode(errors="replace").decode() for t in (model_name, str(text)))
+    return Label(name[:200], " ".join(preview.split())[-200:])
+
+
+def _physical_nbytes() -> int:
+    nbytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(nbytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no container, or one without a limit
+        return nbytes

@@ -1,0 +1,46 @@
+"""Prompts as the engine holds them."""
+
+import array
+from typing import Any
+
+import numpy as np
+
+from mlx_cache.errors import InputError
+from mlx_cache.tiers.entry import TOKEN_DTYPE
+
+Tokens = np.ndarray[Any, np.dtype[np.int64]]
+
+MAX_PROMPT_TOKENS = 1 << 24
+MAX_PROMPT_NBYTES = 1 << 26
+
+
+def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
+    """From text, which is encoded as mlx-lm encodes it, or from a list or array of integers."""
+    if isinstance(prompt, str):
+        prompt = _encode(prompt, tokenizer)
+    if shape := getattr(prompt, "shape", None):
+        if len(shape) == 2 and shape[0] > 1:
+            raise InputError(f"the prompt is a batch of {shape[0]}: give one sequence")
+        prompt = prompt[0] if len(shape) == 2 and shape[0] else prompt
+    try:
+        if len(prompt) > MAX_PROMPT_TOKENS:
+            raise InputError(f"the prompt has more than {MAX_PROMPT_TOKENS:,} tokens")
+        if isinstance(prompt, bytes | bytearray | dict | set):
+            raise TypeError(f"it is a {type(prompt).__name__}")
+        tokens = array.array("q", prompt.tolist() if shape else prompt)
+    except (TypeError, OverflowError) as error:
+        raise InputError(f"a prompt is text or a sequence of 64-bit integers: {error}") from None
+    if not tokens:
+        raise InputError("the prompt is empty")
+    return np.frombuffer(tokens, np.int64).astype(TOKEN_DTYPE, copy=False)
+
+
+def _encode(text: str, tokenizer: Any) -> Any:
+    if tokenizer is None:
+        raise InputError("a text prompt needs a tokenizer: give the engine one, or pass token ids")
+    if not text:
+        raise InputError("the prompt is empty")
+    if len(text) > MAX_PROMPT_NBYTES:
+        raise InputError(f"the prompt has more than {MAX_PROMPT_NBYTES:,} characters")
+    has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
+    return tokenizer.encode(text, add_special_tokens=not has_bos)

@@ -1,0 +1,176 @@
+"""What a model puts in its cache, learnt from its structure and not from its name.
+
+MLX is lazy, so running the model on a few tokens without evaluating anything gives every shape
+and dtype, and the whole graph, for the cost of building it.
+"""
+
+import contextlib
+import io
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
+
+from mlx_cache.backends import Backend
+from mlx_cache.errors import UnsupportedError
+from mlx_cache.layers import state
+from mlx_cache.layers.config import ModelCacheConfig
+from mlx_cache.tensors import DTYPES, Spec, Specs, difference, with_rows
+
+
+class SplitLimit(NamedTuple):
+    """Past this many tokens, the state depends on where the prefill was split."""
+
+    num_tokens: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: ModelCacheConfig
+    needs_checkpoint: bool = False
+    rows: Specs | None = None  # of one token; None if the model could not be run
+    checkpoint: Specs = field(default_factory=dict)  # -1 for an axis that grows
+    split_limit: SplitLimit | None = None
+    refusal: str | None = None  # why the state cannot be stored at all
+
+    def misfit(self, cache: state.Cache, backend: Backend) -> str | None:
+        """How a caller's cache differs from this layout, if it does."""
+        expected, found = self.config, ModelCacheConfig.from_cache_list(cache)
+        if found.num_layers != expected.num_layers:
+            return f"it has {found.num_layers} layers, and the model {expected.num_layers}"
+        for theirs, ours in zip(found.layer_configs, expected.layer_configs, strict=True):
+            if theirs != ours:
+                return f"its layer {ours.layer_idx} is a {theirs}, and the model's a {ours}"
+        rows = backend.specs(state.capture_rows(cache))
+        others = backend.specs(state.capture_checkpoint(cache).arrays)
+        if not rows and not others:
+            return "it is empty"
+        for name, spec in (rows | others).items():
+            wanted = self.checkpoint.get(name, Spec("", (1,))).shape[:1]
+            if spec.shape[:1] != (1,) and wanted == (1,):
+                return f"it holds a batch of {spec.shape[0]}, and only one sequence can be stored"
+        if self.rows is None:
+            return None
+        blurred = {
+            name: _blur(others[name], (size < 0 for size in spec.shape))
+            for name, spec in self.checkpoint.items()
+            if name in others
+        }
+        return difference(with_rows(rows, 1) | blurred, {**self.rows, **self.checkpoint})
+
+
+def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
+    cache = make_prompt_cache(model, max_kv_size)
+    config = ModelCacheConfig.from_cache_list(cache, ModelCacheConfig.from_model(model).model_name)
+    try:
+        leaves = list(state.leaves(cache))
+    except UnsupportedError as error:
+        return Layout(config, refusal=str(error))
+    needs_checkpoint = state.needs_checkpoint(cache)
+    try:
+        with _watching_masks(leaves) as masks:
+            model(mx.array([[1, 2]]), cache=cache)
+            early = backend.specs(state.capture_checkpoint(cache).arrays)
+            logits = model(mx.array([[3, 4, 5]]), cache=cache)
+    except Exception:  # generation will show the user why; fetch and commit need no model
+        return Layout(config, needs_checkpoint)
+
+    rows = backend.specs(state.capture_rows(cache))
+    late = backend.specs(state.capture_checkpoint(cache).arrays)
+    limits = [
+        SplitLimit(limit, f"its {type(layer).__name__} and its mask keep different tokens")
+        for name, layer, handler in leaves
+        if (limit := handler.split_limit(layer, masks.windows.get(name))) is not None
+    ]
+    limits += _model_limits(model, logits, masks.by_hand)
+    refusal = None
+    fresh = state.leaves(make_prompt_cache(model, max_kv_size))
+    if any(_fields(a.layer) > _fields(b.layer) for a, b in zip(leaves, fresh, strict=True)):
+        refusal = "the model adds fields of its own to its cache objects"
+    elif not state.token_counts(cache) <= {5}:
+        refusal = "the model's cache does not advance by one for each token"
+    elif odd := {spec.dtype for spec in (rows | late).values()} - DTYPES.keys():
+        refusal = f"the model's cache holds {odd.pop()} arrays"
+    checkpoint = {
+        name: _blur(spec, map(operator.ne, spec.shape, late[name].shape))
+        for name, spec in early.items()
+        if name in late
+    }
+    lowest = min(limits, default=None)
+    return Layout(config, needs_checkpoint, with_rows(rows, 1), checkpoint, lowest, refusal)
+
+
+def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> int:
+    """The size of a checkpoint once every window is full."""
+    if not layout.needs_checkpoint or layout.rows is None:
+        return 0
+    cache = make_prompt_cache(model, max_kv_size)
+    model(mx.zeros((1, layout.config.get_max_window_size() + 8), mx.int32), cache=cache)
+    return sum(array.nbytes for array in state.capture_checkpoint(cache).arrays.values())
+
+
+def _model_limits(model: Any, logits: mx.array, masks_by_hand: bool) -> Iterator[SplitLimit]:
+    for module in model.modules():
+        if isinstance(module, DynamicNTKScalingRoPE):
+            cause = "dynamic RoPE rescales with the length of each prefill step"
+            yield SplitLimit(module.max_position_embeddings, cause)
+    graph = io.StringIO()
+    mx.export_to_dot(graph, logits)
+    if '"ToFP8"' in graph.getvalue():
+        yield SplitLimit(0, "it rounds its state to fp8, which magnifies the least difference")
+    if masks_by_hand and _sees_ahead(model):
+        yield SplitLimit(0, "its attention sees later tokens of the same prefill step")
+
+
+def _sees_ahead(model: Any) -> bool:
+    """The only probe that computes anything: two passes over two tokens."""
+    a, b = (
+        model(mx.array([[1, second]]), cache=make_prompt_cache(model))[0, 0].astype(mx.float32)
+        for second in (2, 3)
+    )
+    a, b = (mx.where(mx.isfinite(logits), logits, 0) for logits in (a, b))
+    return bool(mx.abs(a - b).max() > 1e-3 * mx.abs(a).max())
+
+
+@dataclass
+class _Masks:
+    windows: dict[str, int] = field(default_factory=dict)  # the widest asked of each layer
+    by_hand: bool = False  # the model asked for a mask as an array, to apply it itself
+
+
+@contextlib.contextmanager
+def _watching_masks(leaves: list[state.Leaf]) -> Iterator[_Masks]:
+    masks = _Masks()
+    watched = [leaf for leaf in leaves if hasattr(leaf.layer, "make_mask") and _fields(leaf.layer)]
+
+    def watch(name: str, make_mask: Any) -> Any:
+        def spy(*args: Any, **kwargs: Any) -> Any:
+            masks.windows[name] = max(masks.windows.get(name, 0), kwargs.get("window_size") or 0)
+            masks.by_hand |= bool(kwargs.get("return_array"))
+            return make_mask(*args, **kwargs)
+
+        return spy
+
+    for name, layer, _ in watched:
+        layer.make_mask = watch(name, layer.make_mask)
+    try:
+        yield masks
+    finally:
+        for _, layer, _ in watched:
+            del layer.make_mask
+
+
+def _fields(layer: Any) -> set[str]:
+    return set(getattr(layer, "__dict__", ()))
+
+
+def _blur(spec: Spec, growing: Iterable[bool]) -> Spec:
+    """The spec with -1 for each axis that grows."""
+    flags = chain(growing, repeat(False))
+    return Spec(spec.dtype, tuple(-1 if next(flags) else size for size in spec.shape))

@@ -1,0 +1,75 @@
+import mlx_lm
+import numpy as np
+import pytest
+
+import mlx_cache
+from mlx_cache import CacheEngine
+from tests.support import ZOO, ask, build, shared, tokenizer, tokens
+
+SHARED = tokens(40)
+PROMPTS = [
+    SHARED + tokens(3, 1),
+    SHARED + tokens(25, 2),
+    tokens(9, 3),
+    SHARED + tokens(25, 2)[:12] + [7, 7],
+]
+OPTIONS = {"max_tokens": [3, 5, 4, 2], "return_token_ids": True, "return_logprobs": True}
+# Every layout that is more than plain attention, and one that is not.
+NAMES = ["llama"] + [
+    name for name, entry in ZOO.items() if set(entry["layout"].split(", ")) != {"KVCache"}
+]
+
+
+def assert_same_batch(ours, theirs):
+    assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
+    np.testing.assert_allclose(
+        np.concatenate(ours.logprobs), np.concatenate(theirs.logprobs), atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_batch_equals_mlx_lms_and_leaves_state_that_serves_a_single_request(name):
+    model, chat = build(name), tokenizer()
+    engine = CacheEngine(model, chat, block_size=16)
+    try:
+        expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
+    except Exception as error:  # mlx-lm cannot batch this architecture, and we say as it does
+        with pytest.raises(type(error)):
+            engine.batch_generate(PROMPTS, **OPTIONS)
+        return
+    assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
+    again = engine.batch_generate(PROMPTS, **OPTIONS)
+    assert_same_batch(again, expected)
+    if ZOO[name].get("split_dependent"):
+        assert all(reuse.reason.startswith("bypassed") for reuse in again.reuse)
+        return
+    assert [reuse.cached_tokens for reuse in again.reuse] == [len(p) - 1 for p in PROMPTS]
+    for prompt, reply in zip(PROMPTS, expected.token_ids, strict=True):
+        assert ask(engine, model, prompt + reply + [5, 6])[1].cached_tokens == len(prompt + reply)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("store", [True, False])
+def test_a_shared_prefix_is_prefilled_once(name, store):
+    model, chat = shared(name), tokenizer()
+    engine = CacheEngine(model, chat)
+    response = engine.batch_generate(PROMPTS, store=store, **OPTIONS)
+    assert_same_batch(response, mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS))
+    assert sum(reuse.cached_tokens for reuse in response.reuse) == 40 + 52
+    assert response.stats.prompt_tokens == 2 + 12 + 8 + 1
+    assert bool(engine.stats()["memory_bytes"]) == store
+
+
+def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
+    model = build("llama")
+    chat = tokenizer(
+        eos=[mlx_lm.batch_generate(model, tokenizer(), PROMPTS, **OPTIONS).token_ids[1][2]]
+    )
+    options = OPTIONS | {
+        "logits_processors": mlx_lm.sample_utils.make_logits_processors(None, 1.1, 99)
+    }
+    expected = mlx_lm.batch_generate(model, chat, PROMPTS, return_prompt_caches=True, **options)
+    for _ in range(2):
+        ours = mlx_cache.batch_generate(model, chat, PROMPTS, return_prompt_caches=True, **options)
+        assert_same_batch(ours, expected)
+        assert [c[0].offset for c in ours.caches] == [c[0].offset for c in expected.caches]

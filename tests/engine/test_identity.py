@@ -1,0 +1,111 @@
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from mlx_cache import CacheEngine
+from tests.support import ask, build, shared, tokens
+
+PROMPT = tokens(30)
+
+
+def attention(model):
+    return model.layers[0].self_attn
+
+
+def add_adapter(model):
+    linear_to_lora_layers(model, 2, {"rank": 4, "scale": 2.0, "dropout": 0.0})
+    layer = attention(model).k_proj
+    layer.lora_b = mx.random.normal(layer.lora_b.shape)
+
+
+def edit_one_value_in_place(model):
+    attention(model).v_proj.linear.weight[3, 5] += 1
+
+
+def swap_layers(model):
+    model.model.layers.reverse()
+
+
+CHANGES = {
+    "a weight replaced": lambda m: m.model.embed_tokens.update(
+        {"weight": m.model.embed_tokens.weight * 2}
+    ),
+    "one value edited in place": edit_one_value_in_place,
+    "the adapter rescaled": lambda m: setattr(attention(m).k_proj, "scale", 3.0),
+    "another dtype": lambda m: m.set_dtype(mx.bfloat16),
+    "another RoPE base": lambda m: setattr(attention(m).rope, "base", 500),
+    "another argument": lambda m: setattr(m.args, "rope_theta", 500),
+    "layers swapped": swap_layers,
+    "quantized": lambda m: nn.quantize(m, 32, 8),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_live_model_is_a_miss(change, tmp_path):
+    model = build("llama")
+    engine = CacheEngine(model, cache_dir=tmp_path)
+    ask(engine, model, PROMPT)
+    add_adapter(model)
+    assert ask(engine, model, PROMPT)[1].cached_tokens == 0
+    CHANGES[change](model)
+    assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+
+
+def test_the_same_content_is_a_hit_and_one_retrained_embedding_a_miss(tmp_path):
+    def cached(model):
+        with CacheEngine(model, cache_dir=tmp_path) as engine:
+            return engine.prefill(PROMPT).cached_tokens
+
+    large = {"vocab_size": 30_000}  # too large to be hashed whole
+    retrained = build("llama", **large)
+    retrained.model.embed_tokens.weight[12_345] *= 1.01
+    models = [build("llama", **large), build("llama", **large), retrained]
+    assert [cached(model) for model in models] == [0, 29, 0]
+
+
+def test_replaced_weights_are_not_kept_alive():
+    model = build("llama", vocab_size=30_000)
+    engine = CacheEngine(model)
+    before = mx.get_active_memory()
+    model.set_dtype(mx.float16)
+    mx.eval(model.parameters())
+    assert mx.get_active_memory() < before - 3_000_000
+    assert engine.prefill(PROMPT).cached_tokens == 0
+
+
+def test_salts_and_kv_quantization_keep_requests_apart(tmp_path):
+    model = shared("llama")
+    engine = CacheEngine(model, cache_dir=tmp_path)
+    quantized = {"kv_group_size": 32, "quantized_kv_start": 0}
+    ways = [
+        {},
+        {"salt": ""},
+        {"salt": "a"},
+        {"salt": "b'; --"},
+        *({"kv_bits": n} | quantized for n in (4, 8)),
+    ]
+    assert [ask(engine, model, PROMPT, **way)[1].matched_tokens for way in ways] == [0] * 6
+    assert [ask(engine, model, PROMPT, **way)[1].cached_tokens for way in ways] == [29] * 6
+
+
+def test_state_of_another_shape_under_one_model_id_is_refused_by_name(tmp_path):
+    with CacheEngine(shared("llama"), cache_dir=tmp_path, model_id="m") as engine:
+        engine.prefill(PROMPT)
+    half = build("llama")
+    half.set_dtype(mx.float16)
+    others = {
+        "dtype": half,
+        "shape": build("llama", head_dim=16),
+        "layers": build("llama", num_hidden_layers=3),
+    }
+    for word, model in others.items():
+        reuse = ask(
+            CacheEngine(model, cache_dir=tmp_path, model_id="m"), model, PROMPT, store=False
+        )[1]
+        assert reuse.reason.startswith("refused")
+        assert word in reuse.reason
+    assert (
+        CacheEngine(shared("llama"), cache_dir=tmp_path, model_id="m").prefill(PROMPT).cached_tokens
+        == 29
+    )

@@ -1,0 +1,122 @@
+"""Tiny models, a tiny tokenizer, and the oracle: stock mlx-lm without the cache."""
+
+import functools
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests import zoo
+
+ROOT = Path(__file__).parent.parent
+ZOO = zoo.load()
+# One for each of KVCache, RotatingKVCache, ArraysCache, CacheList and ChunkedKVCache.
+LAYOUTS = ["llama", "gemma3_text", "qwen3_next", "falcon_h1", "llama4"]
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def build(name, **changes):
+    """A new model, which the test may change."""
+    return zoo.build(name, {"config": ZOO[name]["config"] | changes})
+
+
+shared = functools.cache(build)
+
+
+def tokens(count, seed=0):
+    draw = random.Random(seed)
+    return [draw.randrange(3, 256) for _ in range(count)]
+
+
+def hf_tokenizer(template=CHATML):
+    """One token a character, in a vocabulary of 256."""
+    special = ["<unk>", "<|start|>", "<|end|>"]
+    letters = ["\n", *map(chr, range(32, 127)), *map(chr, range(0x400, 0x500))]
+    vocab = {piece: idx for idx, piece in enumerate([*special, *letters][:256])}
+    core = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", chat_template=template
+    )
+
+
+def tokenizer(template=CHATML, eos=()):
+    """It stops only at ``eos``, so that a reply's length is the test's to choose."""
+    return TokenizerWrapper(hf_tokenizer(template), eos_token_ids=list(eos))
+
+
+def run(steps):
+    """The tokens and logprobs of ``generate_step`` or ``stream_generate``."""
+    pairs = [item if isinstance(item, tuple) else (item.token, item.logprobs) for item in steps]
+    return [t for t, _ in pairs], np.array(mx.stack([p for _, p in pairs]).astype(mx.float32))
+
+
+def cold(model, prompt, **options):
+    return run(generate_step(mx.array(prompt), model, **{"max_tokens": 4} | options))
+
+
+def assert_same(ours, theirs, tolerance=2e-4):
+    assert ours[0] == theirs[0]
+    np.testing.assert_allclose(ours[1], theirs[1], atol=tolerance, rtol=0)
+
+
+def ask(engine, model, prompt, tolerance=2e-4, **options):
+    """Generate through the engine, hold the result to a cold run, and return reply and reuse."""
+    ours = run(engine.generate_step(prompt, **{"max_tokens": 4} | options))
+    stock = {k: v for k, v in options.items() if k not in ("salt", "store", "compiled")}
+    assert_same(ours, cold(model, prompt, **stock), tolerance)
+    return ours[0], engine.last_reuse
+
+
+def prefilled(model, prompt, max_kv_size=None):
+    cache = make_prompt_cache(model, max_kv_size)
+    model(mx.array(prompt)[None], cache=cache)
+    mx.eval([layer.state for layer in cache])
+    return cache
+
+
+def entry_files(folder):
+    return sorted(Path(folder).rglob("*.safetensors"))
+
+
+def folder_nbytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def flip_bit(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def python(code, *args, check=True, **keywords):
+    """Run code in a new process."""
+    command = [sys.executable, "-c", code, *map(str, args)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, timeout=600, **keywords
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def save_model(name, folder, **changes):
+    """A folder that ``mlx_lm.load`` reads."""
+    folder.mkdir(parents=True, exist_ok=True)
+    build(name, **changes).save_weights(str(folder / "model.safetensors"))
+    (folder / "config.json").write_text(json.dumps(ZOO[name]["config"] | changes))
+    hf_tokenizer().save_pretrained(folder)
+    return folder
