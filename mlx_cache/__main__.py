@@ -1,0 +1,3 @@
+from mlx_cache.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,64 @@
+"""The ``mlx-cache`` command. Nothing here imports MLX before a command has loaded OpenBLAS."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from mlx_cache import __version__
+from mlx_cache.errors import CacheError
+
+# Each command is a function of that name, given its parser and its arguments.
+COMMANDS = {
+    "generate": ("generate", "generate text as mlx_lm.generate does, through the cache"),
+    "serve": ("serve", "run mlx-lm's OpenAI-compatible server on the cache"),
+    "warm": ("prompts", "prefill a prompt or file into the cache"),
+    "explain": ("prompts", "show how much of a prompt would be reused, and where it parts"),
+    "inspect": ("prompts", "show a model's cache layers, and what they cost"),
+    "export": ("prompts", "write a prompt's state as an mlx-lm prompt cache file"),
+    "import": ("prompts", "store the state in an mlx-lm prompt cache file"),
+    "ls": ("folder", "list the models and prompts in the cache folder"),
+    "stats": ("folder", "show the cache folder's totals"),
+    "verify": ("folder", "check every file and the index against each other"),
+    "prune": ("folder", "remove entries by size, age or model"),
+    "clear": ("folder", "remove every entry"),
+    "bench": ("bench", "measure the cache beside its peers"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="mlx-cache",
+        description="The cache engine for MLX: never prefill the same prompt twice.",
+        epilog=f"commands:\n{listing}\n\nEach has a --help of its own.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"mlx-cache {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="command", help="one of those below")
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    name = parser.parse_args(arguments[:1] or ["--help"]).command
+    module, summary = COMMANDS[name]
+    command = getattr(importlib.import_module(f"mlx_cache.cli.{module}"), f"run_{name}")
+    own = argparse.ArgumentParser(
+        prog=f"mlx-cache {name}", description=f"{summary[0].upper()}{summary[1:]}."
+    )
+
+    logger, handler = logging.getLogger("mlx_cache"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("mlx-cache: %(message)s"))
+    if name != "serve":  # which has mlx-lm's logging
+        logger.addHandler(handler)
+    try:
+        return int(command(own, arguments[1:]) or 0)
+    except CacheError as error:
+        print(f"mlx-cache: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,155 @@
+"""Flags that several commands share, and what is made of them."""
+
+import argparse
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import platformdirs
+
+from mlx_cache.errors import InputError
+from mlx_cache.loading import DTYPES, load_model, start_mlx
+from mlx_cache.sizes import parse_size
+from mlx_cache.textfile import read_text
+from mlx_cache.tiers.disk.files import Files
+
+if TYPE_CHECKING:
+    from mlx_cache import CacheEngine
+
+# Those of mlx_lm.generate's flags that decide a prompt's tokens or its state.
+STATE_FLAGS = {
+    *("model", "adapter_path", "trust_remote_code", "quantize_activations"),
+    *("prompt", "system_prompt", "prefill_response"),
+    *("ignore_chat_template", "use_default_chat_template", "chat_template_config"),
+    *("max_kv_size", "prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
+}
+_STATE_OPTIONS = (
+    "max_kv_size",
+    "prefill_step_size",
+    "kv_bits",
+    "kv_group_size",
+    "quantized_kv_start",
+)
+
+
+def add_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache-dir",
+        default=os.environ.get("MLX_CACHE_DIR") or platformdirs.user_cache_dir("mlx-cache"),
+        help="the cache folder (default: MLX_CACHE_DIR, else your user cache folder)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and no more")
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    add = parser.add_argument
+    add("--memory-limit", metavar="SIZE", help="e.g. 4GB or 512MiB (default: a quarter of memory)")
+    add(
+        "--disk-limit",
+        metavar="SIZE",
+        help="for the whole folder (default: a quarter of free space)",
+    )
+    add("--remote", metavar="URL", help="a Redis or Valkey server that machines share: redis://…")
+    add("--dtype", choices=DTYPES, default="auto", help="auto: float32 on OpenBLAS, else as saved")
+
+
+def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -> None:
+    """mlx_lm.generate's own flags (all of them for text, or those ``wanted``), and the cache's."""
+    start_mlx()
+    from mlx_lm.generate import setup_arg_parser
+
+    for action in setup_arg_parser()._actions:
+        if action.dest not in ("help", "image", "prompt_cache_file") and action.dest in (
+            wanted or {action.dest}
+        ):
+            parser._add_action(action)
+    if wanted is None or "prompt" in wanted:
+        parser.add_argument(
+            "--prompt-file", metavar="FILE", help="read the prompt from a text file"
+        )
+        parser.add_argument("--salt", help="share state only with requests that have the same salt")
+        parser.add_argument("--model-id", help="a name that stands for the model's content")
+        add_cache(parser)
+    add_json(parser)
+
+
+def cache_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Checked now, so that a slip is not reported only after the model has loaded."""
+    Files(args.cache_dir)
+    limits = {
+        name: None if size is None else parse_size(size, f"--{name.replace('_', '-')}")
+        for name, size in (("memory_limit", args.memory_limit), ("disk_limit", args.disk_limit))
+    }
+    return {"cache_dir": args.cache_dir, "remote": args.remote, **limits}
+
+
+def state_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in (*_STATE_OPTIONS, "salt") if name in args}
+
+
+def load(args: argparse.Namespace) -> tuple[Any, Any]:
+    from mlx_lm.generate import DEFAULT_MODEL
+
+    args.model = args.model or DEFAULT_MODEL
+    return load_model(
+        args.model,
+        args.dtype,
+        adapter_path=args.adapter_path,
+        tokenizer_config={"trust_remote_code": args.trust_remote_code},
+        model_config={"quantize_activations": args.quantize_activations},
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def open_engine(
+    args: argparse.Namespace, *, open_ended: bool = False
+) -> tuple["CacheEngine", Any, list[int]]:
+    """The engine, its tokenizer, and the prompt's tokens. An ``open_ended`` prompt stops inside
+    the user's message, as mlx_lm.cache_prompt's does, so that a question can follow."""
+    from mlx_cache import CacheEngine
+
+    options, text = cache_options(args), _prompt_text(args, escapes=not open_ended)
+    model, tokenizer = load(args)
+    tokens = _prompt_tokens(args, text, tokenizer, open_ended)
+    return CacheEngine(model, tokenizer, model_id=args.model_id, **options), tokenizer, tokens
+
+
+def _prompt_text(args: argparse.Namespace, escapes: bool) -> str:
+    if args.prompt_file is not None or args.prompt == "-":
+        text = read_text("-" if args.prompt_file is None else args.prompt_file)
+    elif args.prompt is None:
+        raise InputError("give the prompt, with --prompt or --prompt-file")
+    else:
+        text = args.prompt.replace("\\n", "\n").replace("\\t", "\t") if escapes else args.prompt
+    if not text:
+        raise InputError("the prompt is empty")
+    return str(text)
+
+
+def _prompt_tokens(
+    args: argparse.Namespace, text: str, tokenizer: Any, open_ended: bool
+) -> list[int]:
+    if args.ignore_chat_template or not tokenizer.has_chat_template:
+        return list(tokenizer.encode(text))
+    try:
+        settings = dict(json.loads(args.chat_template_config or "{}"))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--chat-template-config is no JSON object: {error}") from None
+    turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
+    messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
+    goes_on = open_ended or args.prefill_response is not None
+    try:
+        rendered = tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            continue_final_message=goes_on,
+            add_generation_prompt=not goes_on,
+            **settings,
+        )
+    except Exception as error:  # a template raises whatever it likes
+        raise InputError(f"the model's chat template refuses the prompt: {error}") from error
+    return list(tokenizer.encode(rendered, add_special_tokens=False))

@@ -1,0 +1,85 @@
+"""``mlx-cache generate``."""
+
+import argparse
+import sys
+import time
+from dataclasses import asdict
+from typing import Any
+
+from mlx_cache.cli import flags
+from mlx_cache.cli.output import describe, prefill_bar, print_json
+from mlx_cache.errors import InputError
+from mlx_cache.loading import load_model
+
+
+def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    flags.add_model(parser)
+    parser.add_argument("--compiled", action="store_true", help="decode with a compiled step")
+    parser.add_argument(
+        "--kv-budget", type=int, metavar="TOKENS", help="compress attention to this many (lossy)"
+    )
+    args = parser.parse_args(argv)
+
+    import mlx.core as mx
+
+    from mlx_cache.decode import ImportanceCompressor
+    from mlx_cache.engine.options import Options
+
+    options = flags.state_options(args) | {"compiled": args.compiled, "max_tokens": args.max_tokens}
+    if args.kv_budget is not None:
+        options["compressor"] = ImportanceCompressor(budget=args.kv_budget)
+    Options.split(options | {"draft_model": args.draft_model})  # a conflict needs no model to show
+    if args.seed is not None:
+        mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm
+    engine, tokenizer, tokens = flags.open_engine(args)
+    with engine, prefill_bar() as on_step:
+        text, ttft_s = "", 0.0
+        try:
+            options |= _sampling(args, tokenizer)
+            started = time.perf_counter()
+            for response in engine.stream_generate(
+                tokens, prompt_progress_callback=on_step, **options
+            ):
+                if not ttft_s:
+                    ttft_s = time.perf_counter() - started
+                    on_step(len(tokens), len(tokens))  # with a draft model, mlx-lm reports nothing
+                text += response.text
+                if not args.json:
+                    print(response.text, end="", flush=True)
+        except (ValueError, NotImplementedError) as error:  # how mlx-lm refuses an option
+            raise InputError(str(error)) from error
+    assert response.reuse is not None
+    if args.json:
+        print_json({"text": text, **asdict(response.reuse), "ttft_s": ttft_s})
+        return
+    print(flush=True)
+    if args.verbose:
+        print(
+            f"mlx-cache: first token in {ttft_s:.2f} s; {describe(response.reuse)}", file=sys.stderr
+        )
+
+
+def _sampling(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    from mlx_lm.sample_utils import make_sampler
+
+    for token in args.extra_eos_token:
+        tokenizer.add_eos_token(token)
+    names = (
+        "temp",
+        "top_p",
+        "min_p",
+        "min_tokens_to_keep",
+        "top_k",
+        "xtc_probability",
+        "xtc_threshold",
+    )
+    spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
+    options = {
+        "sampler": make_sampler(**{n: getattr(args, n) for n in names}, xtc_special_tokens=spared)
+    }
+    if args.draft_model is not None:
+        draft_model, draft_tokenizer = load_model(args.draft_model, args.dtype)
+        if draft_tokenizer.vocab_size != tokenizer.vocab_size:
+            raise InputError("the draft model's tokenizer is not the model's")
+        options |= {"draft_model": draft_model, "num_draft_tokens": args.num_draft_tokens}
+    return options

@@ -1,0 +1,125 @@
+"""The commands that load a model, but generate nothing."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+from mlx_cache.cli import flags
+from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
+from mlx_cache.loading import DTYPES
+from mlx_cache.sizes import format_size
+
+_MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
+_FILE_FLAGS = flags.STATE_FLAGS - {
+    "kv_bits",
+    "kv_group_size",
+    "quantized_kv_start",
+    "prefill_step_size",
+}
+
+
+def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("file", nargs="?", help="a text file with the prompt, as for --prompt-file")
+    parser.add_argument("--pin", action="store_true", help="never evict it")
+    args = _parse(parser, argv, flags.STATE_FLAGS)
+    args.prompt_file = args.prompt_file or args.file
+    args.memory_limit = 0  # what is only in memory ends with this command
+    engine, _, tokens = flags.open_engine(args)
+    options = flags.state_options(args)
+    with engine, prefill_bar() as on_step:
+        reuse = engine.prefill(tokens, args.pin, prompt_progress_callback=on_step, **options)
+        engine.flush()
+        stored = engine.explain(tokens, **options).reuse
+    if args.json:
+        print_json(asdict(reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin})
+    else:
+        done = "Pinned" if args.pin else "Stored"
+        why = f" ({stored.reason})" if stored.reason else ""
+        print(f"{done} {stored.matched_tokens:,} of {len(tokens):,} tokens{why}.")
+
+
+def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    args = _parse(parser, argv, flags.STATE_FLAGS)
+    engine, tokenizer, tokens = flags.open_engine(args)
+    with engine:
+        found = engine.explain(tokens, **flags.state_options(args))
+    texts = {
+        name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
+        for name in ("shared", "prompt_after", "stored_after")
+    }
+    if args.json:
+        print_json(asdict(found.reuse) | texts)
+        return
+    print(f"{describe(found.reuse, 'Would reuse')}.")
+    if found.prompt_after and found.stored_after:
+        print(f"\nboth end with    …{printable(texts['shared'])}")
+        print(f"then this prompt  {printable(texts['prompt_after'])}…")
+        print(f"then the stored   {printable(texts['stored_after'])}…")
+
+
+def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="as for generate")
+    flags.add_folder(parser)  # unused, but a script may give every command the same flags
+    args = _parse(parser, argv, _MODEL_FLAGS)
+    from mlx_cache.backends.mlx import MLXBackend
+    from mlx_cache.layers.probe import checkpoint_nbytes, probe
+    from mlx_cache.tensors import total_nbytes
+
+    model, backend = flags.load(args)[0], MLXBackend()
+    layout = probe(model, args.max_kv_size, backend)
+    layers = [
+        {"layer": c.layer_idx, "cache": str(c), "sliceable": c.supports_block_slicing}
+        for c in layout.config.layer_configs
+    ]
+    a_token = total_nbytes(layout.rows or {})
+    a_checkpoint = checkpoint_nbytes(model, args.max_kv_size, layout)
+    limit = layout.refusal
+    if split := layout.split_limit:
+        limit = f"past token {split.num_tokens}, only the same prompt is reused: {split.cause}"
+    if args.json:
+        sizes = {"bytes_per_token": a_token, "bytes_per_checkpoint": a_checkpoint}
+        print_json({"model": args.model, "layers": layers, **sizes, "limit": limit})
+        return
+    checkpoints = f"{format_size(a_checkpoint)} a checkpoint" if a_checkpoint else "no checkpoints"
+    print_table(args.model, layers)
+    print(
+        f"{format_size(a_token)} a token; {checkpoints}." + (f" Limit: {limit}." if limit else "")
+    )
+
+
+def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    args = _parse_with_file(parser, argv, flags.STATE_FLAGS)
+    engine, _, tokens = flags.open_engine(args, open_ended=True)
+    metadata = {"model": args.model, "tokenizer_config": json.dumps({})}
+    with engine, prefill_bar() as on_step:
+        options = flags.state_options(args) | {"prompt_progress_callback": on_step}
+        engine.export_prompt_cache(args.prompt_cache_file, tokens, metadata=metadata, **options)
+    _report(args, "Exported {:,} tokens to {}.", len(tokens))
+
+
+def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    args = _parse_with_file(parser, argv, _FILE_FLAGS)
+    engine, _, tokens = flags.open_engine(args, open_ended=True)
+    with engine:
+        engine.import_prompt_cache(args.prompt_cache_file, tokens, **flags.state_options(args))
+    _report(args, "Imported {:,} tokens from {}.", len(tokens))
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
+    flags.add_model(parser, wanted)
+    parser.set_defaults(prompt=None)
+    return parser.parse_args(argv)
+
+
+def _parse_with_file(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
+    parser.epilog = "As in mlx_lm.cache_prompt, the prompt ends inside the user's message."
+    parser.add_argument("--prompt-cache-file", required=True, metavar="FILE", help="mlx-lm's file")
+    return _parse(parser, argv, wanted)
+
+
+def _report(args: argparse.Namespace, sentence: str, num_tokens: int) -> None:
+    if args.json:
+        print_json({"file": args.prompt_cache_file, "prompt_tokens": num_tokens})
+    else:
+        print(sentence.format(num_tokens, printable(args.prompt_cache_file)))

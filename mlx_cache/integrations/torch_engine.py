@@ -1,0 +1,201 @@
+"""``TorchEngine``: the same store behind a transformers model. It never imports MLX."""
+
+import sys
+from dataclasses import replace
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from mlx_cache.backends.torch import TorchBackend, torch
+from mlx_cache.engine.core import Core, Engine, PathLike, Salt, claimed_identity, label
+from mlx_cache.engine.planner import plan_steps
+from mlx_cache.engine.reuse import Hit, Reuse
+from mlx_cache.engine.tokens import Tokens, as_tokens
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.integrations import dynamic_cache
+from mlx_cache.integrations.torch_identity import TorchIdentity
+from mlx_cache.sizes import Size
+from mlx_cache.store import Chain, Commit, Query
+from mlx_cache.tensors import Specs, difference, with_rows
+
+_PREFILL_STEP = 2048
+_HARMLESS = {"generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}
+# Settings of `generate` under which the cache is not one plain sequence's, or a hit would show.
+_BYPASSING = (
+    "cache_implementation",
+    "prompt_lookup_num_tokens",
+    "penalty_alpha",
+    "prefill_chunk_size",
+    "token_healing",
+    "output_attentions",
+    "output_hidden_states",
+)
+
+
+class _Snapshot(NamedTuple):
+    identity: str
+    rows: Specs  # of one token
+    refusal: str | None
+
+
+class TorchEngine(Engine):
+    """Prefix reuse for a transformers causal LM. The arguments are ``CacheEngine``'s."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        cache_dir: PathLike | None = None,
+        memory_limit: Size | None = None,
+        disk_limit: Size | None = None,
+        remote: str | None = None,
+        block_size: int = 256,
+        model_id: str | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
+            raise InputError(
+                f"the model must be a transformers causal LM, not {type(model).__name__}"
+            )
+        self._model, self._tokenizer = model, tokenizer
+        self._claimed = claimed_identity(model_id)
+        self._name = model_id or model.config.name_or_path or model.config.model_type
+        self._backend = TorchBackend(model.device)
+        limits = {"memory_limit": memory_limit, "disk_limit": disk_limit}
+        self._core = Core(
+            self._backend, cache_dir=cache_dir, remote=remote, block_size=block_size, **limits
+        )
+        self._identity = TorchIdentity(self._backend)
+        self._known: tuple[str, _Snapshot] | None = None
+        self._snapshot()
+
+    def generate(
+        self, prompt: Any, *, salt: Salt = None, store: bool = True, **options: Any
+    ) -> Any:
+        """What ``model.generate`` returns for tokens; for a text prompt, the reply as text."""
+        tokens = as_tokens(prompt, self._tokenizer)
+        ids = torch.tensor(tokens, device=self._model.device)[None]
+        snapshot = self._snapshot()
+        cache = None
+        if refusal := self._refusal(snapshot, tokens) or self._conflict(ids, options):
+            self._core.record(Reuse.bypassed(len(tokens), refusal))
+        else:
+            cache = options["past_key_values"] = self._fetch(snapshot, tokens, salt).cache
+        output = self._model.generate(ids, **options)
+        sequence = getattr(output, "sequences", output)[0]
+        if cache is not None and store:
+            self._commit(snapshot, as_tokens(sequence[: cache.get_seq_length()]), cache, salt)
+        if isinstance(prompt, str):
+            return self._tokenizer.decode(sequence[len(tokens) :], skip_special_tokens=True)
+        return output
+
+    def prefill(self, prompt: Any, pin: bool = False, *, salt: Salt = None) -> Reuse:
+        """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
+        tokens, snapshot = as_tokens(prompt, self._tokenizer), self._snapshot()
+        hit, chain = self._fetch(snapshot, tokens, salt), None
+        if self._refusal(snapshot, tokens) is None:
+            position = hit.reuse.cached_tokens
+            for cut in plan_steps(len(tokens) + 1, position, _PREFILL_STEP):
+                self._feed(tokens[position:cut], hit.cache)
+                chain, position = self._commit(snapshot, tokens[:cut], hit.cache, salt), cut
+        if pin and not (chain and self._core.store.pin(chain)):
+            why = self._refusal(snapshot, tokens) or "it does not fit within the limits"
+            raise CacheError(f"cannot pin the prompt: {why}")
+        return hit.reuse
+
+    def fetch(self, tokens: Any, *, salt: Salt = None) -> Hit:
+        """A ``DynamicCache`` that holds the longest stored prefix, and is the caller's."""
+        return self._fetch(self._snapshot(), as_tokens(tokens, self._tokenizer), salt)
+
+    def commit(self, tokens: Any, cache: Any, *, salt: Salt = None) -> None:
+        """Copy in a cache that holds exactly those tokens."""
+        ids, snapshot = as_tokens(tokens, self._tokenizer), self._snapshot()
+        if snapshot.refusal is None:
+            if misfit := self._misfit(snapshot, cache, len(ids)):
+                raise InputError(f"the cache does not fit: {misfit}")
+            self._commit(snapshot, ids, cache, salt)
+
+    def _fetch(self, snapshot: _Snapshot, tokens: Tokens, salt: Salt) -> Hit:
+        cache = dynamic_cache.new_cache(self._model.config)
+        if refusal := self._refusal(snapshot, tokens):
+            return Hit(cache, self._core.record(Reuse.bypassed(len(tokens), refusal)))
+        query = Query(self._core.chain(snapshot.identity, salt, {}, tokens), len(tokens) - 1)
+        restored = self._core.store.fetch(query, snapshot.rows, capacity=None)
+        dynamic_cache.restore(cache, restored.rows)
+        return Hit(cache, self._core.record(Reuse.of(restored, len(tokens))))
+
+    def _commit(self, snapshot: _Snapshot, tokens: Tokens, cache: Any, salt: Salt) -> Chain | None:
+        if self._refusal(snapshot, tokens):
+            return None
+        chain = self._core.chain(snapshot.identity, salt, {}, tokens)
+        commit = Commit(chain, dynamic_cache.capture_rows(cache))
+        self._core.store.commit(replace(commit, label=label(self._name, self._tokenizer, tokens)))
+        return chain
+
+    def _feed(self, tokens: Any, cache: Any) -> Any:
+        with torch.no_grad():  # the base model, since nobody reads these logits
+            ids = torch.tensor(tokens, device=self._model.device)[None]
+            return self._model.base_model(input_ids=ids, past_key_values=cache, use_cache=True)
+
+    def _snapshot(self) -> _Snapshot:
+        digest = self._identity.digest(self._model)
+        self._backend.device = TorchBackend(self._model.device).device
+        if self._known is None or self._known[0] != digest:
+            cache = dynamic_cache.new_cache(self._model.config)
+            rows, refusal = {}, dynamic_cache.unsupported(cache)
+            if len({parameter.device for parameter in self._model.parameters()}) > 1:
+                refusal = "the model is spread over several devices"
+            if refusal is None:
+                try:
+                    self._feed([0], cache)
+                    rows = self._backend.specs(dynamic_cache.capture_rows(cache))
+                except Exception as error:  # it wants a cache class of its own, or other inputs
+                    refusal = f"the model does not run on a DynamicCache ({error!r:.100})"
+            if refusal is None and not rows:
+                refusal = "the model keeps no state in a DynamicCache"
+            identity = self._claimed or f"transformers {metadata.version('transformers')}:{digest}"
+            self._known = digest, _Snapshot(identity, rows, refusal)
+        return self._known[1]
+
+    def _refusal(self, snapshot: _Snapshot, tokens: Tokens) -> str | None:
+        config = self._model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        limit = sys.maxsize
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        if len(tokens) > limit:
+            return f"past token {limit} this model's RoPE depends on where the prefill is split"
+        if torch.is_autocast_enabled(self._model.device.type):
+            return "autocast changes the state's dtype"
+        return snapshot.refusal
+
+    def _conflict(self, ids: Any, options: dict[str, Any]) -> str | None:
+        """Why these options of ``generate`` rule out the cache, if they do."""
+        defaults = self._model.generation_config.to_dict()
+        given = options["generation_config"].to_dict() if options.get("generation_config") else {}
+        settings = defaults | {k: v for k, v in given.items() if v is not None} | options
+        names = sorted(options.keys() - defaults.keys() - _HARMLESS - {"attention_mask"})
+        names += [name for name in _BYPASSING if settings.get(name)]
+        names += [n for n in ("num_beams", "num_return_sequences") if (settings.get(n) or 1) > 1]
+        names += ["use_cache"] if settings.get("use_cache") is False else []
+        if names:
+            return f"{names[0]} is set"
+        mask, pad = options.get("attention_mask"), settings.get("pad_token_id")
+        stops = settings.get("eos_token_id")
+        if (
+            mask is None
+            and pad is not None
+            and pad not in (stops if isinstance(stops, list) else [stops])
+        ):
+            mask = ids != pad  # as transformers infers it
+        return None if mask is None or mask.all() else "some of the prompt is masked as padding"
+
+    def _misfit(self, snapshot: _Snapshot, cache: Any, num_tokens: int) -> str | None:
+        if unsupported := dynamic_cache.unsupported(cache):
+            return unsupported
+        found = self._backend.specs(dynamic_cache.capture_rows(cache))
+        for spec in found.values():
+            if spec.shape[0] != 1:
+                return f"it holds a batch of {spec.shape[0]}, and only one sequence can be stored"
+            if spec.shape[-2] != num_tokens:
+                return f"it holds {spec.shape[-2]} tokens, not {num_tokens}"
+        return difference(found, with_rows(snapshot.rows, num_tokens))

@@ -1,0 +1,63 @@
+"""A torch model's identity: a digest of its content, checked again at every request."""
+
+import json
+import threading
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from mlx_cache.backends.torch import TorchBackend, torch
+from mlx_cache.engine.weights import sample, without_paths
+
+_PLAIN = (int, float, bool, str)
+_ADAPTER_FIELDS = ("_active_adapter", "_disable_adapters")  # PEFT keeps these private
+
+
+class TorchIdentity:
+    def __init__(self, backend: TorchBackend) -> None:
+        self._backend = backend
+        self._lock = threading.Lock()
+        self._glance: Any = None
+        self._digest = ""
+
+    def digest(self, model: Any) -> str:
+        weights = {
+            name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
+        }
+        settings = json.dumps(
+            [without_paths(model.config.to_dict()), _settings(model)], default=str
+        )
+        # torch counts writes to a tensor, but not those through `.data`, so look at values too.
+        places = [(t.data_ptr(), t.is_inference() or t._version) for t in weights.values()]
+        corners = torch.cat([t.reshape(-1)[:4].double() for t in weights.values()])
+        glance = settings, places, corners.cpu().numpy().tobytes()
+        with self._lock:
+            if glance != self._glance:
+                digest = xxhash.xxh3_128(settings.encode())
+                for name, weight in weights.items():
+                    digest.update(f"{name}{self._backend.spec(weight)}".encode())
+                    for part in sample(weight):
+                        bits = self._backend.to_host({name: part})[name]
+                        digest.update(np.ascontiguousarray(bits).reshape(-1).data)
+                self._glance, self._digest = glance, digest.hexdigest()
+            return self._digest
+
+
+def _settings(model: Any) -> list[Any]:
+    return [
+        (name, value)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if (name[0] != "_" or name in _ADAPTER_FIELDS)
+        and name != "name_or_path"
+        and _is_plain(value)
+    ]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(
+            isinstance(v, _PLAIN) for v in (value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, _PLAIN)
