@@ -182,6 +182,20 @@ def test_memory_stays_within_the_budget_and_one_prefill_step():
     assert at_end <= (budget + step_size) * row_nbytes
 
 
+def test_peak_memory_does_not_follow_the_length_of_the_prompt():
+    model = build("llama", num_hidden_layers=8)
+
+    def peak_nbytes(num_tokens, compressor):
+        before = active_nbytes()
+        mx.reset_peak_memory()
+        generate(model, compressor, tokens(num_tokens), 1, prefill_step_size=16)
+        return mx.get_peak_memory() - before
+
+    short, long = (peak_nbytes(count, ImportanceCompressor(64)) for count in (128, 640))
+    assert long < 1.5 * short
+    assert long < peak_nbytes(640, ImportanceCompressor(64, enabled=False)) / 2
+
+
 def test_a_long_prefix_hit_is_freed():
     model = shared("llama")
     before = active_nbytes()
