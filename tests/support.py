@@ -12,19 +12,14 @@ import numpy as np
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
+from mlx_cache.bench.tiny import CHATML, tiny_tokenizer
 from tests import zoo
 
 ROOT = Path(__file__).parent.parent
 ZOO = zoo.load()
 # One for each of KVCache, RotatingKVCache, ArraysCache, CacheList and ChunkedKVCache.
 LAYOUTS = ["llama", "gemma3_text", "qwen3_next", "falcon_h1", "llama4"]
-CHATML = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-)
 
 
 def build(name, **changes):
@@ -40,23 +35,11 @@ def tokens(count, seed=0):
     return [draw.randrange(3, 256) for _ in range(count)]
 
 
-def hf_tokenizer(template=CHATML):
-    """One token a character, in a vocabulary of 256."""
-    special = ["<unk>", "<|start|>", "<|end|>"]
-    letters = ["\n", *map(chr, range(32, 127)), *map(chr, range(0x400, 0x500))]
-    vocab = {piece: idx for idx, piece in enumerate([*special, *letters][:256])}
-    core = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.Split("", "isolated")
-    core.decoder = decoders.Fuse()
-    core.add_special_tokens(special)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|end|>", chat_template=template
-    )
-
-
 def tokenizer(template=CHATML, eos=()):
     """It stops only at ``eos``, so that a reply's length is the test's to choose."""
-    return TokenizerWrapper(hf_tokenizer(template), eos_token_ids=list(eos))
+    wrapper = TokenizerWrapper(tiny_tokenizer(template))
+    wrapper.eos_token_ids = set(eos)
+    return wrapper
 
 
 def run(steps):
@@ -118,5 +101,5 @@ def save_model(name, folder, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     build(name, **changes).save_weights(str(folder / "model.safetensors"))
     (folder / "config.json").write_text(json.dumps(ZOO[name]["config"] | changes))
-    hf_tokenizer().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return folder

@@ -8,6 +8,10 @@ from typing import Any
 from mlx_cache.loading import start_mlx
 
 CONFIGS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("tiny.json").read_text())
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
 
 
 def tiny_model(arch: str, **changes: Any) -> Any:
@@ -21,3 +25,20 @@ def tiny_model(arch: str, **changes: Any) -> Any:
     model.eval()
     mx.eval(model.parameters())
     return model
+
+
+def tiny_tokenizer(template: str = CHATML) -> Any:
+    """A transformers tokenizer with one token a character, in a vocabulary of 256."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<unk>", "<|start|>", "<|end|>"]
+    letters = ["\n", *map(chr, range(32, 127)), *map(chr, range(0x400, 0x500))]
+    vocab = {piece: idx for idx, piece in enumerate([*special, *letters][:256])}
+    core = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", chat_template=template
+    )

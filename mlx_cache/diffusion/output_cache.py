@@ -52,7 +52,7 @@ class ChunkOutputCache(OutputCache):
     Step 0 starts a chunk afresh.
 
     Holding an output still amounts to one longer Euler step. With ``extrapolate``, it moves on
-    along the line through the last two computed (TaylorSeer, arXiv 2503.06923, at first order).
+    along the line through the last two computed (TaylorSeer, at first order).
     """
 
     def __init__(

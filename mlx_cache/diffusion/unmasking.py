@@ -1,4 +1,4 @@
-"""Generation by masked diffusion, with low-confidence remasking (LLaDA, arXiv 2502.09992)."""
+"""Generation by masked diffusion, with low-confidence remasking (LLaDA)."""
 
 from collections.abc import Callable
 from itertools import groupby

@@ -47,7 +47,9 @@ def batch_refusal(route: Route) -> str | None:
     """Why a batch cannot use the cache, if it cannot."""
     if route.split_limit is not None:
         return f"a batch splits the prefill, and this model minds where: {route.split_limit.cause}"
-    return route.refusal()
+    if (refusal := route.refusal()) or not route.binding.target.padding_leaks(route.target):
+        return refusal
+    return "in mlx-lm, a batch's padding changes this model's state"
 
 
 def segments(tokens: list[int], start: int, cuts: Sequence[int]) -> list[list[int]]:

@@ -10,6 +10,7 @@ from mlx_cache.engine.boundaries import Boundaries
 from mlx_cache.engine.core import Core, claimed_identity
 from mlx_cache.engine.identity import Identity
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 
 
@@ -32,6 +33,7 @@ class Watcher:
         self._backend = core.store.backend
         self._identity = Identity(self._backend)
         self._layouts: dict[tuple[str, int | None], Layout] = {}
+        self._leaks: tuple[str, bool] | None = None
 
     def model(self) -> Any:
         model = self._model()
@@ -48,6 +50,15 @@ class Watcher:
             self._layouts = {k: v for k, v in self._layouts.items() if k[0] == digest}
             self._layouts[digest, max_kv_size] = layout
         return Snapshot(model, digest, layout)
+
+    def padding_leaks(self, snapshot: Snapshot) -> bool:
+        """Found out at the first batch, since it computes a little."""
+        if self._leaks is None or self._leaks[0] != snapshot.digest:
+            try:
+                self._leaks = snapshot.digest, padding_leaks(snapshot.model)
+            except Exception:  # mlx-lm cannot batch this model, and will say so itself
+                self._leaks = snapshot.digest, True
+        return self._leaks[1]
 
     def watches(self, model: Any) -> bool:
         return self._model() is model

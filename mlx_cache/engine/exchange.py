@@ -3,12 +3,11 @@
 import hashlib
 from pathlib import Path
 
-import mlx.core as mx
-
 from mlx_cache.engine.request import feed
 from mlx_cache.engine.route import Route
 from mlx_cache.errors import InputError
 from mlx_cache.layers import files, state
+from mlx_cache.layers.padding import is_close
 
 _PROMPT_KEY, _MODEL_KEY = "mlx_cache_prompt", "mlx_cache_model"
 _CHECKED_TOKENS = 8
@@ -72,11 +71,6 @@ def _ends_agree(route: Route, cache: state.Cache) -> bool:
             state.restore(again, {name: a[..., :start, :] for name, a in theirs.items()}, {}, start)
         feed(route.target.model, again, route.tokens[span])
         for name, array in state.capture_rows(again).items():
-            ours, given = (a[..., span, :].astype(mx.float32) for a in (array, theirs[name]))
-            if ours.size and not _norm(ours - given) <= _TOLERANCE * _norm(ours):
+            if not is_close(theirs[name][..., span, :], array[..., span, :], _TOLERANCE):
                 return False
     return True
-
-
-def _norm(array: mx.array) -> float:
-    return float(mx.sqrt(mx.square(array).sum()))

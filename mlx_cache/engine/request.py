@@ -31,8 +31,11 @@ class Request:
         self.cuts, self._forks = plan_cuts(
             route, match.cached_tokens, match.matched_tokens, tokenizer
         )
+        self._promoted: dict[int, Payload] = {}
         if not self._stores:
             self.cuts = [cut for cut in self.cuts if route.is_cold_cut(cut)]
+        elif match.checkpoint and hit.reuse.tier != "memory":  # it goes up with the rows
+            self._promoted[self.position] = route.pack(state.capture_checkpoint(self.cache))
 
     def prefill(self, on_step: Callable[[int, int], None] | None = None) -> None:
         """Run all but the prompt's last token. Call it on the generation stream."""
@@ -67,7 +70,9 @@ class Request:
             return
         if len(self.route.models) > 1:
             tokens = self._level(tokens)
-        checkpoints = {} if before_last is None else {len(tokens) - 1: self.route.pack(before_last)}
+        checkpoints, self._promoted = self._promoted, {}
+        if before_last is not None:
+            checkpoints[len(tokens) - 1] = self.route.pack(before_last)
         self._commit(tokens, checkpoints, resident=True, supersede=True, forks=self._forks)
 
     def _level(self, tokens: Tokens) -> Tokens:

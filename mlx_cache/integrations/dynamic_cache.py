@@ -1,5 +1,6 @@
 """transformers' ``DynamicCache`` as rows, under the names that the MLX side gives them."""
 
+import inspect
 from typing import Any
 
 from mlx_cache.backends import Arrays
@@ -10,6 +11,11 @@ _cache_utils = require("transformers.cache_utils", extra="torch", purpose="Torch
 
 def new_cache(config: Any) -> Any:
     return _cache_utils.DynamicCache(config=config)
+
+
+def keyword(model: Any) -> str:
+    """The name of the model's cache argument, which transformers has changed."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def unsupported(cache: Any) -> str | None:

@@ -35,6 +35,7 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
         if cache_options["memory_limit"] is None:
             cache_options["memory_limit"] = provider.cli_args.prompt_cache_bytes
         with PromptCache(provider, **cache_options) as cache:
+            provider.cache = cache
             generator = _Generator(provider, cache)
             try:
                 provider.await_default()
@@ -56,6 +57,7 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
 class _Provider(server.ModelProvider):
     def __init__(self, cli_args: Any, dtype: str) -> None:
         super().__init__(cli_args)
+        self.cache: PromptCache | None = None
         self._dtype = dtype
         self._loaded = threading.Event()
         self._error: Exception | None = None
@@ -78,6 +80,9 @@ class _Provider(server.ModelProvider):
         for model in (self.model, self.draft_model):
             if model is not None:
                 set_dtype(model, self._dtype)
+        # A model whose state a batch would change is served one request at a time.
+        if self.cache is not None and batch_refusal(self.cache._route(self.model_key, [0])):
+            self.is_batchable = False
 
 
 class _Generator(server.ResponseGenerator):

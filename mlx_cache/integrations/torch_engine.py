@@ -57,6 +57,7 @@ class TorchEngine(Engine):
                 f"the model must be a transformers causal LM, not {type(model).__name__}"
             )
         self._model, self._tokenizer = model, tokenizer
+        self._keyword = dynamic_cache.keyword(model)
         self._claimed = claimed_identity(model_id)
         self._name = model_id or model.config.name_or_path or model.config.model_type
         self._backend = TorchBackend(model.device)
@@ -79,7 +80,7 @@ class TorchEngine(Engine):
         if refusal := self._refusal(snapshot, tokens) or self._conflict(ids, options):
             self._core.record(Reuse.bypassed(len(tokens), refusal))
         else:
-            cache = options["past_key_values"] = self._fetch(snapshot, tokens, salt).cache
+            cache = options[self._keyword] = self._fetch(snapshot, tokens, salt).cache
         output = self._model.generate(ids, **options)
         sequence = getattr(output, "sequences", output)[0]
         if cache is not None and store:
@@ -134,7 +135,7 @@ class TorchEngine(Engine):
     def _feed(self, tokens: Any, cache: Any) -> Any:
         with torch.no_grad():  # the base model, since nobody reads these logits
             ids = torch.tensor(tokens, device=self._model.device)[None]
-            return self._model.base_model(input_ids=ids, past_key_values=cache, use_cache=True)
+            return self._model.base_model(input_ids=ids, use_cache=True, **{self._keyword: cache})
 
     def _snapshot(self) -> _Snapshot:
         digest = self._identity.digest(self._model)

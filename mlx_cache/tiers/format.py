@@ -94,7 +94,7 @@ class Reader:
         self._checksum = _start_checksum(text)
         try:
             self.header = self._parse(text)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise DamagedError(f"its header is malformed ({error!r:.80})") from None
         if self.header.entry.key != key:
             raise DamagedError("it holds another entry")

@@ -4,7 +4,7 @@ import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
-from tests.support import ZOO, ask, build, shared, tokenizer, tokens
+from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
 SHARED = tokens(40)
 PROMPTS = [
@@ -40,7 +40,12 @@ def test_a_batch_equals_mlx_lms_and_leaves_state_that_serves_a_single_request(na
     assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
     again = engine.batch_generate(PROMPTS, **OPTIONS)
     assert_same_batch(again, expected)
-    if ZOO[name].get("split_dependent"):
+    alone = [cold(model, prompt, max_tokens=2) for prompt in PROMPTS]
+    is_faithful = all(
+        abs(logprobs[0, reply[0]] - batched[0]) < 2e-4
+        for (reply, logprobs), batched in zip(alone, expected.logprobs, strict=True)
+    )
+    if ZOO[name].get("split_dependent") or not is_faithful:  # padding changes some models' state
         assert all(reuse.reason.startswith("bypassed") for reuse in again.reuse)
         return
     assert [reuse.cached_tokens for reuse in again.reuse] == [len(p) - 1 for p in PROMPTS]

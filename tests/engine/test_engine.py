@@ -101,7 +101,8 @@ def test_reasons_say_why():
     assert reasons == [
         None,
         "nothing stored beyond token 54",
-        "parted at token 40 from the nearest stored prompt; no checkpoint near token 40, so resumed at 34",
+        "parted at token 40 from the nearest stored prompt; "
+        "no checkpoint near token 40, so resumed at 34",
     ]
     found = engine.explain([*PROMPT[:15], 1, 1])
     assert (found.shared, found.prompt_after, found.stored_after) == (

@@ -140,7 +140,9 @@ def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
     options = {
         "max_tokens": 8,
         "logits_processors": [
-            lambda seen, logits: logits + 99 * (mx.arange(256) == 2) * (len(seen) == length + 2)
+            lambda seen, logits: (
+                logits + 99 * (mx.arange(256) == 2) * (1 if len(seen) == length + 2 else -1)
+            )
         ],
     }
     engine = CacheEngine(model, tokenizer(eos=[2]))
@@ -156,7 +158,9 @@ def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypatch):
     model = shared(name)
-    last = model.layers[-1]
+    last, finished = model.layers[-1], []
+    options = {"prefill_step_size": 32, "max_tokens": 4}
+    options["prompt_progress_callback"] = lambda done, total: finished.append(done)
     for calls_allowed in range(7):
         engine, calls, call = CacheEngine(model), itertools.count(), type(last).__call__
 
@@ -167,9 +171,9 @@ def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypa
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
             patch.setattr(type(last), "__call__", failing)
-            run(engine.generate_step(PROMPT, prefill_step_size=32, max_tokens=4))
+            run(engine.generate_step(PROMPT, **options))
         reply, reuse = ask(engine, model, PROMPT)
-        assert reuse.cached_tokens >= min(calls_allowed, 2) * 32
+        assert reuse.cached_tokens >= min(finished[-1], 69)
         ask(engine, model, PROMPT + reply + [4])
 
 

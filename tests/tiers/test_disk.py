@@ -139,8 +139,9 @@ def fatal(owner, name):
         return call(*args, **kwargs)
     setattr(owner, name, counted)
 store = new_store(tiers=[DiskTier(sys.argv[1])])
-for step in [(os, "replace"), (os, "unlink"), (Files, "write"), (Files, "settle"), (Index, "add"), (Index, "remove")]:
-    fatal(*step)
+for owner, names in [(os, "replace unlink"), (Files, "write settle"), (Index, "add remove")]:
+    for name in names.split():
+        fatal(owner, name)
 commit(store, A, [12])
 """
 

@@ -31,7 +31,7 @@ def test_machines_share_state_and_keep_a_copy_on_their_own_disk(redis_server, tm
     assert (reuse.cached_tokens, reuse.tier) == (59, "remote")
     assert warm(machine(redis_server.url, name, cache_dir=tmp_path), name).tier == "disk"
     client = redis_server.client()
-    assert all(client.ttl(key) > 0 for key in client.keys())
+    assert all(client.ttl(key) > 0 for key in client.scan_iter())
 
 
 def test_the_round_trips_of_a_fetch_do_not_grow_with_the_prompt(redis_server, monkeypatch):

@@ -1,0 +1,208 @@
+"""The ways to serve a series of prompts: ours, and each peer used as its own authors use it."""
+
+import copy
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache as stock
+
+from mlx_cache.engine.cache_engine import CacheEngine
+from mlx_cache.layers import ModelCacheConfig, state
+from mlx_cache.tiers.entry import common_prefix
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: Any
+    tokenizer: Any
+    folder: Path
+    budget_nbytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    max_tokens: int
+    conversation: int = 0
+    segment_ends: tuple[int, ...] = ()  # where mlx-lm's server would store its cache on the way
+
+
+class NoCache:
+    name = "no cache"
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.skipped = 0  # by the latest request
+        self.start()
+
+    def start(self) -> None:
+        """As a new process would."""
+
+    def stop(self) -> None:
+        """As at a normal exit."""
+
+    def settle(self) -> None:
+        """Finish background work, so that it is not timed as the next contestant's."""
+
+    def held_nbytes(self) -> int:
+        return 0
+
+    def stream(self, prompt: Prompt) -> Iterator[int]:
+        return self._generate(prompt, None, 0, [])
+
+    def _generate(
+        self, prompt: Prompt, cache: Any, position: int, reply: list[int]
+    ) -> Iterator[int]:
+        rest, model = mx.array(prompt.tokens[position:]), self.setting.model
+        for token, _ in generate_step(
+            rest, model, prompt_cache=cache, max_tokens=prompt.max_tokens
+        ):
+            reply.append(token)
+            yield token
+
+
+class Ours(NoCache):
+    name = "mlx-cache"
+
+    def start(self) -> None:
+        setting = self.setting
+        self.engine = CacheEngine(
+            setting.model,
+            setting.tokenizer,
+            cache_dir=setting.folder / self.name,
+            memory_limit=setting.budget_nbytes,
+        )
+
+    def stop(self) -> None:
+        self.engine.close()
+
+    def settle(self) -> None:
+        self.engine.flush()
+
+    def held_nbytes(self) -> int:
+        return self.engine.stats()["memory_bytes"]
+
+    def stream(self, prompt: Prompt) -> Iterator[int]:
+        for token, _ in self.engine.generate_step(prompt.tokens, max_tokens=prompt.max_tokens):
+            yield token
+        assert self.engine.last_reuse is not None
+        self.skipped = self.engine.last_reuse.cached_tokens
+
+
+class LRU(NoCache):
+    name = "LRUPromptCache"
+
+    def start(self) -> None:
+        self._lru = stock.LRUPromptCache(max_bytes=self.setting.budget_nbytes or 1 << 63)
+
+    def held_nbytes(self) -> int:
+        return int(self._lru.nbytes)
+
+    def stream(self, prompt: Prompt) -> Iterator[int]:
+        model, tokens = self.setting.model, prompt.tokens
+        cache, rest = self._lru.fetch_nearest_cache("model", tokens)
+        if cache is None or not rest:
+            cache, rest = stock.make_prompt_cache(model), tokens
+        self.skipped = position = len(tokens) - len(rest)
+        for end in (*prompt.segment_ends, len(tokens) - 1):
+            if position < end < len(tokens):
+                model(mx.array(tokens[position:end])[None], cache=cache)
+                mx.eval([layer.state for layer in cache])
+                kind = "system" if end in prompt.segment_ends[:1] else "user"
+                self._lru.insert_cache("model", tokens[:end], copy.deepcopy(cache), cache_type=kind)
+                position = end
+        reply: list[int] = []
+        yield from self._generate(prompt, cache, position, reply)
+        self._lru.insert_cache("model", tokens + reply, cache)
+
+
+class Live(NoCache):
+    """One cache a conversation, kept by hand, under no budget and through every restart."""
+
+    name = "live cache"
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._kept: dict[int, tuple[list[int], state.Cache]] = {}
+
+    def held_nbytes(self) -> int:
+        return sum(layer.nbytes for _, cache in self._kept.values() for layer in cache)
+
+    def stream(self, prompt: Prompt) -> Iterator[int]:
+        held, cache = self._kept.pop(prompt.conversation, ([], []))
+        shared = common_prefix(
+            *(np.array(t, np.int64).tobytes() for t in (held, prompt.tokens[:-1]))
+        )
+        if not shared or (shared < len(held) and state.needs_checkpoint(cache)):
+            cache, shared = stock.make_prompt_cache(self.setting.model), 0
+        elif shared < len(held):
+            stock.trim_prompt_cache(cache, len(held) - shared)
+        self.skipped = shared
+        reply: list[int] = []
+        yield from self._generate(prompt, cache, shared, reply)
+        self._kept[prompt.conversation] = prompt.tokens + reply, cache
+
+
+class APC(NoCache):
+    """mlx-vlm's prefix cache, with its disk tier, through the calls of its own generate path."""
+
+    name = "mlx-vlm APC"
+
+    @staticmethod
+    def serves(model: Any) -> bool:
+        """Its snapshots of hybrid layers know only mlx-vlm's own cache classes."""
+        config = ModelCacheConfig.from_model(model)
+        plain = config.supports_full_block_slicing() and not any(
+            c.members for c in config.layer_configs
+        )
+        return plain and importlib.util.find_spec("mlx_vlm") is not None
+
+    def start(self) -> None:
+        self._apc = importlib.import_module("mlx_vlm.apc")
+        budget = self.setting.budget_nbytes
+        self._manager = self._apc.APCManager(
+            disk=self._apc.DiskBlockStore(self.setting.folder / self.name),
+            overrides={} if budget is None else {"memory_max_gb": budget / (1 << 30)},
+        )
+
+    def stop(self) -> None:
+        self._manager.close()
+
+    def settle(self) -> None:
+        self._manager.disk.flush()
+
+    def held_nbytes(self) -> int:
+        return int(self._manager.resident_bytes())
+
+    def fetch(self, tokens: list[int]) -> tuple[Any, int, list[Any]]:
+        plan = self._apc.apc_lookup_plan(
+            self._manager,
+            tokens,
+            extra_hash=0,
+            apc_mode="block",
+            safe_lookup_min=0,
+            suffix_is_text_only=lambda length: True,
+            prefix_has_media=lambda length: False,
+        )
+        if plan is None:
+            return stock.make_prompt_cache(self.setting.model), 0, []
+        blocks = plan["matched_blocks"]
+        cache = plan.get("warm_cache") or self._apc.make_warm_kv_cache(blocks, len(tokens) + 1)
+        return cache, plan["prefix_len"], blocks
+
+    def commit(self, tokens: list[int], cache: Any, skipped: int, blocks: list[Any]) -> None:
+        self._apc.commit_prefix_blocks(
+            self._manager, cache, tokens, skip_first_n_tokens=skipped, blocks_in_use=blocks
+        )
+
+    def stream(self, prompt: Prompt) -> Iterator[int]:
+        cache, self.skipped, blocks = self.fetch(prompt.tokens)
+        reply: list[int] = []
+        yield from self._generate(prompt, cache, self.skipped, reply)
+        self.commit(prompt.tokens + reply, cache, self.skipped, blocks)

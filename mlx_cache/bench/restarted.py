@@ -1,0 +1,28 @@
+"""The new process in which the benchmark times a hit from disk. Its job is on standard input."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from mlx_cache.bench.subject import load_subject
+
+
+def main() -> None:
+    job = argparse.Namespace(**json.load(sys.stdin))
+    model, tokenizer = load_subject(job)
+    from mlx_cache.bench.contestants import NoCache, Ours, Prompt, Setting
+    from mlx_cache.bench.racing import Runner
+
+    setting = Setting(model, tokenizer, Path(sys.argv[1]))
+    list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # as the cold run's kernels were compiled
+    runner = Runner(Ours(setting))
+    for _ in range(3):
+        runner.serve(Prompt(job.tokens, 1))
+        runner.contestant.stop()
+        runner.contestant.start()
+    print(json.dumps({"first_token_ms": runner.first_token_ms, "replies": runner.replies}))
+
+
+if __name__ == "__main__":
+    main()

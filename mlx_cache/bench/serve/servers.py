@@ -1,0 +1,105 @@
+"""The two servers, as child processes on loopback, and a client for them."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlx_cache.errors import CacheError
+
+# mlx-lm's own server, on the same BLAS as ours.
+_STOCK = (
+    "from mlx_cache.loading import start_mlx; start_mlx(); from mlx_lm.server import main; main()"
+)
+_TIMEOUT_S = 600
+
+
+class Answer(NamedTuple):
+    text: str
+    first_token_ms: float
+    cached_tokens: int
+    tokens: int
+
+
+class Server:
+    def __init__(
+        self, model: Path, cache_dir: Path | None, budget_nbytes: int | None = None
+    ) -> None:
+        self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
+        ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
+        self._command = [
+            sys.executable,
+            *(ours if cache_dir else ["-c", _STOCK]),
+            "--model",
+            str(model),
+        ]
+        self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
+
+    def start(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        command = [*self._command, "--host", "127.0.0.1", "--port", str(self._port)]
+        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+    def await_ready(self) -> None:
+        deadline = time.monotonic() + _TIMEOUT_S
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.chat([{"role": "user", "content": "Hi"}], 2)
+            except ConnectionRefusedError:
+                time.sleep(0.1)
+            else:
+                return
+        raise CacheError(f"{self.name} did not start")
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def chat(self, messages: Any, max_tokens: int) -> Answer:
+        # The stop token is banned, so that both servers always generate the same number.
+        body = {
+            "messages": messages,
+            "max_tokens": max_tokens,
+            "stream": True,
+            "logit_bias": {2: -100},
+        }
+        started, first_ms, text, usage = time.perf_counter(), 0.0, "", None
+        with self._request(
+            "POST", "/v1/chat/completions", body | {"stream_options": {"include_usage": True}}
+        ) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    first_ms = first_ms or (time.perf_counter() - started) * 1e3
+                    chunk = json.loads(line[6:])
+                    text += "".join(
+                        choice["delta"].get("content", "") for choice in chunk["choices"]
+                    )
+                    usage = chunk.get("usage")
+        if usage is None:
+            raise CacheError(f"{self.name} did not finish a request")
+        return Answer(
+            text,
+            first_ms,
+            usage["prompt_tokens_details"]["cached_tokens"],
+            usage["completion_tokens"],
+        )
+
+    def metric(self, name: str) -> float:
+        with self._request("GET", "/metrics") as response:
+            values = [line.split()[1] for line in response if line.startswith(f"{name} ".encode())]
+        return float(values[0])
+
+    def rss_nbytes(self) -> int:
+        return 1024 * int(
+            subprocess.check_output(["ps", "-o", "rss=", "-p", str(self._process.pid)])
+        )
+
+    def _request(self, method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
+        connection.request(method, path, None if body is None else json.dumps(body))
+        return connection.getresponse()

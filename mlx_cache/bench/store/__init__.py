@@ -1,0 +1,25 @@
+"""The store alone, on synthetic caches, through the public fetch and commit."""
+
+import argparse
+
+from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.subject import positive
+from mlx_cache.loading import start_mlx
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tokens", type=positive, default=4000, help="a conversation's length (default: 4000)")
+    add("--layers", type=positive, default=28, help="each of 8 heads × 128, float16 (default: 28)")
+    add("--repeats", type=positive, default=7)
+    add("--blocks", type=positive, default=100_000, help="the largest store that is searched")
+    add("--remote", metavar="URL", help="also restore from this Redis server, which it writes to")
+    add("--only", choices=["hits", "memory", "lookups"])
+
+
+def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
+    start_mlx()
+    from mlx_cache.bench.store import hits, lookups
+
+    parts = {"hits": hits.time_hits, "memory": hits.count_memory, "lookups": lookups.time_lookups}
+    return [measure(args, progress) for name, measure in parts.items() if args.only in (None, name)]

@@ -1,0 +1,65 @@
+"""What finding a prompt costs, as the store grows."""
+
+import argparse
+import functools
+import tempfile
+from collections.abc import Callable
+
+from mlx_lm.models.cache import LRUPromptCache
+
+from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.store.synthetic import Synthetic
+from mlx_cache.engine.cache_engine import CacheEngine
+
+_TOKENS = 32_768
+_BLOCKS_A_PROMPT = 10
+
+
+def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
+    synthetic = Synthetic(
+        layers=1, heads=1, head_dim=2
+    )  # so that copying rows costs next to nothing
+    stored = list(range(1, _TOKENS + 1))
+    matching, parting = [*stored, 0], [*stored[:1024], *[0] * (_TOKENS - 1024)]
+    table = Table(
+        f"Fetching a {_TOKENS:,}-token prompt",
+        note="In milliseconds. The parting prompt leaves the stored one at token 1,024. "
+        "LRUPromptCache holds only the one prompt, which is its best case.",
+    )
+    lru = LRUPromptCache()
+    lru.insert_cache("model", stored, synthetic.cache(_TOKENS))
+    filler, count = synthetic.cache(256 * _BLOCKS_A_PROMPT), _TOKENS // 256
+    with tempfile.TemporaryDirectory() as folder:
+        engine = CacheEngine(
+            synthetic.model, cache_dir=folder, memory_limit=1 << 40, disk_limit=1 << 40
+        )
+        engine.commit(stored, synthetic.cache(_TOKENS))
+        for size in sorted({min(size, args.blocks) for size in (1000, 10_000, args.blocks)}):
+            progress(f"Lookups among {size:,} blocks")
+            while count < size:
+                engine.commit([_TOKENS + count] * 256 * _BLOCKS_A_PROMPT, filler)
+                count += _BLOCKS_A_PROMPT
+            engine.flush()
+            reopen = functools.partial(
+                CacheEngine, synthetic.model, cache_dir=folder, memory_limit=0
+            )
+            with reopen() as on_disk:
+                calls = {
+                    "matching": (engine, lambda: engine.fetch(matching)),
+                    "parting": (engine, lambda: engine.fetch(parting)),
+                    "parting, on disk": (on_disk, lambda: on_disk.fetch(parting)),
+                    "opening the folder": (engine, lambda: reopen().close()),  # noqa: B023
+                    "LRU matching": (engine, lambda: lru.fetch_nearest_cache("model", matching)),
+                    "LRU parting": (engine, lambda: lru.fetch_nearest_cache("model", parting)),
+                }
+                timers = {name: functools.partial(_timed, *call) for name, call in calls.items()}
+                row: dict[str, Cell] = {"blocks": f"{size:,}", **in_turn(timers, args.repeats)}
+            table.rows.append(row)
+        engine.close()
+    return table
+
+
+def _timed(engine: CacheEngine, call: Callable[[], object]) -> float:
+    elapsed = milliseconds(call)
+    engine.flush()
+    return elapsed

@@ -1,0 +1,67 @@
+"""A TorchEngine hit, beside deep-copying a stored DynamicCache and beside a plain copy."""
+
+import argparse
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.subject import positive
+from mlx_cache.errors import CacheError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", default="cpu", help="cpu or cuda")
+    add("--tokens", type=positive, default=4000)
+    add("--layers", type=positive, default=28, help="each of 8 heads × 128, float16 (default: 28)")
+    add("--repeats", type=positive, default=7)
+
+
+def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
+    from mlx_cache.backends.torch import TorchBackend, torch
+    from mlx_cache.integrations.dynamic_cache import new_cache
+    from mlx_cache.integrations.torch_engine import TorchEngine
+
+    device = TorchBackend(args.device).device
+    import transformers
+
+    progress(f"Hits on {device}")
+    size = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "head_dim": 128}
+    config = transformers.LlamaConfig(num_hidden_layers=args.layers, num_attention_heads=8, **size)
+    model = transformers.LlamaForCausalLM(config).to(device, torch.float16)
+    tokens, stored = list(range(args.tokens)), new_cache(config)
+    rows = torch.randn(1, 8, args.tokens, 128).to(device, torch.float16)
+    for idx in range(args.layers):
+        stored.update(rows, rows, idx)
+    nbytes = 2 * args.layers * rows.nbytes
+    host = torch.ones(nbytes, dtype=torch.uint8)
+
+    def timed(work: Callable[[], Any]) -> float:
+        kept = []  # freeing is not part of a hit
+
+        def finished() -> None:
+            kept.append(work())
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+
+        return milliseconds(finished)
+
+    with TorchEngine(model, memory_limit=2 * nbytes) as engine:
+        engine.commit(tokens, stored)
+        ways = {
+            "TorchEngine.fetch": lambda: engine.fetch([*tokens, 0]),
+            "deepcopy of a DynamicCache": lambda: copy.deepcopy(stored),
+            f"a plain copy from the host to {device}": lambda: host.to(device, copy=True),
+        }
+        times = in_turn(
+            {name: functools.partial(timed, way) for name, way in ways.items()}, args.repeats
+        )
+        if engine.stats()["cached_tokens"] != args.repeats * args.tokens:
+            raise CacheError(f"expected whole hits, not {engine.last_reuse}")
+    table = Table(f"Restoring {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB) on {device}")
+    table.rows += [
+        {"way": name, "ms": ms, "GB/s": nbytes / ms.median / 1e6} for name, ms in times.items()
+    ]
+    return [table]

@@ -1,0 +1,41 @@
+# Sourced by the other scripts: ensure_env EXTRAS makes .venv, if need be, and puts it on the PATH.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+find_python() {
+    for name in "${PYTHON:-python3}" python3.13 python3.12 python3.11; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    return 1
+}
+
+make_env() {
+    local python
+    if python=$(find_python); then
+        "$python" -m venv .venv 2>/dev/null && return
+        # Debian leaves ensurepip out of Python, and adding it takes root.
+        "$python" -m venv --clear --without-pip .venv &&
+            "$python" -m pip --python .venv/bin/python install --quiet pip && return
+    fi
+    # A new Mac has Python 3.9. uv fetches a newer one, into the user's own folders.
+    if ! command -v uv >/dev/null && python3 -m venv .venv-uv && .venv-uv/bin/pip install --quiet uv; then
+        PATH="$PWD/.venv-uv/bin:$PATH"
+    fi
+    uv venv --clear --seed --python 3.12 .venv && return
+    rm -rf .venv
+    echo "mlx-cache needs Python 3.11 or newer, with venv. Set PYTHON to one, or install uv." >&2
+    exit 1
+}
+
+ensure_env() {
+    [ -x .venv/bin/python ] || make_env
+    export PATH="$PWD/.venv/bin:$PATH"
+    local stamp=".venv/installed-${1:-plain}"
+    if ! cmp -s pyproject.toml "$stamp"; then
+        echo "Installing mlx-cache into .venv" >&2
+        python -m pip install --quiet --editable ".${1:+[$1]}"
+        cp pyproject.toml "$stamp"
+    fi
+}

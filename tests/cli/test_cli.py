@@ -1,0 +1,188 @@
+import json
+import subprocess
+import sys
+
+import mlx_lm
+import pytest
+
+from mlx_cache.cli import COMMANDS, main
+from tests.conftest import SMOLLM2
+from tests.support import entry_files, flip_bit, folder_nbytes, save_model
+
+TEXT = "Today is [red]Monday[/]. The time is 09:41.\nBe brief.\n"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model("llama", tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_CACHE_DIR", str(tmp_path / "cache"))
+
+    def run(*words, status=0):
+        assert main([str(word) for word in words]) == status
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in words and out else out + err
+
+    return run
+
+
+def stock(capsys, monkeypatch, command, *words):
+    monkeypatch.setattr(sys, "argv", [command, *map(str, words)])
+    __import__(f"mlx_lm.{command}", fromlist=["main"]).main()
+    return capsys.readouterr().out
+
+
+def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(smollm2, tmp_path):
+    question = "What is the capital of France?"
+    prompt = smollm2[1].apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True
+    )
+    command = [sys.executable, "-m", "mlx_cache", "generate", "--model", SMOLLM2, "-p", question]
+    command += ["-m", "8", "--dtype", "float32", "--cache-dir", tmp_path, "--json"]
+    first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
+    assert first["text"] == second["text"] == mlx_lm.generate(*smollm2, prompt, max_tokens=8)
+    assert (first["cached_tokens"], first["tier"]) == (0, None)
+    assert second.pop("ttft_s") > 0
+    counts = {
+        "prompt_tokens": len(prompt),
+        "matched_tokens": len(prompt),
+        "cached_tokens": len(prompt) - 1,
+    }
+    assert second == {"text": first["text"], **counts, "tier": "disk", "reason": None}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [],
+        ["--temp", 1, "--seed", 4, "--top-k", 9],
+        ["--ignore-chat-template"],
+        ["--system-prompt", "Be kind", "--prefill-response", "So"],
+        ["--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0],
+    ],
+)
+def test_flags_mean_what_they_do_in_mlx_lm(cli, model, flags, capsys, monkeypatch):
+    words = ["--model", model, "-p", "Hello\\nthere", "-m", 6, "--verbose", "F", *flags]
+    expected = stock(capsys, monkeypatch, "generate", *words)
+    assert [cli("generate", *words).partition("mlx-cache:")[0] for _ in range(2)] == [expected] * 2
+
+
+def test_generate_ends_with_what_was_reused(cli, model):
+    cli("generate", "--model", model, "-p", "Hello")
+    assert cli("generate", "--model", model, "-p", "Hello").endswith(
+        "reused 23 of 24 prompt tokens from disk\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["generate", "-p", ""], "the prompt is empty"),
+        (["generate", "--memory-limit", "lots"], "--memory-limit is no size"),
+        (["generate", "--cache-dir", __file__], "is a file"),
+        (["generate", "--model", "./no/such"], "cannot load the model './no/such'"),
+        (["generate", "--kv-budget", 2], "budget"),
+        (["generate", "--compiled", "--kv-bits", 4], "cannot be combined"),
+        (["generate", "--chat-template-config", "{"], "no JSON object"),
+        (["generate", "--remote", "localhost"], "must be a URL"),
+        (["warm"], "give the prompt"),
+        (["warm", "absent.txt"], "cannot read absent.txt"),
+        (["warm", "-p", "Hello", "--pin", "--disk-limit", "1kB"], "cannot pin"),
+        (["serve", "--model", "./no/such"], "cannot load the model"),
+        (["prune"], "say what to prune"),
+        (["prune", "--older-than", "soon"], "is no age"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_the_cause(cli, model, words, cause, tmp_path):
+    flags = [] if words[0] == "prune" else ["--model", model]
+    last = cli(words[0], *flags, *words[1:], status=2).splitlines()[-1]
+    assert last.startswith("mlx-cache: error: ")
+    assert cause in last
+    assert entry_files(tmp_path) == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: mlx-cache {command}" in capsys.readouterr().out
+
+
+def test_explain_shows_both_sides_of_the_parting(cli, model, tmp_path):
+    (tmp_path / "prompt.txt").write_text(TEXT, "utf-16", newline="\r\n")
+    cli("warm", "--model", model, tmp_path / "prompt.txt")
+    assert cli("explain", "--model", model, "-p", TEXT, "--json")["reason"] is None
+    shown = cli("explain", "--model", model, "-p", TEXT.replace("09:41", "09:57"))
+    assert "parted at token 46" in shown
+    assert [line[18:31] for line in shown.splitlines()[-2:]] == [
+        "57.\\nBe brief",
+        "41.\\nBe brief",
+    ]
+
+
+def test_inspect_gives_layers_and_costs(cli, tmp_path):
+    found = cli("inspect", "--model", save_model("gemma3_text", tmp_path / "m"), "--json")
+    assert [layer["sliceable"] for layer in found["layers"]] == [False, True, False, True]
+    row = 2 * 32 * 4  # keys and values of one head, in float32
+    assert (found["bytes_per_token"], found["bytes_per_checkpoint"]) == (2 * row, 2 * 20 * row)
+
+
+def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):
+    assert cli("ls", "--json") == {"models": [], "prompts": []}
+    folder = tmp_path / "cache"
+    assert not folder.exists()
+    cli("warm", "--model", model, "-p", "[bold]pinned[/x]", "--pin")
+    for text in ("a" * 300, "b" * 300, "b" * 300):
+        cli("warm", "--model", model, "-p", text, "--ignore-chat-template")
+    outside = tmp_path / "outside.safetensors"
+    mine = [
+        outside,
+        folder / "model.safetensors",
+        folder / "blocks-v1/notes.txt",
+        folder / "blocks-v2",
+    ]
+    for path in mine:
+        path.write_text("mine")
+    link = folder / "blocks-v1" / f"{'0' * 64}.safetensors"
+    link.symlink_to(outside)
+
+    def prompts():
+        return [(p["tokens"], p["hits"], p["pinned"]) for p in cli("ls", "--json")["prompts"]]
+
+    assert prompts() == [(300, 1, False), (300, 0, False), (35, 0, True)]
+    assert "[bold]pinned[/x]" in cli("ls")
+    assert cli("stats", "--json")["tokens"] == 635
+    cli("prune", "--older-than", "1 day")
+    cli("prune", "--max-size", "300kB")
+    assert folder_nbytes(folder) <= 300_000
+    assert prompts() == [(300, 1, False), (35, 0, True)]
+    assert "tiny-llama" in cli("prune", "--model", "other", status=2)
+    assert cli("prune", "--model", model, "--json")["removed_files"] == 2
+    assert prompts() == [(35, 0, True)]
+
+    (stored,) = [path for path in entry_files(folder / "blocks-v1") if path != link]
+    assert cli("verify", "--json")["ok"]
+    flip_bit(stored, -1)
+    assert "checksum" in cli("verify", status=1)
+    assert cli("verify", "--repair", "--json")["repaired"]
+    cli("warm", "--model", model, "-p", "secret", "--pin")
+    assert cli("clear", "--json")["removed_files"] == 1
+    assert prompts() == []
+    assert b"secret" not in (folder / "blocks-v1/index.sqlite").read_bytes()
+    assert [path.read_text() for path in [*mine, link]] == ["mine"] * 5
+
+
+def test_mlx_lm_reads_our_export_and_we_import_its_file(cli, model, tmp_path, capsys, monkeypatch):
+    ours, theirs = tmp_path / "ours.safetensors", tmp_path / "theirs.safetensors"
+    prefix = ["--model", model, "--prompt", "A long story.", "--prompt-cache-file"]
+    stock(capsys, monkeypatch, "cache_prompt", *prefix, theirs)
+    cli("export", *prefix, ours, "--cache-dir", tmp_path / "elsewhere")
+    question = ["-p", " Who?", "-m", 6, "--verbose", "F", "--prompt-cache-file"]
+    answers = [stock(capsys, monkeypatch, "generate", *question, path) for path in (ours, theirs)]
+    imported = cli("import", *prefix, theirs, "--json")["prompt_tokens"]
+    resumed = cli("generate", "--model", model, "-p", "A long story. Who?", "-m", 6, "--json")
+    assert answers == [resumed["text"] + "\n"] * 2
+    assert resumed["cached_tokens"] == imported == 19

@@ -1,0 +1,151 @@
+"""The openai client against ``mlx-cache serve``."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx_lm
+import openai
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.sample_utils import make_logits_processors
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from tests.conftest import SMOLLM2
+from tests.servers import await_port, free_port
+from tests.support import build, save_model
+
+SYSTEM = {"role": "system", "content": "You are terse, and you never guess."}
+
+
+class Server:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def create(self, messages, model="default_model", stream=False, max_tokens=4, **body):
+        return self.client.chat.completions.create(
+            model=model, messages=messages, max_tokens=max_tokens, stream=stream, extra_body=body
+        )
+
+    def chat(self, messages, **body):
+        """The reply, and how many prompt tokens were not cached."""
+        response = self.create(messages, **body)
+        usage = response.usage
+        return response.choices[
+            0
+        ].message.content, usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
+
+
+@contextlib.contextmanager
+def serving(model, folder, *flags, stop=signal.SIGTERM):
+    port = free_port()
+    command = [sys.executable, "-m", "mlx_cache", "serve", "--model", model, "--port", str(port)]
+    command += ["--cache-dir", folder, "--dtype", "float32", "--log-level", "ERROR", *flags]
+    process = subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    try:
+        await_port(port, process)
+        yield Server(port)
+        process.send_signal(stop)
+        assert process.wait(120) == 0
+    finally:
+        process.kill()
+
+
+def asking(question):
+    return [SYSTEM, {"role": "user", "content": question}]
+
+
+def expected(loaded, messages, **options):
+    prompt = loaded[1].apply_chat_template(messages, add_generation_prompt=True)
+    steps = mlx_lm.stream_generate(*loaded, prompt, max_tokens=4, **options)
+    return "".join(step.text for step in steps), len(prompt)
+
+
+def test_smollm2_through_a_chat_a_disconnect_two_salts_and_a_restart(smollm2, tmp_path):
+    first = asking("Name a colour.")
+    reply, length = expected(smollm2, first)
+    second = [
+        *first,
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": "Another?"},
+    ]
+    with serving(SMOLLM2, tmp_path) as server:
+        assert server.chat(first) == (reply, length)
+        next_reply, next_length = expected(smollm2, second)
+        assert server.chat(second) == (next_reply, next_length - length - 4)
+        with server.create(asking("Count to fifty."), stream=True, max_tokens=200) as stream:
+            next(iter(stream))
+        questions = [asking(q) for q in ("Name a fruit.", "Name a city.", "Count to fifty.")]
+        with ThreadPoolExecutor(3) as pool:
+            answers = list(pool.map(server.chat, questions))
+        assert [text for text, _ in answers] == [expected(smollm2, q)[0] for q in questions]
+        assert answers[2][1] == 1
+        assert [server.chat(first, cache_salt=salt)[1] for salt in "aba"] == [length, length, 1]
+    with serving(SMOLLM2, tmp_path) as server:
+        assert server.chat(second) == (next_reply, 1)
+        chunks = server.create(first, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply
+        with urllib.request.urlopen(f"{server.url}/metrics") as response:
+            assert (
+                f"mlx_cache_cached_tokens_total {next_length + length - 2}.0"
+                in response.read().decode()
+            )
+
+
+def test_a_hybrid_in_batches_and_alone_and_switching_weights_at_one_path(tmp_path):
+    folder, adapter = save_model("qwen3_next", tmp_path / "model"), tmp_path / "adapter"
+    other = save_model("llama", tmp_path / "other")
+    tuned, lora = build("llama"), {"rank": 4, "scale": 9.0, "dropout": 0.0}
+    linear_to_lora_layers(tuned, 2, lora)
+    adapter.mkdir()
+    weights = {
+        k: mx.random.normal(v.shape) / 9 for k, v in tree_flatten(tuned.parameters()) if "lora" in k
+    }
+    mx.save_safetensors(str(adapter / "adapters.safetensors"), weights)
+    (adapter / "adapter_config.json").write_text(
+        json.dumps({"num_layers": 2, "lora_parameters": lora})
+    )
+
+    loaded, question = mlx_lm.load(folder), asking("What is the tallest mountain on Earth?")
+    with serving(folder, tmp_path / "cache", stop=signal.SIGINT) as server:
+        for salt, alone in [("batched", {}), ("alone", {"seed": 1})]:
+            body = {
+                "cache_salt": salt,
+                "repetition_penalty": 5.0,
+                "repetition_context_size": 99,
+                **alone,
+            }
+            penalty = {"logits_processors": make_logits_processors(None, 5.0, 99)}
+            reply, length = expected(loaded, question, **penalty)
+            assert [server.chat(question, **body) for _ in range(2)] == [
+                (reply, length),
+                (reply, 1),
+            ]
+            text, uncached = server.chat(asking("How deep is the sea?"), **body)
+            assert (text, uncached) == (
+                expected(loaded, asking("How deep is the sea?"), **penalty)[0],
+                38,
+            )
+
+        assert server.chat(question, model=str(other)) == expected(mlx_lm.load(other), question)
+        adapted = expected(mlx_lm.load(other, adapter_path=adapter), question)
+        assert server.chat(question, model=str(other), adapters=str(adapter)) == adapted
+        assert server.chat(question, model=str(other))[1] == 1
+        server.chat(question)
+        save_model("llama", other, rope_theta=7)
+        assert server.chat(question, model=str(other)) == expected(mlx_lm.load(other), question)
+
+        with pytest.raises(openai.BadRequestError):
+            server.chat(question, cache_salt=5)
+        with pytest.raises(urllib.error.HTTPError) as raised:
+            urllib.request.urlopen(f"{server.url}/v1/completions", b'{"prompt": ""}')
+        assert b"prompt is empty" in raised.value.read()
+        assert server.chat(question)[1] == 1
