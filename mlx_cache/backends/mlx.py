@@ -1,15 +1,22 @@
 """The MLX backend."""
 
 import copy
+import functools
+import itertools
+import math
+import os
+import threading
+from collections.abc import Iterable
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
-from mlx_cache.backends.pages import prefer_huge_pages
 from mlx_cache.tensors import Bits, Spec, Specs
 
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+_PARALLEL_NBYTES = 8 << 20
+_streams_lock = threading.Lock()
 
 
 class MLXBackend(Backend):
@@ -32,29 +39,18 @@ class MLXBackend(Backend):
         return bits if rows is None else {name: b[..., rows, :] for name, b in bits.items()}
 
     def allocate(self, specs: Specs) -> Staging:
-        if self._in_place:
-            raw = {name: mx.empty(s.shape, _UNSIGNED[s.itemsize]) for name, s in specs.items()}
-            mx.eval(raw)
-            views = {name: prefer_huge_pages(np.asarray(array)) for name, array in raw.items()}
-        else:
-            views = {name: np.empty(s.shape, f"u{s.itemsize}") for name, s in specs.items()}
-            raw = dict(views)  # type: ignore[arg-type]
-
-        def finish() -> dict[str, Array]:
-            convert = (lambda array: array) if self._in_place else mx.array
-            arrays = {name: convert(raw.pop(name)).view(_dtype(s)) for name, s in specs.items()}
-            mx.eval(arrays)
-            return arrays
-
-        return Staging(views, finish)
+        if not self._in_place:
+            plain = {name: np.empty(s.shape, f"u{s.itemsize}") for name, s in specs.items()}
+            return Staging(dict(plain), lambda: _typed(map(mx.array, plain.values()), specs))
+        raw = _new_bytes([spec.nbytes for spec in specs.values()])
+        views = {name: specs[name].view(np.asarray(a)) for name, a in zip(specs, raw, strict=True)}
+        return Staging(views, lambda: _typed((raw.pop(0) for _ in specs), specs))
 
     def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
-        if not self._in_place or not nbytes:
+        if not self._in_place:
             return np.empty(nbytes, np.uint8), nbytes
-        words = mx.empty((-(-nbytes // 8),), mx.uint64)  # an axis cannot count 2 GB of bytes
-        mx.eval(words)
-        buffer = np.asarray(words).view(np.uint8)[:nbytes]
-        return prefer_huge_pages(buffer), mx.get_array_buffer_size(words)
+        (raw,) = _new_bytes([nbytes])
+        return np.asarray(raw).reshape(-1), mx.get_array_buffer_size(raw)
 
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
         # A second handle costs nothing: MLX copies a buffer when someone writes to a shared one.
@@ -68,6 +64,42 @@ class MLXBackend(Backend):
         if working_set is None:
             return super().spare_nbytes()
         return max(0, int(working_set) - mx.get_active_memory())
+
+
+def _new_bytes(sizes: list[int]) -> list[mx.array]:
+    """MLX has no array that it leaves unfilled. Bytes fill fastest, and on a CPU the time goes
+    to page faults, so there the arrays are shared out among streams."""
+    shapes = [(size // (row := math.gcd(size, 4096)), row) for size in sizes]  # an axis is 32-bit
+    is_large = len(sizes) > 1 and sum(sizes) > _PARALLEL_NBYTES
+    if not is_large or mx.default_device() != mx.Device(mx.cpu):
+        arrays = [mx.zeros(shape, mx.uint8) for shape in shapes]
+        mx.eval(arrays)
+        return arrays
+    with _streams_lock:
+        streams = itertools.cycle(_cpu_streams())
+        arrays = [mx.zeros(shape, mx.uint8, stream=next(streams)) for shape in shapes]
+        mx.eval(arrays)
+    return arrays
+
+
+@functools.cache
+def _cpu_streams() -> list[mx.Stream]:
+    """One set for the process, because MLX never frees a stream. Use them under the lock."""
+    return [
+        mx.new_thread_unsafe_stream(mx.Device(mx.cpu)) for _ in range(min(os.cpu_count() or 1, 4))
+    ]
+
+
+def _typed(raw: Iterable[mx.array], specs: Specs) -> dict[str, Array]:
+    """The same buffers, as the arrays that the specs describe."""
+    arrays = {
+        name: array.view(_dtype(spec)).reshape(spec.shape)
+        if array.size
+        else mx.zeros(spec.shape, _dtype(spec))
+        for array, (name, spec) in zip(raw, specs.items(), strict=True)
+    }
+    mx.eval(arrays)
+    return arrays
 
 
 def _dtype(spec: Spec) -> mx.Dtype:

@@ -66,7 +66,8 @@ class TorchEngine(Engine):
             self._backend, cache_dir=cache_dir, remote=remote, block_size=block_size, **limits
         )
         self._identity = TorchIdentity(self._backend)
-        self._known: tuple[str, _Snapshot] | None = None
+        self._library = f"transformers {metadata.version('transformers')}"
+        self._probed: tuple[Any, tuple[Specs, str | None]] | None = None
         self._snapshot()
 
     def generate(
@@ -138,24 +139,26 @@ class TorchEngine(Engine):
             return self._model.base_model(input_ids=ids, use_cache=True, **{self._keyword: cache})
 
     def _snapshot(self) -> _Snapshot:
-        digest = self._identity.digest(self._model)
-        self._backend.device = TorchBackend(self._model.device).device
-        if self._known is None or self._known[0] != digest:
-            cache = dynamic_cache.new_cache(self._model.config)
-            rows, refusal = {}, dynamic_cache.unsupported(cache)
-            if len({parameter.device for parameter in self._model.parameters()}) > 1:
-                refusal = "the model is spread over several devices"
-            if refusal is None:
-                try:
-                    self._feed([0], cache)
-                    rows = self._backend.specs(dynamic_cache.capture_rows(cache))
-                except Exception as error:  # it wants a cache class of its own, or other inputs
-                    refusal = f"the model does not run on a DynamicCache ({error!r:.100})"
-            if refusal is None and not rows:
-                refusal = "the model keeps no state in a DynamicCache"
-            identity = self._claimed or f"transformers {metadata.version('transformers')}:{digest}"
-            self._known = digest, _Snapshot(identity, rows, refusal)
-        return self._known[1]
+        model = self._model
+        identity = self._claimed or f"{self._library}:{self._identity.digest(model)}"
+        if self._probed is None or self._probed[0] != (model.dtype, model.device):
+            self._backend.device = TorchBackend(model.device).device
+            self._probed = (model.dtype, model.device), self._probe()
+        return _Snapshot(identity, *self._probed[1])
+
+    def _probe(self) -> tuple[Specs, str | None]:
+        """One token's rows, and why the model's state cannot be stored, if it cannot."""
+        cache = dynamic_cache.new_cache(self._model.config)
+        if unsupported := dynamic_cache.unsupported(cache):
+            return {}, unsupported
+        if len({parameter.device for parameter in self._model.parameters()}) > 1:
+            return {}, "the model is spread over several devices"
+        try:
+            self._feed([0], cache)
+        except Exception as error:  # it wants a cache class of its own, or other inputs
+            return {}, f"the model does not run on a DynamicCache ({error!r:.100})"
+        rows = self._backend.specs(dynamic_cache.capture_rows(cache))
+        return rows, None if rows else "the model keeps no state in a DynamicCache"
 
     def _refusal(self, snapshot: _Snapshot, tokens: Tokens) -> str | None:
         config = self._model.config.get_text_config()

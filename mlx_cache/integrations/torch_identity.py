@@ -1,6 +1,5 @@
 """A torch model's identity: a digest of its content, checked again at every request."""
 
-import json
 import threading
 from typing import Any
 
@@ -25,9 +24,7 @@ class TorchIdentity:
         weights = {
             name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
         }
-        settings = json.dumps(
-            [without_paths(model.config.to_dict()), _settings(model)], default=str
-        )
+        settings = repr([without_paths(model.config.to_dict()), _settings(model)])
         # torch counts writes to a tensor, but not those through `.data`, so look at values too.
         places = [(t.data_ptr(), t.is_inference() or t._version) for t in weights.values()]
         corners = torch.cat([t.reshape(-1)[:4].double() for t in weights.values()])
