@@ -115,7 +115,9 @@ def _repeated(args: argparse.Namespace, model: Any, tokenizer: Any) -> Table:
     from mlx_cache.bench.contestants import NoCache, Ours, Prompt
     from mlx_cache.bench.racing import Runner
 
-    prompt = Prompt(tokenizer.encode(prose(args.prompt_tokens, 6))[: args.prompt_tokens], 1)
+    prompt = Prompt(
+        tokenizer.encode(prose(args.prompt_tokens // 5 + 1, 6))[: args.prompt_tokens], 1
+    )
     with _setting(model, tokenizer) as setting:
         cold, ours = Runner(NoCache(setting)), Runner(Ours(setting))
         cold.serve(prompt)

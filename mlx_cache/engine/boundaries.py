@@ -1,36 +1,45 @@
 """Where the messages of a chat begin, found in its tokens."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_cache.engine.planner import REWRITE_TOKENS
 from mlx_cache.engine.tokens import Tokens
 
 # Of each marker, the first few end a system prompt and the last few precede what is edited.
 # Those between would cost a checkpoint each, and the prefill steps' own are near enough.
-_FEW = 3
+_FEW = 2
 _CONTENT = "Xq7content"
+
+
+class Found(NamedTuple):
+    forks: set[int]  # where a system prompt may end
+    rewrites: set[int]  # where a think block begins that the next turn will drop
+    recent: set[int]  # where the last messages begin
 
 
 class Boundaries:
     """Learns what the chat template puts between messages by rendering a short chat."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._markers = {m for text in _separators(tokenizer) if (m := _marker(tokenizer, text))}
+        separators = _separators(tokenizer)
+        self._markers = {m for text in separators if (m := _marker(tokenizer, text))}
+        # Some templates join the system prompt to the first question with nothing but blank lines.
+        self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()}
         self._think = tuple(getattr(tokenizer, "think_start_tokens", None) or ())
 
-    def find(self, tokens: Tokens) -> tuple[set[int], set[int]]:
-        """The boundaries near the prompt's start, and those near its end."""
-        early: set[int] = set()
-        late: set[int] = set()
+    def find(self, tokens: Tokens) -> Found:
+        found = Found(set(), set(), set())
         for marker in self._markers:
             ends = [at + len(marker) for at in _occurrences(tokens, marker) if at > 1]
-            early.update(ends[:_FEW])
-            late.update(ends[-_FEW:])
+            found.forks.update(ends[:_FEW])
+            (found.forks if marker in self._joints else found.recent).update(ends[-_FEW:])
         if self._think:
-            late.update(_occurrences(tokens, self._think)[-1:])
-        return early, late
+            tail = len(tokens) - REWRITE_TOKENS
+            found.rewrites.update(at for at in _occurrences(tokens, self._think) if at > tail)
+        return found
 
 
 def _separators(tokenizer: Any) -> list[str]:

@@ -60,7 +60,13 @@ def plan_steps(num_tokens: int, resumed: int, step: int) -> list[int]:
     return [*range((resumed // step + 1) * step, last, step), last] if resumed < last else []
 
 
-def plan_checkpoints(num_tokens: int, resumed: int, forks: Iterable[int]) -> list[int]:
-    """Further cuts, at which a later prompt is likely to part from this one."""
-    wanted = {*forks, num_tokens - REWRITE_TOKENS}
-    return sorted(position for position in wanted if resumed < position < num_tokens - 1)
+def plan_checkpoints(
+    num_tokens: int, resumed: int, exactly: Iterable[int], about: Iterable[int] = ()
+) -> list[int]:
+    """Further cuts, at which a later prompt is likely to part from this one. Each costs a pass
+    through the model, so one that is wanted only ``about`` there yields to another just before."""
+    cuts = {resumed, *exactly, num_tokens - REWRITE_TOKENS}
+    for position in sorted(about):
+        if not any(0 <= position - cut <= REWRITE_TOKENS for cut in cuts):
+            cuts.add(position)
+    return sorted(cut for cut in cuts if resumed < cut < num_tokens - 1)

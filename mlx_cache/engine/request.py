@@ -114,9 +114,9 @@ def plan_cuts(
     steps = plan_steps(num_tokens, resumed, route.options.prefill_step_size)
     if not route.needs_checkpoint:
         return steps, set()
-    early, late = route.binding.boundaries(tokenizer).find(route.tokens)
-    forks = {*early, matched, resumed}
-    wanted = plan_checkpoints(num_tokens, resumed, forks | late)
+    found = route.binding.boundaries(tokenizer).find(route.tokens)
+    forks = {*found.forks, matched, resumed}
+    wanted = plan_checkpoints(num_tokens, resumed, forks | found.rewrites, found.recent)
     free = [cut for cut in wanted if (stage := route.stage_at(cut)) and not stage.fixed_splits]
     return sorted({*steps, *free}), forks
 

@@ -12,6 +12,7 @@ def test_steps_fall_where_a_cold_runs_do():
 
 def test_checkpoints_go_at_forks_and_shortly_before_the_end():
     assert plan_checkpoints(200, 20, [5, 20, 90, 199]) == [90, 184]
+    assert plan_checkpoints(200, 20, [], about=[23, 60, 70, 197]) == [60, 184]
 
 
 def test_stages_begin_where_a_cold_run_quantizes_or_rescales():

@@ -1,0 +1,77 @@
+"""The benchmarks run, and count rightly. No test looks at a time."""
+
+import json
+
+import pytest
+
+from mlx_cache import InputError
+from mlx_cache.bench.workloads import read_trace
+from mlx_cache.cli import main
+
+CHAT = [{"role": "user", "content": "Héllo"}]
+
+
+def bench(tmp_path, *words):
+    assert main(["bench", *map(str, words), "--json", str(tmp_path / "out.json")]) == 0
+    return [table["rows"] for table in json.loads((tmp_path / "out.json").read_text())["tables"]]
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma3_text"])
+def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_restart(tmp_path, arch):
+    flags = ["--prompt-tokens", 100, "--misses", 1, "--plot", tmp_path / "plot.png"]
+    repeated, _, workloads = bench(tmp_path, "--tiny", arch, *flags)
+    assert all(row["same tokens"] for row in repeated + workloads)
+    skipped = {(row["workload"], row["cache"]): row["skipped"] for row in workloads}
+    assert (
+        skipped["chat", "mlx-cache"] == skipped["chat", "live cache"] > skipped["chat", "no cache"]
+    )
+    assert skipped["restart", "mlx-cache"] > skipped["restart", "LRUPromptCache"] == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_trace_is_replayed_however_it_was_saved(tmp_path):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
+    lines = [json.dumps({"messages": CHAT, "model": "x"}), "", json.dumps(parts)]
+    (tmp_path / "trace").write_text("\n".join(lines), "utf-16", newline="\r\n")
+    (rows,) = bench(tmp_path, "--tiny", "llama", "--trace", tmp_path / "trace")
+    assert [row["skipped"] for row in rows[:2]] == [0, 23]
+
+
+@pytest.mark.parametrize("line", ["{", '{"prompt": "x"}', "[]", "[1]", '[{"content": "x"}]'])
+def test_a_bad_line_of_a_trace_is_named(tmp_path, line):
+    (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{line}")
+    with pytest.raises(InputError, match="line 2"):
+        read_trace(str(tmp_path / "trace"))
+
+
+def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
+    flags = [
+        "--layers",
+        1,
+        "--tokens",
+        600,
+        "--repeats",
+        1,
+        "--blocks",
+        200,
+        "--remote",
+        redis_server.url,
+    ]
+    hits, memory, lookups = bench(tmp_path, "store", *flags)
+    assert len({row["what"] for row in hits}) == 4
+    assert [row["whole hits"] for row in memory] == [16, 16]
+    assert memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
+    assert [row["blocks"] for row in lookups] == ["200"]
+    assert redis_server.client().keys() == []
+
+
+def test_the_server_takes_load_within_its_limit(tmp_path):
+    (rows,) = bench(tmp_path, "serve", "--only", "load", "--requests", 24)
+    assert [row["errors"] for row in rows] == [0] * 4
+    assert all(0 < row["held MB"] <= 4 for row in rows)
+
+
+def test_the_torch_benchmark_runs(tmp_path):
+    pytest.importorskip("torch")
+    (rows,) = bench(tmp_path, "torch", "--layers", 1, "--tokens", 300, "--repeats", 1)
+    assert rows[0]["way"] == "TorchEngine.fetch"
