@@ -20,6 +20,7 @@ from mlx_cache.backends import Backend
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
+from mlx_cache.layers.handler import CacheType
 from mlx_cache.tensors import DTYPES, Spec, Specs, difference, with_rows
 
 
@@ -91,7 +92,10 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     limits += _model_limits(model, logits, masks.by_hand)
     refusal = None
     fresh = state.leaves(make_prompt_cache(model, max_kv_size))
-    if any(_fields(a.layer) > _fields(b.layer) for a, b in zip(leaves, fresh, strict=True)):
+    if any(
+        used.handler.cache_type is not CacheType.CUSTOM and _fields(used.layer) > _fields(new.layer)
+        for used, new in zip(leaves, fresh, strict=True)
+    ):
         refusal = "the model adds fields of its own to its cache objects"
     elif not state.token_counts(cache) <= {5}:
         refusal = "the model's cache does not advance by one for each token"
