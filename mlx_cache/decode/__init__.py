@@ -2,7 +2,7 @@
 
 from mlx_cache.decode.compressor import Compressed, ImportanceCompressor, KVCompressor
 from mlx_cache.decode.policy import CapacityPolicy, GrowingCapacity
-from mlx_cache.decode.runtime import CachedDecodeRuntime
+from mlx_cache.decode.runtime import CachedDecodeRuntime, DecodeStep
 from mlx_cache.decode.scorers import (
     AttentionScorer,
     RandomScorer,
@@ -10,12 +10,15 @@ from mlx_cache.decode.scorers import (
     RedundancyScorer,
     Scorer,
 )
+from mlx_cache.strategy import CacheStrategy
 
 __all__ = [
     "AttentionScorer",
+    "CacheStrategy",
     "CachedDecodeRuntime",
     "CapacityPolicy",
     "Compressed",
+    "DecodeStep",
     "GrowingCapacity",
     "ImportanceCompressor",
     "KVCompressor",

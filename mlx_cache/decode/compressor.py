@@ -81,7 +81,7 @@ class KVCompressor(CacheStrategy):
         self._check_room(capacity)
         _check_shapes(keys, values, queries)
         batch, kv_heads, num_rows, _ = keys.shape
-        _check_spans([*finished, *active], num_rows)
+        _check_spans(finished, active, num_rows)
 
         def rows(start: int, end: int) -> mx.array:
             return mx.broadcast_to(mx.arange(start, end), (batch, kv_heads, end - start))
@@ -90,7 +90,10 @@ class KVCompressor(CacheStrategy):
         if not self.should_compress(end, capacity):
             return Compressed(keys, values, rows(0, num_rows), [*finished, *active])
         first, recent = self.keep_first, end - self.keep_recent
-        chosen = self.select(keys[:, :, first:recent], queries, capacity - self.num_protected)
+        count = capacity - self.num_protected
+        chosen = self.select(keys[:, :, first:recent], queries, count)
+        if chosen.shape != (wanted := (batch, kv_heads, count)):
+            raise InputError(f"select must give the shape {wanted}, not {chosen.shape}")
         chosen = mx.sort(chosen.astype(mx.int32), axis=-1) + first
         kept = mx.concatenate([rows(0, first), chosen, rows(recent, num_rows)], axis=-1)
         gone = end - capacity
@@ -102,6 +105,7 @@ class KVCompressor(CacheStrategy):
         return self.keep_first + self.keep_recent
 
     def _check_room(self, capacity: int) -> None:
+        check_count("capacity", capacity, least=0)
         if capacity <= self.num_protected:
             raise InputError(
                 f"a budget of {capacity} tokens is too small: it must exceed the first "
@@ -160,14 +164,14 @@ def _check_shapes(keys: mx.array, values: mx.array, queries: mx.array) -> None:
         )
 
 
-def _check_spans(spans: Sequence[Span], num_rows: int) -> None:
-    covered, previous = 0, None
-    for span in spans:
-        if span != previous:  # merged chunks repeat their span
+def _check_spans(finished: Sequence[Span], active: Sequence[Span], num_rows: int) -> None:
+    covered, previous, spans = 0, None, [*finished, *active]
+    for index, span in enumerate(spans):
+        if span != previous or index >= len(finished):  # merged chunks repeat their span
             if span[0] != covered or span[1] < span[0]:
                 break
             covered, previous = span[1], span
     else:
         if covered == num_rows:
             return
-    raise InputError(f"the chunks {list(spans)} must cover rows 0 to {num_rows} in order")
+    raise InputError(f"the chunks {spans} must cover rows 0 to {num_rows} in order")

@@ -7,11 +7,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from mlx_cache.decode import stock
+from mlx_cache.decode import stock, transfer
 from mlx_cache.decode.graph import FixedLayer, Graph, State, make_graph
-from mlx_cache.decode.policy import GrowingCapacity
 from mlx_cache.decode.probe import Uncounted, failing_as
-from mlx_cache.decode.runtime import CachedDecodeRuntime
 from mlx_cache.errors import UnsupportedError
 
 _NUM_POISONED_ROWS = 4096
@@ -36,9 +34,9 @@ def try_fixed_step(model: Any, cache: Sequence[Any]) -> None:
         return logits, after
 
     def step(graph: Graph, capacity: int) -> mx.array:
-        runtime = CachedDecodeRuntime(graph, copy.deepcopy(ordinary), GrowingCapacity(capacity))
-        runtime.import_state()
-        return runtime.step(token)
+        layers = list(stock.leaves(copy.deepcopy(ordinary)))
+        position = transfer.count_tokens(layers) or 0
+        return graph(token, mx.array(position), transfer.to_fixed(layers, position, capacity))[0]
 
     with failing_as("it cannot be traced with fixed shapes and its position as an array"):
         model(mx.array([[1, 2, 3]]), cache=ordinary)

@@ -62,7 +62,10 @@ def test_the_compiled_step_equals_stock_across_growth_and_wraps(name):
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - REFUSED.keys()))
 def test_every_accepted_architecture_equals_stock_across_growth_and_wraps(name):
-    check_against_stock(build(name), 13, 30)
+    model = build(name)
+    check_against_stock(model, 13, 30)
+    if not hasattr(model, "make_cache"):  # only then does mlx-lm heed max_kv_size
+        check_against_stock(model, 13, 14, max_kv_size=20)
 
 
 @pytest.mark.parametrize(("name", "cause"), REFUSED.items())

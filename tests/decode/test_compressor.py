@@ -121,3 +121,19 @@ def compress(*spans, arrays=ARRAYS, **options):
 def test_a_mistake_is_named(mistake, cause):
     with pytest.raises(InputError, match=cause):
         mistake()
+
+
+def test_a_selection_that_would_break_the_budget_is_refused():
+    class Greedy(ImportanceCompressor):
+        def select(self, keys, queries, count):
+            return super().select(keys, queries, count + 1)
+
+    with pytest.raises(InputError, match=r"select must give the shape \(2, 2, 8\)"):
+        Greedy(20).compress(*ARRAYS, [(0, 50)])
+
+
+def test_rows_both_finished_and_active_and_a_fractional_capacity_are_refused():
+    with pytest.raises(InputError, match="must cover rows 0 to 50 in order"):
+        ImportanceCompressor(20).compress(*ARRAYS, [(0, 50)], [(0, 50)])
+    with pytest.raises(InputError, match="capacity must be an integer"):
+        ImportanceCompressor(20).compress(*ARRAYS, [(0, 50)], capacity=20.5)

@@ -1,16 +1,26 @@
+from dataclasses import astuple
+
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 
 from mlx_cache.decode import CachedDecodeRuntime, GrowingCapacity
-from mlx_cache.decode.graph import make_graph
 from mlx_cache.decode.policy import Ring
-from mlx_cache.errors import InputError
+from mlx_cache.errors import InputError, UnsupportedError
 from tests.decode.oracle import assert_same_state, prefilled, shared, tokens
 
+pytestmark = pytest.mark.usefixtures("uncompiled")
+FOURS = GrowingCapacity(minimum=4)
 
-def runtime_for(cache, policy=None):
-    return CachedDecodeRuntime(make_graph(shared("llama"), cache), cache, policy)
+
+def runtime_for(cache, policy=None, name="llama"):
+    runtime = CachedDecodeRuntime(shared(name), cache, policy)
+    runtime.prepare_for_prefill(runtime.position + 1)
+    return runtime
+
+
+def feed_singly(runtime, prompt):
+    return mx.concatenate([runtime.step(token.reshape(1, 1)) for token in prompt], axis=1)
 
 
 def test_one_step_a_doubling_gives_powers_of_two():
@@ -72,8 +82,6 @@ def test_misuse_is_named():
         runtime_for(make_prompt_cache(model)).import_state()
     cache = prefilled(model, tokens(3))
     runtime = runtime_for(cache)
-    with pytest.raises(InputError, match="call import_state first"):
-        runtime.step(mx.array([[1]]))
     runtime.import_state()
     with pytest.raises(InputError, match="imported already"):
         runtime.import_state()
@@ -83,3 +91,131 @@ def test_misuse_is_named():
         runtime.import_state()
     with pytest.raises(InputError, match="minimum must be a positive integer"):
         GrowingCapacity(minimum=0)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("import_state", ()),
+        ("grow_for_next_step", ()),
+        ("reset_to_empty_cache", ()),
+        ("next_step", ()),
+        ("advance_after_direct_append", (1,)),
+        ("step", (mx.array([[1]]),)),
+    ],
+)
+def test_use_before_a_graph_exists_is_named(method, arguments):
+    runtime = CachedDecodeRuntime(shared("llama"), prefilled(shared("llama"), tokens(3)))
+    with pytest.raises(InputError, match="no graph yet: call prepare_for_prefill first"):
+        getattr(runtime, method)(*arguments)
+
+
+def test_bad_arguments_are_named():
+    model = shared("llama")
+    with pytest.raises(InputError, match="cache must be a list of layers"):
+        CachedDecodeRuntime(model, None)
+    for policy in (64, GrowingCapacity):
+        with pytest.raises(InputError, match="policy must have a method capacity"):
+            CachedDecodeRuntime(model, make_prompt_cache(model), policy)
+    with pytest.raises(UnsupportedError, match="ChunkedKVCache"):
+        runtime_for(make_prompt_cache(shared("llama4")), name="llama4")
+    runtime = runtime_for(make_prompt_cache(model))
+    for bad in ([[1]], mx.array([1]), mx.array([[1.5]]), mx.zeros((1, 0), mx.int32)):
+        with pytest.raises(InputError, match="tokens must be"):
+            runtime.step(bad)
+    with pytest.raises(InputError, match="required must be a positive integer"):
+        runtime.prepare_for_prefill(0)
+    with pytest.raises(InputError, match="num_tokens must be an integer of at least 0"):
+        runtime.advance_after_direct_append(-1)
+
+
+def test_preparing_grows_and_shrinks_and_keeps_the_tokens():
+    model, prompt = shared("llama"), tokens(8)
+    cache = prefilled(model, prompt[:5])
+    runtime = runtime_for(cache, FOURS)
+    runtime.import_state()
+    changes = [(runtime.prepare_for_prefill(n), runtime.capacity) for n in (30, 29, 6)]
+    assert changes == [(True, 32), (False, 32), (True, 8)]
+    with pytest.raises(InputError, match="5 tokens do not fit the policy's capacity, 4"):
+        runtime.prepare_for_prefill(2)
+    assert [runtime.grow_for_next_step(n) for n in (1, 8, 13)] == [False, False, True]
+    assert mx.allclose(feed_singly(runtime, prompt[5:]), model(prompt[None])[:, 5:], atol=2e-4)
+    runtime.export_state()
+    assert cache[0].keys.shape[2] == runtime.capacity == 16
+    assert_same_state(cache, prefilled(model, prompt))
+
+
+def test_importing_more_than_fits_is_an_error_and_loses_no_state():
+    model = shared("llama")
+    cache = make_prompt_cache(model)
+    runtime = runtime_for(cache, FOURS)
+    model(tokens(5)[None], cache=cache)
+    with pytest.raises(InputError, match="5 tokens do not fit the capacity, 4"):
+        runtime.import_state()
+    runtime.prepare_for_prefill(5)
+    runtime.import_state()
+    assert astuple(runtime.next_step()) == (5, 5, 8, 5, 0, False)
+    runtime.export_state()
+    assert_same_state(cache, prefilled(model, tokens(5)))
+
+
+@pytest.mark.parametrize("name", ["llama", "llama+sliding", "lfm2", "mamba"])
+def test_direct_appends_steps_and_a_reset_equal_stock(name):
+    model, prompt = shared(name), tokens(21)
+    cache, expected = make_prompt_cache(model), model(prompt[None])
+    runtime = runtime_for(cache, FOURS, name)
+    for start in (0, 10):
+        runtime.export_state()
+        model(prompt[None, start : start + 6], cache=cache)
+        runtime.advance_after_direct_append(6)
+        got = feed_singly(runtime, prompt[start + 6 : start + 10])
+        assert mx.allclose(got, expected[:, start + 6 : start + 10], atol=2e-4)
+    assert runtime.position == 20
+    for export_first in (False, True):
+        if export_first:
+            runtime.export_state()
+        capacity = runtime.capacity
+        runtime.reset_to_empty_cache()
+        assert astuple(runtime.next_step()) == (0, 0, capacity, 0, 0, False)
+        assert mx.allclose(feed_singly(runtime, prompt[:3]), expected[:, :3], atol=2e-4)
+
+
+def test_an_append_that_is_misreported_is_named():
+    model = shared("llama")
+    cache = prefilled(model, tokens(3))
+    runtime = runtime_for(cache)
+    model(tokens(2)[None], cache=cache)
+    with pytest.raises(InputError, match="holds 5 tokens, not 3"):
+        runtime.step(mx.array([[1]]))
+    with pytest.raises(InputError, match="holds 5 tokens, not 4"):
+        runtime.advance_after_direct_append(1)
+    runtime.advance_after_direct_append(2)
+    runtime.step(mx.array([[1]]))
+    with pytest.raises(InputError, match="call export_state before appending"):
+        runtime.advance_after_direct_append(1)
+
+
+@pytest.mark.parametrize("keep", [0, 2])
+@pytest.mark.parametrize("num_prefilled", [1, 6, 9])
+def test_next_step_names_the_row_that_is_written(keep, num_prefilled):
+    model = shared("llama")
+    cache = [RotatingKVCache(6, keep) for _ in model.layers]
+    model(tokens(num_prefilled)[None], cache=cache)
+    runtime = runtime_for(cache, FOURS)
+
+    def rows():
+        runtime.export_state()
+        return mx.pad(cache[0].keys, [(0, 0), (0, 0), (0, 6), (0, 0)])[0, 0, :6]
+
+    for position in range(num_prefilled, 16):
+        step = runtime.next_step()
+        assert (step.position, step.valid_steps) == (position, min(position, 6))
+        assert step.cache_steps == (4 if position < 4 else 6)
+        assert step.wrapped == (position >= 6)
+        assert step.logical_start == (position - (6 - keep) if position > 6 else 0)
+        assert keep or step.cache_slot == position % 6
+        runtime.import_state()
+        before = rows()
+        runtime.step(mx.array([[position]]))
+        assert (rows() != before).any(axis=1).tolist() == [i == step.cache_slot for i in range(6)]
+    assert not runtime.grow_for_next_step(1000)
