@@ -116,31 +116,35 @@ def _sample(
     upcoming = next(waiting, None)
     active: deque[_Chunk] = deque()
     tick = 0
-    while active or upcoming:
-        if upcoming and tick == upcoming.index * num_steps // window:
-            active.append(upcoming)
-            upcoming = next(waiting, None)
-        for chunk in active:
-            time, next_time = times[chunk.step : chunk.step + 2]
-            velocity, *unguided = (branch.velocity(chunk, time) for branch in branches)
-            if unguided:
-                velocity = velocity + cfg_scale * (velocity - unguided[0])
-            chunk.x = chunk.x + (next_time - time) * velocity
-            chunk.step += 1
-        mx.async_eval([chunk.x for chunk in active])
-        tick += 1
-        if active[0].step == num_steps:
-            done = active.popleft()
-            for branch in branches:
-                branch.forget(done)
-                if active or upcoming:
-                    branch.finish(done, times[-1])
-            mx.eval(done.x)
-            yield done.x
+    try:
+        while active or upcoming:
+            if upcoming and tick == upcoming.index * num_steps // window:
+                active.append(upcoming)
+                upcoming = next(waiting, None)
+            for chunk in active:
+                time, next_time = times[chunk.step : chunk.step + 2]
+                velocity, *unguided = (branch.velocity(chunk, time) for branch in branches)
+                if unguided:
+                    velocity = velocity + cfg_scale * (velocity - unguided[0])
+                chunk.x = chunk.x + (next_time - time) * velocity
+                chunk.step += 1
+            mx.async_eval([chunk.x for chunk in active])
+            tick += 1
+            if active[0].step == num_steps:
+                done = active.popleft()
+                for branch in branches:
+                    branch.forget(done)
+                    if active or upcoming:
+                        branch.finish(done, times[-1])
+                mx.eval(done.x)
+                yield done.x
+    finally:  # an endless run ends only so, and the cache's ids hold the branches' keys and values
+        for branch, chunk in itertools.product(branches, active):
+            branch.forget(chunk)
 
 
 def _times(steps: int | Sequence[float]) -> list[float]:
-    if not isinstance(steps, Iterable):
+    if isinstance(steps, str | bytes) or not isinstance(steps, Iterable):
         count = checks.whole("steps", steps)
         return [1 - step / count for step in range(count + 1)]
     times = [float(time) for time in steps]

@@ -124,6 +124,10 @@ class MaskedDenoiser:
                 f"to {lengths[0]} at step {self._step}"
             )
         if rows is not None and not (
+            isinstance(rows, mx.array) and mx.issubdtype(rows.dtype, mx.integer)
+        ):
+            raise InputError(f"rows must be an array of integers, not {rows!r}")
+        if rows is not None and not (
             rows.shape[:-1] == (len(tokens),) and mx.all((rows >= 0) & (rows < lengths[0]))
         ):
             raise InputError(f"rows must have shape ({len(tokens)}, N) and lie in the response")

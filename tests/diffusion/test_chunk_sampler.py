@@ -1,4 +1,6 @@
+import gc
 import itertools
+import weakref
 
 import mlx.core as mx
 import pytest
@@ -111,6 +113,16 @@ def test_interleaved_requests_never_get_each_others_outputs(model):
     assert mx.array_equal(mx.stack([a for a, _ in zip(first, second, strict=True)]), expected)
 
 
+def test_a_reader_that_stops_leaves_nothing_of_its_request_in_the_cache():
+    model, cache = build(0), ChunkOutputCache()
+    alive = weakref.ref(model)
+    chunks = sample_chunks(model, noise(), steps=4, window=2, cache=cache)
+    next(chunks)
+    del model, chunks
+    gc.collect()
+    assert alive() is None
+
+
 def test_no_noise_gives_no_chunks(model):
     assert list(sample_chunks(model, [], steps=2)) == []
 
@@ -119,6 +131,7 @@ def test_no_noise_gives_no_chunks(model):
     ("options", "message"),
     [
         ({"steps": 0}, "steps must be"),
+        ({"steps": "32"}, "steps must be"),
         ({"steps": [0, 1]}, "falling times"),
         ({"steps": 2, "window": 0}, "window must be"),
         ({"steps": 2, "window": 3}, "window of 3 chunks needs as many steps, not 2"),

@@ -158,3 +158,9 @@ def test_a_response_that_does_not_fit_is_refused(llada2, response, rows, message
 def test_a_model_with_no_adapter_is_named():
     with pytest.raises(UnsupportedError, match=r"no diffusion adapter for 'Linear'.*ModelAdapter"):
         MaskedDenoiser(nn.Linear(2, 2), [[1]])
+
+
+@pytest.mark.parametrize("rows", [[[0]], mx.array([[0.5]])])
+def test_rows_that_are_no_array_of_integers_are_named(llada2, rows):
+    with pytest.raises(InputError, match="rows must be an array of integers"):
+        MaskedDenoiser(llada2, [[1, 2]])([[3, 4]], rows)
