@@ -68,7 +68,8 @@ def public(owner):
         ("mlx_cache.integrations", "PromptCache"),
         (
             "mlx_cache.decode",
-            """AttentionScorer CachedDecodeRuntime CapacityPolicy Compressed GrowingCapacity
+            """AttentionScorer CacheStrategy DecodeStep
+            CachedDecodeRuntime CapacityPolicy Compressed GrowingCapacity
             ImportanceCompressor KVCompressor RandomScorer RecencyScorer RedundancyScorer Scorer""",
         ),
         (
@@ -108,8 +109,8 @@ FLAGS = {
         --min-p --min-tokens-to-keep --num-draft-tokens --seed --temp --top-k --top-p --verbose
         --xtc-probability --xtc-threshold""",
     "serve": CACHE,
-    "warm": f"{STATE} --pin",
-    "explain": STATE,
+    "warm": f"{STATE} --draft-model --num-draft-tokens --pin",
+    "explain": f"{STATE} --draft-model --num-draft-tokens",
     "inspect": f"{MODEL} --cache-dir --dtype",
     "export": f"{STATE} --prompt-cache-file",
     "import": f"{PROMPT} --prompt-cache-file",

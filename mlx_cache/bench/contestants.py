@@ -69,13 +69,14 @@ class NoCache:
 
 class Ours(NoCache):
     name = "mlx-cache"
+    has_disk = True
 
     def start(self) -> None:
         setting = self.setting
         self.engine = CacheEngine(
             setting.model,
             setting.tokenizer,
-            cache_dir=setting.folder / self.name,
+            cache_dir=setting.folder / self.name if self.has_disk else None,
             memory_limit=setting.budget_nbytes,
         )
 
@@ -93,6 +94,11 @@ class Ours(NoCache):
             yield token
         assert self.engine.last_reuse is not None
         self.skipped = self.engine.last_reuse.cached_tokens
+
+
+class OursInMemory(Ours):
+    name = "mlx-cache, no disk"
+    has_disk = False
 
 
 class LRU(NoCache):

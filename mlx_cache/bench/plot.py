@@ -13,6 +13,7 @@ def draw(tables: list[Table], path: Path) -> None:
         (r["workload"], r["cache"]): t for r in rows if isinstance(t := r["first token ms"], Spread)
     }
     workloads, caches = (list(dict.fromkeys(key[axis] for key in times)) for axis in (0, 1))
+    caches = [c for c in caches if all((workload, c) in times for workload in workloads)]
     figure = Figure(figsize=(8, 3.4), layout="constrained", dpi=110)
     axes, width = figure.subplots(), 0.8 / len(caches)
     for place, cache in enumerate(caches):

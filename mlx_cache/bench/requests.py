@@ -42,8 +42,9 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # MLX compiles its kernels once
     table = Table(
         f"Workloads on {args.tiny or args.model}",
-        note="Medians (and extremes) over the requests that could hit. Disk is on where a cache "
-        "has it. Held and peak memory leave out the model. Only the live cache has no budget.",
+        note="First tokens are medians (and extremes) over the requests that could hit; the other "
+        "figures cover every request. Held is each cache's own count, and peak is MLX's, less the "
+        "model. Written leaves out indexes. mlx-vlm's APC runs if installed, on plain attention.",
     )
     replay: dict[str, Workload] = {name: make(args.scale) for name, make in WORKLOADS.items()}
     for name, workload in ({"trace": replayed(trace)} if trace else replay).items():
@@ -68,10 +69,11 @@ def _setting(model: Any, tokenizer: Any, budget_nbytes: int | None = None) -> It
 
 
 def _race(setting: "Setting", workload: Workload) -> list[dict[str, Any]]:
-    from mlx_cache.bench.contestants import APC, LRU, Live, NoCache, Ours
+    from mlx_cache.bench.contestants import APC, LRU, Live, NoCache, Ours, OursInMemory
     from mlx_cache.bench.racing import Runner
 
     kinds = [NoCache, Ours, LRU, Live, *([APC] if APC.serves(setting.model) else [])]
+    kinds += [OursInMemory] if setting.budget_nbytes else []
     runners = [Runner(kind(setting)) for kind in kinds]
 
     def answer(turn: Turn) -> str:
@@ -105,9 +107,9 @@ def _prompt(tokenizer: Any, turn: Turn) -> "Prompt":
         ends.append(
             next((at for at, (a, b) in enumerate(zip(blank, tokens, strict=False)) if a != b), 0)
         )
-    if turn.suffix and tokenizer.has_thinking:
-        ends.append(len(tokens))
     tokens += tokenizer.encode(turn.suffix, add_special_tokens=False)
+    if tokenizer.has_thinking:
+        ends.append(tokenizer.rfind_think_start(tokens, start=len(tokens) - 11))
     return Prompt(tokens, _REPLY_TOKENS, turn.conversation, tuple(ends))
 
 
@@ -126,13 +128,19 @@ def _repeated(args: argparse.Namespace, model: Any, tokenizer: Any) -> Table:
         ours.contestant.stop()
         job = {"tiny": args.tiny, "model": args.model, "dtype": args.dtype, "tokens": prompt.tokens}
         command = [sys.executable, "-m", "mlx_cache.bench.restarted", str(setting.folder)]
-        restarted = json.loads(subprocess.check_output(command, input=json.dumps(job).encode()))
+        restarts = [
+            json.loads(subprocess.check_output(command, input=json.dumps(job).encode()))
+            for _ in range(_REPEATS)
+        ]
     runs = {
         "no cache": (cold.first_token_ms, cold.replies),
         "memory": (ours.first_token_ms, ours.replies),
-        "disk, in a new process": (restarted["first_token_ms"], restarted["replies"]),
+        "disk, in a new process": ([ms for ms, _ in restarts], [reply for _, reply in restarts]),
     }
-    table = Table(f"The same {len(prompt.tokens):,}-token prompt again")
+    table = Table(
+        f"The same {len(prompt.tokens):,}-token prompt again",
+        note="The cold run is timed once. Loading the model and opening the cache are not timed.",
+    )
     for source, (times, replies) in runs.items():
         spread, same = Spread.of(times), all(reply == cold.replies[0] for reply in replies)
         sooner = cold.first_token_ms[0] / spread.median
@@ -149,7 +157,7 @@ def _misses(args: argparse.Namespace, model: Any, tokenizer: Any) -> Table:
     with _setting(model, tokenizer) as setting:
         plain, ours = Runner(NoCache(setting)), Runner(Ours(setting))
         for idx in range(args.misses):
-            prompt = Prompt([10 + idx % 200, *tokenizer.encode(prose(12 * args.scale, idx))], 6)
+            prompt = Prompt([10 + idx % 200, *tokenizer.encode(prose(12 * args.scale, idx))], 10)
             for runner in (plain, ours) if idx % 2 else (ours, plain):
                 runner.serve(prompt)
         ours.contestant.stop()

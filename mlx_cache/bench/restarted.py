@@ -17,11 +17,8 @@ def main() -> None:
     setting = Setting(model, tokenizer, Path(sys.argv[1]))
     list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # as the cold run's kernels were compiled
     runner = Runner(Ours(setting))
-    for _ in range(3):
-        runner.serve(Prompt(job.tokens, 1))
-        runner.contestant.stop()
-        runner.contestant.start()
-    print(json.dumps({"first_token_ms": runner.first_token_ms, "replies": runner.replies}))
+    reply = runner.serve(Prompt(job.tokens, 1))
+    print(json.dumps([runner.first_token_ms[0], reply]))
 
 
 if __name__ == "__main__":

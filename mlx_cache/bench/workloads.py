@@ -57,7 +57,7 @@ def agent(scale: int) -> Workload:
 
 
 def interleaved(scale: int) -> Workload:
-    chats = [_opening(prose(12 * scale, 4), idx) for idx in range(3)]
+    chats = [_opening(prose(24 * scale, 10 + idx), idx) for idx in range(3)]
     for turn in range(2):
         for idx, messages in enumerate(chats):
             reply = yield Turn(messages, idx, measured=turn > 0)
@@ -79,6 +79,7 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
 def read_trace(path: str) -> list[Turn]:
     """A JSONL file: each line an OpenAI chat request, or just its list of messages."""
     turns: list[Turn] = []
+    conversations: dict[str, int] = {}  # told apart by how they begin
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -91,7 +92,8 @@ def read_trace(path: str) -> list[Turn]:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{path}, line {number}, is no chat request: {cause}") from None
-        turns.append(Turn(messages, tools=request.get("tools")))
+        conversation = conversations.setdefault(json.dumps(messages[:2]), len(conversations))
+        turns.append(Turn(messages, conversation, tools=request.get("tools")))
     if not turns:
         raise InputError(f"{path} holds no requests")
     return turns

@@ -4,8 +4,10 @@ import argparse
 import importlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mlx_cache import __version__
 from mlx_cache.errors import CacheError
@@ -28,9 +30,14 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(re.sub(r"://\S*@", "://***@", message))  # a URL may hold a password
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mlx-cache",
         description="The cache engine for MLX: never prefill the same prompt twice.",
         epilog=f"commands:\n{listing}\n\nEach has a --help of its own.",
@@ -42,9 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_args(arguments[:1] or ["--help"]).command
     module, summary = COMMANDS[name]
     command = getattr(importlib.import_module(f"mlx_cache.cli.{module}"), f"run_{name}")
-    own = argparse.ArgumentParser(
-        prog=f"mlx-cache {name}", description=f"{summary[0].upper()}{summary[1:]}."
-    )
+    own = _Parser(prog=f"mlx-cache {name}", description=f"{summary[0].upper()}{summary[1:]}.")
 
     logger, handler = logging.getLogger("mlx_cache"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("mlx-cache: %(message)s"))

@@ -1,8 +1,10 @@
 """Flags that several commands share, and what is made of them."""
 
 import argparse
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
@@ -89,6 +91,24 @@ def cache_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def state_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in (*_STATE_OPTIONS, "salt") if name in args}
+
+
+@contextlib.contextmanager
+def naming_refusals() -> Iterator[None]:
+    """mlx-lm refuses an option only once it runs, and with these."""
+    try:
+        yield
+    except (ValueError, NotImplementedError) as error:
+        raise InputError(str(error)) from error
+
+
+def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    if args.draft_model is None:
+        return {}
+    draft_model, draft_tokenizer = load_model(args.draft_model, args.dtype)
+    if draft_tokenizer.vocab_size != tokenizer.vocab_size:
+        raise InputError("the draft model's tokenizer is not the model's")
+    return {"draft_model": draft_model, "num_draft_tokens": args.num_draft_tokens}
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any]:

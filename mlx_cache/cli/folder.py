@@ -1,9 +1,11 @@
 """The commands that look after a cache folder. They load no model, and create no folder."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
 from mlx_cache.cli import flags
@@ -99,6 +101,10 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv)
     if args.max_size is None and args.older_than is None and args.model is None:
         raise InputError("say what to prune: --max-size, --older-than or --model")
+    if args.max_size is not None and args.model is not None:
+        raise InputError(
+            "--max-size is for the whole folder, so it cannot be combined with --model"
+        )
     max_nbytes = None if args.max_size is None else parse_size(args.max_size, "--max-size")
     max_age_s = None if args.older_than is None else _parse_age(args.older_than)
 
@@ -135,7 +141,8 @@ def _on_folder(args: argparse.Namespace, action: Callable[[Folder], T], if_absen
 
 def _stored_name(folder: Folder, given: str) -> str:
     names = {row.model for row in folder.read(lambda index: index.rows())}
-    for name in (given, given.rstrip("/").rpartition("/")[2]):  # a folder is listed by its name
+    is_folder = given.startswith(("/", ".", "~")) or os.path.isdir(given)
+    for name in (given, Path(given).name if is_folder else given):  # a folder is listed by its name
         if name in names:
             return name
     stored = ", ".join(map(printable, sorted(names))) or "none"
@@ -143,13 +150,11 @@ def _stored_name(folder: Folder, given: str) -> str:
 
 
 def _parse_age(text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]+?)s?", text.strip().lower())
+    # A capital M could be months, so it is not taken for minutes.
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?!M$|ms$)([A-Za-z]+?)s?", text.strip())
+    word = found[2].lower() if found else ""
     for unit, seconds in _SECONDS.items():
-        if (
-            found
-            and (unit.startswith(found[2]) or found[2] == unit[0] + unit[-1])
-            and text[-2:] != "ms"
-        ):
+        if found and (unit.startswith(word) or word == unit[0] + unit[-1]):
             return float(found[1]) * seconds
     raise InputError(
         f"--older-than is no age: {text!r}. Give a number and s, m, h, d or w, like 30d"

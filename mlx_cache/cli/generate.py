@@ -8,8 +8,6 @@ from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json
-from mlx_cache.errors import InputError
-from mlx_cache.loading import load_model
 
 
 def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -32,22 +30,17 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.seed is not None:
         mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm
     engine, tokenizer, tokens = flags.open_engine(args)
-    with engine, prefill_bar() as on_step:
+    with engine, flags.naming_refusals(), prefill_bar() as on_step:
         text, ttft_s = "", 0.0
-        try:
-            options |= _sampling(args, tokenizer)
-            started = time.perf_counter()
-            for response in engine.stream_generate(
-                tokens, prompt_progress_callback=on_step, **options
-            ):
-                if not ttft_s:
-                    ttft_s = time.perf_counter() - started
-                    on_step(len(tokens), len(tokens))  # with a draft model, mlx-lm reports nothing
-                text += response.text
-                if not args.json:
-                    print(response.text, end="", flush=True)
-        except (ValueError, NotImplementedError) as error:  # how mlx-lm refuses an option
-            raise InputError(str(error)) from error
+        options |= _sampling(args, tokenizer)
+        started = time.perf_counter()
+        for response in engine.stream_generate(tokens, prompt_progress_callback=on_step, **options):
+            if not ttft_s:
+                ttft_s = time.perf_counter() - started
+                on_step(len(tokens), len(tokens))  # with a draft model, mlx-lm reports nothing
+            text += response.text
+            if not args.json:
+                print(response.text, end="", flush=True)
     assert response.reuse is not None
     if args.json:
         print_json({"text": text, **asdict(response.reuse), "ttft_s": ttft_s})
@@ -77,9 +70,4 @@ def _sampling(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     options = {
         "sampler": make_sampler(**{n: getattr(args, n) for n in names}, xtc_special_tokens=spared)
     }
-    if args.draft_model is not None:
-        draft_model, draft_tokenizer = load_model(args.draft_model, args.dtype)
-        if draft_tokenizer.vocab_size != tokenizer.vocab_size:
-            raise InputError("the draft model's tokenizer is not the model's")
-        options |= {"draft_model": draft_model, "num_draft_tokens": args.num_draft_tokens}
-    return options
+    return options | flags.draft_options(args, tokenizer)

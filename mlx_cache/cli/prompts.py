@@ -7,10 +7,12 @@ from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
+from mlx_cache.errors import CacheError, InputError
 from mlx_cache.loading import DTYPES
 from mlx_cache.sizes import format_size
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
+_REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
 _FILE_FLAGS = flags.STATE_FLAGS - {
     "kv_bits",
     "kv_group_size",
@@ -22,12 +24,12 @@ _FILE_FLAGS = flags.STATE_FLAGS - {
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("file", nargs="?", help="a text file with the prompt, as for --prompt-file")
     parser.add_argument("--pin", action="store_true", help="never evict it")
-    args = _parse(parser, argv, flags.STATE_FLAGS)
+    args = _parse(parser, argv, _REQUEST_FLAGS)
     args.prompt_file = args.prompt_file or args.file
     args.memory_limit = 0  # what is only in memory ends with this command
-    engine, _, tokens = flags.open_engine(args)
-    options = flags.state_options(args)
-    with engine, prefill_bar() as on_step:
+    engine, tokenizer, tokens = flags.open_engine(args)
+    options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+    with engine, flags.naming_refusals(), prefill_bar() as on_step:
         reuse = engine.prefill(tokens, args.pin, prompt_progress_callback=on_step, **options)
         engine.flush()
         stored = engine.explain(tokens, **options).reuse
@@ -40,10 +42,12 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    args = _parse(parser, argv, flags.STATE_FLAGS)
+    args = _parse(parser, argv, _REQUEST_FLAGS)
+    args.disk_limit = None  # opening a folder evicts down to a limit, and this changes nothing
     engine, tokenizer, tokens = flags.open_engine(args)
     with engine:
-        found = engine.explain(tokens, **flags.state_options(args))
+        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+        found = engine.explain(tokens, **options)
     texts = {
         name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
         for name in ("shared", "prompt_after", "stored_after")
@@ -90,9 +94,13 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse_with_file(parser, argv, flags.STATE_FLAGS)
+    if not args.prompt_cache_file.endswith(
+        ".safetensors"
+    ):  # mlx-lm reads no other, and adds it too
+        args.prompt_cache_file += ".safetensors"
     engine, _, tokens = flags.open_engine(args, open_ended=True)
     metadata = {"model": args.model, "tokenizer_config": json.dumps({})}
-    with engine, prefill_bar() as on_step:
+    with engine, flags.naming_refusals(), prefill_bar() as on_step:
         options = flags.state_options(args) | {"prompt_progress_callback": on_step}
         engine.export_prompt_cache(args.prompt_cache_file, tokens, metadata=metadata, **options)
     _report(args, "Exported {:,} tokens to {}.", len(tokens))
@@ -100,9 +108,19 @@ def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse_with_file(parser, argv, _FILE_FLAGS)
+    args.memory_limit = 0
     engine, _, tokens = flags.open_engine(args, open_ended=True)
     with engine:
-        engine.import_prompt_cache(args.prompt_cache_file, tokens, **flags.state_options(args))
+        options = flags.state_options(args)
+        try:
+            engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
+        except InputError as error:
+            if "the dtype of" not in str(error):
+                raise
+            raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
+        engine.flush()
+        if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):
+            raise CacheError(f"only {stored:,} of {len(tokens):,} tokens could be stored")
     _report(args, "Imported {:,} tokens from {}.", len(tokens))
 
 

@@ -13,6 +13,8 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         parser.print_help()
     args, others = parser.parse_known_args([word for word in argv if word not in ("-h", "--help")])
+    if urls := [word for word in others if "://" in word and "@" in word]:
+        parser.error(f"{urls[0]} is not the value of --remote")  # mlx-lm's parser would repeat it
     options = flags.cache_options(args)
     start_mlx()
     from mlx_cache.integrations.server import serve

@@ -21,6 +21,7 @@ from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
 from mlx_cache.layers import state
+from mlx_cache.layers.batches import unwind_rings
 from mlx_cache.tiers.entry import common_prefix
 
 _WORTH_SHARING = 8  # fewer tokens cost less to repeat in the batch than to run apart
@@ -41,6 +42,14 @@ class _Sequence:
     position: int
     reply: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+
+class Batcher(BatchGenerator):
+    """mlx-lm's generator, made safe for segments of one token, which cuts and hits can leave."""
+
+    def _next(self) -> Any:
+        unwind_rings(self._prompt_batch.prompt_cache)
+        return super()._next()
 
 
 def batch_refusal(route: Route) -> str | None:
@@ -101,7 +110,7 @@ def batch_generate(
         return CachedBatchResponse(**vars(plain), reuse=reuse)
 
     stops = [[token] for token in tokenizer.eos_token_ids]
-    with contextlib.closing(BatchGenerator(model, stop_tokens=stops, **keywords)) as generator:
+    with contextlib.closing(Batcher(model, stop_tokens=stops, **keywords)) as generator:
         with mx.stream(keywords.get("stream") or generation_stream):
             sequences = _resume(routes)
         pieces = []
@@ -186,7 +195,7 @@ def _advance(each: _Sequence, end: int) -> None:
         feed(route.target.model, each.cache, route.tokens[position:cut])
         position = cut
         if route.options.store:
-            route.commit(route.tokens[:cut], each.cache, promote=False)
+            route.offer(route.tokens[:cut], each.cache, promote=False)
 
 
 def _run(
@@ -195,7 +204,7 @@ def _run(
     def commit(each: _Sequence, tokens: Any, cache: state.Cache, **details: Any) -> None:
         if each.route.options.store:
             with mx.stream(generator.stream):
-                each.route.commit(as_tokens(tokens), cache, **details)
+                each.route.offer(as_tokens(tokens), cache, **details)
 
     while any(reports := generator.next()):
         prefilled, generated = reports

@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Snapshot:
     model: Any
     digest: str
     layout: Layout
+    is_current: Callable[[], bool]  # False once the model has been seen to change
 
 
 class Watcher:
@@ -49,7 +51,12 @@ class Watcher:
             layout = probe(model, max_kv_size, self._backend)
             self._layouts = {k: v for k, v in self._layouts.items() if k[0] == digest}
             self._layouts[digest, max_kv_size] = layout
-        return Snapshot(model, digest, layout)
+        changes = self._identity.changes
+
+        def is_current() -> bool:
+            return self._identity.digest(model) == digest and self._identity.changes == changes
+
+        return Snapshot(model, digest, layout, is_current)
 
     def padding_leaks(self, snapshot: Snapshot) -> bool:
         """Found out at the first batch, since it computes a little."""

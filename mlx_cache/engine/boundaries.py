@@ -1,6 +1,5 @@
 """Where the messages of a chat begin, found in its tokens."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from mlx_cache.engine.planner import REWRITE_TOKENS
 from mlx_cache.engine.tokens import Tokens
 
-# Of each marker, the first few end a system prompt and the last few precede what is edited.
-# Those between would cost a checkpoint each, and the prefill steps' own are near enough.
-_FEW = 2
+# Only the first and last few boundaries: each costs a checkpoint, and steps have their own.
+_RECENT = 2
+_JOINTS = 6
 _CONTENT = "Xq7content"
 
 
@@ -24,33 +23,42 @@ class Boundaries:
     """Learns what the chat template puts between messages by rendering a short chat."""
 
     def __init__(self, tokenizer: Any) -> None:
-        separators = _separators(tokenizer)
-        self._markers = {m for text in separators if (m := _marker(tokenizer, text))}
-        # Some templates join the system prompt to the first question with nothing but blank lines.
-        self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()}
+        opening, separators = _render(tokenizer)
+        head = np.array(tokenizer.encode(opening, add_special_tokens=False) if opening else [])
+        markers = {_marker(tokenizer, text) for text in separators if text.strip()} - {()}
+        # How many of each come before the first question: some templates add a turn of their own.
+        self._markers = {marker: len(_occurrences(head, marker)) for marker in markers}
+        # And some join the system prompt to that question with nothing but a blank line.
+        self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()} - {()}
         self._think = tuple(getattr(tokenizer, "think_start_tokens", None) or ())
 
     def find(self, tokens: Tokens) -> Found:
-        found = Found(set(), set(), set())
-        for marker in self._markers:
-            ends = [at + len(marker) for at in _occurrences(tokens, marker) if at > 1]
-            found.forks.update(ends[:_FEW])
-            (found.forks if marker in self._joints else found.recent).update(ends[-_FEW:])
+        found, every = Found(set(), set(), set()), []
+        for marker, before in self._markers.items():
+            ends = [at + len(marker) for at in _occurrences(tokens, marker)]
+            found.forks.update(end for end in ends[int(before > 1) : before + 1] if end > 2)
+            found.recent.update(ends[-_RECENT:])
+            every += ends
+        for joint in self._joints:
+            if ends := [at + len(joint) for at in _occurrences(tokens, joint)]:
+                turn_end = min((end for end in every if end > ends[0]), default=len(tokens))
+                found.forks.update([end for end in ends if end <= turn_end][-_JOINTS:])
         if self._think:
             tail = len(tokens) - REWRITE_TOKENS
             found.rewrites.update(at for at in _occurrences(tokens, self._think) if at > tail)
         return found
 
 
-def _separators(tokenizer: Any) -> list[str]:
+def _render(tokenizer: Any) -> tuple[str, list[str]]:
+    """A short chat's text up to its first question, and the texts between its messages."""
     for roles in (["system", "user", "assistant", "user"], ["user", "assistant", "user"]):
         messages = [{"role": role, "content": _CONTENT} for role in roles]
         try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            pieces = tokenizer.apply_chat_template(messages, tokenize=False).split(_CONTENT)
         except Exception:  # no tokenizer, no template, or one that refuses a system message
             continue
-        return re.split(_CONTENT, text)[1:-1] if isinstance(text, str) else []
-    return []
+        return _CONTENT.join(pieces[: roles.index("user") + 1]), pieces[1:-1]
+    return "", []
 
 
 def _marker(tokenizer: Any, separator: str) -> tuple[int, ...]:

@@ -3,6 +3,9 @@
 import hashlib
 from pathlib import Path
 
+import mlx.core as mx
+
+from mlx_cache.engine.planner import plan_steps
 from mlx_cache.engine.request import feed
 from mlx_cache.engine.route import Route
 from mlx_cache.errors import InputError
@@ -48,7 +51,13 @@ def import_file(route: Route, path: Path) -> state.Cache:
         raise InputError(f"{path} does not fit the prompt: it was exported for other tokens")
     if metadata.get(_MODEL_KEY, stamp[_MODEL_KEY]) != stamp[_MODEL_KEY]:
         raise InputError(f"{path} does not fit the model: it was exported from other weights")
-    if route.split_limit is None and not _ends_agree(route, cache):
+    # mlx-lm's own files name neither tokens nor weights, so some of the state is computed again.
+    checks = (
+        ()
+        if _PROMPT_KEY in metadata or route.stage_at(len(route.tokens)) is None
+        else (_first_rows_agree, _first_layer_agrees)
+    )
+    if not all(agrees(route, cache) for agrees in checks):
         raise InputError(
             f"{path} does not fit the model or the prompt: other weights or tokens made it"
         )
@@ -60,17 +69,39 @@ def _stamp(route: Route) -> dict[str, str]:
     return {_PROMPT_KEY: prompt, _MODEL_KEY: route.target.digest}
 
 
-def _ends_agree(route: Route, cache: state.Cache) -> bool:
-    """mlx-lm's files name neither tokens nor weights, so compute a few rows again and compare."""
-    length, theirs = len(route.tokens), state.capture_rows(cache)
-    starts = {0} if route.needs_checkpoint else {0, max(0, length - _CHECKED_TOKENS)}
-    for start in starts if theirs else ():
-        span = slice(start, min(start + _CHECKED_TOKENS, length))
-        again = route.new_cache()
-        if start:
-            state.restore(again, {name: a[..., :start, :] for name, a in theirs.items()}, {}, start)
-        feed(route.target.model, again, route.tokens[span])
-        for name, array in state.capture_rows(again).items():
-            if not is_close(theirs[name][..., span, :], array[..., span, :], _TOLERANCE):
-                return False
-    return True
+def _first_rows_agree(route: Route, cache: state.Cache) -> bool:
+    """Every layer's rows for a few tokens, which other weights would change."""
+    again, theirs = route.new_cache(), state.capture_rows(cache)
+    count = min(_CHECKED_TOKENS, len(route.tokens))
+    feed(route.target.model, again, route.tokens[:count])
+    return all(
+        is_close(theirs[name][..., :count, :], ours[..., :count, :], _TOLERANCE)
+        for name, ours in state.capture_rows(again).items()
+    )
+
+
+def _first_layer_agrees(route: Route, cache: state.Cache) -> bool:
+    """One layer's state for the whole prompt, which other tokens would change. MLX computes only
+    what is asked for, so this costs the layers up to that one, and not a prefill."""
+    length, again, position = len(route.tokens), route.new_cache(), 0
+    has_rows = bool(state.capture_rows(cache))
+
+    def first_layer(of: state.Cache) -> list[mx.array]:
+        arrays = state.capture_rows(of) if has_rows else state.capture_checkpoint(of).arrays
+        layer = next(iter(arrays)).partition(".")[0]
+        return [a for name, a in arrays.items() if name.partition(".")[0] == layer and a.size]
+
+    for cut in plan_steps(length + 1, 0, route.options.prefill_step_size):
+        route.target.model(mx.array(route.tokens[position:cut].tolist())[None], cache=again)
+        mx.eval(first_layer(again))
+        position = cut
+    pairs = zip(first_layer(cache), first_layer(again), strict=False)
+    if has_rows:  # each token on its own, or one among thousands would vanish in the sum
+        by_token = [[a[..., :length, :].swapaxes(0, -2).flatten(1) for a in pair] for pair in pairs]
+        return all(is_close(theirs, ours, _TOLERANCE, axis=1) for theirs, ours in by_token)
+    return all(is_close(_unordered(a), _unordered(b), _TOLERANCE) for a, b in pairs)
+
+
+def _unordered(array: mx.array) -> mx.array:
+    """A window's rows may lie in the order of time or as a ring, so sort each column."""
+    return mx.sort(array, axis=-2) if array.ndim > 1 else array

@@ -1,8 +1,8 @@
 """mlx-lm's generators, started from a prefix hit."""
 
 import contextlib
-import functools
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,12 +21,12 @@ from mlx_cache.decode.compiled import compiled_decoding, why_not_compiled
 from mlx_cache.decode.compression import check_compressible, compressing
 from mlx_cache.engine.binding import Binding
 from mlx_cache.engine.options import Options
+from mlx_cache.engine.reply import Reply
 from mlx_cache.engine.request import Request
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import Tokens, as_tokens
-from mlx_cache.errors import InputError
-from mlx_cache.layers import state
+from mlx_cache.errors import InputError, UnsupportedError
 
 # Starts one of mlx-lm's generators from a model, a prompt and keywords.
 Start = Callable[..., Generator[Any, None, None]]
@@ -152,6 +152,9 @@ def _generate(
         if refusal is None:
             yield from _cached(request or Request(route, tokenizer), keywords, start)
             return
+        if options.compressor is not None:
+            raise UnsupportedError(f"cannot compress this model's cache: {refusal}")
+        refusal += ", so not compiled either" if options.compiled else ""
         count = len(tokens) if embeddings is None else len(embeddings)
         reuse = binding.core.record(Reuse.bypassed(count, refusal))
         with contextlib.closing(start(model, _array(tokens), **keywords)) as items:
@@ -166,9 +169,10 @@ def _cached(
 ) -> Generator[tuple[Any, Reuse], None, None]:
     route = request.route
     stream = keywords.get("stream", generation_stream)
-    reply: list[int] = []
-    before_last = None
-    watched = [] if route.options.compiled else state.checkpointed(request.cache)
+    reply = Reply(request)
+    # The cycle collector clears this before it closes an abandoned generator. It can do that on
+    # any thread, and under any lock, so such a generator must not commit.
+    reply_ref = weakref.ref(reply, lambda _: None)
     with contextlib.ExitStack() as stack:
         with mx.stream(stream):
             model, cache = _prepare(request, keywords, stream, stack)
@@ -177,21 +181,23 @@ def _cached(
         stack.callback(_on_stream, stream, items.close)
         try:
             while True:
-                recall = state.remember(watched) if reply and watched else None
                 # mlx-lm leaves its stream as the default while suspended; this puts ours back.
-                item = _on_stream(stream, functools.partial(next, items, None))
+                with mx.stream(stream):
+                    reply.before_step()
+                    item = next(items, None)
                 if item is None:
                     break
-                reply.append(item[0] if isinstance(item, tuple) else item.token)
-                if finish_reason := getattr(item, "finish_reason", None):
-                    # The next prompt may have another token, or none, in place of this EOS.
-                    before_last = recall() if recall and finish_reason == "stop" else None
+                finish_reason = getattr(item, "finish_reason", None)
+                token = item[0] if isinstance(item, tuple) else item.token
+                reply.add(token, is_end_token=finish_reason == "stop")
+                if finish_reason:
                     break
                 yield item, request.reuse
         except GeneratorExit:  # the reader stopped, with every token it saw fed already
             item = None
-    with mx.stream(stream):
-        request.finish(reply, before_last)
+    if reply_ref() is not None:
+        with mx.stream(stream):
+            request.finish(reply.tokens, reply.checkpoints)
     if item is not None:
         yield item, request.reuse  # only now, since many readers stop at the last response
 

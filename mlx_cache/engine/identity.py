@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import json
 import operator
+import re
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +20,7 @@ from mlx_cache.backends import Backend
 from mlx_cache.engine.weights import sample, without_paths
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+_BRANCHES = (dict, list, tuple)
 
 
 class Identity:
@@ -31,6 +34,7 @@ class Identity:
         self._backend = backend
         self._lock = threading.Lock()
         self._digest = ""
+        self.changes = 0  # how often the digest has been seen to change
         self._settings: list[Any] = []
         self._weights: list[weakref.ref[mx.array]] = []
         self._handles: dict[int, mx.array] = {}
@@ -43,7 +47,9 @@ class Identity:
         mx.eval(weights)
         with self._lock:
             if settings != self._settings or not self._has_same(weights):
-                self._digest = self._hash(settings, weights)
+                digest = self._hash(settings, weights)
+                self.changes += digest != self._digest
+                self._digest = digest
                 self._watch(settings, weights)
             return self._digest
 
@@ -51,6 +57,7 @@ class Identity:
         return (
             len(weights) == len(self._weights)
             and all(map(operator.is_, weights, map(operator.call, self._weights)))
+            and mx.get_array_buffer_size(weights) == self._nbytes
             and mx.get_array_buffer_size(weights, list(self._handles.values())) == self._nbytes
         )
 
@@ -74,30 +81,41 @@ class Identity:
 
 def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: dict[int, str]) -> None:
     """Flatten a tree of modules. It runs before every request, so it builds no paths."""
-    items: Any = node.items() if isinstance(node, dict) else enumerate(node)
+    items: Iterable[tuple[Any, Any]]
     if isinstance(node, nn.Module):
         name = type(node).__name__
         settings.append(name)
-        items = (*items, *vars(node).items())
-        # Private fields are memos of public ones, except a RoPE's frequencies and scale.
-        if "rope" not in (name := name.lower()) and "rotary" not in name:
-            items = [item for item in items if item[0][0] != "_"]
+        fields = node | node.__dict__
+        items = [(key, fields[key]) for key in _telling(name, tuple(fields))]
+    else:
+        items = node.items() if isinstance(node, dict) else enumerate(node)
     for key, value in items:
         kind = type(value)
         if kind is mx.array:
             settings.append(key)
             weights.append(value)
-        elif key in ("_name_or_path", "_no_grad", "_training"):
-            continue
         elif kind in _PLAIN:
-            settings += key, value
-        elif isinstance(value, dict | list | tuple):
-            settings += key, len(value)
+            if key != "_name_or_path":
+                settings += key, value
+        elif isinstance(value, _BRANCHES):
+            settings.append(key)
             _walk(value, settings, weights, seen)
         else:
             if id(value) not in seen:
                 seen[id(value)] = _describe(value)
             settings += key, seen[id(value)]
+    settings.append(())
+
+
+@functools.lru_cache(maxsize=1024)
+def _telling(class_name: str, fields: tuple[str, ...]) -> list[str]:
+    """Private fields are memos of public ones, except a RoPE's frequencies and scale."""
+    return [
+        field
+        for field in fields
+        if field not in ("_no_grad", "_training")
+        and (field[0] != "_" or re.search("rope|rotary|freq", f"{class_name} {field}".lower()))
+    ]
 
 
 def _describe(value: Any) -> str:

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import numpy as np
 from mlx_lm.generate import generate_step, speculative_generate_step
 
 from mlx_cache.engine.core import Salt, salt_digits
@@ -12,6 +13,7 @@ from mlx_cache.errors import InputError
 
 _ORDINARY = inspect.signature(generate_step).parameters
 _SPECULATIVE = inspect.signature(speculative_generate_step).parameters
+_KEPT_TOKENS = 4  # the first ones, by mlx-lm's max_kv_size
 _OURS = ("salt", "store", "compiled", "compressor")
 _ACCEPTED = {*_ORDINARY, *_SPECULATIVE, *_OURS} - {"prompt", "model"}
 _CONFLICTS = [("compiled", "compressor"), ("compressor", "max_kv_size")] + [
@@ -48,6 +50,7 @@ class Options:
             if {ours, other} <= in_use:
                 raise InputError(f"{ours} cannot be combined with {other}")
         known = {f.name: given[f.name] for f in fields(cls) if f.name in given}
+        known |= {k: int(v) for k, v in known.items() if isinstance(v, np.integer)}
         if "draft_model" in in_use:
             known.setdefault("prefill_step_size", _SPECULATIVE["prefill_step_size"].default)
             known.pop("max_kv_size", None)  # as mlx-lm does
@@ -61,3 +64,10 @@ class Options:
                 continue
             if not isinstance(value, numbers.Integral) or int(value) < 1:
                 raise InputError(f"{name} must be a positive integer, not {value!r}")
+        for name in ("store", "compiled"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.compiled and self.max_kv_size is not None and self.max_kv_size <= _KEPT_TOKENS:
+            raise InputError(
+                f"max_kv_size must be more than the {_KEPT_TOKENS} tokens that it keeps"
+            )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 # Chat templates drop think blocks, and BPE merges again, within this many tokens of the end.
 REWRITE_TOKENS = 16
+# A reply keeps checkpoints at the last two multiples of this, for a rewrite that reaches into it.
+REPLY_STRIDE = REWRITE_TOKENS // 2
 _UNBOUNDED = 1 << 62
 
 

@@ -1,8 +1,7 @@
 """One prompt on its way through the cache: resume, prefill the rest, commit."""
 
-import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -14,8 +13,6 @@ from mlx_cache.engine.tokens import Tokens
 from mlx_cache.layers import LayerState, state
 from mlx_cache.tensors import Payload
 
-logger = logging.getLogger("mlx_cache")
-
 
 class Request:
     """State is committed only straight after it has been evaluated, so whatever ends a request
@@ -23,8 +20,8 @@ class Request:
 
     def __init__(self, route: Route, tokenizer: Any = None) -> None:
         self.route = route
-        self._stores = route.options.store and route.options.compressor is None
-        hit, match = route.fetch(take_resident=self._stores)
+        self.stores = route.options.store and route.options.compressor is None
+        hit, match = route.fetch(take_resident=self.stores)
         self.cache: state.Cache = hit.cache
         self.reuse = route.binding.core.record(hit.reuse)
         self.position = match.cached_tokens
@@ -32,7 +29,7 @@ class Request:
             route, match.cached_tokens, match.matched_tokens, tokenizer
         )
         self._promoted: dict[int, Payload] = {}
-        if not self._stores:
+        if not self.stores:
             self.cuts = [cut for cut in self.cuts if route.is_cold_cut(cut)]
         elif match.checkpoint and hit.reuse.tier != "memory":  # it goes up with the rows
             self._promoted[self.position] = route.pack(state.capture_checkpoint(self.cache))
@@ -48,6 +45,7 @@ class Request:
         for cut in self.cuts:
             self.feed(tokens[self.position : cut])
             if route.is_cold_cut(cut):
+                route.quantize_if_cut(list(self.cache), cut)  # lazily: a refusal must store nothing
                 # Copying up what a slower tier holds can wait until the reply is out.
                 self._commit(tokens[:cut], checkpoints, promote=False)
                 checkpoints = {}
@@ -62,17 +60,18 @@ class Request:
             feed(model, layers, tokens)
         self.position += len(tokens)
 
-    def finish(self, reply: Sequence[int], before_last: LayerState | None = None) -> None:
+    def finish(self, reply: Sequence[int], earlier: Mapping[int, LayerState] | None = None) -> None:
         """Commit the prompt and the reply, all of which the target has been fed.
-        ``before_last`` is the checkpoint from one token earlier."""
+        ``earlier`` are checkpoints from inside the reply, by position."""
         tokens = np.concatenate([self.route.tokens, np.array(reply, np.int64)])
         if not self._may_commit() or self.route.stage_at(len(tokens)) is None:
             return
         if len(self.route.models) > 1:
             tokens = self._level(tokens)
         checkpoints, self._promoted = self._promoted, {}
-        if before_last is not None:
-            checkpoints[len(tokens) - 1] = self.route.pack(before_last)
+        checkpoints |= {
+            at: self.route.pack(s) for at, s in (earlier or {}).items() if at < len(tokens)
+        }
         self._commit(tokens, checkpoints, resident=True, supersede=True, forks=self._forks)
 
     def _level(self, tokens: Tokens) -> Tokens:
@@ -92,18 +91,11 @@ class Request:
             start += count
 
     def _may_commit(self) -> bool:
-        """An abandoned generator can be closed at any moment, on any thread."""
-        core = self.route.binding.core
-        if not self._stores or sys.is_finalizing() or core.is_closed:
-            return False
-        return not core.store.is_reentrant_call()
+        return self.stores and not self.route.binding.core.is_closed and not sys.is_finalizing()
 
     def _commit(self, tokens: Tokens, checkpoints: dict[int, Payload], **flags: Any) -> None:
-        try:
-            if self._may_commit():
-                self.route.commit(tokens, self.cache, checkpoints, **flags)
-        except (MemoryError, RuntimeError) as error:  # MLX's own faults; the answer stands
-            logger.warning("could not store this request's state: %s", error)
+        if self._may_commit():
+            self.route.offer(tokens, self.cache, checkpoints, **flags)
 
 
 def plan_cuts(

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from mlx_cache.layers import LayerState, state
 from mlx_cache.store import Chain, Checkpoint, Commit, Match, Query, Restored
 from mlx_cache.tensors import Payload, Specs
 from mlx_cache.tiers.base import Label
+
+logger = logging.getLogger("mlx_cache")
 
 _CONTEXT_TOKENS = 24
 _SPARE_TOKENS = 256  # mlx-lm's own step of growth
@@ -169,13 +172,23 @@ class Route:
         )
         return True
 
+    def offer(self, *state: Any, **flags: Any) -> None:
+        """``commit``, beside an answer that must go out even if MLX runs out of memory here."""
+        try:
+            # Between tokens, the caller may have changed an adapter.
+            if all(snapshot.is_current() for snapshot in self.models):
+                self.commit(*state, **flags)
+        except (MemoryError, RuntimeError) as error:
+            logger.warning("could not store a request's state: %s", error)
+
     def pin(self) -> bool:
-        """Pin the prompt as far as it is stored, and the checkpoints at its end."""
+        """Pin the prompt, with the checkpoints that it or a variation of it would resume from."""
         length = len(self.tokens)
         ends = [end for end in (length - 1, length) if self.stage_at(end)]
-        if not ends:
-            return False
-        return self.store.pin(self._pinned_chain(), ends if self.needs_checkpoint else ())
+        if not ends or not self.needs_checkpoint:
+            return bool(ends) and self.store.pin(self._pinned_chain())
+        forks = self.binding.boundaries(self.binding.tokenizer).find(self.tokens).forks
+        return self.store.pin(self._pinned_chain(), ends, [*forks, length - REWRITE_TOKENS])
 
     def unpin(self) -> None:
         self.store.unpin(self._pinned_chain())

@@ -104,7 +104,7 @@ class PromptCache(Engine):
             return
         is_final = cache_type == "assistant"
         held = route.tokens[: min(counts, default=len(tokens))]  # a draft model may lag
-        route.commit(held, prompt_cache, resident=is_final, promote=is_final)
+        route.offer(held, prompt_cache, resident=is_final, promote=is_final)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
         """Evict from memory. Of ``n_sequences`` only 0 means anything here."""

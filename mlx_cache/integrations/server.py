@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_lm import server
 
 from mlx_cache.engine import generation
-from mlx_cache.engine.batch import batch_refusal, segments
+from mlx_cache.engine.batch import Batcher, batch_refusal, segments
 from mlx_cache.engine.request import Request, plan_cuts
 from mlx_cache.errors import InputError
 from mlx_cache.integrations.metrics import render_metrics
@@ -48,7 +48,11 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # Its parser is built inside main(), which is therefore the only way to have all its flags.
-        with _replaced(server, "run", run), _replaced(sys, "argv", ["mlx-cache serve", *argv]):
+        with (
+            _replaced(server, "run", run),
+            _replaced(server, "BatchGenerator", Batcher),
+            _replaced(sys, "argv", ["mlx-cache serve", *argv]),
+        ):
             server.main()
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -92,6 +96,8 @@ class _Generator(server.ResponseGenerator):
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         prompt, pieces, kinds, initial_state, vision = super()._tokenize(tokenizer, request, args)
+        if not prompt:
+            raise InputError("the prompt is empty")
         prompt = SaltedTokens(prompt, request.cache_salt)
         if vision is not None:
             vision.cache_key = SaltedTokens(vision.cache_key, request.cache_salt)

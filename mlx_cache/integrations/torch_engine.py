@@ -1,5 +1,6 @@
 """``TorchEngine``: the same store behind a transformers model. It never imports MLX."""
 
+import re
 import sys
 from dataclasses import replace
 from importlib import metadata
@@ -12,22 +13,21 @@ from mlx_cache.engine.reuse import Hit, Reuse
 from mlx_cache.engine.tokens import Tokens, as_tokens
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.integrations import dynamic_cache
-from mlx_cache.integrations.torch_identity import TorchIdentity
+from mlx_cache.integrations.torch_identity import TorchIdentity, has_hooks
 from mlx_cache.sizes import Size
 from mlx_cache.store import Chain, Commit, Query
 from mlx_cache.tensors import Specs, difference, with_rows
 
 _PREFILL_STEP = 2048
 _HARMLESS = {"generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}
-# Settings of `generate` under which the cache is not one plain sequence's, or a hit would show.
-_BYPASSING = (
-    "cache_implementation",
-    "prompt_lookup_num_tokens",
-    "penalty_alpha",
-    "prefill_chunk_size",
-    "token_healing",
-    "output_attentions",
-    "output_hidden_states",
+# Settings of `generate` that only choose tokens or shape the output. Any other may use the cache
+# in a way of its own, so it bypasses ours.
+_SAFE = re.compile(
+    r"(max|min)_(new_tokens|length|time)|do_sample|temperature|top_[kph]|min_p|typical_p|.*_cutoff"
+    r"|(repetition|length|exponential_decay_length)_penalty|no_repeat_ngram_size|bad_words_ids"
+    r"|.*_token_id|.*suppress_tokens|sequence_bias|stop_strings|renormalize_logits|use_cache"
+    r"|remove_invalid_values|output_(scores|logits)|return_dict_in_generate|early_stopping"
+    r"|transformers_version|_.*"
 )
 
 
@@ -144,7 +144,10 @@ class TorchEngine(Engine):
         if self._probed is None or self._probed[0] != (model.dtype, model.device):
             self._backend.device = TorchBackend(model.device).device
             self._probed = (model.dtype, model.device), self._probe()
-        return _Snapshot(identity, *self._probed[1])
+        rows, refusal = self._probed[1]
+        if has_hooks(model):
+            refusal = "a forward hook may change the state, and has no key"
+        return _Snapshot(identity, rows, refusal)
 
     def _probe(self) -> tuple[Specs, str | None]:
         """One token's rows, and why the model's state cannot be stored, if it cannot."""
@@ -154,11 +157,17 @@ class TorchEngine(Engine):
         if len({parameter.device for parameter in self._model.parameters()}) > 1:
             return {}, "the model is spread over several devices"
         try:
-            self._feed([0], cache)
+            self._feed([1, 2], cache)
+            self._feed([1, 3], twin := dynamic_cache.new_cache(self._model.config))
         except Exception as error:  # it wants a cache class of its own, or other inputs
             return {}, f"the model does not run on a DynamicCache ({error!r:.100})"
-        rows = self._backend.specs(dynamic_cache.capture_rows(cache))
-        return rows, None if rows else "the model keeps no state in a DynamicCache"
+        rows, others = map(dynamic_cache.capture_rows, (cache, twin))
+        if not rows:
+            return {}, "the model keeps no state in a DynamicCache"
+        a, b = (list(each.values())[-1][..., 0, :].float() for each in (rows, others))
+        if (a - b).norm() > 1e-2 * a.norm():
+            return {}, "the model's attention sees later tokens"
+        return with_rows(self._backend.specs(rows), 1), None
 
     def _refusal(self, snapshot: _Snapshot, tokens: Tokens) -> str | None:
         config = self._model.config.get_text_config()
@@ -178,8 +187,12 @@ class TorchEngine(Engine):
         given = options["generation_config"].to_dict() if options.get("generation_config") else {}
         settings = defaults | {k: v for k, v in given.items() if v is not None} | options
         names = sorted(options.keys() - defaults.keys() - _HARMLESS - {"attention_mask"})
-        names += [name for name in _BYPASSING if settings.get(name)]
-        names += [n for n in ("num_beams", "num_return_sequences") if (settings.get(n) or 1) > 1]
+        neutral = {"num_beams": 1, "num_return_sequences": 1}
+        names += [
+            name
+            for name in defaults
+            if settings[name] and settings[name] != neutral.get(name) and not _SAFE.fullmatch(name)
+        ]
         names += ["use_cache"] if settings.get("use_cache") is False else []
         if names:
             return f"{names[0]} is set"

@@ -25,10 +25,12 @@ class TorchIdentity:
             name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
         }
         settings = repr([without_paths(model.config.to_dict()), _settings(model)])
-        # torch counts writes to a tensor, but not those through `.data`, so look at values too.
+        # torch counts writes to a tensor, but not those through `.data`, so read a column too.
         places = [(t.data_ptr(), t.is_inference() or t._version) for t in weights.values()]
-        corners = torch.cat([t.reshape(-1)[:4].double() for t in weights.values()])
-        glance = settings, places, corners.cpu().numpy().tobytes()
+        columns = torch.cat(
+            [(t[..., 0] if t.ndim > 1 else t).flatten() for t in weights.values() if t.numel()]
+        )
+        glance = settings, places, xxhash.xxh3_128_digest(columns.float().cpu().numpy().data)
         with self._lock:
             if glance != self._glance:
                 digest = xxhash.xxh3_128(settings.encode())
@@ -39,6 +41,15 @@ class TorchIdentity:
                         digest.update(np.ascontiguousarray(bits).reshape(-1).data)
                 self._glance, self._digest = glance, digest.hexdigest()
             return self._digest
+
+
+def has_hooks(model: Any) -> bool:
+    """Whether anyone but transformers itself has hooked into a forward pass."""
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for module in model.modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
 
 
 def _settings(model: Any) -> list[Any]:

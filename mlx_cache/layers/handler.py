@@ -30,6 +30,10 @@ class LayerState:
     arrays: dict[str, mx.array]
     meta: dict[str, Any] = field(default_factory=dict)
 
+    def held(self) -> "LayerState":
+        """With second handles on the arrays, which a write in place does not change."""
+        return LayerState({name: copy.copy(a) for name, a in self.arrays.items()}, self.meta)
+
 
 class CacheTypeHandler(ABC):
     """Takes the state out of one cache class, and puts it back.
@@ -86,6 +90,5 @@ class CacheTypeHandler(ABC):
         Holding on to the arrays makes MLX copy any that the step writes in place, so a class
         that does so had better undo the step.
         """
-        state = self.capture(layer)
-        held = LayerState({name: copy.copy(a) for name, a in state.arrays.items()}, state.meta)
+        held = self.capture(layer).held()
         return lambda: held

@@ -42,9 +42,12 @@ def padding_leaks(model: Any) -> bool:
     )
 
 
-def is_close(found: mx.array, expected: mx.array, tolerance: float) -> bool:
+def is_close(
+    found: mx.array, expected: mx.array, tolerance: float, axis: int | None = None
+) -> bool:
     """Whether the difference's norm is within that fraction of the expected array's."""
     if found.shape != expected.shape:
         return False
     found, expected = found.astype(mx.float32), expected.astype(mx.float32)
-    return bool(mx.square(found - expected).sum() <= tolerance**2 * mx.square(expected).sum())
+    error, size = (mx.square(array).sum(axis) for array in (found - expected, expected))
+    return bool(mx.all(error <= tolerance**2 * size))

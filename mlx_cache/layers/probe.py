@@ -82,6 +82,7 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     except Exception:  # generation will show the user why; fetch and commit need no model
         return Layout(config, needs_checkpoint)
 
+    mx.eval(model)  # a lazy memo that the run left in it would be unusable on another thread
     rows = backend.specs(state.capture_rows(cache))
     late = backend.specs(state.capture_checkpoint(cache).arrays)
     limits = [

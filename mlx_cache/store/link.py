@@ -21,10 +21,6 @@ class _Job(NamedTuple):
     records: Sequence[Record]
 
 
-class Writer(threading.Thread):
-    """Lives only while there is work. It is no daemon, so a normal exit waits for the queue."""
-
-
 class Link(Catalog):
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
@@ -33,6 +29,7 @@ class Link(Catalog):
         self.written_nbytes = 0
         self._jobs: deque[_Job] = deque()  # the first is running
         self._changed = threading.Condition()
+        self._writer: threading.Thread | None = None
 
     def attempt(self, call: Callable[[], T], otherwise: T) -> T:
         try:
@@ -62,15 +59,11 @@ class Link(Catalog):
         self.submit(put, records)
 
     def submit(self, run: Callable[[], object], records: Sequence[Record] = ()) -> None:
+        if len(self._jobs) >= _MAX_JOBS:
+            self.wait(one_job=True)
         with self._changed:
-            self._changed.wait_for(lambda: len(self._jobs) < _MAX_JOBS)
             self._jobs.append(_Job(run, records))
-            if len(self._jobs) > 1:
-                return
-            try:
-                Writer(target=self._drain, name=f"mlx-cache {self.name}", daemon=False).start()
-            except RuntimeError:  # the interpreter is shutting down
-                self._drain()
+            self._ensure_writer()
 
     def queued(self) -> list[Record]:
         with self._changed:
@@ -78,11 +71,25 @@ class Link(Catalog):
 
     def wait(self, *, one_job: bool = False) -> None:
         with self._changed:
+            self._ensure_writer()  # Ctrl-C may have come before one was started
             if self._jobs:
                 awaited = self._jobs[0 if one_job else -1]
                 self._changed.wait_for(lambda: all(job is not awaited for job in self._jobs))
 
+    def _ensure_writer(self) -> None:
+        """It lives only while there is work. It is no daemon, so a normal exit waits for it."""
+        if self._jobs and not (self._writer and self._writer.is_alive()):
+            self._writer = threading.Thread(target=self._drain, name="mlx-cache", daemon=False)
+            try:
+                self._writer.start()
+            except RuntimeError:  # the interpreter is shutting down
+                self._writer = threading.current_thread()
+                self._drain()
+
     def _drain(self) -> None:
+        with self._changed:
+            if self._writer is not threading.current_thread():  # it was given up as it started
+                return
         while True:
             try:
                 failed = self.attempt(self._jobs[0].run, _FAILED) is _FAILED
@@ -95,4 +102,5 @@ class Link(Catalog):
                     self._jobs.clear()
                 self._changed.notify_all()
                 if not self._jobs:
+                    self._writer = None
                     return

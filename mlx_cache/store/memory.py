@@ -112,6 +112,20 @@ class Memory(Tree):
             if len(self._traces) > _MAX_TRACES:
                 self._traces.popitem(last=False)
 
+    def mend(self) -> None:
+        """Work out all the bookkeeping again from the nodes."""
+        nodes = sorted(self.nodes.values(), key=lambda node: (-node.entry.start, -node.entry.kind))
+        self._children.clear()
+        for node in nodes:
+            self.link(node)
+            if parent := self.nodes.get(node.entry.parent):
+                parent.used = max(parent.used, node.used)
+        loose = sorted((node for node in nodes if not node.pinned), key=lambda node: node.used)
+        self._recent = OrderedDict((node.entry.key, node) for node in loose)
+        self._superseded.clear()
+        self._tree_nbytes = sum(node.nbytes for node in nodes)
+        self._queued_nbytes = sum(node.nbytes for node in loose)
+
     def check(self) -> list[str]:
         queued = self._recent | self._superseded
         order = {key: place for place, key in enumerate(self._recent)}

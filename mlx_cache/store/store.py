@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -14,7 +15,7 @@ from mlx_cache.backends import Arrays, Backend
 from mlx_cache.store.chain import Chain, leaf_first
 from mlx_cache.store.committing import Commit, Committer, await_budget, queue_nbytes
 from mlx_cache.store.copying import pack
-from mlx_cache.store.link import Link, Writer
+from mlx_cache.store.link import Link
 from mlx_cache.store.lookup import Found, Match, Query, checkpoints_on, lookup
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.residents import Checkpoint, Resident
@@ -48,15 +49,9 @@ class PrefixStore:
         self.damaged = 0
         self._places: list[Catalog] = [self.memory, *links]
         self._lock = threading.RLock()
-        self._busy: int | None = None  # the thread that is inside
         self._clock = 0
         for link in links:
             link.attempt(link.tier.start, None)
-
-    def is_reentrant_call(self) -> bool:
-        """Whether this thread is inside the store already, as when the garbage collector closes
-        an abandoned generator there. It must not call the store now."""
-        return self._busy == threading.get_ident() or type(threading.current_thread()) is Writer
 
     def peek(self, query: Query) -> Restored:
         """What ``fetch`` would find, without reading or touching it."""
@@ -92,7 +87,7 @@ class PrefixStore:
                     return Restored(match, fault=fault)
                 restored, failures = self._restore(query, match, specs, capacity, take_resident)
                 if restored is not None:
-                    self._touch([part.entry for part in match.parts])
+                    self._touch(match.parts)
                     restored.fault = fault
                     return restored
                 fault = self._discard(failures) or fault
@@ -115,15 +110,24 @@ class PrefixStore:
                 self.memory.admit(self._resident(commit, used))
             await_budget(self.memory, self.links)
 
-    def pin(self, chain: Chain, checkpoints: Sequence[int] = ()) -> bool:
-        """Keep a committed chain for good, in each tier that has all of it. False if none has."""
+    def pin(self, chain: Chain, checkpoints: Sequence[int] = (), near: Sequence[int] = ()) -> bool:
+        """Keep a committed chain for good, with those checkpoints and the last at or before each
+        position ``near``, in each tier that has all of it. False if none has."""
+
+        def path(place: Catalog) -> list[Entry]:
+            wanted = [
+                checkpoints_on(chain, place, 0, min(at, chain.num_tokens))[-1:]
+                for at in near
+                if at > 0
+            ]
+            required = map(chain.checkpoint, checkpoints)
+            return [*_path_in(place, chain), *required, *itertools.chain(*wanted)]
+
         self.flush()
         with self._exclusive():
-            extra = [chain.checkpoint(position) for position in checkpoints]
-            pinned = self.memory.pin(_path_in(self.memory, chain) + extra)
+            pinned = self.memory.pin(path(self.memory))
             for link in self.links:
-                pin = functools.partial(link.tier.pin, _path_in(link, chain) + extra)
-                pinned |= link.attempt(pin, False)
+                pinned |= link.attempt(functools.partial(link.tier.pin, path(link)), False)
             return pinned
 
     def unpin(self, chain: Chain) -> None:
@@ -184,11 +188,11 @@ class PrefixStore:
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         with self._lock:
-            outer, self._busy = self._busy, threading.get_ident()
             try:
                 yield
-            finally:
-                self._busy = outer
+            except BaseException:  # Ctrl-C can land between any two steps of the bookkeeping
+                self.memory.mend()
+                raise
 
     def _slowest(self, parts: list[Found]) -> Catalog:
         return max((part.place for part in parts), key=self._places.index, default=self.memory)
@@ -248,11 +252,13 @@ class PrefixStore:
             logger.warning("a cache miss, %s", faults[0])
         return faults[0] if faults else None
 
-    def _touch(self, path: list[Entry]) -> None:
+    def _touch(self, parts: list[Found]) -> None:
         used = self._now()
-        self.memory.touch(path, used, hit=True)
+        self.memory.touch([part.entry for part in parts], used, hit=True)
         for link in self.links:
-            link.submit(functools.partial(link.tier.touch, path, used, hit=True))
+            # A remote is sent no tokens but those that it has already.
+            if path := [entry for entry, place in parts if link.tier.is_local or place is link]:
+                link.submit(functools.partial(link.tier.touch, path, used, hit=True))
 
     def _resident(self, commit: Commit, used: int) -> Resident:
         rows, nbytes = self.backend.retain(commit.rows)

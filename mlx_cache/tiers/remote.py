@@ -13,11 +13,13 @@ from mlx_cache.errors import InputError
 from mlx_cache.tiers.base import Record, Tier, TierError
 from mlx_cache.tiers.entry import FORMAT_VERSION, Entry, Kind
 from mlx_cache.tiers.format import encode
+from mlx_cache.tiers.pacing import PacedSocket
 
 _PREFIX = f"mlx-cache:{FORMAT_VERSION}:".encode()
 _FILE, _BLOCKS, _LENGTHS = b"file:", b"blocks:", b"lengths:"
 _TTL_S = 7 * 24 * 3600
 _TIMEOUT_S = 2.0
+_PROMPT_S = 0.25  # a round trip within this time is not late
 _PAUSE_S = 30.0
 _SLOWEST_BYTES_PER_S = 2e6
 _MAX_VALUE_NBYTES = 512 << 20  # the server's own default limit
@@ -54,7 +56,9 @@ class RemoteTier(Tier):
             ) from None
         arguments = self._client.connection_pool.connection_kwargs
         self._secrets = [arguments.get("password"), *parse_qs(parts.query).get("ssl_password", ())]
-        self._paused_until = 0.0
+        self._paused_until = self._late_s = 0.0
+        pool = self._client.connection_pool
+        pool.connection_class = _paced(pool.connection_class)
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         with self._round_trip() as (pipe, replies):
@@ -132,16 +136,27 @@ class RemoteTier(Tier):
         for reply in replies:
             if isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
                 raise self._pause(reply)
+        # A request makes several round trips, so one slow one after another adds up.
         nbytes = sent_nbytes + sum(len(reply) for reply in replies if isinstance(reply, bytes))
-        if time.monotonic() - started > _TIMEOUT_S + nbytes / _SLOWEST_BYTES_PER_S:
+        late_s = time.monotonic() - started - _PROMPT_S - nbytes / _SLOWEST_BYTES_PER_S
+        self._late_s = max(0.0, self._late_s + late_s)
+        if self._late_s > _TIMEOUT_S:
             raise self._pause(TimeoutError("it is too slow"))
 
     def _pause(self, error: Exception) -> TierError:
-        self._paused_until = time.monotonic() + _PAUSE_S
+        self._paused_until, self._late_s = time.monotonic() + _PAUSE_S, 0.0
         cause = str(error)
         for secret in filter(None, self._secrets):
             cause = cause.replace(secret, "***")
         return TierError(f"cannot use {self._address}, for {_PAUSE_S:.0f} s: {cause:.200}")
+
+
+def _paced(connection_class: Any) -> type:
+    class Paced(connection_class):
+        def _connect(self) -> PacedSocket:
+            return PacedSocket(super()._connect(), _TIMEOUT_S, _SLOWEST_BYTES_PER_S)
+
+    return Paced
 
 
 def _name(table: bytes, key: bytes) -> bytes:

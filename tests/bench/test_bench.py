@@ -58,7 +58,7 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
         redis_server.url,
     ]
     hits, memory, lookups = bench(tmp_path, "store", *flags)
-    assert len({row["what"] for row in hits}) == 4
+    assert len({row["what"] for row in hits}) == 5
     assert [row["whole hits"] for row in memory] == [16, 16]
     assert memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
     assert [row["blocks"] for row in lookups] == ["200"]

@@ -92,6 +92,9 @@ def test_generate_ends_with_what_was_reused(cli, model):
         (["warm", "absent.txt"], "cannot read absent.txt"),
         (["warm", "-p", "Hello", "--pin", "--disk-limit", "1kB"], "cannot pin"),
         (["serve", "--model", "./no/such"], "cannot load the model"),
+        (["warm", "-p", "Hello", "--kv-bits", 4, "--quantized-kv-start", 0], "group size"),
+        (["prune", "--older-than", "6M"], "is no age"),
+        (["prune", "--model", "m", "--max-size", "1GB"], "cannot be combined"),
         (["prune"], "say what to prune"),
         (["prune", "--older-than", "soon"], "is no age"),
     ],
@@ -159,7 +162,7 @@ def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):
     cli("prune", "--max-size", "300kB")
     assert folder_nbytes(folder) <= 300_000
     assert prompts() == [(300, 1, False), (35, 0, True)]
-    assert "tiny-llama" in cli("prune", "--model", "other", status=2)
+    assert "tiny-llama" in cli("prune", "--model", "other/tiny-llama", status=2)
     assert cli("prune", "--model", model, "--json")["removed_files"] == 2
     assert prompts() == [(35, 0, True)]
 
@@ -186,3 +189,10 @@ def test_mlx_lm_reads_our_export_and_we_import_its_file(cli, model, tmp_path, ca
     resumed = cli("generate", "--model", model, "-p", "A long story. Who?", "-m", 6, "--json")
     assert answers == [resumed["text"] + "\n"] * 2
     assert resumed["cached_tokens"] == imported == 19
+
+
+@pytest.mark.parametrize("words", [["ls", "--remote"], ["serve", "--remot"], []])
+def test_a_misplaced_url_is_not_repeated_with_its_password(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*words, "redis://:s3cret@127.0.0.1:1"])
+    assert "s3cret" not in capsys.readouterr().err

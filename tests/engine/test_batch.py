@@ -1,3 +1,5 @@
+import random
+
 import mlx_lm
 import numpy as np
 import pytest
@@ -78,3 +80,41 @@ def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
         ours = mlx_cache.batch_generate(model, chat, PROMPTS, return_prompt_caches=True, **options)
         assert_same_batch(ours, expected)
         assert [c[0].offset for c in ours.caches] == [c[0].offset for c in expected.caches]
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("step", [8, 2048])
+def test_pieces_of_one_token_change_no_answer(name, step):
+    model, chat, draw = shared(name), tokenizer(), random.Random(0)
+    engine = CacheEngine(model, chat)
+    engine.prefill(SHARED)
+    batches = [[[*SHARED, 5, 6], SHARED[:1] + tokens(17, 9)]]
+    batches += [
+        [
+            SHARED[: draw.choice([1, 7, 23, 40])] + tokens(draw.choice([2, 17, 18]), draw.random())
+            for _ in range(3)
+        ]
+        for _ in range(4)
+    ]
+    for prompts in batches:
+        ours = engine.batch_generate(prompts, **OPTIONS | {"max_tokens": 6}, prefill_step_size=step)
+        for prompt, reply, logprobs in zip(prompts, ours.token_ids, ours.logprobs, strict=True):
+            expected = cold(model, prompt, max_tokens=6)
+            assert reply == expected[0]
+            np.testing.assert_allclose(logprobs, expected[1].max(1), atol=2e-4)
+            ask(engine, model, prompt, store=False)
+
+
+def test_a_commit_that_fails_costs_no_answer(monkeypatch, caplog):
+    model, chat = shared("llama"), tokenizer()
+    engine = CacheEngine(model, chat)
+
+    def fail(nbytes):
+        raise MemoryError
+
+    monkeypatch.setattr(engine._core.store.backend, "new_buffer", fail)
+    expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
+    assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
+    ask(engine, model, SHARED)
+    assert "could not store" in caplog.text
+    assert engine.check() == []

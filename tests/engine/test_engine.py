@@ -138,6 +138,7 @@ def test_a_pin_outlasts_any_pressure_until_it_is_released(name):
         return engine.explain(PROMPT).reuse.cached_tokens
 
     assert cached_after_pressure() == 49
+    assert engine.explain([*PROMPT[:45], 1, 1]).reuse.cached_tokens >= 50 - 16
     with pytest.raises(CacheError, match="do not fit"):
         engine.prefill(tokens(2000, 77), pin=True)
     engine.unpin(PROMPT)
@@ -294,3 +295,23 @@ importlib.metadata.version = lambda name: "0.28.1"
 mlx_cache.generate
 """
     assert "mlx-lm 0.32, but 0.28.1 is installed" in python(code, check=False).stderr
+
+
+def test_the_collector_never_commits_but_dropping_a_generator_does():
+    engine = CacheEngine(shared("llama"))
+    for in_a_cycle, stored in [(True, 49), (False, 51)]:
+        holder = [engine.generate_step(PROMPT)]
+        token, _ = next(holder[0])
+        holder += [holder] if in_a_cycle else []
+        del holder
+        gc.collect()
+        assert engine.explain([*PROMPT, token, 1]).reuse.matched_tokens == stored
+
+
+def test_an_engine_made_on_one_thread_generates_on_another():
+    model = build("plamo3")
+    engine = CacheEngine(model)
+    with ThreadPoolExecutor(1) as pool:
+        assert [
+            pool.submit(ask, engine, model, PROMPT[:9]).result()[1].cached_tokens for _ in range(2)
+        ] == [0, 8]

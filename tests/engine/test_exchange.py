@@ -2,6 +2,7 @@ import json
 
 import mlx.core as mx
 import pytest
+from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import load_prompt_cache, save_prompt_cache
 
 from mlx_cache import CacheEngine, InputError, UnsupportedError
@@ -91,3 +92,30 @@ def test_an_export_that_cannot_be_made_says_why(tmp_path):
         CacheEngine(shared("deepseek_v41+exact")).export_prompt_cache(tmp_path / "file", PROMPT)
     with pytest.raises(InputError, match="cannot write"):
         CacheEngine(llama()).export_prompt_cache(tmp_path / "no/folder", PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [*((name, [*PROMPT[:25], 1, *PROMPT[26:]]) for name in LAYOUTS), ("mamba2", PROMPT[:7])],
+)
+def test_a_file_of_mlx_lms_for_another_prompt_is_refused(tmp_path, name, other):
+    model, path = shared(name), tmp_path / "prompt.safetensors"
+    save_prompt_cache(str(path), prefilled(model, PROMPT))
+    with pytest.raises(InputError, match="other weights or tokens"):
+        CacheEngine(model).import_prompt_cache(path, other)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5", "mamba2"])
+def test_rounding_and_other_splits_do_not_refuse_a_true_file(tmp_path, name):
+    model, path = build(name), tmp_path / "prompt.safetensors"
+    model.set_dtype(mx.bfloat16)
+    cache = prefilled(model, PROMPT[:9])
+    list(
+        generate_step(
+            mx.array(PROMPT[9:]), model, max_tokens=0, prompt_cache=cache, prefill_step_size=7
+        )
+    )
+    save_prompt_cache(str(path), cache)
+    engine = CacheEngine(model)
+    engine.import_prompt_cache(path, PROMPT)
+    assert engine.fetch([*PROMPT, 5]).reuse.cached_tokens == 50

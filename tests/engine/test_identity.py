@@ -109,3 +109,38 @@ def test_state_of_another_shape_under_one_model_id_is_refused_by_name(tmp_path):
         CacheEngine(shared("llama"), cache_dir=tmp_path, model_id="m").prefill(PROMPT).cached_tokens
         == 29
     )
+
+
+def test_a_weight_overwritten_with_another_of_the_models_is_a_miss():
+    model = build("llama")
+    engine = CacheEngine(model)
+    ask(engine, model, PROMPT)
+    attention(model).k_proj.weight[:] = attention(model).v_proj.weight
+    assert ask(engine, model, PROMPT)[1].cached_tokens == 0
+
+
+def test_private_rope_frequencies_count():
+    model = build("nanochat")
+    engine = CacheEngine(model)
+    ask(engine, model, PROMPT)
+    for module in model.modules():
+        if "_rope_freqs" in module:
+            module["_rope_freqs"] = module["_rope_freqs"] * 3
+    assert ask(engine, model, PROMPT)[1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_reply_during_which_the_model_changed_is_not_stored(undone):
+    model = build("llama")
+    add_adapter(model)
+    engine = CacheEngine(model)
+    steps = engine.generate_step(PROMPT, max_tokens=8)
+    reply = [next(steps)[0]]
+    attention(model).k_proj.scale = 9.0
+    reply += [next(steps)[0] for _ in range(4)]
+    if undone:
+        ask(engine, model, PROMPT)
+        attention(model).k_proj.scale = 2.0
+    steps.close()
+    attention(model).k_proj.scale = 2.0
+    assert ask(engine, model, [*PROMPT, *reply, 5])[1].cached_tokens == 29

@@ -233,6 +233,8 @@ def test_compression_starts_from_a_hit_and_stores_nothing():
         ({"compressor": ImportanceCompressor(budget=64), "max_kv_size": 9}, "with max_kv_size"),
         ({"prefill_step_size": 0}, "prefill_step_size must be a positive"),
         ({"max_kv_size": -1}, "max_kv_size must be a positive"),
+        ({"compiled": True, "max_kv_size": 4}, "more than the 4 tokens"),
+        ({"store": "no"}, "store must be True or False"),
         ({"salt": 5}, "a salt is text or bytes"),
         ({"max_tokens": 0}, "max_tokens cannot be 0"),
     ],

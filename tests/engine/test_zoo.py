@@ -5,6 +5,7 @@ import mlx.nn as nn
 import pytest
 
 from mlx_cache import CacheEngine
+from mlx_cache.bench.tiny import CHATML
 from tests.support import LAYOUTS, ZOO, ask, build, prefilled, tokenizer, tokens
 
 STEP = 32
@@ -90,8 +91,14 @@ def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged
     )
     chat = tokenizer(gemma_like) if merged else tokenizer()
     asker = Asker(build(name), tmp_path, reopen, chat)
-    system = {"role": "system", "content": "You answer in one line, and you never guess."}
-    questions = ["Why is the sky blue on a clear day in May?", "How far away is the moon?"]
+    system = {
+        "role": "system",
+        "content": "One.\n\nTwo.\n\nYou answer in one line, and never guess.",
+    }
+    questions = [
+        "Why is the sky blue?\n\nIt is May.\n\nThe day is clear.",
+        "How far away is the moon?",
+    ]
     first, second = (
         chat.apply_chat_template([system, {"role": "user", "content": q}]) for q in questions
     )
@@ -144,3 +151,27 @@ def test_narrow_weights_resume_bit_for_bit(name, weights, tmp_path):
         assert ask(engine, model, prompt, **options)[1].cached_tokens == 47
     reuse = ask(CacheEngine(model, cache_dir=tmp_path), model, prompt, **options)[1]
     assert (reuse.cached_tokens, reuse.tier) == (47, "disk")
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_rewrite_or_an_edit_inside_a_long_reply(name, tmp_path):
+    asker = Asker(build(name), tmp_path, reopen=True)
+    reply, _ = asker(tokens(20), max_tokens=75)
+    chat = tokens(20) + reply + tokens(3, 1)
+    asker(chat)
+    asker.expect([*chat[:-8], other(chat[-8]), 5], 90, at_least=98 - 16)
+    asker.expect([*chat[:70], other(chat[70]), 5], 70, at_least=70 - STEP)
+
+
+@pytest.mark.parametrize("preamble", ["", "<|start|>rules\\nNone.<|end|>"])
+def test_a_system_prompt_is_found_after_a_preamble_and_before_a_history(preamble, tmp_path):
+    chat = tokenizer(preamble + CHATML)
+    asker = Asker(build("gemma3_text"), tmp_path, False, chat)
+    system = {"role": "system", "content": "You answer in one line, and you never guess."}
+    history = [
+        {"role": role, "content": "Some earlier words."} for role in ("user", "assistant") * 3
+    ]
+    asker(chat.apply_chat_template([system, *history]), prefill_step_size=2048)
+    second = chat.apply_chat_template([system, {"role": "user", "content": "Why?"}])
+    _, reuse = asker(second, prefill_step_size=2048)
+    assert system["content"] in chat.decode(second[: reuse.cached_tokens])

@@ -38,15 +38,15 @@ def test_a_cache_of_another_length_is_passed_over():
     assert cache.nbytes == 0
 
 
-def test_pictures_stay_out_of_the_disk_and_are_never_cut(tmp_path):
+def test_pictures_stay_in_memory_and_are_never_cut(tmp_path, redis_server):
     model, key = shared("llama"), [*PROMPT[:10], *[-(1 << 59)] * 20, *PROMPT[30:]]
-    cache = PromptCache(cache_dir=tmp_path, block_size=16)
+    cache = PromptCache(cache_dir=tmp_path, remote=redis_server.url, block_size=16)
     cache.insert_cache(model, key, prefilled(model, PROMPT), cache_type="user")
     assert cache.fetch_nearest_cache(model, key)[1] == key[-1:]
     cache.trim_to(n_bytes=cache.nbytes * 2 // 3)
     assert cache.fetch_nearest_cache(model, key)[1] == key[10:]
     cache.flush()
-    assert entry_files(tmp_path) == []
+    assert entry_files(tmp_path) == redis_server.client().keys() == []
 
 
 def test_a_path_is_no_key():

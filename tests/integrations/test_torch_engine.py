@@ -90,8 +90,10 @@ def test_changed_weights_and_salts_are_misses():
     engine = mlx_cache.TorchEngine(model)
     engine.prefill(PROMPT, pin=True)
     assert engine.fetch(PROMPT, salt="other").reuse.cached_tokens == 0
-    model.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+    model.get_input_embeddings().weight.data[PROMPT[9]] *= 2
     assert [check(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 49]
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert "hook" in check(engine, model, PROMPT)[1].reason
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,8 @@ def test_changed_weights_and_salts_are_misses():
             "RoPE",
         ),
         ({}, {"num_beams": 2}, "num_beams"),
+        ({}, {"assistant_early_exit": 1}, "assistant_early_exit"),
+        ({"arch": "bert"}, {}, "sees later tokens"),
     ],
 )
 def test_what_cannot_be_held_runs_uncached_with_the_reason(changes, options, cause):

@@ -16,6 +16,7 @@ from mlx_cache import (
     UnsupportedError,
     create_default_kvcache_config,
 )
+from mlx_cache.decode import ImportanceCompressor
 from mlx_cache.layers import state
 from tests.support import ask, build, prefilled, shared, tokens
 
@@ -136,6 +137,8 @@ def test_an_unknown_class_generates_uncached_with_one_warning():
         reuses = [ask(engine, model, tokens(20))[1] for _ in range(2)]
     assert ["SubtleCache" in str(warning.message) for warning in caught] == [True]
     assert all(r.cached_tokens == 0 and "SubtleCache" in r.reason for r in reuses)
+    with pytest.raises(UnsupportedError, match="SubtleCache"):
+        next(engine.generate_step(tokens(20), compressor=ImportanceCompressor(budget=16)))
 
 
 def test_a_layer_that_stays_empty_is_restored_empty():

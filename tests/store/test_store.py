@@ -1,3 +1,6 @@
+import itertools
+import linecache
+import sys
 import threading
 
 from mlx_cache.tiers.disk import DiskTier
@@ -121,3 +124,49 @@ def test_a_commit_waits_for_the_writer_rather_than_pass_the_limit(tmp_path):
     committer.join()
     assert store.stats()["memory_bytes"] == 0
     assert cached(store, A) == 12
+
+
+def test_the_budget_is_hard_and_takes_the_oldest_leaf():
+    sizing = new_store()
+    commit(sizing, A)
+    store = new_store(sizing.memory.nbytes * 4 // 3)
+    commit(store, A)
+    commit(store, B)
+    assert store.check() == []
+    assert (cached(store, A), cached(store, B)) == (4, 12)
+
+
+def test_an_interrupt_at_any_line_of_a_commit_leaves_a_sound_store(tmp_path):
+    def interrupt_once(frame, event, arg):
+        place = frame.f_code.co_filename, frame.f_lineno
+        # Python cannot be interrupted between a `with` block's last statement and its exit.
+        if event == "line" and place not in tried and "with " not in linecache.getline(*place):
+            tried.add(place)
+            raise KeyboardInterrupt
+        return interrupt_once
+
+    def in_the_store(frame, event, arg):
+        is_below_the_lock = not frame.f_code.co_filename.endswith("store.py")
+        return (
+            interrupt_once
+            if "mlx_cache/store/" in frame.f_code.co_filename and is_below_the_lock
+            else None
+        )
+
+    tried = set()
+    for attempt in itertools.count():
+        store = new_store(400, [DiskTier(tmp_path / str(attempt))])
+        commit(store, B, [12])
+        commit(store, A[:6], [6])
+        sys.settrace(in_the_store)
+        try:
+            commit(store, A, [9, 12], resident=True, superseded_before=9)
+            break
+        except KeyboardInterrupt:
+            assert store.check() == []
+            commit(store, A, [12])
+            assert cached(store, A, True) == 12
+            store.close()
+        finally:
+            sys.settrace(None)
+    assert attempt > 100

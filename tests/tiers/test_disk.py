@@ -7,7 +7,8 @@ import stat
 import pytest
 
 from mlx_cache import CacheEngine, InputError
-from mlx_cache.tiers.disk import DiskTier, upkeep
+from mlx_cache.tiers.base import TierError
+from mlx_cache.tiers.disk import DiskTier, files, upkeep
 from tests.store.support import cached, chain, commit, fetch, new_store
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
 from tests.tiers.test_format import reseal
@@ -292,3 +293,25 @@ def test_a_folder_that_is_a_file_is_named(tmp_path):
     for path in ("notes", "notes/below"):
         with pytest.raises(InputError, match="notes is a file"):
             DiskTier(tmp_path / path)
+
+
+def test_a_stuck_writer_costs_one_wait_and_no_hit(tmp_path, monkeypatch):
+    save(tmp_path, A)
+    monkeypatch.setattr(files, "_LOCK_TIMEOUT_S", 0.01)
+    with files.Files(tmp_path).locked():
+        store = opened(tmp_path)
+        assert store.stats()["disk_faults"] == 0
+        assert cached(store, A) == 12
+        store.flush()
+        monkeypatch.setattr(files.time, "sleep", pytest.fail)
+        with pytest.raises(TierError, match="lock"):
+            store.links[0].tier.touch([chain(A).block(0)], 1)
+    commit(store, [1, *A])
+    store.flush()
+    assert cached(opened(tmp_path), [1, *A]) == 13
+
+
+def test_verify_reports_an_index_that_it_had_to_rebuild(tmp_path):
+    save(tmp_path, A)
+    (tmp_path / "blocks-v1/index.sqlite").unlink()
+    assert ["rebuilt" in problem for problem in DiskTier(tmp_path).check()] == [True]

@@ -1,8 +1,10 @@
+import contextlib
 import shutil
 import signal
 import socket
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -128,3 +130,21 @@ def test_tls_by_url(tmp_path):
         url = f"rediss://127.0.0.1:{port}?ssl_ca_certs={cert}"
         warm(machine(url))
         assert warm(machine(url)).tier == "remote"
+
+
+def test_a_server_that_trickles_is_left_alone(caplog, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def trickle():
+            with listener.accept()[0] as connection, contextlib.suppress(OSError):
+                connection.recv(4096)
+                connection.sendall(b"$100000\r\n")
+                for _ in range(600):
+                    connection.sendall(b"x")
+                    time.sleep(0.1)
+                finished.set()
+
+        finished = threading.Event()
+        threading.Thread(target=trickle, daemon=True).start()
+        assert_left_alone(f"redis://127.0.0.1:{listener.getsockname()[1]}", caplog, monkeypatch)
+        assert not finished.is_set()

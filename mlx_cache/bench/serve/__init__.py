@@ -73,7 +73,8 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
     saved = _save(model, tokenizer, folder / "model")
     table = Table(
         f"Serving {args.tiny or args.model}",
-        note="Throughput is generated tokens over the measured requests' whole time.",
+        note="Throughput is generated tokens over the measured requests' whole time. The agent "
+        "replaces each reply, but only the model's own template can add a think block.",
     )
     groups = {
         None: ["chat", "document", "agent", "concurrent", "restart"],

@@ -61,13 +61,7 @@ class Server:
         self._process.wait()
 
     def chat(self, messages: Any, max_tokens: int) -> Answer:
-        # The stop token is banned, so that both servers always generate the same number.
-        body = {
-            "messages": messages,
-            "max_tokens": max_tokens,
-            "stream": True,
-            "logit_bias": {2: -100},
-        }
+        body = {"messages": messages, "max_tokens": max_tokens, "stream": True}
         started, first_ms, text, usage = time.perf_counter(), 0.0, "", None
         with self._request(
             "POST", "/v1/chat/completions", body | {"stream_options": {"include_usage": True}}

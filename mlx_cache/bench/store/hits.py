@@ -30,7 +30,8 @@ def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
     table = Table(
         f"Hits on {args.tokens:,} tokens ({synthetic.token_nbytes * args.tokens / 1e6:,.0f} MB)",
         note="Each hit is timed until one more token is appended to every layer and evaluated. "
-        "Files are in the page cache. A ratio under 1 is in mlx-cache's favour.",
+        "Files are in the page cache, and a restore keeps nothing in memory. APC runs if it is "
+        "installed, up to 2 GB. A ratio under 1 is in mlx-cache's favour.",
     )
 
     def compare(what: str, ours: Timer, peers: dict[str, Timer]) -> None:
@@ -83,6 +84,17 @@ def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
             from_lru(branch),
         )
         engine.close()
+
+        def first_commit() -> float:
+            with CacheEngine(synthetic.model, memory_limit=_UNLIMITED) as new:
+                return milliseconds(lambda: new.commit(tokens, source))
+
+        insert = {
+            "LRUPromptCache": lambda: milliseconds(
+                lambda: LRUPromptCache().insert_cache("model", tokens, source)
+            )
+        }
+        compare("committing it all, once", first_commit, insert)
 
         with CacheEngine(
             synthetic.model, cache_dir=folder, memory_limit=0, disk_limit=_UNLIMITED

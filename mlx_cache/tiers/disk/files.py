@@ -16,7 +16,7 @@ from mlx_cache.tiers.entry import FORMAT_VERSION
 
 ENTRY, PIN = ".safetensors", ".pin"
 _NAME = re.compile(r"([0-9a-f]{64})(\.safetensors|\.pin)")
-_LOCK_TIMEOUT_S = 20.0
+_LOCK_TIMEOUT_S = 10.0
 _KEY_NBYTES = 32
 
 
@@ -29,6 +29,7 @@ class Files:
         self.index = self.root / "index.sqlite"
         self._incoming = self.root / "incoming.tmp"
         self._lock_fd: int | None = None
+        self._patience_s = _LOCK_TIMEOUT_S  # none after a wait in vain, until the lock is had
         for path in (self.root, *self.root.parents):
             if os.path.exists(path) and not os.path.isdir(path):
                 raise InputError(f"the cache folder cannot be {self.cache_dir}: {path} is a file")
@@ -99,16 +100,24 @@ class Files:
         self.root.mkdir(0o700, exist_ok=True)
         fd = _create(self.root / "lock", os.O_RDWR)
         try:
-            deadline = time.monotonic() + _LOCK_TIMEOUT_S
+            deadline = time.monotonic() + self._patience_s
             while not _try_lock(fd):
                 if time.monotonic() > deadline:
+                    self._patience_s = 0.0
                     raise OSError(errno.EBUSY, "another process does not release the folder's lock")
                 time.sleep(0.002)
-            self._lock_fd = fd
+            self._lock_fd, self._patience_s = fd, _LOCK_TIMEOUT_S
             yield
         finally:
             self._lock_fd = None
             os.close(fd)
+
+    def is_locked(self) -> bool:
+        try:
+            with open(self.root / "lock", "rb") as file:
+                return not _try_lock(file.fileno())
+        except OSError:
+            return False
 
     def announce(self, keys: Iterable[bytes]) -> None:
         """Note in the lock file which entries are about to change, in case this process dies."""

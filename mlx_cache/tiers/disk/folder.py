@@ -27,21 +27,27 @@ class Folder:
         self.rebuilds = 0
         self._index: Index | None = None
         self._identity: int | None = None
-        self._changing = threading.Lock()
+        self._changing, self._opening = threading.Lock(), threading.Lock()
 
     def read(self, query: Callable[[Index], T]) -> T:
-        index = self._index
-        if index is not None and self._identity == self.files.index_identity():
-            with contextlib.suppress(sqlite3.Error):
+        """Takes the folder's lock only if the index has to be rebuilt."""
+        with contextlib.suppress(OSError, sqlite3.Error):
+            if (index := self._current()) is not None:
                 return query(index)
-        return self.change(query)  # which opens or rebuilds the index
+        try:
+            return self.change(query)
+        except TierError:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                if self._index is not None:  # it has been opened read-only
+                    return query(self._index)
+            raise
 
     def change(self, action: Callable[[Index], T]) -> T:
         """Run ``action`` as the folder's only writer; again, on a new index, if it meets damage."""
         try:
             with self._changing, self.files.locked():
                 try:
-                    return self._apply(self._connect(), action)
+                    return self._apply(self._current() or self.rebuild(), action)
                 except sqlite3.Error as error:
                     if not is_damage(error):
                         raise
@@ -55,9 +61,9 @@ class Folder:
     def rebuild(self, *, quiet: bool = False) -> Index:
         """Index the files anew from their headers. Only inside ``change``."""
         was_open = self._index is not None
-        self.close()
-        rows = {row.key: row for row in self._rows_of(sorted(self.files.scan(ENTRY)))}
-        if (rows or was_open) and not quiet:
+        keys = sorted(self.files.scan(ENTRY))
+        rows = {row.key: row for row in self._rows_of(keys)}
+        if (keys or was_open) and not quiet:
             self.rebuilds += 1
             logger.warning(
                 "the index in %s was deleted or damaged; rebuilt it from %d files",
@@ -69,10 +75,12 @@ class Folder:
             if (parent := rows.get(row.parent)) and parent.used < row.used:
                 rows[parent.key] = parent._replace(used=row.used)
         self.files.remove_leftover()
-        self.files.new_index()
-        index = Index(self.files.index)
-        index.fill(rows.values())
-        self._index, self._identity = index, self.files.index_identity()
+        with self._opening:
+            self.close()
+            self.files.new_index()
+            index = Index(self.files.index)
+            index.fill(rows.values())
+            self._index, self._identity = index, self.files.index_identity()
         return index
 
     def remove(self, index: Index, rows: Sequence[Row], *, evicted: bool = False) -> None:
@@ -110,18 +118,20 @@ class Folder:
         (self._index or index).compact()
         return result
 
-    def _connect(self) -> Index:
-        identity = self.files.index_identity()
-        if identity is None:
-            return self.rebuild()
-        if self._index is None or identity != self._identity:
-            self.close()
-            index = Index(self.files.index)
-            if not index.is_complete():
-                index.close()
-                return self.rebuild()
-            self._index, self._identity = index, identity
-        return self._index
+    def _current(self) -> Index | None:
+        """The index that the folder has now, if it has a complete one."""
+        with self._opening:
+            identity = self.files.index_identity()
+            if identity is None:
+                return None
+            if self._index is None or identity != self._identity:
+                index = Index(self.files.index)
+                if not index.is_complete():
+                    index.close()
+                    return None
+                self.close()
+                self._index, self._identity = index, identity
+            return self._index
 
     def _connect_read_only(self) -> None:
         if self._index is None:

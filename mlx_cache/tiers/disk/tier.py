@@ -30,6 +30,8 @@ class DiskTier(Tier):
 
     def start(self) -> None:
         """Open the folder, clear up after a crash, and come down to a limit that was given."""
+        if self.folder.files.is_locked():  # its holder does as much, and may be slow to let go
+            return
         self.folder.change(lambda index: None)
         if self._limit is not None and self.folder.read(self.folder.nbytes) > self._limit:
             self.folder.change(lambda index: self._make_room(index, 0, time.time_ns()))

@@ -113,7 +113,7 @@ def clear(folder: Folder) -> list[Row]:
 
 def verify(folder: Folder, *, repair: bool) -> list[str]:
     """Read every file, and hold the index and the tree to them. Returns what was wrong."""
-    files = folder.files
+    files, rebuilds = folder.files, folder.rebuilds
     # Reading takes long, so it runs without the lock; only what looks wrong is read again under it.
     sound = {
         key: h for key in folder.read(lambda _: files.scan(ENTRY)) if (h := _sound(files, key))
@@ -154,7 +154,10 @@ def verify(folder: Folder, *, repair: bool) -> list[str]:
                 files.remove(key, PIN)
         return problems
 
-    return folder.change(reconcile)
+    problems = folder.change(reconcile)
+    if folder.rebuilds > rebuilds:  # which nothing can do without
+        problems.insert(0, "the index was unusable, and has been rebuilt from the readable files")
+    return problems
 
 
 def is_newer(files: Files, key: bytes) -> bool:
