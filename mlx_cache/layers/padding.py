@@ -1,5 +1,6 @@
 """Whether a model keeps a batch's padding out of its state. Several of mlx-lm's do not."""
 
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_cache.layers import state
 
 _TOKENS, _PADDING = [11, 12, 13], 13
+_PICKS_BLOCKS = re.compile(r".*(index|sparse).*block_size")
 _TOLERANCE = 0.03  # above rounding in bfloat16
 
 
@@ -16,6 +18,10 @@ def padding_leaks(model: Any) -> bool:
 
     Attention masks its padding, and deeper layers only add rounding, so neither is evaluated.
     """
+    # Attention that picks whole blocks of cache slots finds them shifted by the padding. That
+    # shows only past its budget, which is too long for a trial.
+    if any(_PICKS_BLOCKS.fullmatch(field) for module in model.modules() for field in vars(module)):
+        return True
     alone, batch = make_prompt_cache(model), make_prompt_cache(model)
     recurrent = [
         leaf for leaf in state.leaves(alone) if leaf.handler.num_tokens(leaf.layer) is None
