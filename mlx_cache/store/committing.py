@@ -12,7 +12,7 @@ from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.residents import Checkpoint
 from mlx_cache.tensors import Payload, total_nbytes, with_rows
-from mlx_cache.tiers.base import Catalog, Label, Record
+from mlx_cache.tiers.base import Label, Record, Tier
 from mlx_cache.tiers.entry import Entry, Kind
 
 _BATCH_NBYTES = 16 << 20
@@ -35,60 +35,64 @@ class Commit:
 
 
 class Committer:
-    def __init__(self, backend: Backend, memory: Memory, links: Sequence[Link], used: int) -> None:
-        self._backend, self._memory, self._links, self._used = backend, memory, links, used
-        self._batches: dict[Link, list[Record]] = {link: [] for link in links}
+    """Carries out one commit, from the root down."""
 
-    def run(self, commit: Commit) -> None:
-        memory, chain = self._memory, commit.chain
+    def __init__(
+        self, commit: Commit, backend: Backend, memory: Memory, links: Sequence[Link], used: int
+    ) -> None:
+        self._commit, self._backend, self._memory, self._used = commit, backend, memory, used
+        self._links = links if commit.persist else []
+        self._batches: dict[Link, list[Record]] = {link: [] for link in self._links}
+        self._deepest: list[Entry] = []  # the path's last checkpoint in memory, if it has one
+        self._is_full = False  # a block did not fit in memory, so nothing after it is any use there
+
+    def run(self) -> None:
+        commit, memory, chain = self._commit, self._memory, self._commit.chain
+        *whole, last = chain.blocks()
+        tail = last.covered_by(memory.neighbours(last)) or last
         checkpoints = [chain.checkpoint(position) for position in commit.checkpoints]
-        blocks = list(chain.blocks())
-        blocks[-1] = blocks[-1].covered_by(memory.neighbours(blocks[-1])) or blocks[-1]
-        path = sorted([*blocks, *checkpoints], key=lambda e: (e.start, e.kind, e.num_tokens))
-        lacking = {link: self._touch_stored(link, path, blocks[-1]) for link in self._links}
-
+        path = sorted([*whole, tail, *checkpoints], key=lambda e: (e.start, e.kind, e.num_tokens))
+        lacking = {link: self._touch_stored(link, path, tail) for link in self._links}
+        if checkpoints:
+            self._deepest = checkpoints_on(chain, memory, 0, chain.num_tokens)[-1:]
         # Rows are no use without a checkpoint, so the deepest one is not given up for more rows.
-        deepest = checkpoints_on(chain, memory, 0, chain.num_tokens)[-1:] if checkpoints else []
-        memory.hold([*blocks, *deepest])
-        row_nbytes = total_nbytes(with_rows(self._backend.specs(commit.rows), 1))
-        has_rows = True  # whether every block so far is in memory, or below it
-        try:
-            for entry in path:
-                wanting = [link for link in self._links if entry.key in lacking[link]]
-                is_saved = len(wanting) < len(self._links)
-                node = memory.nodes.get(entry.key)
-                payload = node.payload if node else None
-                if node is None and has_rows and (commit.promote or not is_saved):
-                    if entry.kind is Kind.CHECKPOINT:
-                        payload = commit.checkpoints[entry.end]
-                        memory.touch(deepest, self._used)
-                        deepest = [entry] if memory.insert(entry, payload) else deepest
-                        memory.hold(deepest)
-                    else:
-                        # It may fit in the place of the shorter block that it extends.
-                        if memory.has_room(row_nbytes * entry.num_tokens) or entry.replaces(
-                            memory.neighbours(entry)
-                        ):
-                            payload = self._payload(commit, entry)
-                        has_rows = payload is not None and memory.insert(entry, payload)
-                        if not has_rows:
-                            memory.note_eviction(entry)
-                if wanting:
-                    record = Record(entry, payload or self._payload(commit, entry), commit.label)
-                    self._enqueue(record, wanting)
-        finally:
-            last = chain.block(chain.num_blocks - 1)
-            kept = [*last.replaces(memory.neighbours(last)), *deepest, *path]
-            memory.touch(kept, self._used)
+        memory.hold([*whole, tail, *self._deepest])
+        for entry in path:
+            wanting = [link for link in self._links if entry.key in lacking[link]]
+            is_saved = len(wanting) < len(self._links)
+            if entry.key not in memory.nodes and (commit.promote or not is_saved):
+                self._insert(entry)
+            if wanting:
+                self._enqueue(Record(entry, self._payload(entry), commit.label), wanting)
+        memory.touch([*last.replaces(memory.neighbours(last)), *self._deepest, *path], self._used)
         for link in self._links:
             self._flush(link)
         if commit.superseded_before:
-            self._supersede(commit)
+            self._supersede()
 
-    def _payload(self, commit: Commit, entry: Entry) -> Payload:
+    def _insert(self, entry: Entry) -> None:
+        memory = self._memory
+        if self._is_full:
+            return
         if entry.kind is Kind.CHECKPOINT:
-            return commit.checkpoints[entry.end]
-        return pack(self._backend, commit.rows, {}, slice(entry.start, entry.end))
+            memory.touch(self._deepest, self._used)
+            if memory.insert(entry, self._payload(entry)):
+                self._deepest = [entry]
+            memory.hold(self._deepest)
+            return
+        nbytes = total_nbytes(with_rows(self._backend.specs(self._commit.rows), entry.num_tokens))
+        # Copy nothing that cannot fit, even in the place of a shorter block.
+        may_fit = memory.has_room(nbytes) or entry.replaces(memory.neighbours(entry))
+        if not (may_fit and memory.insert(entry, self._payload(entry))):
+            self._is_full = True
+            memory.note_eviction(entry)
+
+    def _payload(self, entry: Entry) -> Payload:
+        if node := self._memory.nodes.get(entry.key):
+            return node.payload
+        if entry.kind is Kind.CHECKPOINT:
+            return self._commit.checkpoints[entry.end]
+        return pack(self._backend, self._commit.rows, {}, slice(entry.start, entry.end))
 
     def _touch_stored(self, link: Link, path: list[Entry], tail: Entry) -> set[bytes]:
         """Touch what the tier has of the path, and return the keys of the rest."""
@@ -117,15 +121,17 @@ class Committer:
             link.put(batch, self._used)
             self._batches[link] = []
 
-    def _supersede(self, commit: Commit) -> None:
+    def _supersede(self) -> None:
+        commit = self._commit
         chain, end, forks = commit.chain, commit.superseded_before - 1, commit.forks
 
-        def superseded(place: Catalog) -> list[Entry]:
-            return [e for e in checkpoints_on(chain, place, 0, end) if e.end not in forks]
+        def supersede(place: Memory | Tier) -> None:  # queued, so it must not hold the arrays
+            place.supersede([e for e in checkpoints_on(chain, place, 0, end) if e.end not in forks])
 
-        self._memory.supersede(superseded(self._memory))
-        for tier in (link for link in self._links if link.tier.is_local):
-            tier.submit(functools.partial(lambda t: t.supersede(superseded(t)), tier.tier))
+        supersede(self._memory)
+        for link in self._links:
+            if link.tier.is_local:
+                link.submit(functools.partial(supersede, link.tier))
 
 
 def queue_nbytes(memory: Memory, links: Sequence[Link]) -> int:

@@ -104,8 +104,7 @@ class PrefixStore:
             used = self._now()
             if commit.resident:
                 self.memory.residents.drop_continued(commit.chain)
-            links = self.links if commit.persist else []
-            Committer(self.backend, self.memory, links, used).run(commit)
+            Committer(commit, self.backend, self.memory, self.links, used).run()
             if commit.resident:
                 self.memory.admit(self._resident(commit, used))
             await_budget(self.memory, self.links)
