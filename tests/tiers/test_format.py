@@ -12,11 +12,13 @@ import xxhash
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+from mlx_cache import CacheEngine
 from mlx_cache.store import Checkpoint
 from mlx_cache.tiers.base import Label, Record
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader, encode
 from tests.store.support import cached, chain, new_store
+from tests.support import ask, shared
 
 FIXTURE = Path(__file__).with_name("format-v1")
 ENTRY = chain([5, -6, 7]).checkpoint(3)
@@ -151,3 +153,12 @@ def test_a_folder_of_format_version_1_opens_whole(tmp_path, with_index):
     assert (cached(store, tokens), cached(store, tokens, True)) == (10, 9)
     rows = store.links[0].tier.folder.read(lambda index: index.rows())
     assert [row.pinned for row in rows] == [1] * 4
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1", "gemma3_text"])
+def test_what_an_engine_stored_in_format_version_1_is_found_and_right(tmp_path, name):
+    shutil.copytree(FIXTURE.with_name("format-v1-engine"), tmp_path / "cache")
+    model = shared(name)
+    engine = CacheEngine(model, cache_dir=tmp_path / "cache", block_size=4, model_id=name)
+    reuse = ask(engine, model, [10, 11, 12, 13, 14, 15, 16], salt="fixture")[1]
+    assert (reuse.cached_tokens, reuse.tier) == (5, "disk")
