@@ -20,7 +20,7 @@ from mlx_cache.store.lookup import Found, Match, Query, checkpoints_on, lookup
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.residents import Checkpoint, Resident
 from mlx_cache.store.restoring import MisfitError, Restorer
-from mlx_cache.tensors import Payload, Specs
+from mlx_cache.tensors import Payload, Specs, with_rows
 from mlx_cache.tiers.base import Catalog, Tier
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.format import NewerFormatError
@@ -210,6 +210,12 @@ class PrefixStore:
     ) -> tuple[Restored | None, dict[Found, Exception]]:
         end = match.cached_tokens
         resident = self.memory.residents.take(query.chain, end) if take_resident else None
+        if (
+            resident
+            and specs is not None
+            and with_rows(self.backend.specs(resident.rows), 1) != specs
+        ):
+            resident = None  # the model has changed under its model_id; the blocks will say how
         restored = Restored(match)
         if resident is not None:
             restored.rows = resident.rows

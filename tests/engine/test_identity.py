@@ -111,6 +111,14 @@ def test_state_of_another_shape_under_one_model_id_is_refused_by_name(tmp_path):
     )
 
 
+def test_a_resident_is_refused_to_a_model_cast_under_its_model_id():
+    model = build("llama")
+    engine = CacheEngine(model, model_id="m")
+    reply, _ = ask(engine, model, PROMPT)
+    model.set_dtype(mx.float16)
+    assert "dtype of layer 0" in engine.fetch([*PROMPT, *reply, 5]).reuse.reason
+
+
 def test_a_weight_overwritten_with_another_of_the_models_is_a_miss():
     model = build("llama")
     engine = CacheEngine(model)
