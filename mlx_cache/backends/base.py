@@ -46,7 +46,8 @@ class Backend(ABC):
 
     @abstractmethod
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
-        """The arrays as they are now, whatever their owner does next, and the bytes they hold."""
+        """The arrays, uncopied, and the bytes that they keep alive. Their owner may write to
+        them again only in a library that copies on write, as MLX does and torch does not."""
 
     def spare_nbytes(self) -> int:
         """How much more the device can take, if ``new_buffer`` draws on its memory."""

@@ -56,8 +56,9 @@ class TorchBackend(Backend):
         return np.empty(nbytes, np.uint8), nbytes
 
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
-        copies = {name: array.detach().clone() for name, array in arrays.items()}
-        return copies, sum(tensor.untyped_storage().nbytes() for tensor in copies.values())
+        with torch.inference_mode(False):  # a tensor made in that mode is read-only outside it
+            handles = {name: torch.from_dlpack(array.detach()) for name, array in arrays.items()}
+        return handles, sum(array.untyped_storage().nbytes() for array in arrays.values())
 
 
 def _bits(tensor: Array) -> Bits:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     size = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "head_dim": 128}
     config = transformers.LlamaConfig(num_hidden_layers=args.layers, num_attention_heads=8, **size)
     model = transformers.LlamaForCausalLM(config).to(device, torch.float16)
-    tokens, stored = list(range(args.tokens)), new_cache(config)
+    tokens, stored = [at % 256 for at in range(args.tokens)], new_cache(config)
     rows = torch.randn(1, 8, args.tokens, 128).to(device, torch.float16)
     for idx in range(args.layers):
         stored.update(rows, rows, idx)
@@ -48,18 +47,28 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 
         return milliseconds(finished)
 
-    with TorchEngine(model, memory_limit=2 * nbytes) as engine:
+    with TorchEngine(model, memory_limit=3 * nbytes) as engine:
         engine.commit(tokens, stored)
+
+        def hit() -> Any:
+            found = engine.fetch([*tokens, 0])
+            if found.reuse.cached_tokens != args.tokens:
+                raise CacheError(f"expected a whole hit, not {found.reuse}")
+            return found
+
+        def next_turn() -> float:
+            engine.prefill(tokens)
+            return timed(hit)
+
         ways = {
-            "TorchEngine.fetch": lambda: engine.fetch([*tokens, 0]),
-            "deepcopy of a DynamicCache": lambda: copy.deepcopy(stored),
-            f"a plain copy from the host to {device}": lambda: host.to(device, copy=True),
+            "TorchEngine: the next turn": next_turn,
+            "TorchEngine: a branch from shared blocks": lambda: timed(hit),
+            "deepcopy of a DynamicCache": lambda: timed(lambda: copy.deepcopy(stored)),
+            f"a plain copy from the host to {device}": lambda: timed(
+                lambda: host.to(device, copy=True)
+            ),
         }
-        times = in_turn(
-            {name: functools.partial(timed, way) for name, way in ways.items()}, args.repeats
-        )
-        if engine.stats()["cached_tokens"] != args.repeats * args.tokens:
-            raise CacheError(f"expected whole hits, not {engine.last_reuse}")
+        times = in_turn(ways, args.repeats)
     table = Table(f"Restoring {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB) on {device}")
     table.rows += [
         {"way": name, "ms": ms, "GB/s": nbytes / ms.median / 1e6} for name, ms in times.items()

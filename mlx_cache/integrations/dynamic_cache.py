@@ -35,9 +35,9 @@ def capture_rows(cache: Any) -> dict[str, Any]:
     }
 
 
-def restore(cache: Any, rows: Arrays) -> None:
-    """The rows become the cache's own. ``update`` would copy them, so it is given none."""
+def restore(cache: Any, rows: Arrays, num_tokens: int) -> None:
+    """That many rows become the cache's own. ``update`` would copy them, so it is given none."""
     for idx in sorted({int(name.partition(".")[0]) for name in rows}):
-        keys, values = rows[f"{idx}.keys"], rows[f"{idx}.values"]
+        keys, values = (rows[f"{idx}.{name}"][..., :num_tokens, :] for name in ("keys", "values"))
         cache.update(keys[..., :0, :], values[..., :0, :], idx)
         cache.layers[idx].keys, cache.layers[idx].values = keys, values

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -85,7 +84,9 @@ class TorchEngine(Engine):
         output = self._model.generate(ids, **options)
         sequence = getattr(output, "sequences", output)[0]
         if cache is not None and store:
-            self._commit(snapshot, as_tokens(sequence[: cache.get_seq_length()]), cache, salt)
+            held = as_tokens(sequence[: cache.get_seq_length()])
+            # Any other kind of output hands the cache to the caller.
+            self._commit(snapshot, held, cache, salt, give_up=torch.is_tensor(output))
         if isinstance(prompt, str):
             return self._tokenizer.decode(sequence[len(tokens) :], skip_special_tokens=True)
         return output
@@ -98,7 +99,8 @@ class TorchEngine(Engine):
             position = hit.reuse.cached_tokens
             for cut in plan_steps(len(tokens) + 1, position, _PREFILL_STEP):
                 self._feed(tokens[position:cut], hit.cache)
-                chain, position = self._commit(snapshot, tokens[:cut], hit.cache, salt), cut
+                is_last, position = cut == len(tokens), cut
+                chain = self._commit(snapshot, tokens[:cut], hit.cache, salt, give_up=is_last)
         if pin and not (chain and self._core.store.pin(chain)):
             why = self._refusal(snapshot, tokens) or "it does not fit within the limits"
             raise CacheError(f"cannot pin the prompt: {why}")
@@ -121,17 +123,27 @@ class TorchEngine(Engine):
         if refusal := self._refusal(snapshot, tokens):
             return Hit(cache, self._core.record(Reuse.bypassed(len(tokens), refusal)))
         query = Query(self._core.chain(snapshot.identity, salt, {}, tokens), len(tokens) - 1)
-        restored = self._core.store.fetch(query, snapshot.rows, capacity=None)
-        dynamic_cache.restore(cache, restored.rows)
+        restored = self._core.store.fetch(query, snapshot.rows, None, take_resident=self._is_on_cpu)
+        dynamic_cache.restore(cache, restored.rows, restored.match.cached_tokens)
         return Hit(cache, self._core.record(Reuse.of(restored, len(tokens))))
 
-    def _commit(self, snapshot: _Snapshot, tokens: Tokens, cache: Any, salt: Salt) -> Chain | None:
+    def _commit(
+        self, snapshot: _Snapshot, tokens: Tokens, cache: Any, salt: Salt, *, give_up: bool = False
+    ) -> Chain | None:
+        """``give_up`` a cache that nobody else holds, and the next turn need not copy it."""
         if self._refusal(snapshot, tokens):
             return None
         chain = self._core.chain(snapshot.identity, salt, {}, tokens)
-        commit = Commit(chain, dynamic_cache.capture_rows(cache))
-        self._core.store.commit(replace(commit, label=label(self._name, self._tokenizer, tokens)))
+        rows, named = dynamic_cache.capture_rows(cache), label(self._name, self._tokenizer, tokens)
+        self._core.store.commit(
+            Commit(chain, rows, {}, named, resident=give_up and self._is_on_cpu)
+        )
         return chain
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        """Only then are there residents: ``memory_limit`` is no measure of a GPU's memory."""
+        return bool(self._backend.device.type == "cpu")
 
     def _feed(self, tokens: Any, cache: Any) -> Any:
         with torch.no_grad():  # the base model, since nobody reads these logits

@@ -30,7 +30,7 @@ class Commit:
     forks: Collection[int] = ()  # unless other prompts are expected to part there
     promote: bool = True  # also copy into memory what a slower tier has already
     persist: bool = True  # write to the tiers below memory
-    resident: bool = False  # keep the arrays for the next turn,
+    resident: bool = False  # keep the arrays for the next turn (see Backend.retain),
     live: Checkpoint | None = None  # with this state of the other layers
 
 

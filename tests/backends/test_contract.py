@@ -32,9 +32,8 @@ def test_rows_survive_packing_and_allocation_bit_for_bit(name, dtype, shape):
     assert np.array_equal(ours.bits(restored["strided"]), bits[:, :, 2:-1, ::2])
 
 
-@each_backend
-def test_retained_arrays_do_not_follow_their_owners_writes(name):
-    ours, bits = side(name), random_bits(0, (1, 1, 8, 4), "int32")
+def test_retained_mlx_arrays_do_not_follow_their_owners_writes():
+    ours, bits = side("mlx"), random_bits(0, (1, 1, 8, 4), "int32")
     array = ours.array(bits, "int32")
     retained, nbytes = ours.backend.retain({"a": array})
     array[..., 0, :] = 0
@@ -43,10 +42,12 @@ def test_retained_arrays_do_not_follow_their_owners_writes(name):
     assert nbytes >= bits.nbytes
 
 
-def test_a_retained_slice_is_charged_for_its_whole_parent():
-    ours = side("mlx")
-    parent = ours.array(random_bits(0, (1, 1, 4096, 4), "float32"), "float32")
-    assert ours.backend.retain({"a": parent[..., :2, :]})[1] >= parent.nbytes
+@each_backend
+def test_a_retained_slice_is_charged_for_its_whole_parent(name):
+    ours, bits = side(name), random_bits(0, (1, 2, 4096, 4), "bfloat16")
+    retained, nbytes = ours.backend.retain({"a": ours.array(bits, "bfloat16")[..., :2, :]})
+    assert np.array_equal(ours.bits(retained["a"]), bits[..., :2, :])
+    assert nbytes >= bits.nbytes
 
 
 def test_cuda_without_one_says_what_to_do():

@@ -74,4 +74,4 @@ def test_the_server_takes_load_within_its_limit(tmp_path):
 def test_the_torch_benchmark_runs(tmp_path):
     pytest.importorskip("torch")
     (rows,) = bench(tmp_path, "torch", "--layers", 1, "--tokens", 300, "--repeats", 1)
-    assert rows[0]["way"] == "TorchEngine.fetch"
+    assert rows[0]["way"] == "TorchEngine: the next turn"

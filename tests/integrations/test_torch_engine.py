@@ -85,6 +85,35 @@ def test_committed_and_fetched_caches_are_the_callers_to_change(device):
     assert check(engine, model, PROMPT)[1].cached_tokens == 49
 
 
+@pytest.mark.parametrize("rewritten", [0, 9])
+def test_the_next_turn_takes_over_the_last_ones_tensors(rewritten):
+    model, torch = tiny(), torch_on("cpu")
+    engine = mlx_cache.TorchEngine(model)
+    with torch.inference_mode():
+        whole = engine.generate(PROMPT, max_new_tokens=4)[0].tolist()
+    held, turn = engine.stats()["memory_bytes"], [*whole[: len(whole) - rewritten], 1, 1]
+    engine.fetch(turn).cache.layers[0].values.zero_()
+    assert engine.stats()["memory_bytes"] < 0.6 * held
+    engine.prefill(whole)
+    assert check(engine, model, turn)[1].cached_tokens == len(turn) - 2
+
+
+def test_a_cache_that_generate_returns_is_the_callers_to_change():
+    model = tiny()
+    engine = mlx_cache.TorchEngine(model)
+    output = engine.generate(PROMPT, max_new_tokens=4, return_dict_in_generate=True)
+    (cache,) = (v for v in output.values() if isinstance(v, transformers.DynamicCache))
+    cache.layers[0].values.zero_()
+    assert check(engine, model, output.sequences[0].tolist())[1].cached_tokens == 53
+
+
+def test_a_model_cast_under_its_model_id_is_refused_its_old_state():
+    model = tiny()
+    engine = mlx_cache.TorchEngine(model, model_id="tiny")
+    engine.prefill(PROMPT)
+    assert "dtype of layer 0" in check(engine, model.double(), PROMPT)[1].reason
+
+
 def test_changed_weights_and_salts_are_misses():
     model = tiny()
     engine = mlx_cache.TorchEngine(model)
