@@ -1,6 +1,7 @@
 """What a hit costs, and what sharing saves."""
 
 import argparse
+import contextlib
 import functools
 import gc
 import tempfile
@@ -31,7 +32,7 @@ def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
         f"Hits on {args.tokens:,} tokens ({synthetic.token_nbytes * args.tokens / 1e6:,.0f} MB)",
         note="Each hit is timed until one more token is appended to every layer and evaluated. "
         "Files are in the page cache, and a restore keeps nothing in memory. APC runs if it is "
-        "installed, up to 2 GB. A ratio under 1 is in mlx-cache's favour.",
+        "installed and restores that much. A ratio under 1 is in mlx-cache's favour.",
     )
 
     def compare(what: str, ours: Timer, peers: dict[str, Timer]) -> None:
@@ -102,7 +103,7 @@ def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
             disk.commit(tokens, source)
             save_prompt_cache(stock_file := str(folder / "stock.safetensors"), source)
             peers = {"load_prompt_cache": lambda: timed(lambda: load_prompt_cache(stock_file))}
-            if APC.serves(synthetic.model) and synthetic.token_nbytes * args.tokens < 2e9:
+            if APC.serves(synthetic.model):
                 apc = APC(Setting(synthetic.model, None, folder))
                 apc.commit(tokens, source, 0, [])
 
@@ -111,7 +112,9 @@ def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
                     apc.start()
                     return timed(lambda: _from_apc(apc, turn))
 
-                peers[apc.name] = from_apc
+                with contextlib.suppress(CacheError):  # it declines a large restore
+                    from_apc()
+                    peers[apc.name] = from_apc
             compare("a restore from disk", lambda: timed(lambda: fetch(disk, turn, "disk")), peers)
 
         if args.remote:
