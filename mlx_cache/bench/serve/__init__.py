@@ -19,6 +19,8 @@ from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
 from mlx_cache.compat import require
 from mlx_cache.errors import CacheError
 
+_BURSTS = 7
+_SETTLE_S = 0.5  # a server finishes one step more after it has answered
 _CLIENTS = 8
 _LOAD_LIMIT = 4_000_000
 
@@ -122,7 +124,7 @@ def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
             if turn.measured:
                 answers.append(reply)
                 seconds.append(time.perf_counter() - started)
-            time.sleep(0.5)  # a server finishes one step more after it has answered
+            time.sleep(_SETTLE_S)
         return reply.text
 
     play(WORKLOADS[name](scale), answer)
@@ -131,14 +133,17 @@ def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
 
 def _concurrent(servers: tuple[Server, ...], scale: int) -> list[_Run]:
     """Four clients at once, each with a question on a document that the server has seen."""
-    runs = []
-    chats = [_chat(prose(12 * scale, 7), idx) for idx in range(5)]
-    for server in servers:
-        server.chat(chats[0], 4)
-        started = time.perf_counter()
-        with ThreadPoolExecutor(4) as pool:
-            answers = list(pool.map(server.chat, chats[1:], [4] * 4))
-        runs.append((answers, [time.perf_counter() - started]))
+    runs: list[_Run] = [([], []) for _ in servers]
+    for burst in range(_BURSTS):
+        chats = [_chat(prose(12 * scale, 20 + burst), idx) for idx in range(5)]
+        for server, (answers, seconds) in zip(servers, runs, strict=True):
+            server.chat(chats[0], 4)
+            time.sleep(_SETTLE_S)
+            started = time.perf_counter()
+            with ThreadPoolExecutor(4) as pool:
+                answers += pool.map(server.chat, chats[1:], [4] * 4)
+            seconds.append(time.perf_counter() - started)
+            time.sleep(_SETTLE_S)
     return runs
 
 
