@@ -94,6 +94,12 @@ class _Generator(server.ResponseGenerator):
         self.cache = cache
         super().__init__(provider, cache)
 
+    def _run_generate(self) -> None:
+        super()._run_generate()
+        # Otherwise MLX frees this thread's state after join() has returned, and aborts the
+        # process if Python is exiting by then.
+        mx.clear_streams()
+
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         prompt, pieces, kinds, initial_state, vision = super()._tokenize(tokenizer, request, args)
         if not prompt:
