@@ -9,7 +9,7 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError
 if TYPE_CHECKING:
     from mlx_cache.engine.cache_engine import CacheEngine
     from mlx_cache.engine.dropin import batch_generate, generate, stream_generate
-    from mlx_cache.engine.reuse import Hit, Reuse
+    from mlx_cache.engine.reuse import Explanation, Hit, Reuse
     from mlx_cache.integrations.torch_engine import TorchEngine as TorchEngine
     from mlx_cache.layers import (
         CacheType,
@@ -30,6 +30,7 @@ __all__ = [
     "CacheType",
     "CacheTypeHandler",
     "CacheTypeRegistry",
+    "Explanation",
     "Hit",
     "InputError",
     "LayerCacheConfig",
@@ -44,6 +45,7 @@ __all__ = [
 ]
 
 _WITHOUT_MLX = {
+    "Explanation": "engine.reuse",
     "Hit": "engine.reuse",
     "Reuse": "engine.reuse",
     "TorchEngine": "integrations.torch_engine",

@@ -8,7 +8,8 @@ from mlx_cache.errors import InputError
 
 def whole(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+        kind = "a positive integer" if minimum == 1 else f"an integer of at least {minimum}"
+        raise InputError(f"{name} must be {kind}, not {value!r}")
     return int(value)
 
 

@@ -9,7 +9,7 @@ from mlx_cache.compat import mlx_lm_version
 from mlx_cache.errors import InputError
 from mlx_cache.openblas import load_openblas
 
-DTYPES = ("auto", "float32", "float16", "bfloat16")
+DTYPE_CHOICES = ("auto", "float32", "float16", "bfloat16")
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def start_mlx() -> bool:
 
 
 def set_dtype(model: Any, dtype: str) -> None:
-    """Cast the weights to one of ``DTYPES``. "auto" is float32 on OpenBLAS, else no change."""
+    """Cast the weights. "auto" is float32 on OpenBLAS, else no change."""
     import mlx.core as mx
 
     if dtype != "auto" or start_mlx():

@@ -8,6 +8,7 @@ from mlx_cache.errors import InputError
 
 Size = int | float | str
 
+_EMPTY_FOLDER_NBYTES = 60_000  # the index
 _NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+"
 _SIZE = re.compile(rf"({_NUMBER})(e\+?\d{{1,2}})?\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 
@@ -22,6 +23,14 @@ def parse_size(size: Size, what: str = "the size") -> int:
     number, exponent, prefix, binary = found.groups("")
     unit = (1024 if binary else 1000) ** (" kmgt".index(prefix) if prefix else 0)
     return int(Decimal(number.replace(",", "") + exponent) * unit)
+
+
+def parse_disk_size(size: Size, what: str) -> int:
+    """A size that a folder is evicted down to, so that a forgotten unit would empty it."""
+    nbytes = parse_size(size, what)
+    if 0 < nbytes < _EMPTY_FOLDER_NBYTES and not str(size).strip()[-1].isalpha():
+        raise InputError(f"{what} is only {nbytes} bytes. Give it a unit, as in '{nbytes}GB'")
+    return nbytes
 
 
 def format_size(nbytes: float) -> str:

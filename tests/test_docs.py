@@ -61,9 +61,9 @@ def public(owner):
     [
         (
             "mlx_cache",
-            """CacheEngine CacheError CacheType CacheTypeHandler CacheTypeRegistry Hit InputError
-            LayerCacheConfig LayerState ModelCacheConfig Reuse UnsupportedError batch_generate
-            create_default_kvcache_config generate stream_generate""",
+            """CacheEngine CacheError CacheType CacheTypeHandler CacheTypeRegistry Explanation
+            Hit InputError LayerCacheConfig LayerState ModelCacheConfig Reuse UnsupportedError
+            batch_generate create_default_kvcache_config generate stream_generate""",
         ),
         ("mlx_cache.integrations", "PromptCache"),
         (
@@ -86,10 +86,10 @@ def test_the_exported_names(module, names):
 
 
 def test_the_engines_members_and_arguments():
-    both = "check close commit fetch flush generate last_reuse prefill stats"
+    both = "check close commit fetch flush generate last_reuse prefill stats unpin"
     assert public(mlx_cache.CacheEngine) == words(
         f"""{both} batch_generate config explain export_prompt_cache generate_step
-        import_prompt_cache stream_generate unpin"""
+        import_prompt_cache stream_generate"""
     )
     arguments = "model tokenizer cache_dir memory_limit disk_limit remote block_size model_id"
     assert " ".join(inspect.signature(mlx_cache.CacheEngine).parameters) == arguments
@@ -110,6 +110,7 @@ FLAGS = {
         --xtc-probability --xtc-threshold""",
     "serve": CACHE,
     "warm": f"{STATE} --draft-model --num-draft-tokens --pin",
+    "unpin": f"{STATE} --draft-model --num-draft-tokens",
     "explain": f"{STATE} --draft-model --num-draft-tokens",
     "inspect": f"{MODEL} --cache-dir --dtype",
     "export": f"{STATE} --prompt-cache-file",

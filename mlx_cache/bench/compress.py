@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.bench.report import Cell, Progress, Table
 from mlx_cache.errors import InputError
-from mlx_cache.loading import DTYPES, load_model
+from mlx_cache.loading import DTYPE_CHOICES, load_model
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -46,7 +46,7 @@ class Task:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=DTYPES, default="auto")
+    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto")
     parser.add_argument("--prompt-tokens", type=int, default=400, help="length of each prompt")
     parser.add_argument("--passkeys", type=int, default=30, help="number of passkey prompts")
     parser.add_argument("--texts", type=int, default=8, help="number of texts for perplexity")

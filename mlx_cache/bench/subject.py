@@ -5,7 +5,7 @@ from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import interleaved
-from mlx_cache.loading import DTYPES, load_model
+from mlx_cache.loading import DTYPE_CHOICES, load_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,7 +21,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tiny", choices=CONFIGS, metavar="ARCH", help="random weights, of: %(choices)s"
     )
-    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="as for generate")
+    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
 
 
 def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": ("generate", "generate text as mlx_lm.generate does, through the cache"),
     "serve": ("serve", "run mlx-lm's OpenAI-compatible server on the cache"),
     "warm": ("prompts", "prefill a prompt or file into the cache"),
+    "unpin": ("prompts", "let a prompt that warm pinned be evicted again"),
     "explain": ("prompts", "show how much of a prompt would be reused, and where it parts"),
     "inspect": ("prompts", "show a model's cache layers, and what they cost"),
     "export": ("prompts", "write a prompt's state as an mlx-lm prompt cache file"),

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from mlx_cache.errors import InputError
-from mlx_cache.loading import DTYPES, load_model, start_mlx
-from mlx_cache.sizes import parse_size
+from mlx_cache.loading import DTYPE_CHOICES, load_model, start_mlx
+from mlx_cache.sizes import parse_disk_size, parse_size
 from mlx_cache.textfile import read_text
 from mlx_cache.tiers.disk.files import Files
 
@@ -56,7 +56,12 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         help="for the whole folder (default: a quarter of free space)",
     )
     add("--remote", metavar="URL", help="a Redis or Valkey server that machines share: redis://…")
-    add("--dtype", choices=DTYPES, default="auto", help="auto: float32 on OpenBLAS, else as saved")
+    add(
+        "--dtype",
+        choices=DTYPE_CHOICES,
+        default="auto",
+        help="auto: float32 on OpenBLAS, else as saved",
+    )
 
 
 def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -> None:
@@ -82,11 +87,16 @@ def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -
 def cache_options(args: argparse.Namespace) -> dict[str, Any]:
     """Checked now, so that a slip is not reported only after the model has loaded."""
     Files(args.cache_dir)
-    limits = {
-        name: None if size is None else parse_size(size, f"--{name.replace('_', '-')}")
-        for name, size in (("memory_limit", args.memory_limit), ("disk_limit", args.disk_limit))
+    memory, disk = args.memory_limit, args.disk_limit
+    if disk is not None:
+        parse_disk_size(disk, "--disk-limit")
+    memory = None if memory is None else parse_size(memory, "--memory-limit")
+    return {
+        "cache_dir": args.cache_dir,
+        "remote": args.remote,
+        "memory_limit": memory,
+        "disk_limit": disk,
     }
-    return {"cache_dir": args.cache_dir, "remote": args.remote, **limits}
 
 
 def state_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -126,13 +136,13 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def open_engine(
-    args: argparse.Namespace, *, open_ended: bool = False
+    args: argparse.Namespace, *, open_ended: bool = False, **overrides: Any
 ) -> tuple["CacheEngine", Any, list[int]]:
     """The engine, its tokenizer, and the prompt's tokens. An ``open_ended`` prompt stops inside
     the user's message, as mlx_lm.cache_prompt's does, so that a question can follow."""
     from mlx_cache import CacheEngine
 
-    options, text = cache_options(args), _prompt_text(args, escapes=not open_ended)
+    options, text = cache_options(args) | overrides, _prompt_text(args, escapes=not open_ended)
     model, tokenizer = load(args)
     tokens = _prompt_tokens(args, text, tokenizer, open_ended)
     return CacheEngine(model, tokenizer, model_id=args.model_id, **options), tokenizer, tokens

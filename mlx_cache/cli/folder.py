@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import print_json, print_table, printable
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.sizes import format_size, parse_size
+from mlx_cache.sizes import format_size, parse_disk_size
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import upkeep
 from mlx_cache.tiers.disk.folder import Folder
@@ -105,7 +105,7 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         raise InputError(
             "--max-size is for the whole folder, so it cannot be combined with --model"
         )
-    max_nbytes = None if args.max_size is None else parse_size(args.max_size, "--max-size")
+    max_nbytes = None if args.max_size is None else parse_disk_size(args.max_size, "--max-size")
     max_age_s = None if args.older_than is None else _parse_age(args.older_than)
 
     def prune(folder: Folder) -> list[Row]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
+from mlx_cache.engine.reuse import Reuse
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.loading import DTYPES
+from mlx_cache.loading import DTYPE_CHOICES
 from mlx_cache.sizes import format_size
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
@@ -22,17 +23,17 @@ _FILE_FLAGS = flags.STATE_FLAGS - {
 
 
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("file", nargs="?", help="a text file with the prompt, as for --prompt-file")
     parser.add_argument("--pin", action="store_true", help="never evict it")
-    args = _parse(parser, argv, _REQUEST_FLAGS)
-    args.prompt_file = args.prompt_file or args.file
-    args.memory_limit = 0  # what is only in memory ends with this command
-    engine, tokenizer, tokens = flags.open_engine(args)
+    args = _parse_with_text_file(parser, argv)
+    # What is only in memory would end with this command.
+    engine, tokenizer, tokens = flags.open_engine(args, memory_limit=0)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
     with engine, flags.naming_refusals(), prefill_bar() as on_step:
         reuse = engine.prefill(tokens, args.pin, prompt_progress_callback=on_step, **options)
         engine.flush()
         stored = engine.explain(tokens, **options).reuse
+    if not stored.matched_tokens or str(reuse.reason).startswith("refused"):
+        raise CacheError(f"nothing could be stored: {_why_not_stored(reuse)}")
     if args.json:
         print_json(asdict(reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin})
     else:
@@ -41,10 +42,23 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         print(f"{done} {stored.matched_tokens:,} of {len(tokens):,} tokens{why}.")
 
 
+def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    args = _parse_with_text_file(parser, argv)
+    engine, tokenizer, tokens = flags.open_engine(args)
+    with engine:
+        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+        if not engine.unpin(tokens, **options):
+            raise InputError("that prompt is not pinned. Give the flags that warm was given")
+    if args.json:
+        print_json({"prompt_tokens": len(tokens)})
+    else:
+        print(f"Unpinned {len(tokens):,} tokens.")
+
+
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv, _REQUEST_FLAGS)
-    args.disk_limit = None  # opening a folder evicts down to a limit, and this changes nothing
-    engine, tokenizer, tokens = flags.open_engine(args)
+    # Opening a folder evicts down to a limit, and this changes nothing.
+    engine, tokenizer, tokens = flags.open_engine(args, disk_limit=None)
     with engine:
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         found = engine.explain(tokens, **options)
@@ -63,7 +77,7 @@ def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="as for generate")
+    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
     args = _parse(parser, argv, _MODEL_FLAGS)
     from mlx_cache.backends.mlx import MLXBackend
@@ -108,8 +122,7 @@ def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse_with_file(parser, argv, _FILE_FLAGS)
-    args.memory_limit = 0
-    engine, _, tokens = flags.open_engine(args, open_ended=True)
+    engine, _, tokens = flags.open_engine(args, open_ended=True, memory_limit=0)
     with engine:
         options = flags.state_options(args)
         try:
@@ -130,10 +143,22 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -
     return parser.parse_args(argv)
 
 
+def _parse_with_text_file(parser: argparse.ArgumentParser, argv: list[str]) -> Any:
+    parser.add_argument("file", nargs="?", help="a text file with the prompt, as for --prompt-file")
+    args = _parse(parser, argv, _REQUEST_FLAGS)
+    args.prompt_file = args.prompt_file or args.file
+    return args
+
+
 def _parse_with_file(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
     parser.epilog = "As in mlx_lm.cache_prompt, the prompt ends inside the user's message."
     parser.add_argument("--prompt-cache-file", required=True, metavar="FILE", help="mlx-lm's file")
     return _parse(parser, argv, wanted)
+
+
+def _why_not_stored(reuse: Reuse) -> str:
+    is_barred = str(reuse.reason).startswith(("bypassed", "refused"))
+    return str(reuse.reason) if is_barred else "it is over --disk-limit, or the folder is unusable"
 
 
 def _report(args: argparse.Namespace, sentence: str, num_tokens: int) -> None:

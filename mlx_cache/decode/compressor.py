@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_cache.decode.checks import check_count
+from mlx_cache import checks
 from mlx_cache.decode.scorers import RedundancyScorer, Scorer
 from mlx_cache.errors import InputError
 from mlx_cache.strategy import CacheStrategy
@@ -43,12 +43,11 @@ class KVCompressor(CacheStrategy):
         num_queries: int = 8,
         enabled: bool = True,
     ) -> None:
-        check_count("budget", budget, least=1)
-        check_count("keep_first", keep_first, least=0)
-        check_count("keep_recent", keep_recent, least=0)
-        check_count("num_queries", num_queries, least=1)
-        self.budget, self.num_queries, self.enabled = budget, num_queries, enabled
-        self.keep_first, self.keep_recent = keep_first, keep_recent
+        self.budget = checks.whole("budget", budget)
+        self.keep_first = checks.whole("keep_first", keep_first, minimum=0)
+        self.keep_recent = checks.whole("keep_recent", keep_recent, minimum=0)
+        self.num_queries = checks.whole("num_queries", num_queries)
+        self.enabled = enabled
         self._check_room(budget)
 
     @abstractmethod
@@ -105,7 +104,7 @@ class KVCompressor(CacheStrategy):
         return self.keep_first + self.keep_recent
 
     def _check_room(self, capacity: int) -> None:
-        check_count("capacity", capacity, least=0)
+        capacity = checks.whole("capacity", capacity, minimum=0)
         if capacity <= self.num_protected:
             raise InputError(
                 f"a budget of {capacity} tokens is too small: it must exceed the first "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from mlx_cache.decode.checks import check_count
+from mlx_cache import checks
 from mlx_cache.errors import InputError
 
 
@@ -24,8 +24,8 @@ class GrowingCapacity:
     steps_per_doubling: int = 8
 
     def __post_init__(self) -> None:
-        check_count("minimum", self.minimum, least=1)
-        check_count("steps_per_doubling", self.steps_per_doubling, least=1)
+        checks.whole("minimum", self.minimum)
+        checks.whole("steps_per_doubling", self.steps_per_doubling)
 
     def capacity(self, num_tokens: int) -> int:
         num_tokens = max(num_tokens, 1)
@@ -42,7 +42,7 @@ class Ring:
     keep: int = 0
 
     def __post_init__(self) -> None:
-        check_count("the window", self.window, least=1)
+        checks.whole("the window", self.window)
         if self.window <= self.keep:
             raise InputError(
                 f"a window of {self.window} tokens is too small: it must exceed the first "

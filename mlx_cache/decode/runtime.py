@@ -6,8 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode import stock, transfer
-from mlx_cache.decode.checks import check_count
 from mlx_cache.decode.graph import State, is_attention, ring_of
 from mlx_cache.decode.policy import CapacityPolicy, GrowingCapacity, Ring
 from mlx_cache.decode.traces import graph_or_reason
@@ -74,9 +74,8 @@ class CachedDecodeRuntime:
 
         It may be smaller. The tokens so far stay.
         """
-        check_count("required", required, least=1)
-        capacity = self.policy.capacity(required)
-        check_count("the policy's capacity", capacity, least=1)
+        required = checks.whole("required", required)
+        capacity = checks.whole("the policy's capacity", self.policy.capacity(required))
         capacity = min(capacity, self._ring.window) if self._ring else capacity
         if not self._fits(needed := max(required, self._position), capacity):
             raise InputError(f"{needed} tokens do not fit the policy's capacity, {capacity}")
@@ -94,7 +93,7 @@ class CachedDecodeRuntime:
         self._check_prepared()
         if required is None:
             required = self._position + 1
-        check_count("required", required, least=1)
+        checks.whole("required", required)
         if self._fits(required, self._capacity):
             return False
         was_imported = bool(self._state)
@@ -136,7 +135,7 @@ class CachedDecodeRuntime:
     def advance_after_direct_append(self, num_tokens: int) -> None:
         """Count the tokens that a call of the model itself has added to the exported cache."""
         self._check_prepared()
-        check_count("num_tokens", num_tokens, least=0)
+        num_tokens = checks.whole("num_tokens", num_tokens, minimum=0)
         if self._state:
             raise InputError("the runtime has the state: call export_state before appending to it")
         self._check_cache_holds(self._position + num_tokens)

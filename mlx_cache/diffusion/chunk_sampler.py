@@ -8,8 +8,8 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode import KVCompressor
-from mlx_cache.diffusion import checks
 from mlx_cache.diffusion.cached_denoiser import CachedDenoiser
 from mlx_cache.diffusion.chunk_context import Attend, ChunkContext
 from mlx_cache.diffusion.output_cache import OutputCache

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_cache.diffusion import checks
+from mlx_cache import checks
 from mlx_cache.strategy import CacheStrategy
 
 _CFG_WARMUP_STEPS = 5

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache.diffusion import checks
+from mlx_cache import checks
 from mlx_cache.diffusion.adapter import ModelAdapter
 from mlx_cache.diffusion.branch import Branch, Canvas
 from mlx_cache.diffusion.feature_cache import FeatureCache

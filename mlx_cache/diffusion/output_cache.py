@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_cache.diffusion import checks
+from mlx_cache import checks
 from mlx_cache.errors import InputError
 from mlx_cache.strategy import CacheStrategy
 

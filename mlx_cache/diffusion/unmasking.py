@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache.diffusion import checks
+from mlx_cache import checks
 from mlx_cache.diffusion.feature_cache import FeatureCache
 from mlx_cache.diffusion.masked_denoiser import Batch, MaskedDenoiser, adapt, token_rows
 from mlx_cache.errors import InputError

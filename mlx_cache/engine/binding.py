@@ -10,6 +10,7 @@ from mlx_cache.compat import mlx_lm_version
 from mlx_cache.engine.boundaries import Boundaries
 from mlx_cache.engine.core import Core, claimed_identity
 from mlx_cache.engine.identity import Identity
+from mlx_cache.engine.tokens import checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
@@ -74,7 +75,7 @@ class Watcher:
 class Binding:
     def __init__(self, core: Core, model: Any, tokenizer: Any, model_id: str | None) -> None:
         self.core = core
-        self.tokenizer = tokenizer
+        self.tokenizer = checked_tokenizer(tokenizer)
         self.target = Watcher(model, core)
         self._claimed = claimed_identity(model_id)
         self._library = f"mlx-lm {mlx_lm_version()}"
@@ -85,7 +86,9 @@ class Binding:
         self.name = model_id or _hub_name(tokenizer) or config.model_name
 
     def identity(self, target: Snapshot) -> str:
-        return self._claimed or f"{self._library}:{target.digest}"
+        """A ``model_id`` vouches for the base model, and not for an adapter on it."""
+        claimed = None if target.layout.has_adapter else self._claimed
+        return claimed or f"{self._library}:{target.digest}"
 
     def draft(self, model: Any) -> Snapshot:
         watcher = self._draft

@@ -13,7 +13,7 @@ _JOINTS = 6
 _CONTENT = "Xq7content"
 
 
-class Found(NamedTuple):
+class Positions(NamedTuple):
     forks: set[int]  # where a system prompt may end
     rewrites: set[int]  # where a think block begins that the next turn will drop
     recent: set[int]  # where the last messages begin
@@ -32,8 +32,8 @@ class Boundaries:
         self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()} - {()}
         self._think = tuple(getattr(tokenizer, "think_start_tokens", None) or ())
 
-    def find(self, tokens: Tokens) -> Found:
-        found, every = Found(set(), set(), set()), []
+    def find(self, tokens: Tokens) -> Positions:
+        found, every = Positions(set(), set(), set()), []
         for marker, before in self._markers.items():
             ends = [at + len(marker) for at in _occurrences(tokens, marker)]
             found.forks.update(end for end in ends[int(before > 1) : before + 1] if end > 2)

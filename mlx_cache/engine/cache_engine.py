@@ -17,7 +17,7 @@ from mlx_cache.engine.request import Request
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import as_tokens
-from mlx_cache.errors import CacheError, UnsupportedError
+from mlx_cache.errors import CacheError, InputError, UnsupportedError
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.sizes import Size
 
@@ -84,6 +84,8 @@ class CacheEngine(Engine):
     def prefill(self, prompt: Prompt, pin: bool = False, **options: Any) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         route = self._route(prompt, options)
+        if pin and not route.options.store:
+            raise InputError("pin cannot be combined with store=False")
         if refusal := route.refusal():
             if pin:
                 raise UnsupportedError(f"cannot pin the prompt: {refusal}")
@@ -96,9 +98,9 @@ class CacheEngine(Engine):
             )
         return request.reuse
 
-    def unpin(self, prompt: Prompt, **options: Any) -> None:
-        """Let a pinned prompt be evicted again."""
-        self._route(prompt, options).unpin()
+    def unpin(self, prompt: Prompt, **options: Any) -> bool:
+        """Let a pinned prompt be evicted again. False if it was not pinned."""
+        return self._route(prompt, options).unpin()
 
     def explain(self, prompt: Prompt, **options: Any) -> Explanation:
         """What the prompt would reuse. It reads no state, and changes nothing."""
@@ -138,6 +140,8 @@ class CacheEngine(Engine):
         **options: Any,
     ) -> None:
         """Write exactly that prompt's state as a file that mlx-lm's ``load_prompt_cache`` reads."""
+        if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+            raise InputError(f"metadata's keys and values must be text: {metadata!r}")
         route = self._supported_route(prompt, options)
         request = self._prefill(route, options.get("prompt_progress_callback"))
         exchange.export_file(route, request.cache, Path(path).expanduser(), metadata or {})
@@ -154,6 +158,9 @@ class CacheEngine(Engine):
             )
 
     def _route(self, prompt: Prompt, options: dict[str, Any]) -> Route:
+        for name in ("input_embeddings", "prompt_cache"):
+            if options.get(name) is not None:
+                raise InputError(f"{name} is only for generating: what it holds has no key")
         tokens = as_tokens(prompt, self._binding.tokenizer)
         return Route(self._binding, tokens, Options.split(options)[0])
 

@@ -13,7 +13,7 @@ from mlx_cache.backends import Backend
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.sizes import Size, parse_size
+from mlx_cache.sizes import Size, parse_disk_size, parse_size
 from mlx_cache.store import Chain, PrefixStore
 from mlx_cache.tiers.base import Label, Tier
 from mlx_cache.tiers.disk import DiskTier
@@ -46,7 +46,9 @@ class Core:
         if memory_limit is None:
             memory_limit = min(_physical_nbytes() // 4, backend.spare_nbytes() // 2)
         memory_nbytes = parse_size(memory_limit, "memory_limit")
-        disk_nbytes = None if disk_limit is None else parse_size(disk_limit, "disk_limit")
+        disk_nbytes = None if disk_limit is None else parse_disk_size(disk_limit, "disk_limit")
+        if disk_limit is not None and cache_dir is None:
+            raise InputError("disk_limit needs a cache_dir")
         tiers: list[Tier] = [] if cache_dir is None else [DiskTier(cache_dir, disk_nbytes)]
         tiers += [] if remote is None else [RemoteTier(remote)]
         self.block_size = block_size

@@ -7,6 +7,7 @@ import json
 import operator
 import re
 import threading
+import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +19,7 @@ import xxhash
 
 from mlx_cache.backends import Backend
 from mlx_cache.engine.weights import sample, without_paths
+from mlx_cache.layers.probe import DROPOUTS
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _BRANCHES = (dict, list, tuple)
@@ -83,10 +85,10 @@ def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: dict[in
     """Flatten a tree of modules. It runs before every request, so it builds no paths."""
     items: Iterable[tuple[Any, Any]]
     if isinstance(node, nn.Module):
-        name = type(node).__name__
-        settings.append(name)
+        owner: type = type(node)
+        settings.append(owner.__name__)
         fields = node | node.__dict__
-        items = [(key, fields[key]) for key in _telling(name, tuple(fields))]
+        items = [(key, fields[key]) for key in _telling(owner, tuple(fields))]
     else:
         items = node.items() if isinstance(node, dict) else enumerate(node)
     for key, value in items:
@@ -103,19 +105,49 @@ def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: dict[in
         else:
             if id(value) not in seen:
                 seen[id(value)] = _describe(value)
+                _walk(_captured(value), settings, weights, seen)
             settings += key, seen[id(value)]
     settings.append(())
 
 
 @functools.lru_cache(maxsize=1024)
-def _telling(class_name: str, fields: tuple[str, ...]) -> list[str]:
-    """Private fields are memos of public ones, except a RoPE's frequencies and scale."""
+def _telling(kind: type, fields: tuple[str, ...]) -> list[str]:
+    """In MLX's own libraries, private fields are memos of public ones, except a RoPE's
+    frequencies and scale, and a dropout's. In anyone else's class they may be anything."""
+    wants_all = issubclass(kind, DROPOUTS) or not _is_stock(kind)
     return [
         field
         for field in fields
-        if field not in ("_no_grad", "_training")
-        and (field[0] != "_" or re.search("rope|rotary|freq", f"{class_name} {field}".lower()))
+        if field != "_no_grad"
+        and (
+            wants_all
+            or field[0] != "_"
+            or (
+                field != "_training"
+                and re.search("rope|rotary|freq", f"{kind.__name__} {field}".lower())
+            )
+        )
     ]
+
+
+def _captured(value: Any) -> list[Any]:
+    """What a function that someone has put into a model computes with, short of globals."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), value.co_consts, value.co_names]
+    if not isinstance(value, types.FunctionType) or _is_stock(value):
+        return []
+    cells = [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+    return [value.__code__, value.__defaults__, value.__kwdefaults__, cells]
+
+
+def _is_stock(thing: Any) -> bool:
+    return str(thing.__module__).partition(".")[0] in ("mlx", "mlx_lm", "mlx_vlm")
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return types.CellType() != cell  # an empty cell is compared without a look at the other's value
 
 
 def _describe(value: Any) -> str:

@@ -91,10 +91,8 @@ class Route:
         capacity = (len(self.tokens) // _SPARE_TOKENS + 2) * _SPARE_TOKENS
 
         def fetch(stage: Stage) -> Restored:
-            specs = self._row_specs() if stage.quantized_at is None else None
-            return self.store.fetch(
-                self._query(stage), specs, capacity, take_resident=take_resident
-            )
+            query, specs = self._query(stage), self._row_specs(stage)
+            return self.store.fetch(query, specs, capacity, take_resident=take_resident)
 
         stage, restored = self._deepest(fetch)
         cache = self.new_cache()
@@ -190,8 +188,8 @@ class Route:
         forks = self.binding.boundaries(self.binding.tokenizer).find(self.tokens).forks
         return self.store.pin(self._pinned_chain(), ends, [*forks, length - REWRITE_TOKENS])
 
-    def unpin(self) -> None:
-        self.store.unpin(self._pinned_chain())
+    def unpin(self) -> bool:
+        return self.store.unpin(self._pinned_chain())
 
     def _pinned_chain(self) -> Chain:
         return self.chain(self.stages[-1], self.tokens[: max(1, self.stages[-1].end)])
@@ -207,11 +205,10 @@ class Route:
             conditions["kv"] = options.kv_bits, options.kv_group_size, options.quantized_kv_start
         if options.draft_model is not None:
             conditions["draft"] = self.models[1].digest
-        if layout.needs_checkpoint:  # rows are checked as they are read, and checkpoints here
-            conditions["layout"] = [
-                *map(str, layout.config.layer_configs),
-                *layout.checkpoint.items(),
-            ]
+        if layout.needs_checkpoint or self._row_specs(stage) is None:
+            # Plain rows are checked as they are read, so that a misfit is refused by name.
+            specs = {**(layout.rows or {}), **layout.checkpoint}
+            conditions["layout"] = [*map(str, layout.config.layer_configs), *specs.items()]
         if stage.fixed_splits:
             conditions["step"] = options.prefill_step_size
             if layout.rows != {}:  # a row may then depend on every other token of its step
@@ -245,5 +242,6 @@ class Route:
         reach = min(stage.end, len(tokens) - 1)
         return Query(self.chain(stage, tokens), reach, self.needs_checkpoint, accepts)
 
-    def _row_specs(self) -> Specs | None:
-        return self.target.layout.rows if len(self.models) == 1 else None
+    def _row_specs(self, stage: Stage) -> Specs | None:
+        is_plain = len(self.models) == 1 and stage.quantized_at is None
+        return self.target.layout.rows if is_plain else None

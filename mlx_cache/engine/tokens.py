@@ -44,3 +44,11 @@ def _encode(text: str, tokenizer: Any) -> Any:
         raise InputError(f"the prompt has more than {MAX_PROMPT_NBYTES:,} characters")
     has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
     return tokenizer.encode(text, add_special_tokens=not has_bos)
+
+
+def checked_tokenizer(tokenizer: Any) -> Any:
+    if tokenizer is not None and not (
+        hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")
+    ):
+        raise InputError(f"the tokenizer must be a tokenizer or None, not {tokenizer!r:.80}")
+    return tokenizer

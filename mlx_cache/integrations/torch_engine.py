@@ -9,10 +9,10 @@ from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.engine.core import Core, Engine, PathLike, Salt, claimed_identity, label
 from mlx_cache.engine.planner import plan_steps
 from mlx_cache.engine.reuse import Hit, Reuse
-from mlx_cache.engine.tokens import Tokens, as_tokens
+from mlx_cache.engine.tokens import Tokens, as_tokens, checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.integrations import dynamic_cache
-from mlx_cache.integrations.torch_identity import TorchIdentity, has_hooks
+from mlx_cache.integrations.torch_identity import TorchIdentity, unkeyed
 from mlx_cache.sizes import Size
 from mlx_cache.store import Chain, Commit, Query
 from mlx_cache.tensors import Specs, difference, with_rows
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
             raise InputError(
                 f"the model must be a transformers causal LM, not {type(model).__name__}"
             )
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer = model, checked_tokenizer(tokenizer)
         self._keyword = dynamic_cache.keyword(model)
         self._claimed = claimed_identity(model_id)
         self._name = model_id or model.config.name_or_path or model.config.model_type
@@ -73,6 +73,10 @@ class TorchEngine(Engine):
         self, prompt: Any, *, salt: Salt = None, store: bool = True, **options: Any
     ) -> Any:
         """What ``model.generate`` returns for tokens; for a text prompt, the reply as text."""
+        if not isinstance(store, bool):
+            raise InputError(f"store must be True or False, not {store!r}")
+        if isinstance(prompt, str) and options.get("num_return_sequences", 1) != 1:
+            raise InputError("a text prompt gives one reply: give tokens for num_return_sequences")
         tokens = as_tokens(prompt, self._tokenizer)
         ids = torch.tensor(tokens, device=self._model.device)[None]
         snapshot = self._snapshot()
@@ -80,10 +84,10 @@ class TorchEngine(Engine):
         if refusal := self._refusal(snapshot, tokens) or self._conflict(ids, options):
             self._core.record(Reuse.bypassed(len(tokens), refusal))
         else:
-            cache = options[self._keyword] = self._fetch(snapshot, tokens, salt).cache
+            cache = options[self._keyword] = self._fetch(snapshot, tokens, salt, store).cache
         output = self._model.generate(ids, **options)
         sequence = getattr(output, "sequences", output)[0]
-        if cache is not None and store:
+        if cache is not None and store and self._snapshot() == snapshot:  # a callback may change it
             held = as_tokens(sequence[: cache.get_seq_length()])
             # Any other kind of output hands the cache to the caller.
             self._commit(snapshot, held, cache, salt, give_up=torch.is_tensor(output))
@@ -106,6 +110,11 @@ class TorchEngine(Engine):
             raise CacheError(f"cannot pin the prompt: {why}")
         return hit.reuse
 
+    def unpin(self, prompt: Any, *, salt: Salt = None) -> bool:
+        """Let a pinned prompt be evicted again. False if it was not pinned."""
+        tokens = as_tokens(prompt, self._tokenizer)
+        return self._core.store.unpin(self._core.chain(self._snapshot().identity, salt, {}, tokens))
+
     def fetch(self, tokens: Any, *, salt: Salt = None) -> Hit:
         """A ``DynamicCache`` that holds the longest stored prefix, and is the caller's."""
         return self._fetch(self._snapshot(), as_tokens(tokens, self._tokenizer), salt)
@@ -118,12 +127,13 @@ class TorchEngine(Engine):
                 raise InputError(f"the cache does not fit: {misfit}")
             self._commit(snapshot, ids, cache, salt)
 
-    def _fetch(self, snapshot: _Snapshot, tokens: Tokens, salt: Salt) -> Hit:
+    def _fetch(self, snapshot: _Snapshot, tokens: Tokens, salt: Salt, store: bool = True) -> Hit:
         cache = dynamic_cache.new_cache(self._model.config)
         if refusal := self._refusal(snapshot, tokens):
             return Hit(cache, self._core.record(Reuse.bypassed(len(tokens), refusal)))
         query = Query(self._core.chain(snapshot.identity, salt, {}, tokens), len(tokens) - 1)
-        restored = self._core.store.fetch(query, snapshot.rows, None, take_resident=self._is_on_cpu)
+        takes = store and self._is_on_cpu
+        restored = self._core.store.fetch(query, snapshot.rows, None, take_resident=takes)
         dynamic_cache.restore(cache, restored.rows, restored.match.cached_tokens)
         return Hit(cache, self._core.record(Reuse.of(restored, len(tokens))))
 
@@ -152,13 +162,16 @@ class TorchEngine(Engine):
 
     def _snapshot(self) -> _Snapshot:
         model = self._model
-        identity = self._claimed or f"{self._library}:{self._identity.digest(model)}"
+        # A model_id vouches for the base model, and not for an adapter on it.
+        claimed = None if getattr(model, "peft_config", None) else self._claimed
+        identity = claimed or f"{self._library}:{self._identity.digest(model)}"
+        if refusal := unkeyed(model):
+            return _Snapshot(identity, {}, refusal)
         if self._probed is None or self._probed[0] != (model.dtype, model.device):
             self._backend.device = TorchBackend(model.device).device
-            self._probed = (model.dtype, model.device), self._probe()
+            with torch.autocast(model.device.type, enabled=False):
+                self._probed = (model.dtype, model.device), self._probe()
         rows, refusal = self._probed[1]
-        if has_hooks(model):
-            refusal = "a forward hook may change the state, and has no key"
         return _Snapshot(identity, rows, refusal)
 
     def _probe(self) -> tuple[Specs, str | None]:
@@ -216,7 +229,11 @@ class TorchEngine(Engine):
             and pad not in (stops if isinstance(stops, list) else [stops])
         ):
             mask = ids != pad  # as transformers infers it
-        return None if mask is None or mask.all() else "some of the prompt is masked as padding"
+        return (
+            None
+            if mask is None or torch.as_tensor(mask).all()
+            else "some of the prompt is masked as padding"
+        )
 
     def _misfit(self, snapshot: _Snapshot, cache: Any, num_tokens: int) -> str | None:
         if unsupported := dynamic_cache.unsupported(cache):

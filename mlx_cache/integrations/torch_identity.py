@@ -43,20 +43,29 @@ class TorchIdentity:
             return self._digest
 
 
-def has_hooks(model: Any) -> bool:
-    """Whether anyone but transformers itself has hooked into a forward pass."""
-    return any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
-        for module in model.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
+def unkeyed(model: Any) -> str | None:
+    """What may change the state and is in no digest, if anything is."""
+    everywhere = torch.nn.modules.module
+    hooks = [*everywhere._global_forward_hooks.values()]
+    hooks += everywhere._global_forward_pre_hooks.values()
+    for module in model.modules():
+        hooks += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        fields = vars(module)
+        if "forward" in fields:
+            return f"the forward method of a {type(module).__name__} has been replaced"
+        is_dropout = isinstance(module, torch.nn.Dropout)
+        if module.training and fields.get("p" if is_dropout else "attention_dropout"):
+            return "dropout makes the state random: call model.eval()"
+    if not all(getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
+        return "a forward hook may change the state, and has no key"
+    return None
 
 
 def _settings(model: Any) -> list[Any]:
     return [
         (name, value)
         for module in model.modules()
-        for name, value in vars(module).items()
+        for name, value in (("class", type(module).__name__), *vars(module).items())
         if (name[0] != "_" or name in _ADAPTER_FIELDS)
         and name != "name_or_path"
         and _is_plain(value)

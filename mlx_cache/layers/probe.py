@@ -13,6 +13,7 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 
@@ -22,6 +23,8 @@ from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
 from mlx_cache.tensors import DTYPES, Spec, Specs, difference, with_rows
+
+DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 
 
 class SplitLimit(NamedTuple):
@@ -39,6 +42,7 @@ class Layout:
     checkpoint: Specs = field(default_factory=dict)  # -1 for an axis that grows
     split_limit: SplitLimit | None = None
     refusal: str | None = None  # why the state cannot be stored at all
+    has_adapter: bool = False
 
     def misfit(self, cache: state.Cache, backend: Backend) -> str | None:
         """How a caller's cache differs from this layout, if it does."""
@@ -73,14 +77,20 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         leaves = list(state.leaves(cache))
     except UnsupportedError as error:
         return Layout(config, refusal=str(error))
-    needs_checkpoint = state.needs_checkpoint(cache)
+    modules = model.modules()
+    if any(isinstance(m, DROPOUTS) and m.training and m._p_1 < 1 for m in modules):
+        return Layout(config, refusal="dropout makes the state random: call model.eval()")
+    needs_checkpoint, has_adapter = (
+        state.needs_checkpoint(cache),
+        any("lora_a" in m for m in modules),
+    )
     try:
         with _watching_masks(leaves) as masks:
             model(mx.array([[1, 2]]), cache=cache)
             early = backend.specs(state.capture_checkpoint(cache).arrays)
             logits = model(mx.array([[3, 4, 5]]), cache=cache)
     except Exception:  # generation will show the user why; fetch and commit need no model
-        return Layout(config, needs_checkpoint)
+        return Layout(config, needs_checkpoint, has_adapter=has_adapter)
 
     mx.eval(model)  # a lazy memo that the run left in it would be unusable on another thread
     rows = backend.specs(state.capture_rows(cache))
@@ -108,7 +118,9 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         if name in late
     }
     lowest = min(limits, default=None)
-    return Layout(config, needs_checkpoint, with_rows(rows, 1), checkpoint, lowest, refusal)
+    return Layout(
+        config, needs_checkpoint, with_rows(rows, 1), checkpoint, lowest, refusal, has_adapter
+    )
 
 
 def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> int:

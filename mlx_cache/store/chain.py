@@ -16,6 +16,11 @@ class Chain:
         self.num_blocks = -(-self.num_tokens // block_size)
         self._blocks: list[Entry] = []
 
+    @property
+    def key(self) -> bytes:
+        """Names the whole sequence in its namespace."""
+        return self.block(self.num_blocks - 1).key
+
     def block(self, idx: int) -> Entry:
         while len(self._blocks) <= idx:
             start = len(self._blocks) * self.block_size

@@ -49,7 +49,7 @@ class Memory(Tree):
             if (node := self.nodes.get(entry.key)) is not None:
                 self.hold([entry])
                 node.used, node.hits = used, node.hits + hit
-                if not node.pinned:
+                if not node.pins:
                     self._recent[entry.key] = node
                     self._queued_nbytes += node.nbytes
 
@@ -67,7 +67,7 @@ class Memory(Tree):
         if not self.has_room(node.nbytes - freed):
             return False
         for old in replaced:
-            node.pinned, node.hits = node.pinned or old.pinned, node.hits + old.hits
+            node.pins, node.hits = node.pins | old.pins, node.hits + old.hits
             self._remove(old)
         while self.nbytes + node.nbytes > self.limit:
             self._evict_one()
@@ -89,19 +89,20 @@ class Memory(Tree):
         while self.nbytes > nbytes and (self._queued_nbytes or self.residents.all):
             self._evict_one()
 
-    def pin(self, path: list[Entry]) -> bool:
+    def pin(self, pin: bytes, path: list[Entry]) -> bool:
         if not all(entry.key in self.nodes for entry in path):
             return False
         self.hold(path)
         for entry in path:
-            self.nodes[entry.key].pinned = True
+            self.nodes[entry.key].pins |= {pin}
         return True
 
-    def unpin(self, path: list[Entry], used: int) -> None:
-        for entry in leaf_first(path):
-            if entry.key in self.nodes and not any(c.pinned for c in self.children(entry)):
-                self.nodes[entry.key].pinned = False
-        self.touch(path, used)
+    def unpin(self, pin: bytes, used: int) -> bool:
+        path = [node for node in self.nodes.values() if pin in node.pins]
+        for node in path:
+            node.pins -= {pin}
+        self.touch([node.entry for node in path], used)
+        return bool(path)
 
     def evicted(self, block: Entry) -> bool:
         return block.trace() in self._traces
@@ -120,7 +121,7 @@ class Memory(Tree):
             self.link(node)
             if parent := self.nodes.get(node.entry.parent):
                 parent.used = max(parent.used, node.used)
-        loose = sorted((node for node in nodes if not node.pinned), key=lambda node: node.used)
+        loose = sorted((node for node in nodes if not node.pins), key=lambda node: node.used)
         self._recent = OrderedDict((node.entry.key, node) for node in loose)
         self._superseded.clear()
         self._tree_nbytes = sum(node.nbytes for node in nodes)
@@ -136,7 +137,7 @@ class Memory(Tree):
                 or self._queued_nbytes != sum(node.nbytes for node in queued.values())
             ),
             "a node is neither pinned nor evictable, or both": (
-                queued.keys() != {key for key, node in self.nodes.items() if not node.pinned}
+                queued.keys() != {key for key, node in self.nodes.items() if not node.pins}
             ),
             "a block would be evicted before its child": any(
                 order.get(node.entry.parent, place) < place

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_cache.backends import Arrays, Backend
-from mlx_cache.store.chain import Chain, leaf_first
+from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer, await_budget, queue_nbytes
 from mlx_cache.store.copying import pack
 from mlx_cache.store.link import Link
@@ -50,6 +50,7 @@ class PrefixStore:
         self._places: list[Catalog] = [self.memory, *links]
         self._lock = threading.RLock()
         self._clock = 0
+        self._refused: set[bytes] = set()  # namespaces whose latest fetch met another model's state
         for link in links:
             link.attempt(link.tier.start, None)
 
@@ -81,6 +82,7 @@ class PrefixStore:
         ones) unless a resident has it. ``specs`` are one token's rows, if the caller knows them."""
         with self._exclusive():
             fault = None
+            self._refused.discard(query.chain.namespace)
             for _ in range(_MAX_ATTEMPTS):
                 match = lookup(query, self._places)
                 if not match.cached_tokens:
@@ -92,6 +94,7 @@ class PrefixStore:
                     return restored
                 fault = self._discard(failures) or fault
                 if any(isinstance(error, MisfitError) for error in failures.values()):
+                    self._refused.add(query.chain.namespace)
                     break
             return Restored(Match(), fault=fault)
 
@@ -101,6 +104,8 @@ class PrefixStore:
 
     def commit(self, commit: Commit) -> None:
         with self._exclusive():
+            if commit.chain.namespace in self._refused:
+                return  # or its blocks would replace the other model's, and neither would hit
             used = self._now()
             if commit.resident:
                 self.memory.residents.drop_continued(commit.chain)
@@ -124,21 +129,20 @@ class PrefixStore:
 
         self.flush()
         with self._exclusive():
-            pinned = self.memory.pin(path(self.memory))
+            pinned = self.memory.pin(chain.key, path(self.memory))
             for link in self.links:
-                pinned |= link.attempt(functools.partial(link.tier.pin, path(link)), False)
+                pin = functools.partial(link.tier.pin, chain.key, path(link))
+                pinned |= link.attempt(pin, False)
             return pinned
 
-    def unpin(self, chain: Chain) -> None:
-        """Release the chain's pins, as far as no longer pinned chain needs them."""
+    def unpin(self, chain: Chain) -> bool:
+        """Release the pin of just that chain. False if it had none."""
+        self.flush()
         with self._exclusive():
-            for place in self._places:
-                on_path = checkpoints_on(chain, place, 0, chain.num_tokens)
-                path = leaf_first(_path_in(place, chain) + on_path)
-                if isinstance(place, Link):
-                    place.submit(functools.partial(place.tier.unpin, path))
-                else:
-                    self.memory.unpin(path, self._now())
+            found = self.memory.unpin(chain.key, self._now())
+            for link in self.links:
+                found |= link.attempt(functools.partial(link.tier.unpin, chain.key), False)
+            return found
 
     def shrink(self, nbytes: int) -> None:
         with self._exclusive():

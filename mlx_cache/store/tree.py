@@ -15,7 +15,7 @@ class Node:
     payload: Payload
     used: int = 0
     hits: int = 0
-    pinned: bool = False
+    pins: frozenset[bytes] = frozenset()  # the pinned prompts that need it
 
     @property
     def nbytes(self) -> int:
@@ -48,13 +48,6 @@ class Tree(Catalog):
             for parent in parents
             if (checkpoints := self._children.get((parent, Kind.CHECKPOINT)))
         }
-
-    def children(self, block: Entry) -> list[Node]:
-        return [
-            self.nodes[Entry(kind, block.key, tokens, block.end).key]
-            for kind in Kind
-            for tokens in self._children.get((block.key, kind), ())
-        ]
 
     def link(self, node: Node) -> None:
         entry = node.entry

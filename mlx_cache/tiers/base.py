@@ -94,12 +94,14 @@ class Tier(Catalog):
         """Mark checkpoints as the first to evict."""
         return
 
-    def pin(self, entries: Sequence[Entry]) -> bool:
-        """Keep the entries for good. False, with none pinned, if the tier cannot promise it."""
+    def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
+        """Keep the entries while that pin or another needs them. False, with none pinned, if the
+        tier cannot promise it."""
         return False
 
-    def unpin(self, entries: Sequence[Entry]) -> None:
-        return
+    def unpin(self, pin: bytes) -> bool:
+        """Whether there was such a pin."""
+        return False
 
     def check(self, *, repair: bool = False) -> list[str]:
         """What is wrong in the tier, a line each."""

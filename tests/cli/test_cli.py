@@ -91,6 +91,11 @@ def test_generate_ends_with_what_was_reused(cli, model):
         (["warm"], "give the prompt"),
         (["warm", "absent.txt"], "cannot read absent.txt"),
         (["warm", "-p", "Hello", "--pin", "--disk-limit", "1kB"], "cannot pin"),
+        (["warm", "-p", "Hello", "--disk-limit", "1kB"], "nothing could be stored"),
+        (["warm", "-p", "Hello", "--disk-limit", "10"], "as in '10GB'"),
+        (["warm", "-p", "Hello", "--memory-limit", "junk"], "no size"),
+        (["unpin", "-p", "Hello"], "not pinned"),
+        (["prune", "--max-size", "10"], "as in '10GB'"),
         (["serve", "--model", "./no/such"], "cannot load the model"),
         (["warm", "-p", "Hello", "--kv-bits", 4, "--quantized-kv-start", 0], "group size"),
         (["prune", "--older-than", "6M"], "is no age"),
@@ -131,6 +136,12 @@ def test_inspect_gives_layers_and_costs(cli, tmp_path):
     assert [layer["sliceable"] for layer in found["layers"]] == [False, True, False, True]
     row = 2 * 32 * 4  # keys and values of one head, in float32
     assert (found["bytes_per_token"], found["bytes_per_checkpoint"]) == (2 * row, 2 * 20 * row)
+
+
+def test_unpin_undoes_warms_pin(cli, model):
+    cli("warm", "--model", model, "-p", "Hello", "--pin")
+    assert cli("unpin", "--model", model, "-p", "Hello").startswith("Unpinned")
+    assert [prompt["pinned"] for prompt in cli("ls", "--json")["prompts"]] == [False]
 
 
 def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):

@@ -79,7 +79,7 @@ def test_a_request_leaves_nothing_in_the_cache(llada2):
     [
         ([1, 2], {"max_tokens": 2}, "prompts must be a batch"),
         ([], {"max_tokens": 2}, "prompts must be a batch"),
-        ("text", {"max_tokens": 2}, "a token in prompts must be a whole number"),
+        ("text", {"max_tokens": 2}, "a token in prompts must be an integer"),
         ([[-1]], {"max_tokens": 2}, "a token in prompts must be"),
         ([[1]], {}, "either max_tokens"),
         ([[1]], {"max_tokens": 2, "templates": [[MASK]]}, "either max_tokens"),

@@ -145,6 +145,53 @@ def test_a_pin_outlasts_any_pressure_until_it_is_released(name):
     assert cached_after_pressure() == 0
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_unpin_releases_its_own_prompt_and_no_other(name, on_disk, tmp_path):
+    place = {"cache_dir": tmp_path, "memory_limit": 0} if on_disk else {}
+    engine = CacheEngine(shared(name), block_size=16, **place)
+    prompts = [PROMPT, [*PROMPT, 9, 9], PROMPT + tokens(40, 1)]
+
+    def left_by_eviction():
+        engine._core.store.shrink(0)
+        engine.flush()
+        CacheEngine(shared(name), cache_dir=tmp_path, disk_limit=0).close()
+        assert engine.check() == []
+        return [engine.explain(p).reuse.cached_tokens == len(p) - 1 for p in prompts]
+
+    for prompt in prompts:
+        engine.prefill(prompt, pin=True)
+    for other in ([*PROMPT, 1, 1], [*PROMPT, 2, 2]):
+        engine.prefill(other)
+        assert not engine.unpin(other)
+    assert engine.unpin(PROMPT)
+    assert left_by_eviction()[1:] == [True, True]
+    engine.prefill(PROMPT, pin=True)
+    assert engine.unpin(prompts[2])
+    assert left_by_eviction() == [True, True, False]
+    assert [engine.unpin(prompt) for prompt in prompts] == [True, True, False]
+    assert left_by_eviction() == [False] * 3
+    assert list(tmp_path.rglob("*.pin")) == []
+
+
+@pytest.mark.parametrize(
+    ("slip", "cause"),
+    [
+        (lambda e: e.prefill(PROMPT, pin=True, store=False), "store=False"),
+        (lambda e: e.prefill(PROMPT, prompt_cache=[]), "prompt_cache is only for generating"),
+        (lambda e: e.export_prompt_cache("file", PROMPT, metadata={"a": 1}), "must be text"),
+        (lambda e: CacheEngine(e._model, "folder"), "must be a tokenizer"),
+        (lambda e: CacheEngine(e._model, disk_limit="1GB"), "needs a cache_dir"),
+        (lambda e: CacheEngine(e._model, cache_dir="c", disk_limit="50"), "Give it a unit"),
+    ],
+)
+def test_an_argument_that_would_do_nothing_or_harm_is_named(slip, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=cause):
+        slip(CacheEngine(shared("llama")))
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_store_false_reads_and_leaves_nothing(tmp_path):
     model = shared("qwen3_next")
     engine = CacheEngine(model, cache_dir=tmp_path)

@@ -1,3 +1,5 @@
+import functools
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -49,6 +51,60 @@ def test_a_change_to_a_live_model_is_a_miss(change, tmp_path):
     add_adapter(model)
     assert ask(engine, model, PROMPT)[1].cached_tokens == 0
     CHANGES[change](model)
+    assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+
+
+class Steered(nn.Module):
+    def __init__(self, inner, hook):
+        super().__init__()
+        self.inner, self.hook, self._shift = inner, hook, mx.zeros((1,))
+
+    def __call__(self, x):
+        return self.hook(self.inner(x)) + self._shift
+
+
+def scaling(factor):
+    return lambda x: x * factor
+
+
+@pytest.mark.parametrize(
+    ("field", "before", "after"),
+    [
+        ("_shift", mx.zeros((1,)), mx.ones((1,))),
+        ("hook", scaling(1.0), scaling(0.0)),
+        ("hook", scaling(mx.ones((1,))), scaling(mx.zeros((1,)))),
+        ("hook", lambda x: x + 1, lambda x: x * 1),
+        ("hook", functools.partial(mx.multiply, 1.0), functools.partial(mx.multiply, 0.0)),
+    ],
+)
+def test_a_change_inside_a_users_own_module_is_a_miss(field, before, after):
+    model = build("llama")
+    layer = model.layers[0]
+    layer.mlp = Steered(layer.mlp, lambda x: model and x)  # which leads back to the model
+    engine = CacheEngine(model)
+    for value in (before, after):
+        setattr(layer.mlp, field, value)
+        assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+
+
+def test_nothing_is_stored_while_dropout_is_on():
+    model = build("llama")
+    linear_to_lora_layers(model, 2, {"rank": 4, "scale": 20.0, "dropout": 0.1})
+    attention(model).v_proj.lora_b += 0.1
+    engine = CacheEngine(model)
+    with pytest.warns(UserWarning, match=r"call model.eval\(\)"):
+        list(engine.generate_step(PROMPT, max_tokens=2))
+    model.eval()
+    assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+    model.train()
+    assert "dropout" in engine.prefill(PROMPT).reason
+
+
+def test_a_model_id_does_not_vouch_for_an_adapter():
+    model = build("llama")
+    engine = CacheEngine(model, model_id="m")
+    engine.prefill(PROMPT)
+    add_adapter(model)
     assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
 
 
@@ -109,6 +165,30 @@ def test_state_of_another_shape_under_one_model_id_is_refused_by_name(tmp_path):
         CacheEngine(shared("llama"), cache_dir=tmp_path, model_id="m").prefill(PROMPT).cached_tokens
         == 29
     )
+
+
+def test_a_refused_model_leaves_the_others_state_alone(tmp_path):
+    half = build("llama")
+    half.set_dtype(mx.float16)
+    reuses = []
+    for model, prompt in ((shared("llama"), PROMPT), (half, [*PROMPT, 5, 6])) * 2:
+        with CacheEngine(model, cache_dir=tmp_path, model_id="m") as engine:
+            reuses.append(engine.prefill(prompt))
+    assert [reuse.cached_tokens for reuse in reuses] == [0, 0, 29, 0]
+    assert reuses[3].reason.startswith("refused")
+
+
+@pytest.mark.parametrize("way", ["kv_bits", "draft_model"])
+def test_rows_that_cannot_be_checked_are_keyed_by_their_shapes(way, tmp_path):
+    quantized = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prefill_step_size": 8}
+    options = quantized if way == "kv_bits" else {"draft_model": shared("llama")}
+    cached = []
+    for layers in (2, 3, 2):
+        model = build("llama", num_hidden_layers=layers)
+        with CacheEngine(model, cache_dir=tmp_path, model_id="m") as engine:
+            cached.append(engine.prefill(PROMPT, **options).cached_tokens)
+    # Before the first cut, a run with kv_bits has plain rows, and those are refused by name.
+    assert cached == [0, 0, 29]
 
 
 def test_a_resident_is_refused_to_a_model_cast_under_its_model_id():

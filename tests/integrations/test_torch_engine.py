@@ -114,6 +114,46 @@ def test_a_model_cast_under_its_model_id_is_refused_its_old_state():
     assert "dtype of layer 0" in check(engine, model.double(), PROMPT)[1].reason
 
 
+def test_other_code_in_the_model_is_a_miss_or_a_bypass():
+    model, torch = tiny(), torch_on("cpu")
+    engine, mlp = mlx_cache.TorchEngine(model), model.model.layers[0].mlp
+    for activation in (torch.nn.Sigmoid(), torch.nn.Tanh()):
+        mlp.act_fn = activation.eval()
+        assert check(engine, model, PROMPT)[1].cached_tokens == 0
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert "hook" in check(engine, model, PROMPT)[1].reason
+    mlp.forward = lambda x: x * 0
+    assert "has been replaced" in check(engine, model, PROMPT)[1].reason
+    training = tiny(attention_dropout=0.5).train()
+    assert "dropout" in check(mlx_cache.TorchEngine(training), training, PROMPT)[1].reason
+
+
+def test_a_reply_during_which_the_weights_changed_is_not_stored():
+    model = tiny()
+    engine, weight = mlx_cache.TorchEngine(model), model.model.layers[0].mlp.up_proj.weight
+    engine.generate(PROMPT, max_new_tokens=3, logits_processor=[lambda _, s: (weight.neg_(), s)[1]])
+    assert engine.stats()["memory_bytes"] == 0
+
+
+def test_an_engine_made_under_autocast_hits_outside_it():
+    model = tiny()
+    with torch_on("cpu").autocast("cpu"):
+        engine = mlx_cache.TorchEngine(model)
+    assert [check(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 49]
+
+
+def test_pins_come_off_and_store_false_changes_nothing():
+    engine = mlx_cache.TorchEngine(tiny(), tiny_tokenizer())
+    engine.prefill(PROMPT, pin=True)
+    held = engine.stats()["memory_bytes"]
+    engine.generate(PROMPT, max_new_tokens=2, store=False)
+    assert engine.stats()["memory_bytes"] == held
+    assert [engine.unpin(PROMPT) for _ in range(2)] == [True, False]
+    for slip in ({"store": "no"}, {"num_return_sequences": 2}):
+        with pytest.raises(InputError, match=min(slip)):
+            engine.generate("Hello", **slip)
+
+
 def test_changed_weights_and_salts_are_misses():
     model = tiny()
     engine = mlx_cache.TorchEngine(model)

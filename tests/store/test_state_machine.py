@@ -34,7 +34,12 @@ class Machine(RuleBasedStateMachine):
     def start(self, limit):
         self.store, self.limit = new_store(limit), limit
         self.store.backend._in_place = False  # so that a buffer's size is exactly its rows'
-        self.blocks, self.pinned = [], set()  # the least recently used first
+        self.blocks = []  # the least recently used first
+        self.pins = {}  # the blocks that each pinned prompt needs
+
+    @property
+    def pinned(self):
+        return set().union(*self.pins.values())
 
     def holder(self, prefix):
         return min(
@@ -67,8 +72,8 @@ class Machine(RuleBasedStateMachine):
             if nbytes({*path, *self.pinned, prefix} - set(shorter)) > self.limit:
                 path += shorter
                 break
-            if self.pinned & set(shorter):
-                self.pinned = self.pinned - set(shorter) | {prefix}
+            for pin, needed in self.pins.items():
+                self.pins[pin] = {prefix if block in shorter else block for block in needed}
             self.blocks = [b for b in self.blocks if b not in shorter] + [prefix]
             path.append(prefix)
             self.evict(self.limit, spared=path)
@@ -89,7 +94,13 @@ class Machine(RuleBasedStateMachine):
         path = [self.holder(prefix) for prefix in prefixes(tokens)]
         assert self.store.pin(chain(tokens)) == all(path)
         if all(path):
-            self.pinned |= set(path)
+            self.pins[tokens] = self.pins.get(tokens, set()) | set(path)
+
+    @rule(stranger=sequences, data=st.data())
+    def unpin(self, stranger, data):
+        tokens = data.draw(st.sampled_from([*self.pins, stranger]))
+        assert self.store.unpin(chain(tokens)) == (tokens in self.pins)
+        self.touch(sorted(self.pins.pop(tokens, ()), key=len))
 
     @rule(target_tokens=st.integers(0, 30))
     def shrink(self, target_tokens):

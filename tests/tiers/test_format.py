@@ -153,6 +153,8 @@ def test_a_folder_of_format_version_1_opens_whole(tmp_path, with_index):
     assert (cached(store, tokens), cached(store, tokens, True)) == (10, 9)
     rows = store.links[0].tier.folder.read(lambda index: index.rows())
     assert [row.pinned for row in rows] == [1] * 4
+    assert store.unpin(chain(tokens))
+    assert list(tmp_path.rglob("*.pin")) == []
 
 
 @pytest.mark.parametrize("name", ["llama", "falcon_h1", "gemma3_text"])

@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Progress) -> list[Table]:
     start_mlx()
+    from mlx_cache import checks
     from mlx_cache.bench.diffusion import flow, language, roberta
-    from mlx_cache.diffusion import checks
 
     texts = language.load_texts()
     if checks.whole("--texts", args.texts) > len(texts):

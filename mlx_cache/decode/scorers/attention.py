@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_cache.decode.checks import check_count
+from mlx_cache import checks
 from mlx_cache.errors import InputError
 
 
@@ -15,7 +15,7 @@ class AttentionScorer:
     kernel_size: int = 7
 
     def __post_init__(self) -> None:
-        check_count("kernel_size", self.kernel_size, least=1)
+        checks.whole("kernel_size", self.kernel_size)
         if self.kernel_size % 2 == 0:
             raise InputError(f"kernel_size must be odd, to have a centre, not {self.kernel_size}")
 

@@ -18,6 +18,7 @@ ENTRY, PIN = ".safetensors", ".pin"
 _NAME = re.compile(r"([0-9a-f]{64})(\.safetensors|\.pin)")
 _LOCK_TIMEOUT_S = 10.0
 _KEY_NBYTES = 32
+_MAX_PINS = 1 << 17
 
 
 class Files:
@@ -39,12 +40,13 @@ class Files:
     def path(self, key: bytes, suffix: str = ENTRY) -> str:
         return f"{self.root}/{key.hex()}{suffix}"
 
-    def open(self, key: bytes) -> BinaryIO:
+    def open(self, key: bytes, suffix: str = ENTRY) -> BinaryIO:
         # Without O_NONBLOCK, a named pipe in the file's place would hang the request.
         flags = os.O_NOFOLLOW | os.O_NONBLOCK
-        return open(self.path(key), "rb", opener=lambda path, mode: os.open(path, mode | flags))
+        path = self.path(key, suffix)
+        return open(path, "rb", opener=lambda path, mode: os.open(path, mode | flags))
 
-    def write(self, key: bytes, pieces: Iterable[bytes | memoryview]) -> None:
+    def write(self, key: bytes, pieces: Iterable[bytes | memoryview], suffix: str = ENTRY) -> None:
         """The file appears whole or not at all. Needs the lock.
 
         There is no fsync: on a Mac it does not reach the drive anyway, and the checksum
@@ -53,13 +55,21 @@ class Files:
         try:
             with open(_create(self._incoming, os.O_WRONLY | os.O_TRUNC), "wb") as file:
                 file.writelines(pieces)
-            os.replace(self._incoming, self.path(key))
+            os.replace(self._incoming, self.path(key, suffix))
         except OSError:
             self.remove_leftover()
             raise
 
-    def mark_pinned(self, key: bytes) -> None:
-        os.close(_create(self.path(key, PIN), os.O_WRONLY))
+    def pins(self, key: bytes) -> set[bytes]:
+        """The pinned prompts that need the entry."""
+        try:
+            with self.open(key, PIN) as file:
+                return set(_split_keys(file.read(_MAX_PINS * _KEY_NBYTES) or b""))
+        except FileNotFoundError:
+            return set()
+
+    def add_pins(self, key: bytes, pins: set[bytes]) -> None:
+        self.write(key, sorted(self.pins(key) | pins), PIN)
 
     def remove(self, key: bytes, *suffixes: str) -> None:
         for suffix in suffixes:
@@ -126,8 +136,7 @@ class Files:
 
     def announced(self) -> list[bytes]:
         assert self._lock_fd is not None
-        noted = os.pread(self._lock_fd, os.fstat(self._lock_fd).st_size, 0)
-        return [noted[at : at + _KEY_NBYTES] for at in range(0, len(noted), _KEY_NBYTES)]
+        return _split_keys(os.pread(self._lock_fd, os.fstat(self._lock_fd).st_size, 0))
 
     def settle(self) -> None:
         """Files and index agree again on all that was announced."""
@@ -137,6 +146,10 @@ class Files:
 
     def _index_files(self) -> list[str]:
         return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
+
+
+def _split_keys(data: bytes) -> list[bytes]:
+    return [data[end - _KEY_NBYTES : end] for end in range(_KEY_NBYTES, len(data) + 1, _KEY_NBYTES)]
 
 
 def _create(path: str | Path, flags: int) -> int:

@@ -114,9 +114,6 @@ class Index:
     def has_trace(self, trace: bytes) -> bool:
         return bool(self._run("SELECT 1 FROM traces WHERE trace = ?", trace))
 
-    def has_pinned_child(self, key: bytes) -> bool:
-        return bool(self._run("SELECT 1 FROM entries WHERE parent = ? AND pinned LIMIT 1", key))
-
     def rows(self, keys: Sequence[bytes] | None = None) -> list[Row]:
         if keys is None:
             return _typed(self._run("SELECT * FROM entries"))

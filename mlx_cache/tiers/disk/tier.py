@@ -72,27 +72,31 @@ class DiskTier(Tier):
 
         self.folder.change(discard)
 
-    def pin(self, entries: Sequence[Entry]) -> bool:
-        def pin(index: Index) -> bool:
+    def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
+        def add(index: Index) -> bool:
             keys = _keys(entries)
             if index.holds(keys) != set(keys):
                 return False
             for key in keys:
-                self.folder.files.mark_pinned(key)
+                self.folder.files.add_pins(key, {pin})
             index.set_pinned(keys, True)
             return True
 
-        return self.folder.change(pin)
+        return self.folder.change(add)
 
-    def unpin(self, entries: Sequence[Entry]) -> None:
-        def unpin(index: Index) -> None:
-            # From the leaf up, and only while no other pin needs the block.
-            for entry in entries:
-                if not index.has_pinned_child(entry.key):
-                    index.set_pinned([entry.key], False)
-                    self.folder.files.remove(entry.key, PIN)
+    def unpin(self, pin: bytes) -> bool:
+        def release(index: Index) -> bool:
+            files = self.folder.files
+            needed = [key for key in files.scan(PIN) if pin in files.pins(key)]
+            for key in needed:
+                if others := files.pins(key) - {pin}:
+                    files.write(key, sorted(others), PIN)
+                else:
+                    index.set_pinned([key], False)
+                    files.remove(key, PIN)
+            return bool(needed)
 
-        self.folder.change(unpin)
+        return self.folder.change(release)
 
     def check(self, *, repair: bool = False) -> list[str]:
         return upkeep.verify(self.folder, repair=repair)
@@ -144,7 +148,7 @@ class DiskTier(Tier):
         entry = row.entry
         for old in index.rows(_keys(entry.replaces(index.neighbours(entry)))):
             if old.pinned:
-                self.folder.files.mark_pinned(row.key)
+                self.folder.files.add_pins(row.key, self.folder.files.pins(old.key))
                 index.set_pinned([row.key], True)
             index.touch([row.key], old.used, old.hits)
             self.folder.remove(index, [old])
