@@ -13,13 +13,13 @@ def draw(tables: list[Table], path: Path) -> None:
         (r["workload"], r["cache"]): t for r in rows if isinstance(t := r["first token ms"], Spread)
     }
     workloads, caches = (list(dict.fromkeys(key[axis] for key in times)) for axis in (0, 1))
-    caches = [c for c in caches if all((workload, c) in times for workload in workloads)]
-    figure = Figure(figsize=(8, 3.4), layout="constrained", dpi=110)
+    figure = Figure(figsize=(8, 3.6), layout="constrained", dpi=110)
     axes, width = figure.subplots(), 0.8 / len(caches)
     for place, cache in enumerate(caches):
-        spreads = [times[workload, cache] for workload in workloads]
+        ran = [idx for idx, workload in enumerate(workloads) if (workload, cache) in times]
+        spreads = [times[workloads[idx], cache] for idx in ran]
         axes.bar(
-            [idx - 0.4 + (place + 0.5) * width for idx in range(len(workloads))],
+            [idx - 0.4 + (place + 0.5) * width for idx in ran],
             [s.median for s in spreads],
             width,
             yerr=[[s.median - s.low for s in spreads], [s.high - s.median for s in spreads]],
@@ -29,5 +29,5 @@ def draw(tables: list[Table], path: Path) -> None:
     axes.set_xticks(range(len(workloads)), list(map(str, workloads)))
     axes.set_ylabel("first token, ms (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(caches), frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path)

@@ -38,13 +38,19 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         raise InputError("the workloads are chats, and this model has no chat template")
     from mlx_cache.bench.contestants import NoCache, Prompt
 
+    for number, turn in enumerate(trace or (), 1):  # now, and not after a long run
+        try:
+            _prompt(tokenizer, turn)
+        except InputError as error:
+            raise InputError(f"{args.trace}, request {number}: {error}") from None
     with _setting(model, tokenizer) as setting:
         list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # MLX compiles its kernels once
     table = Table(
         f"Workloads on {args.tiny or args.model}",
-        note="First tokens are medians (and extremes) over the requests that could hit; the other "
-        "figures cover every request. Held is each cache's own count, and peak is MLX's, less the "
-        "model. Written leaves out indexes. mlx-vlm's APC runs if installed, on plain attention.",
+        note="First tokens are medians (and extremes) over the requests that could hit, or all "
+        "of a trace's; the other figures cover every request. Held is each cache's own count, and "
+        "peak is MLX's, less the model. Written leaves out indexes. mlx-vlm's APC runs with the "
+        "vlm extra, on plain attention.",
     )
     replay: dict[str, Workload] = {name: make(args.scale) for name, make in WORKLOADS.items()}
     for name, workload in ({"trace": replayed(trace)} if trace else replay).items():
@@ -139,7 +145,7 @@ def _repeated(args: argparse.Namespace, model: Any, tokenizer: Any) -> Table:
     }
     table = Table(
         f"The same {len(prompt.tokens):,}-token prompt again",
-        note="The cold run is timed once. Loading the model and opening the cache are not timed.",
+        note="The cold run is timed once. Loading the model is not timed; making the engine is.",
     )
     for source, (times, replies) in runs.items():
         spread, same = Spread.of(times), all(reply == cold.replies[0] for reply in replies)

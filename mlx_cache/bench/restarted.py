@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import time
 from pathlib import Path
 
 from mlx_cache.bench.subject import load_subject
@@ -16,9 +17,11 @@ def main() -> None:
 
     setting = Setting(model, tokenizer, Path(sys.argv[1]))
     list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # as the cold run's kernels were compiled
+    started = time.perf_counter()
     runner = Runner(Ours(setting))
+    opening_ms = (time.perf_counter() - started) * 1e3
     reply = runner.serve(Prompt(job.tokens, 1))
-    print(json.dumps([runner.first_token_ms[0], reply]))
+    print(json.dumps([opening_ms + runner.first_token_ms[0], reply]))
 
 
 if __name__ == "__main__":

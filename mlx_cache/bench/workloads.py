@@ -92,7 +92,8 @@ def read_trace(path: str) -> list[Turn]:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(f"{path}, line {number}, is no chat request: {cause}") from None
-        conversation = conversations.setdefault(json.dumps(messages[:2]), len(conversations))
+        opening = messages[: 1 + (messages[0]["role"] == "system")]
+        conversation = conversations.setdefault(json.dumps(opening), len(conversations))
         turns.append(Turn(messages, conversation, tools=request.get("tools")))
     if not turns:
         raise InputError(f"{path} holds no requests")

@@ -21,7 +21,7 @@ from mlx_cache.errors import InputError
 _BENCHMARKS = ("requests", "store", "serve", "torch", "decode", "compress", "diffusion")
 
 
-def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     named = bool(argv) and argv[0] in _BENCHMARKS
     name = argv[0] if named else _BENCHMARKS[0]
     benchmark = importlib.import_module(f"mlx_cache.bench.{name}")
@@ -35,8 +35,11 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parser.parse_args(argv[named:])
     plot = getattr(args, "plot", None)
     for path in filter(None, (args.json, plot)):
-        if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+        folder = path.absolute().parent
+        if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise InputError(f"cannot write {path}")
+    if plot and args.json and plot.resolve() == args.json.resolve():
+        raise InputError("--json and --plot name the same file")
     if plot:
         require("matplotlib", extra="plot", purpose="--plot")
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -66,6 +69,12 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         from mlx_cache.bench.plot import draw
 
         draw(tables, plot)
+    return int(any(map(_is_our_wrong_answer, (row for table in tables for row in table.rows))))
+
+
+def _is_our_wrong_answer(row: dict[str, Cell]) -> bool:
+    is_ours = str(row.get("cache", "mlx-cache")).startswith("mlx-cache")
+    return is_ours and False in (row.get("same tokens"), row.get("same text"))
 
 
 def _cell(value: Cell) -> str:

@@ -29,6 +29,31 @@ def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_resta
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_cache.bench.contestants.Ours.stream", lambda *_: iter([1, 1]))
+    (tmp_path / "trace").write_text(json.dumps(CHAT))
+    assert main(["bench", "--tiny", "llama", "--trace", str(tmp_path / "trace")]) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("store --remote notaurl", "must be a URL"),
+        ("store --tokens 1", "at least 2"),
+        ("--json trace/out.json", "cannot write"),
+        ("--json same.png --plot same.png", "the same file"),
+        ("--tiny llama --trace trace", "request 2"),
+    ],
+)
+def test_a_mistake_is_named_before_any_work(words, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    refused = {"messages": CHAT, "tools": "x"}
+    (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{json.dumps(refused)}")
+    assert main(["bench", *words.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
 def test_a_trace_is_replayed_however_it_was_saved(tmp_path):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
     lines = [json.dumps({"messages": CHAT, "model": "x"}), "", json.dumps(parts)]
@@ -57,12 +82,13 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
         "--remote",
         redis_server.url,
     ]
+    redis_server.client().set("mlx-cache:1:file:another's", "x")
     hits, memory, lookups = bench(tmp_path, "store", *flags)
-    assert len({row["what"] for row in hits}) == 5
+    assert len({row["what"] for row in hits}) == 6
     assert [row["whole hits"] for row in memory] == [16, 16]
     assert memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
-    assert [row["blocks"] for row in lookups] == ["200"]
-    assert redis_server.client().keys() == []
+    assert [row["blocks"] for row in lookups] == ["208"]
+    assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
 
 
 def test_the_server_takes_load_within_its_limit(tmp_path):

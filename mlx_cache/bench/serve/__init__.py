@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 import tempfile
 import time
@@ -19,6 +20,7 @@ from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
 from mlx_cache.compat import require
 from mlx_cache.errors import CacheError
 
+_ROUNDS = 4
 _BURSTS = 7
 _SETTLE_S = 0.5  # a server finishes one step more after it has answered
 _CLIENTS = 8
@@ -113,21 +115,24 @@ _Run = tuple[list[Answer], list[float]]
 def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
     runs: list[_Run] = [([], []) for _ in servers]
 
-    def answer(turn: Turn) -> str:
+    def answer(round_idx: int, turn: Turn) -> str:
+        system, *rest = turn.messages  # each round has a text of its own
+        messages = [system | {"content": f"{round_idx}{system['content']}"}, *rest]
         for server, (answers, seconds) in zip(servers, runs, strict=True):
             if turn.restarts:
                 server.stop()
                 server.start()
                 server.await_ready()
             started = time.perf_counter()
-            reply = server.chat(turn.messages, 4)
+            reply = server.chat(messages, 4)
             if turn.measured:
                 answers.append(reply)
                 seconds.append(time.perf_counter() - started)
             time.sleep(_SETTLE_S)
         return reply.text
 
-    play(WORKLOADS[name](scale), answer)
+    for round_idx in range(_ROUNDS):
+        play(WORKLOADS[name](scale), functools.partial(answer, round_idx))
     return runs
 
 

@@ -4,7 +4,10 @@ import argparse
 
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import positive
+from mlx_cache.errors import InputError
 from mlx_cache.loading import start_mlx
+from mlx_cache.tiers.base import TierError
+from mlx_cache.tiers.remote import RemoteTier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
+    if args.tokens < 2:
+        raise InputError("--tokens must be at least 2, since the last is always run")
+    if args.remote:
+        try:
+            RemoteTier(args.remote).holds([bytes(32)])
+        except TierError as error:
+            raise InputError(f"cannot use --remote: {error}") from None
     start_mlx()
     from mlx_cache.bench.store import hits, lookups
 

@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import functools
 import gc
+import re
 import tempfile
-import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -15,129 +15,177 @@ import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, load_prompt_cache, save_prompt_cache
 
 from mlx_cache.bench.contestants import APC, Setting
-from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
 from mlx_cache.compat import require
 from mlx_cache.engine.cache_engine import CacheEngine
 from mlx_cache.errors import CacheError
 from mlx_cache.layers.state import Cache
+from mlx_cache.tiers.base import TierError
+from mlx_cache.tiers.entry import FORMAT_VERSION
+from mlx_cache.tiers.remote import RemoteTier
 
 _UNLIMITED = 1 << 50
+_TURN_TOKENS = 32
 Timer = Callable[[], float]
 
 
 def time_hits(args: argparse.Namespace, progress: Progress) -> Table:
-    synthetic, tokens = Synthetic(args.layers), list(range(1, args.tokens + 1))
-    table = Table(
-        f"Hits on {args.tokens:,} tokens ({synthetic.token_nbytes * args.tokens / 1e6:,.0f} MB)",
-        note="Each hit is timed until one more token is appended to every layer and evaluated. "
-        "Files are in the page cache, and a restore keeps nothing in memory. APC runs if it is "
-        "installed and restores that much. A ratio under 1 is in mlx-cache's favour.",
-    )
+    hits = _Hits(args, progress)
+    hits.in_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        hits.from_disk(Path(folder))
+    if args.remote:
+        hits.from_remote(args.remote)
+    return hits.table
 
-    def compare(what: str, ours: Timer, peers: dict[str, Timer]) -> None:
-        progress(what)
-        times = in_turn({"ours": ours, **peers}, args.repeats)
-        for peer in peers:
-            figures: dict[str, Cell] = {
-                "mlx-cache ms": times["ours"],
-                "peer": peer,
-                "peer ms": times[peer],
-            }
-            table.rows.append(
-                {"what": what, **figures, "ratio": times["ours"].median / times[peer].median}
-            )
 
-    def timed(fetch: Callable[[], Cache]) -> float:
-        mx.clear_cache()  # as generation does, so that every buffer is a new one
-        started = time.perf_counter()
-        cache = synthetic.append(fetch())
-        elapsed = time.perf_counter() - started
-        del cache
-        return elapsed * 1e3
-
-    def fetch(engine: CacheEngine, prompt: list[int], tier: str) -> Cache:
-        hit = engine.fetch(prompt)
-        if (hit.reuse.cached_tokens, hit.reuse.tier) != (len(prompt) - 1, tier):
-            raise CacheError(f"expected a whole hit from {tier}, not {hit.reuse}")
-        return list(hit.cache)
-
-    with tempfile.TemporaryDirectory() as name:
-        folder, turn = Path(name), [*tokens, 0]
-        engine = CacheEngine(synthetic.model, memory_limit=_UNLIMITED)
-        lru, source = LRUPromptCache(), synthetic.cache(args.tokens)
-        lru.insert_cache("model", tokens, source)
-
-        def next_turn() -> float:
-            engine.commit(tokens, synthetic.cache(args.tokens))
-            return timed(lambda: fetch(engine, turn, "memory"))
-
-        def from_lru(prompt: list[int]) -> dict[str, Timer]:
-            return {
-                "LRUPromptCache": lambda: timed(lambda: lru.fetch_nearest_cache("model", prompt)[0])
-            }
-
-        compare("the next turn of a resident", next_turn, from_lru(turn))
-        branch = [*tokens[: -1 - args.tokens // 400], 0]  # the last fetch took the resident away
-        compare(
-            "a branch from shared blocks",
-            lambda: timed(lambda: fetch(engine, branch, "memory")),
-            from_lru(branch),
+class _Hits:
+    def __init__(self, args: argparse.Namespace, progress: Progress) -> None:
+        self._repeats, self._progress = args.repeats, progress
+        self._synthetic = synthetic = Synthetic(args.layers)
+        self._tokens = list(range(1, args.tokens + 1))
+        self._turn, self._source = [*self._tokens, 0], synthetic.cache(args.tokens)
+        self._peak_nbytes = 0
+        nbytes = synthetic.token_nbytes * args.tokens
+        self.table = Table(
+            f"Hits on {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB)",
+            note="Each hit is timed until one more token is appended to every layer and evaluated. "
+            "Files are in the page cache, and a restore keeps nothing in memory. Peak is what "
+            "mlx-cache adds, by MLX's count. A ratio under 1 is in its favour.",
         )
-        engine.close()
+
+    def in_memory(self) -> None:
+        model, tokens, turn = self._synthetic.model, self._tokens, self._turn
+        lru = LRUPromptCache()
+        lru.insert_cache("model", tokens, self._source)
+
+        def from_lru(prompt: list[int]) -> Cache:
+            return list(lru.fetch_nearest_cache("model", prompt)[0])
+
+        with CacheEngine(model, memory_limit=_UNLIMITED) as engine:
+
+            def next_turn() -> float:
+                engine.commit(tokens, self._synthetic.cache(len(tokens)))
+                return self._hit(_fetch, engine, turn, "memory")
+
+            self._compare(
+                "the next turn of a resident",
+                next_turn,
+                LRUPromptCache=lambda: self._hit(from_lru, turn),
+            )
+            branch = [*tokens[: -1 - len(tokens) // 400], 0]  # the last fetch took the resident
+            self._compare(
+                "a branch from shared blocks",
+                lambda: self._hit(_fetch, engine, branch, "memory"),
+                LRUPromptCache=lambda: self._hit(from_lru, branch),
+            )
+            ours, theirs = list(tokens), list(tokens)
+            engine.commit(ours, self._synthetic.cache(len(ours)))
+            self._compare(
+                f"a whole turn: a hit, {_TURN_TOKENS} tokens and a commit",
+                lambda: self._whole_turn(
+                    ours, lambda p: _fetch(engine, p, "memory"), engine.commit
+                ),
+                LRUPromptCache=lambda: self._whole_turn(
+                    theirs, from_lru, functools.partial(lru.insert_cache, "model")
+                ),
+            )
 
         def first_commit() -> float:
-            with CacheEngine(synthetic.model, memory_limit=_UNLIMITED) as new:
-                return milliseconds(lambda: new.commit(tokens, source))
+            with CacheEngine(model, memory_limit=_UNLIMITED) as new:
+                return self._timed(lambda: new.commit(tokens, self._source))
 
-        insert = {
-            "LRUPromptCache": lambda: milliseconds(
-                lambda: LRUPromptCache().insert_cache("model", tokens, source)
-            )
-        }
-        compare("committing it all, once", first_commit, insert)
+        def insert() -> float:
+            return self._timed(lambda: LRUPromptCache().insert_cache("model", tokens, self._source))
 
-        with CacheEngine(
-            synthetic.model, cache_dir=folder, memory_limit=0, disk_limit=_UNLIMITED
-        ) as disk:
-            disk.commit(tokens, source)
-            save_prompt_cache(stock_file := str(folder / "stock.safetensors"), source)
-            peers = {"load_prompt_cache": lambda: timed(lambda: load_prompt_cache(stock_file))}
-            if APC.serves(synthetic.model):
-                apc = APC(Setting(synthetic.model, None, folder))
-                apc.commit(tokens, source, 0, [])
+        self._compare("committing it all, once", first_commit, LRUPromptCache=insert)
 
-                def from_apc() -> float:
-                    apc.stop()
-                    apc.start()
-                    return timed(lambda: _from_apc(apc, turn))
+    def from_disk(self, folder: Path) -> None:
+        model, stock_file = self._synthetic.model, str(folder / "stock.safetensors")
+        save_prompt_cache(stock_file, self._source)
+        peers = {"load_prompt_cache": lambda: self._hit(load_prompt_cache, stock_file)}
+        if APC.serves(model):
+            apc = APC(Setting(model, None, folder))
+            apc.commit(self._tokens, self._source, 0, [])
 
-                with contextlib.suppress(CacheError):  # it declines a large restore
-                    from_apc()
-                    peers[apc.name] = from_apc
-            compare("a restore from disk", lambda: timed(lambda: fetch(disk, turn, "disk")), peers)
+            def from_apc() -> float:
+                apc.stop()
+                apc.start()
+                return self._hit(_from_apc, apc, self._turn)
 
-        if args.remote:
+            try:
+                from_apc()
+                peers[apc.name] = from_apc
+            except CacheError as error:
+                self.table.note += f" {error}, and is left out."
+        with CacheEngine(model, cache_dir=folder, memory_limit=0, disk_limit=_UNLIMITED) as engine:
+            engine.commit(self._tokens, self._source)
+            restore = functools.partial(self._hit, _fetch, engine, self._turn, "disk")
+            self._compare("a restore from disk", restore, **peers)
+
+    def from_remote(self, url: str) -> None:
+        """Others may be using the server, so it reads and removes only its own entries."""
+        model, model_id = self._synthetic.model, uuid.uuid4().hex
+        with CacheEngine(model, remote=url, memory_limit=0, model_id=model_id) as engine:
+            route, tier = engine._route(self._tokens, {}), RemoteTier(url)
+            blocks = list(route.chain(route.stages[0], route.tokens).blocks())
             client = require("redis", extra="remote", purpose="--remote").Redis.from_url(
-                args.remote
+                re.sub("^valkey", "redis", url.strip())
             )
-            before = set(client.scan_iter("mlx-cache:*"))
-            with CacheEngine(
-                synthetic.model, remote=args.remote, memory_limit=0, model_id=uuid.uuid4().hex
-            ) as remote:
-                remote.commit(tokens, source)
-                written = set(client.scan_iter("mlx-cache:*")) - before
-                bare = functools.partial(
-                    _get_all, client, [key for key in written if b":file:" in key]
-                )
-                peers = {"the bare client": lambda: milliseconds(bare)}
-                compare(
-                    "a restore from a remote",
-                    lambda: timed(lambda: fetch(remote, turn, "remote")),
-                    peers,
-                )
-            client.unlink(*written)
-    return table
+            names = [f"mlx-cache:{FORMAT_VERSION}:file:{block.key.hex()}" for block in blocks]
+            try:
+                engine.commit(self._tokens, self._source)
+                restore = functools.partial(self._hit, _fetch, engine, self._turn, "remote")
+                bare = {"the bare client": lambda: self._timed(lambda: _get_all(client, names))}
+                self._compare("a restore from a remote", restore, **bare)
+            finally:
+                engine.flush()
+                with contextlib.suppress(TierError):
+                    for block in blocks:
+                        tier.discard(block)
+
+    def _compare(self, what: str, ours: Timer, **peers: Timer) -> None:
+        self._progress(what)
+        peaks = []
+
+        def watched() -> float:
+            elapsed = ours()
+            peaks.append(self._peak_nbytes)
+            return elapsed
+
+        times = in_turn({"ours": watched, **peers}, self._repeats)
+        for peer in peers:
+            self.table.rows.append(
+                {
+                    "what": what,
+                    "mlx-cache ms": times["ours"],
+                    "peak MB": max(peaks) / 1e6,
+                    "peer": peer,
+                    "peer ms": times[peer],
+                    "ratio": times["ours"].median / times[peer].median,
+                }
+            )
+
+    def _timed(self, work: Callable[[], object]) -> float:
+        mx.clear_cache()  # as generation does, so that every buffer is a new one
+        mx.reset_peak_memory()
+        before, kept = mx.get_active_memory(), []  # freeing is not part of the work
+        elapsed = milliseconds(lambda: kept.append(work()))
+        self._peak_nbytes = max(0, mx.get_peak_memory() - before)
+        return elapsed
+
+    def _hit(self, fetch: Callable[..., Cache], *arguments: Any) -> float:
+        return self._timed(lambda: self._synthetic.append(fetch(*arguments)))
+
+    def _whole_turn(
+        self, chat: list[int], fetch: Callable[[list[int]], Cache], commit: Callable[..., None]
+    ) -> float:
+        chat += [0] * _TURN_TOKENS
+        prompt = chat[: 1 - _TURN_TOKENS]
+        return self._timed(
+            lambda: commit(list(chat), self._synthetic.append(fetch(prompt), _TURN_TOKENS))
+        )
 
 
 def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
@@ -175,6 +223,13 @@ def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
     return table
 
 
+def _fetch(engine: CacheEngine, prompt: list[int], tier: str) -> Cache:
+    hit = engine.fetch(prompt)
+    if (hit.reuse.cached_tokens, hit.reuse.tier) != (len(prompt) - 1, tier):
+        raise CacheError(f"expected a whole hit from {tier}, not {hit.reuse}")
+    return list(hit.cache)
+
+
 def _from_apc(apc: APC, prompt: list[int]) -> Cache:
     cache, cached, _ = apc.fetch(prompt)
     if cached < len(prompt) - 17:
@@ -182,8 +237,10 @@ def _from_apc(apc: APC, prompt: list[int]) -> Cache:
     return list(cache)
 
 
-def _get_all(client: Any, keys: list[bytes]) -> Any:
+def _get_all(client: Any, keys: list[str]) -> Any:
     pipeline = client.pipeline(transaction=False)
     for key in keys:
         pipeline.get(key)
-    return pipeline.execute()
+    if not all(files := pipeline.execute()):
+        raise CacheError("the remote has lost some of the benchmark's blocks")
+    return files

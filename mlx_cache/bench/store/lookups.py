@@ -10,6 +10,7 @@ from mlx_lm.models.cache import LRUPromptCache
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
 from mlx_cache.engine.cache_engine import CacheEngine
+from mlx_cache.errors import CacheError
 
 _TOKENS = 32_768
 _BLOCKS_A_PROMPT = 10
@@ -44,6 +45,14 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
                 CacheEngine, synthetic.model, cache_dir=folder, memory_limit=0
             )
             with reopen() as on_disk:
+                found = [
+                    e.fetch(p).reuse.cached_tokens
+                    for e in (engine, on_disk)
+                    for p in (matching, parting)
+                ]
+                if found != [_TOKENS, 1024] * 2:
+                    raise CacheError(f"expected hits of {_TOKENS} and 1024 tokens, not {found}")
+                stats = engine.stats()
                 calls = {
                     "matching": (engine, lambda: engine.fetch(matching)),
                     "parting": (engine, lambda: engine.fetch(parting)),
@@ -53,7 +62,11 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
                     "LRU parting": (engine, lambda: lru.fetch_nearest_cache("model", parting)),
                 }
                 timers = {name: functools.partial(_timed, *call) for name, call in calls.items()}
-                row: dict[str, Cell] = {"blocks": f"{size:,}", **in_turn(timers, args.repeats)}
+                row: dict[str, Cell] = {
+                    "blocks": f"{stats['disk_files']:,}",
+                    "held MB": stats["memory_bytes"] / 1e6,
+                    **in_turn(timers, args.repeats),
+                }
             table.rows.append(row)
         engine.close()
     return table
