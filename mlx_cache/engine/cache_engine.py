@@ -10,8 +10,9 @@ from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine import batch, exchange, generation
+from mlx_cache.engine.base import Engine
 from mlx_cache.engine.binding import Binding
-from mlx_cache.engine.core import Core, Engine, PathLike, Salt
+from mlx_cache.engine.core import Core, PathLike, Salt
 from mlx_cache.engine.options import Options
 from mlx_cache.engine.request import Request
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse

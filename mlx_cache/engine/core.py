@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from mlx_cache.backends import Backend
 from mlx_cache.engine.reuse import Reuse
@@ -15,7 +15,7 @@ from mlx_cache.engine.tokens import Tokens
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.sizes import Size, parse_disk_size, parse_size
 from mlx_cache.store import Chain, PrefixStore
-from mlx_cache.tiers.base import Label, Tier
+from mlx_cache.tiers.base import Tier
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import FORMAT_VERSION
 from mlx_cache.tiers.format import MAX_BLOCK_TOKENS
@@ -24,7 +24,6 @@ from mlx_cache.tiers.remote import RemoteTier
 Salt = str | bytes | None
 PathLike = str | os.PathLike[str]
 
-_PREVIEW_TOKENS = 40
 _COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
 
 
@@ -112,40 +111,6 @@ class Core:
             store.close()
 
 
-class Engine:
-    """The methods that ``CacheEngine`` and ``TorchEngine`` have in common."""
-
-    _core: Core
-
-    @property
-    def last_reuse(self) -> Reuse | None:
-        """That of this thread's latest request, or of any thread's if this one has made none."""
-        return self._core.last_reuse()
-
-    def stats(self) -> dict[str, int]:
-        """Counts since the engine was made, and what each tier holds now."""
-        return self._core.stats()
-
-    def check(self) -> list[str]:
-        """Hold the tree, the index and every file to each other. Returns what is wrong."""
-        return self._core.store.check()
-
-    def flush(self) -> None:
-        """Wait until everything committed so far is written."""
-        if not self._core.is_closed:
-            self._core.store.flush()
-
-    def close(self) -> None:
-        """Flush, and free the memory. A normal exit flushes without it."""
-        self._core.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
 def salt_digits(salt: Salt) -> str | None:
     if not isinstance(salt, str | bytes | None):
         raise InputError(f"a salt is text or bytes, not {type(salt).__name__}")
@@ -159,17 +124,6 @@ def claimed_identity(model_id: str | None) -> str | None:
     if model_id is not None and not (isinstance(model_id, str) and model_id.strip()):
         raise InputError(f"model_id must be text that is not empty, not {model_id!r}")
     return None if model_id is None else f"id:{model_id}"
-
-
-def label(model_name: str, tokenizer: Any, tokens: Tokens) -> Label:
-    """The prompt's end, since that is where prompts differ."""
-    tail = [token for token in tokens[-_PREVIEW_TOKENS:].tolist() if token >= 0]
-    try:
-        text = tokenizer.decode(tail)
-    except Exception:  # no tokenizer, or tokens that are not its own
-        text = " ".join(map(str, tail[-12:]))
-    name, preview = (t.encode(errors="replace").decode() for t in (model_name, str(text)))
-    return Label(name[:200], " ".join(preview.split())[-200:])
 
 
 def _physical_nbytes() -> int:

@@ -11,7 +11,7 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.engine.binding import Binding
-from mlx_cache.engine.core import label
+from mlx_cache.engine.labels import label
 from mlx_cache.engine.options import Options
 from mlx_cache.engine.planner import REWRITE_TOKENS, Stage, plan_stages
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse

@@ -8,9 +8,10 @@ from typing import Any
 import mlx.nn as nn
 
 from mlx_cache.backends.mlx import MLXBackend
+from mlx_cache.engine.base import Engine
 from mlx_cache.engine.batch import batch_refusal
 from mlx_cache.engine.binding import Binding
-from mlx_cache.engine.core import Core, Engine, PathLike, Salt
+from mlx_cache.engine.core import Core, PathLike, Salt
 from mlx_cache.engine.options import Options
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.route import Route

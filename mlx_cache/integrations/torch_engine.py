@@ -6,7 +6,9 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 from mlx_cache.backends.torch import TorchBackend, torch
-from mlx_cache.engine.core import Core, Engine, PathLike, Salt, claimed_identity, label
+from mlx_cache.engine.base import Engine
+from mlx_cache.engine.core import Core, PathLike, Salt, claimed_identity
+from mlx_cache.engine.labels import label
 from mlx_cache.engine.planner import plan_steps
 from mlx_cache.engine.reuse import Hit, Reuse
 from mlx_cache.engine.tokens import Tokens, as_tokens, checked_tokenizer
