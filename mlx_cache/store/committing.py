@@ -148,6 +148,6 @@ def queue_nbytes(memory: Memory, links: Sequence[Link]) -> int:
 
 def await_budget(memory: Memory, links: Sequence[Link]) -> None:
     """Wait for the writers until memory and the queues together are within the limit."""
-    while memory.nbytes + queue_nbytes(memory, links) > memory.limit:
+    while (queued := queue_nbytes(memory, links)) and memory.nbytes + queued > memory.limit:
         for link in links:
             link.wait(one_job=True)

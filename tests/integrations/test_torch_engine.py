@@ -143,7 +143,8 @@ def test_an_engine_made_under_autocast_hits_outside_it():
 
 
 def test_pins_come_off_and_store_false_changes_nothing():
-    engine = mlx_cache.TorchEngine(tiny(), tiny_tokenizer())
+    model = tiny()
+    engine = mlx_cache.TorchEngine(model, tiny_tokenizer())
     engine.prefill(PROMPT, pin=True)
     held = engine.stats()["memory_bytes"]
     engine.generate(PROMPT, max_new_tokens=2, store=False)
