@@ -315,3 +315,17 @@ def test_verify_reports_an_index_that_it_had_to_rebuild(tmp_path):
     save(tmp_path, A)
     (tmp_path / "blocks-v1/index.sqlite").unlink()
     assert ["rebuilt" in problem for problem in DiskTier(tmp_path).check()] == [True]
+
+
+def test_a_file_that_vanishes_during_a_repair_is_one_more_problem(tmp_path, monkeypatch):
+    store = opened(tmp_path)
+    commit(store, A)
+    store.flush()
+    tier, victim = store.links[0].tier, entry_files(tmp_path)[0]
+    row_of = tier.folder.row_of
+    monkeypatch.setattr(
+        tier.folder, "row_of", lambda *a: victim.unlink(missing_ok=True) or row_of(*a)
+    )
+    (problem,) = tier.check(repair=True)
+    assert victim.name in problem
+    assert tier.check() == []

@@ -124,10 +124,11 @@ def verify(folder: Folder, *, repair: bool) -> list[str]:
         if not index.is_sound():
             problems.append("the index is damaged")
         rows = {} if problems else {row.key: row for row in index.rows()}
-        headers = {}
+        on_disk = {}
         for key in sorted(files.scan(ENTRY)):
             try:
-                headers[key] = sound.get(key) or _read(files, key)
+                header = sound.get(key) or _read(files, key)
+                on_disk[key] = folder.row_of(header.entry, header.label)
             except NewerFormatError:
                 continue
             except (DamagedError, OSError) as error:
@@ -135,11 +136,11 @@ def verify(folder: Folder, *, repair: bool) -> list[str]:
                 rows.pop(key, None)
                 if repair:
                     files.remove(key, ENTRY)
-        for key in sorted(rows.keys() - headers.keys()):
+        for key in sorted(rows.keys() - on_disk.keys()):
             problems.append(f"{key.hex()}{ENTRY} is in the index, but missing")
         mended = []
-        for key, header in headers.items():
-            row, true = rows.get(key), folder.row_of(header.entry, header.label)
+        for key, true in on_disk.items():
+            row = rows.get(key)
             mended.append(true if row is None else true._replace(used=row.used, hits=row.hits))
             if row is None:
                 problems.append(f"{key.hex()}{ENTRY} is not in the index")
@@ -150,7 +151,7 @@ def verify(folder: Folder, *, repair: bool) -> list[str]:
                 index = folder.rebuild(quiet=True)
                 index.add(row for row in mended if row.key in rows)
             folder.remove(index, _unreachable(mended))
-            for key in files.scan(PIN) - headers.keys():
+            for key in files.scan(PIN) - on_disk.keys():
                 files.remove(key, PIN)
         return problems
 
