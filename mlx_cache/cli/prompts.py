@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
-from mlx_cache.engine.reuse import Reuse
+from mlx_cache.engine.reuse import refusal_in
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.loading import DTYPE_CHOICES
 from mlx_cache.sizes import format_size
@@ -32,8 +32,9 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         reuse = engine.prefill(tokens, args.pin, prompt_progress_callback=on_step, **options)
         engine.flush()
         stored = engine.explain(tokens, **options).reuse
-    if not stored.matched_tokens or str(reuse.reason).startswith("refused"):
-        raise CacheError(f"nothing could be stored: {_why_not_stored(reuse)}")
+    if not stored.matched_tokens or refusal_in(reuse):
+        why = refusal_in(reuse) or "it is over --disk-limit, or the folder is unusable"
+        raise CacheError(f"nothing could be stored: {why}")
     if args.json:
         print_json(asdict(reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin})
     else:
@@ -154,11 +155,6 @@ def _parse_with_file(parser: argparse.ArgumentParser, argv: list[str], wanted: s
     parser.epilog = "As in mlx_lm.cache_prompt, the prompt ends inside the user's message."
     parser.add_argument("--prompt-cache-file", required=True, metavar="FILE", help="mlx-lm's file")
     return _parse(parser, argv, wanted)
-
-
-def _why_not_stored(reuse: Reuse) -> str:
-    is_barred = str(reuse.reason).startswith(("bypassed", "refused"))
-    return str(reuse.reason) if is_barred else "it is over --disk-limit, or the folder is unusable"
 
 
 def _report(args: argparse.Namespace, sentence: str, num_tokens: int) -> None:

@@ -15,7 +15,7 @@ from mlx_cache.engine.binding import Binding
 from mlx_cache.engine.core import Core, PathLike, Salt
 from mlx_cache.engine.options import Options
 from mlx_cache.engine.request import Request
-from mlx_cache.engine.reuse import Explanation, Hit, Reuse
+from mlx_cache.engine.reuse import Explanation, Hit, Reuse, refusal_in
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import CacheError, InputError, UnsupportedError
@@ -93,10 +93,11 @@ class CacheEngine(Engine):
             return self._core.record(Reuse.bypassed(len(route.tokens), refusal))
         request = self._prefill(route, options.get("prompt_progress_callback"))
         if pin and not route.pin():
-            raise CacheError(
-                f"cannot pin the prompt: its {len(route.tokens)} tokens do not fit within "
-                "memory_limit or disk_limit, beside what is pinned already"
+            why = refusal_in(request.reuse) or (
+                f"its {len(route.tokens)} tokens do not fit within memory_limit or disk_limit, "
+                "beside what is pinned already"
             )
+            raise CacheError(f"cannot pin the prompt: {why}")
         return request.reuse
 
     def unpin(self, prompt: Prompt, **options: Any) -> bool:

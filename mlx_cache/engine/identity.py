@@ -23,6 +23,8 @@ from mlx_cache.layers.probe import DROPOUTS
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _BRANCHES = (dict, list, tuple)
+# By id: each object, kept so that its id is not used again, and what stands for it on a next visit.
+_Seen = dict[int, tuple[Any, int | str]]
 
 
 class Identity:
@@ -81,8 +83,13 @@ class Identity:
         return digest.hexdigest()
 
 
-def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: dict[int, str]) -> None:
+def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: _Seen) -> None:
     """Flatten a tree of modules. It runs before every request, so it builds no paths."""
+    if id(node) in seen:
+        settings.append(seen[id(node)][1])
+        return
+    if not isinstance(node, tuple):  # whether equal tuples are one object is Python's choice
+        seen[id(node)] = node, len(settings)
     items: Iterable[tuple[Any, Any]]
     if isinstance(node, nn.Module):
         owner: type = type(node)
@@ -104,9 +111,9 @@ def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: dict[in
             _walk(value, settings, weights, seen)
         else:
             if id(value) not in seen:
-                seen[id(value)] = _describe(value)
+                seen[id(value)] = value, _describe(value)
                 _walk(_captured(value), settings, weights, seen)
-            settings += key, seen[id(value)]
+            settings += key, seen[id(value)][1]
     settings.append(())
 
 
@@ -153,7 +160,10 @@ def _is_filled(cell: types.CellType) -> bool:
 def _describe(value: Any) -> str:
     """The same text for the same thing in any process, so never an address."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return json.dumps(without_paths(vars(value)), default=_describe)
+        slots = {
+            field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+        }
+        return json.dumps(without_paths(getattr(value, "__dict__", slots)), default=_describe)
     if isinstance(value, mx.Dtype | np.generic):
         return str(value)
     if isinstance(value, set | frozenset):

@@ -46,6 +46,11 @@ class Explanation:
     stored_after: list[int]  # of the nearest stored prompt
 
 
+def refusal_in(reuse: Reuse) -> str | None:
+    """The reason, if it is one for which the request has stored nothing."""
+    return reuse.reason if str(reuse.reason).startswith(("bypassed", "refused")) else None
+
+
 def _reasons(restored: Restored, prompt_tokens: int, limits: str | None) -> list[str]:
     match = restored.match
     matched, cached = match.matched_tokens, match.cached_tokens

@@ -176,6 +176,11 @@ class Route:
             # Between tokens, the caller may have changed an adapter.
             if all(snapshot.is_current() for snapshot in self.models):
                 self.commit(*state, **flags)
+            else:
+                self.binding.warn_once(
+                    "nothing is stored of a request during which the model changes, as it does "
+                    "if a module or hook of your own writes to its fields or its closure"
+                )
         except (MemoryError, RuntimeError) as error:
             logger.warning("could not store a request's state: %s", error)
 

@@ -10,7 +10,7 @@ from mlx_cache.engine.base import Engine
 from mlx_cache.engine.core import Core, PathLike, Salt, claimed_identity
 from mlx_cache.engine.labels import label
 from mlx_cache.engine.planner import plan_steps
-from mlx_cache.engine.reuse import Hit, Reuse
+from mlx_cache.engine.reuse import Hit, Reuse, refusal_in
 from mlx_cache.engine.tokens import Tokens, as_tokens, checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.integrations import dynamic_cache
@@ -108,7 +108,7 @@ class TorchEngine(Engine):
                 is_last, position = cut == len(tokens), cut
                 chain = self._commit(snapshot, tokens[:cut], hit.cache, salt, give_up=is_last)
         if pin and not (chain and self._core.store.pin(chain)):
-            why = self._refusal(snapshot, tokens) or "it does not fit within the limits"
+            why = refusal_in(hit.reuse) or "it does not fit within the limits"
             raise CacheError(f"cannot pin the prompt: {why}")
         return hit.reuse
 

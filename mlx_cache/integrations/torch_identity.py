@@ -51,7 +51,7 @@ def unkeyed(model: Any) -> str | None:
     for module in model.modules():
         hooks += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         fields = vars(module)
-        if "forward" in fields:
+        if "forward" in fields and fields["forward"] != type(module).forward.__get__(module):
             return f"the forward method of a {type(module).__name__} has been replaced"
         is_dropout = isinstance(module, torch.nn.Dropout)
         if module.training and fields.get("p" if is_dropout else "attention_dropout"):

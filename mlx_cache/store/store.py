@@ -50,7 +50,7 @@ class PrefixStore:
         self._places: list[Catalog] = [self.memory, *links]
         self._lock = threading.RLock()
         self._clock = 0
-        self._refused: set[bytes] = set()  # namespaces whose latest fetch met another model's state
+        self._refused: set[bytes] = set()  # roots whose latest fetch met another model's state
         for link in links:
             link.attempt(link.tier.start, None)
 
@@ -82,7 +82,7 @@ class PrefixStore:
         ones) unless a resident has it. ``specs`` are one token's rows, if the caller knows them."""
         with self._exclusive():
             fault = None
-            self._refused.discard(query.chain.namespace)
+            self._refused.discard(_root(query.chain))
             for _ in range(_MAX_ATTEMPTS):
                 match = lookup(query, self._places)
                 if not match.cached_tokens:
@@ -94,7 +94,7 @@ class PrefixStore:
                     return restored
                 fault = self._discard(failures) or fault
                 if any(isinstance(error, MisfitError) for error in failures.values()):
-                    self._refused.add(query.chain.namespace)
+                    self._refused.add(_root(query.chain))
                     break
             return Restored(Match(), fault=fault)
 
@@ -104,7 +104,7 @@ class PrefixStore:
 
     def commit(self, commit: Commit) -> None:
         with self._exclusive():
-            if commit.chain.namespace in self._refused:
+            if _root(commit.chain) in self._refused:
                 return  # or its blocks would replace the other model's, and neither would hit
             used = self._now()
             if commit.resident:
@@ -129,6 +129,8 @@ class PrefixStore:
 
         self.flush()
         with self._exclusive():
+            if _root(chain) in self._refused:
+                return False
             pinned = self.memory.pin(chain.key, path(self.memory))
             for link in self.links:
                 pin = functools.partial(link.tier.pin, chain.key, path(link))
@@ -277,6 +279,11 @@ class PrefixStore:
             live, nbytes = Checkpoint(arrays, commit.live.meta), nbytes + live_nbytes
         chain = commit.chain
         return Resident(chain.namespace, chain.tokens, rows, live, nbytes + len(chain.tokens), used)
+
+
+def _root(chain: Chain) -> bytes:
+    """The same for any two chains that could share a block."""
+    return chain.namespace + chain.tokens[:TOKEN_NBYTES]
 
 
 def _path_in(place: Catalog, chain: Chain) -> list[Entry]:

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import mlx.core as mx
@@ -5,8 +6,8 @@ import mlx.nn as nn
 import pytest
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlx_cache import CacheEngine
-from tests.support import ask, build, shared, tokens
+from mlx_cache import CacheEngine, CacheError
+from tests.support import ask, build, prefilled, shared, tokens
 
 PROMPT = tokens(30)
 
@@ -85,6 +86,26 @@ def test_a_change_inside_a_users_own_module_is_a_miss(field, before, after):
     for value in (before, after):
         setattr(layer.mlp, field, value)
         assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+
+
+def test_a_users_module_may_hold_cycles_and_slots():
+    model = build("llama")
+    settings = dataclasses.make_dataclass("Settings", ["scale"], slots=True)(1.0)
+    loop = {"settings": settings}
+    loop["loop"] = loop
+    layer = model.layers[0]
+    layer.mlp = Steered(layer.mlp, lambda x: x * loop["settings"].scale)
+    object.__setattr__(layer.mlp, "_parent", model)
+    engine = CacheEngine(model)
+    for settings.scale in (1.0, 0.0):
+        assert [ask(engine, model, PROMPT)[1].cached_tokens for _ in range(2)] == [0, 29]
+
+
+def test_a_model_that_changes_itself_is_not_passed_over_in_silence():
+    model, log = build("llama"), []
+    model.layers[0].mlp = Steered(model.layers[0].mlp, lambda x: log.append(x.ndim) or x)
+    with pytest.warns(UserWarning, match="the model changes"):
+        ask(CacheEngine(model), model, PROMPT)
 
 
 def test_nothing_is_stored_while_dropout_is_on():
@@ -176,6 +197,11 @@ def test_a_refused_model_leaves_the_others_state_alone(tmp_path):
             reuses.append(engine.prefill(prompt))
     assert [reuse.cached_tokens for reuse in reuses] == [0, 0, 29, 0]
     assert reuses[3].reason.startswith("refused")
+    engine, unrelated = CacheEngine(half, cache_dir=tmp_path, model_id="m"), [1, *PROMPT]
+    with pytest.raises(CacheError, match="cannot pin the prompt: refused"):
+        engine.prefill(PROMPT, pin=True)
+    engine.commit(unrelated, prefilled(half, unrelated))
+    assert engine.fetch(unrelated).reuse.cached_tokens == 30
 
 
 @pytest.mark.parametrize("way", ["kv_bits", "draft_model"])

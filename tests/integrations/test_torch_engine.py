@@ -122,8 +122,10 @@ def test_other_code_in_the_model_is_a_miss_or_a_bypass():
         assert check(engine, model, PROMPT)[1].cached_tokens == 0
     with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
         assert "hook" in check(engine, model, PROMPT)[1].reason
-    mlp.forward = lambda x: x * 0
+    original, mlp.forward = mlp.forward, lambda x: x * 0
     assert "has been replaced" in check(engine, model, PROMPT)[1].reason
+    mlp.forward = original
+    assert check(engine, model, PROMPT)[1].cached_tokens == 49
     training = tiny(attention_dropout=0.5).train()
     assert "dropout" in check(mlx_cache.TorchEngine(training), training, PROMPT)[1].reason
 
