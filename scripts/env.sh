@@ -32,10 +32,12 @@ make_env() {
 ensure_env() {
     [ -x .venv/bin/python ] || make_env
     export PATH="$PWD/.venv/bin:$PATH"
+    # Compiling only what is imported, once, is quicker than compiling all that is installed.
+    unset PYTHONDONTWRITEBYTECODE
     local stamp=".venv/installed-${1:-plain}"
     if ! cmp -s pyproject.toml "$stamp"; then
         echo "Installing mlx-cache into .venv" >&2
-        python -m pip install --quiet --editable ".${1:+[$1]}"
+        python -m pip install --quiet --no-compile --editable ".${1:+[$1]}"
         cp pyproject.toml "$stamp"
     fi
 }
