@@ -89,7 +89,7 @@ def cache_options(args: argparse.Namespace) -> dict[str, Any]:
     Files(args.cache_dir)
     memory, disk = args.memory_limit, args.disk_limit
     if disk is not None:
-        parse_disk_size(disk, "--disk-limit")
+        parse_disk_size(disk, "--disk-limit")  # passed on as text, which shows that it has a unit
     memory = None if memory is None else parse_size(memory, "--memory-limit")
     return {
         "cache_dir": args.cache_dir,

@@ -80,10 +80,8 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     modules = model.modules()
     if any(isinstance(m, DROPOUTS) and m.training and m._p_1 < 1 for m in modules):
         return Layout(config, refusal="dropout makes the state random: call model.eval()")
-    needs_checkpoint, has_adapter = (
-        state.needs_checkpoint(cache),
-        any("lora_a" in m for m in modules),
-    )
+    needs_checkpoint = state.needs_checkpoint(cache)
+    has_adapter = any("lora_a" in m for m in modules)
     try:
         with _watching_masks(leaves) as masks:
             model(mx.array([[1, 2]]), cache=cache)

@@ -42,6 +42,7 @@ class Committer:
     ) -> None:
         self._commit, self._backend, self._memory, self._used = commit, backend, memory, used
         self._links = links if commit.persist else []
+        self._token_nbytes = total_nbytes(with_rows(backend.specs(commit.rows), 1))
         self._batches: dict[Link, list[Record]] = {link: [] for link in self._links}
         self._deepest: list[Entry] = []  # the path's last checkpoint in memory, if it has one
         self._is_full = False  # a block did not fit in memory, so nothing after it is any use there
@@ -80,7 +81,7 @@ class Committer:
                 self._deepest = [entry]
             memory.hold(self._deepest)
             return
-        nbytes = total_nbytes(with_rows(self._backend.specs(self._commit.rows), entry.num_tokens))
+        nbytes = self._token_nbytes * entry.num_tokens
         # Copy nothing that cannot fit, even in the place of a shorter block.
         may_fit = memory.has_room(nbytes) or entry.replaces(memory.neighbours(entry))
         if not (may_fit and memory.insert(entry, self._payload(entry))):

@@ -87,9 +87,9 @@ class DiskTier(Tier):
     def unpin(self, pin: bytes) -> bool:
         def release(index: Index) -> bool:
             files = self.folder.files
-            needed = [key for key in files.scan(PIN) if pin in files.pins(key)]
-            for key in needed:
-                if others := files.pins(key) - {pin}:
+            needed = {key: pins for key in files.scan(PIN) if pin in (pins := files.pins(key))}
+            for key, pins in needed.items():
+                if others := pins - {pin}:
                     files.write(key, sorted(others), PIN)
                 else:
                     index.set_pinned([key], False)
