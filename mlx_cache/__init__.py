@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mlx_cache.compat import mlx_lm_version as _mlx_lm_version
 from mlx_cache.errors import CacheError, InputError, UnsupportedError
+from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 
 if TYPE_CHECKING:
     from mlx_cache.engine.cache_engine import CacheEngine

@@ -1,6 +1,6 @@
 import os
 
-from mlx_cache.openblas import load_openblas
+from mlx_cache.loading.openblas import load_openblas
 
 os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests run in parallel themselves
@@ -15,7 +15,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="session")
 def smollm2():
     """The real model and its tokenizer, in float32. Leave both as they are."""
-    from mlx_cache.loading import load_model
+    from mlx_cache.loading.models import load_model
 
     return load_model(SMOLLM2, "float32")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_cache.tensors import Bits, Spec, Specs
+from mlx_cache.backends.tensors import Bits, Spec, Specs
 
 Array = Any  # an mx.array or a torch.Tensor: opaque outside its backend
 Arrays = Mapping[str, Array]

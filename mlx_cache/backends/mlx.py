@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
-from mlx_cache.tensors import Bits, Spec, Specs
+from mlx_cache.backends.tensors import Bits, Spec, Specs
 
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _PARALLEL_NBYTES = 8 << 20

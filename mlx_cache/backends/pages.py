@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 
-from mlx_cache.tensors import Bits
+from mlx_cache.backends.tensors import Bits
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14

@@ -6,9 +6,9 @@ import numpy as np
 
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
 from mlx_cache.backends.pages import prefer_huge_pages
-from mlx_cache.compat import require
+from mlx_cache.backends.tensors import Bits, Spec, Specs
 from mlx_cache.errors import UnsupportedError
-from mlx_cache.tensors import Bits, Spec, Specs
+from mlx_cache.loading.packages import require
 
 torch = require("torch", extra="torch", purpose="The torch backend")
 

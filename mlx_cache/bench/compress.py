@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.bench.report import Cell, Progress, Table
 from mlx_cache.errors import InputError
-from mlx_cache.loading import DTYPE_CHOICES, load_model
+from mlx_cache.loading.models import DTYPE_CHOICES, load_model
 
 if TYPE_CHECKING:
     import mlx.core as mx

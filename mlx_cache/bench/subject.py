@@ -5,7 +5,7 @@ from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import interleaved
-from mlx_cache.loading import DTYPE_CHOICES, load_model
+from mlx_cache.loading.models import DTYPE_CHOICES, load_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_cache.errors import InputError
-from mlx_cache.textfile import read_text
+from mlx_cache.inputs.textfile import read_text
 
 Messages = list[dict[str, Any]]
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 
 from mlx_cache.errors import InputError
-from mlx_cache.loading import DTYPE_CHOICES, load_model, start_mlx
-from mlx_cache.sizes import parse_disk_size, parse_size
-from mlx_cache.textfile import read_text
+from mlx_cache.inputs.sizes import parse_disk_size, parse_size
+from mlx_cache.inputs.textfile import read_text
+from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
 from mlx_cache.tiers.disk.files import Files
 
 if TYPE_CHECKING:

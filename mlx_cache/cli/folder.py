@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import print_json, print_table, printable
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.sizes import format_size, parse_disk_size
+from mlx_cache.inputs.sizes import format_size, parse_disk_size
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import upkeep
 from mlx_cache.tiers.disk.folder import Folder

@@ -9,8 +9,8 @@ from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
 from mlx_cache.engine.reuse import refusal_in
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.loading import DTYPE_CHOICES
-from mlx_cache.sizes import format_size
+from mlx_cache.inputs.sizes import format_size
+from mlx_cache.loading.models import DTYPE_CHOICES
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
@@ -82,8 +82,8 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
     args = _parse(parser, argv, _MODEL_FLAGS)
     from mlx_cache.backends.mlx import MLXBackend
+    from mlx_cache.backends.tensors import total_nbytes
     from mlx_cache.layers.probe import checkpoint_nbytes, probe
-    from mlx_cache.tensors import total_nbytes
 
     model, backend = flags.load(args)[0], MLXBackend()
     layout = probe(model, args.max_kv_size, backend)

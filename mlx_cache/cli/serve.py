@@ -3,7 +3,7 @@
 import argparse
 
 from mlx_cache.cli import flags
-from mlx_cache.loading import start_mlx
+from mlx_cache.loading.models import start_mlx
 
 
 def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:

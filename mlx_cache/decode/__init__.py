@@ -10,7 +10,7 @@ from mlx_cache.decode.scorers import (
     RedundancyScorer,
     Scorer,
 )
-from mlx_cache.strategy import CacheStrategy
+from mlx_cache.decode.strategy import CacheStrategy
 
 __all__ = [
     "AttentionScorer",

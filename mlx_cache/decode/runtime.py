@@ -1,17 +1,18 @@
 """A fixed-shape decode graph and the state that it runs on (after audio.cpp's runtime)."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache import checks
 from mlx_cache.decode import stock, transfer
 from mlx_cache.decode.graph import State, is_attention, ring_of
 from mlx_cache.decode.policy import CapacityPolicy, GrowingCapacity, Ring
 from mlx_cache.decode.traces import graph_or_reason
 from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.inputs import checks
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,8 @@ class CachedDecodeRuntime:
             raise InputError(f"{needed} tokens do not fit the policy's capacity, {capacity}")
         if capacity == self._capacity:
             return False
-        was_imported = bool(self._state)
-        self.export_state()
-        self._capacity = capacity
-        if was_imported:
-            self.import_state()
+        with self._state_in_cache():
+            self._capacity = capacity
         return True
 
     def grow_for_next_step(self, required: int | None = None) -> bool:
@@ -96,11 +94,8 @@ class CachedDecodeRuntime:
         checks.whole("required", required)
         if self._fits(required, self._capacity):
             return False
-        was_imported = bool(self._state)
-        self.export_state()  # first, so that the cache has the state if the policy refuses
-        self.prepare_for_prefill(required)
-        if was_imported:
-            self.import_state()
+        with self._state_in_cache():  # so that the cache has the state if the policy refuses
+            self.prepare_for_prefill(required)
         return True
 
     def import_state(self) -> None:
@@ -185,6 +180,15 @@ class CachedDecodeRuntime:
     def _clear_cache(self) -> None:
         for layer in self._layers:
             stock.clear(layer)
+
+    @contextlib.contextmanager
+    def _state_in_cache(self) -> Iterator[None]:
+        """Export the state for the block, and import it again unless the block raises."""
+        was_imported = bool(self._state)
+        self.export_state()
+        yield
+        if was_imported:
+            self.import_state()
 
     def _check_prepared(self) -> None:
         if not self._capacity:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_cache.compat import mlx_lm_version
 from mlx_cache.engine.boundaries import Boundaries
 from mlx_cache.engine.core import Core, claimed_identity
 from mlx_cache.engine.identity import Identity
@@ -14,6 +13,7 @@ from mlx_cache.engine.tokens import checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
+from mlx_cache.loading.packages import mlx_lm_version
 
 
 @dataclass(frozen=True)

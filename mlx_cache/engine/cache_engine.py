@@ -19,8 +19,8 @@ from mlx_cache.engine.reuse import Explanation, Hit, Reuse, refusal_in
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import CacheError, InputError, UnsupportedError
+from mlx_cache.inputs.sizes import Size
 from mlx_cache.layers import ModelCacheConfig
-from mlx_cache.sizes import Size
 
 logger = logging.getLogger("mlx_cache")
 

@@ -13,7 +13,7 @@ from mlx_cache.backends import Backend
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.sizes import Size, parse_disk_size, parse_size
+from mlx_cache.inputs.sizes import Size, parse_disk_size, parse_size
 from mlx_cache.store import Chain, PrefixStore
 from mlx_cache.tiers.base import Tier
 from mlx_cache.tiers.disk import DiskTier

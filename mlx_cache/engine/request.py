@@ -7,11 +7,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_cache.backends.tensors import Payload
 from mlx_cache.engine.planner import plan_checkpoints, plan_steps
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.layers import LayerState, state
-from mlx_cache.tensors import Payload
 
 
 class Request:

@@ -10,6 +10,7 @@ import numpy as np
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlx_cache.backends.tensors import Payload, Specs
 from mlx_cache.engine.binding import Binding
 from mlx_cache.engine.labels import label
 from mlx_cache.engine.options import Options
@@ -18,7 +19,6 @@ from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.layers import LayerState, state
 from mlx_cache.store import Chain, Checkpoint, Commit, Match, Query, Restored
-from mlx_cache.tensors import Payload, Specs
 from mlx_cache.tiers.base import Label
 
 logger = logging.getLogger("mlx_cache")

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from mlx_cache.backends import Arrays
-from mlx_cache.compat import require
+from mlx_cache.loading.packages import require
 
 _cache_utils = require("transformers.cache_utils", extra="torch", purpose="TorchEngine")
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from types import SimpleNamespace
 
-from mlx_cache.compat import require
 from mlx_cache.errors import UnsupportedError
+from mlx_cache.loading.packages import require
 
 _GAUGES = ("_bytes", "_limit", "_blocks", "_checkpoints", "_files", "residents")
 

@@ -17,8 +17,8 @@ from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.route import Route
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.sizes import Size
 from mlx_cache.layers import state
-from mlx_cache.sizes import Size
 
 logger = logging.getLogger("mlx_cache")
 

@@ -17,7 +17,7 @@ from mlx_cache.engine.request import Request, plan_cuts
 from mlx_cache.errors import InputError
 from mlx_cache.integrations.metrics import render_metrics
 from mlx_cache.integrations.prompt_cache import PromptCache, SaltedTokens
-from mlx_cache.loading import set_dtype
+from mlx_cache.loading.models import set_dtype
 
 logger = logging.getLogger("mlx_cache")
 

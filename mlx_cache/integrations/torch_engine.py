@@ -5,6 +5,7 @@ import sys
 from importlib import metadata
 from typing import Any, NamedTuple
 
+from mlx_cache.backends.tensors import Specs, difference, with_rows
 from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.engine.base import Engine
 from mlx_cache.engine.core import Core, PathLike, Salt, claimed_identity
@@ -13,11 +14,10 @@ from mlx_cache.engine.planner import plan_steps
 from mlx_cache.engine.reuse import Hit, Reuse, refusal_in
 from mlx_cache.engine.tokens import Tokens, as_tokens, checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.inputs.sizes import Size
 from mlx_cache.integrations import dynamic_cache
 from mlx_cache.integrations.torch_identity import TorchIdentity, unkeyed
-from mlx_cache.sizes import Size
 from mlx_cache.store import Chain, Commit, Query
-from mlx_cache.tensors import Specs, difference, with_rows
 
 _PREFILL_STEP = 2048
 _HARMLESS = {"generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}

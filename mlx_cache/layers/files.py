@@ -3,7 +3,6 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models import cache as stock
@@ -11,7 +10,7 @@ from mlx_lm.models import cache as stock
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.registry import CacheTypeRegistry
-from mlx_cache.tiers.format import MAX_HEADER_NBYTES, MAX_NESTING, load_json
+from mlx_cache.tiers.header import MAX_NESTING, read_header
 
 _MAX_INDEX = 1 << 14  # mlx-lm builds a list as long as the largest number in a name
 
@@ -55,12 +54,7 @@ def load(path: Path) -> tuple[state.Cache, dict[str, str]]:
 
 def _vet(path: Path) -> None:
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > MAX_HEADER_NBYTES:
-            raise ValueError(f"its header is missing, or over {MAX_HEADER_NBYTES:,} bytes")
-        tensors: dict[str, Any] = load_json(file.read(length))
-        data_nbytes = os.fstat(file.fileno()).st_size - 8 - length
-    metadata = tensors.pop("__metadata__", None) or {}
+        _, metadata, tensors, data_nbytes = read_header(file)
     if max((field["data_offsets"][1] for field in tensors.values()), default=0) != data_nbytes:
         raise ValueError("it is cut short, or has bytes beyond its tensors")
     for name in (*tensors, *metadata):

@@ -18,11 +18,11 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 
 from mlx_cache.backends import Backend
+from mlx_cache.backends.tensors import DTYPES, Spec, Specs, difference, with_rows
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
-from mlx_cache.tensors import DTYPES, Spec, Specs, difference, with_rows
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlx_cache.backends import Arrays, Backend
+from mlx_cache.backends.tensors import Payload, total_nbytes, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import pack
 from mlx_cache.store.link import Link
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.residents import Checkpoint
-from mlx_cache.tensors import Payload, total_nbytes, with_rows
 from mlx_cache.tiers.base import Label, Record, Tier
 from mlx_cache.tiers.entry import Entry, Kind
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlx_cache.backends import Arrays, Backend
-from mlx_cache.tensors import Bits, Payload, total_nbytes, with_rows
+from mlx_cache.backends.tensors import Bits, Payload, total_nbytes, with_rows
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+from mlx_cache.backends.tensors import Payload
 from mlx_cache.store.chain import leaf_first
 from mlx_cache.store.residents import Resident, Residents
 from mlx_cache.store.tree import Node, Tree
-from mlx_cache.tensors import Payload
 from mlx_cache.tiers.base import SHARED_HITS
 from mlx_cache.tiers.entry import Entry, Kind
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from mlx_cache.backends import Arrays, Backend
+from mlx_cache.backends.tensors import Bits, Specs, difference, total_nbytes, with_rows
 from mlx_cache.store.copying import in_parallel, place_rows
 from mlx_cache.store.link import Link
 from mlx_cache.store.lookup import Found
 from mlx_cache.store.residents import Checkpoint
 from mlx_cache.store.tree import Tree
-from mlx_cache.tensors import Bits, Specs, difference, total_nbytes, with_rows
 from mlx_cache.tiers.format import DamagedError, Reader
 
 

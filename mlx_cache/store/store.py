@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_cache.backends import Arrays, Backend
+from mlx_cache.backends.tensors import Payload, Specs, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer, await_budget, queue_nbytes
 from mlx_cache.store.copying import pack
@@ -20,7 +21,6 @@ from mlx_cache.store.lookup import Found, Match, Query, checkpoints_on, lookup
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.residents import Checkpoint, Resident
 from mlx_cache.store.restoring import MisfitError, Restorer
-from mlx_cache.tensors import Payload, Specs, with_rows
 from mlx_cache.tiers.base import Catalog, Tier
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.format import NewerFormatError

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mlx_cache.tensors import Payload
+from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.base import Catalog
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
-from mlx_cache.tensors import Payload
+from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.entry import Entry
 
 # A checkpoint that has been resumed from this often is a fork, and is never superseded.

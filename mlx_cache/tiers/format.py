@@ -5,7 +5,6 @@ safetensors library, so that they stream from and into buffers that exist alread
 """
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -13,12 +12,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from mlx_cache.tensors import DTYPES, Bits, Spec
+from mlx_cache.backends.tensors import DTYPES, Bits, Spec, total_nbytes
 from mlx_cache.tiers.base import Label, Record
 from mlx_cache.tiers.entry import FORMAT_VERSION, TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.header import RawHeader, load_json, read_header
 
-MAX_HEADER_NBYTES = 4 << 20
-MAX_NESTING = 32
 MAX_BLOCK_TOKENS = 1 << 16
 _MAX_RANK = 16
 
@@ -84,16 +82,14 @@ class Reader:
 
     def __init__(self, stream: BinaryIO, key: bytes) -> None:
         self._stream = stream
-        self._remaining = stream.seek(0, os.SEEK_END)
-        stream.seek(0)
-        length = int.from_bytes(self._read(8), "little")
-        if length > MAX_HEADER_NBYTES:
-            raise DamagedError(f"its header is over {MAX_HEADER_NBYTES} bytes")
-        text = self._read(length)
-        self._expected = text[_CHECKSUM]
-        self._checksum = _start_checksum(text)
         try:
-            self.header = self._parse(text)
+            raw = read_header(stream)
+        except ValueError as error:
+            raise DamagedError(f"{error!s:.80}") from None
+        self._expected = raw.text[_CHECKSUM]
+        self._checksum = _start_checksum(raw.text)
+        try:
+            self.header = self._parse(raw)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise DamagedError(f"its header is malformed ({error!r:.80})") from None
         if self.header.entry.key != key:
@@ -118,25 +114,24 @@ class Reader:
             pass
         return self.header
 
-    def _parse(self, text: bytes) -> Header:
-        fields = load_json(text)
-        metadata = fields.pop("__metadata__")
+    def _parse(self, raw: RawHeader) -> Header:
+        text, metadata = raw.text, raw.metadata
         if metadata["format"] != "mlx-cache":
             raise DamagedError("mlx-cache did not write it")
         if int(metadata["version"]) > FORMAT_VERSION and not self._is_altered_version(text):
             raise NewerFormatError(f"it has format version {int(metadata['version'])}")
         if metadata["version"] != str(FORMAT_VERSION):
             raise DamagedError("its version is damaged")
-        specs = {name: _parse_spec(field) for name, field in fields.items()}
-        if sum(spec.nbytes for spec in specs.values()) != self._remaining:
+        specs = {name: _parse_spec(field) for name, field in raw.tensors.items()}
+        if total_nbytes(specs) != raw.data_nbytes:
             raise DamagedError("its size is not what its header says")
         (num_tokens,) = specs.pop(_TOKENS).shape
         start, meta = int(metadata["start"]), load_json(metadata["meta"].encode())
         if not (0 < num_tokens <= MAX_BLOCK_TOKENS and 0 <= start < 1 << 62):
             raise DamagedError("its tokens are out of range")
-        tokens = self._read(num_tokens * TOKEN_NBYTES)
+        tokens = self._stream.read(num_tokens * TOKEN_NBYTES)
         self._checksum.update(tokens)
-        if sum(spec.nbytes for spec in specs.values()) != self._remaining:
+        if total_nbytes(specs) + num_tokens * TOKEN_NBYTES != raw.data_nbytes:
             raise DamagedError("its tokens are not 64-bit")
         kind = Kind[metadata["kind"].upper()]
         entry = Entry(kind, bytes.fromhex(metadata["parent"]), tokens, start)
@@ -153,31 +148,10 @@ class Reader:
             checksum.update(chunk)
         return checksum.hexdigest().encode() == self._expected
 
-    def _read(self, nbytes: int) -> bytes:
-        data = self._stream.read(min(nbytes, self._remaining))
-        if len(data) != nbytes:
-            raise DamagedError("it is cut short")
-        self._remaining -= nbytes
-        return data
-
     def _read_into(self, buffer: memoryview) -> None:
         if self._stream.readinto(buffer) != buffer.nbytes:  # type: ignore[attr-defined]
             raise DamagedError("it is cut short")
         self._checksum.update(buffer)
-
-
-def load_json(text: bytes) -> Any:
-    """``json.loads``, but too deep a nesting is a ``ValueError`` like any other fault."""
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise ValueError(f"it nests deeper than {MAX_NESTING} levels") from None
-    level = [value]
-    for _ in range(MAX_NESTING):
-        groups = (v.values() if type(v) is dict else v for v in level if type(v) in (dict, list))
-        if not (level := [item for group in groups for item in group]):
-            return value
-    raise ValueError(f"it nests deeper than {MAX_NESTING} levels")
 
 
 def _parse_spec(field: dict[str, Any]) -> Spec:

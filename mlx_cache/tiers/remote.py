@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 from urllib.parse import parse_qs, urlsplit
 
-from mlx_cache.compat import require
 from mlx_cache.errors import InputError
+from mlx_cache.loading.packages import require
 from mlx_cache.tiers.base import Record, Tier, TierError
 from mlx_cache.tiers.entry import FORMAT_VERSION, Entry, Kind
 from mlx_cache.tiers.format import encode

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_cache.backends.mlx import MLXBackend
-from mlx_cache.tensors import DTYPES
+from mlx_cache.backends.tensors import DTYPES
 
 TORCH_DEVICES = ["cpu", "cuda"]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mlx_cache import UnsupportedError
+from mlx_cache.backends.tensors import Spec
 from mlx_cache.store.copying import pack
-from mlx_cache.tensors import Spec
 from tests.backends.support import TORCH_DEVICES, random_bits, side, torch_on
 from tests.support import python
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.errors import InputError
-from mlx_cache.loading import start_mlx
+from mlx_cache.loading.models import start_mlx
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Progress) -> list[Table]:
     start_mlx()
-    from mlx_cache import checks
     from mlx_cache.bench.diffusion import flow, language, roberta
+    from mlx_cache.inputs import checks
 
     texts = language.load_texts()
     if checks.whole("--texts", args.texts) > len(texts):

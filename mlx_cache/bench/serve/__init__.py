@@ -17,8 +17,8 @@ from mlx_cache.bench.serve.servers import Answer, Server
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive, tight_budget
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
-from mlx_cache.compat import require
 from mlx_cache.errors import CacheError
+from mlx_cache.loading.packages import require
 
 _ROUNDS = 4
 _BURSTS = 7

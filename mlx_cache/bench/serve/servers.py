@@ -13,7 +13,8 @@ from mlx_cache.errors import CacheError
 
 # mlx-lm's own server, on the same BLAS as ours.
 _STOCK = (
-    "from mlx_cache.loading import start_mlx; start_mlx(); from mlx_lm.server import main; main()"
+    "from mlx_cache.loading.models import start_mlx; start_mlx(); "
+    "from mlx_lm.server import main; main()"
 )
 _TIMEOUT_S = 600
 

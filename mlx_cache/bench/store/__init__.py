@@ -5,7 +5,7 @@ import argparse
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import positive
 from mlx_cache.errors import InputError
-from mlx_cache.loading import start_mlx
+from mlx_cache.loading.models import start_mlx
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.remote import RemoteTier
 

@@ -17,10 +17,10 @@ from mlx_lm.models.cache import LRUPromptCache, load_prompt_cache, save_prompt_c
 from mlx_cache.bench.contestants import APC, Setting
 from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
-from mlx_cache.compat import require
 from mlx_cache.engine.cache_engine import CacheEngine
 from mlx_cache.errors import CacheError
 from mlx_cache.layers.state import Cache
+from mlx_cache.loading.packages import require
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.entry import FORMAT_VERSION
 from mlx_cache.tiers.remote import RemoteTier

@@ -1,8 +1,8 @@
 import pytest
 
 from mlx_cache import InputError
-from mlx_cache.sizes import parse_size
-from mlx_cache.textfile import MAX_TEXT_NBYTES, read_text
+from mlx_cache.inputs.sizes import parse_size
+from mlx_cache.inputs.textfile import MAX_TEXT_NBYTES, read_text
 
 TEXT = "Première ligne 日本語\n\nsecond line\n"
 
@@ -44,10 +44,12 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):
     (tmp_path / "latin").write_bytes("café au lait".encode("cp1252"))
+    (tmp_path / "unmarked").write_bytes("Привет, мир".encode("utf-16-le"))
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(MAX_TEXT_NBYTES + 1)
     for name, cause in [
         ("latin", "neither UTF-8"),
+        ("unmarked", "without a byte-order mark"),
         ("huge", "over the limit"),
         ("none", "No such"),
     ]:

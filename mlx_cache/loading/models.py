@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.compat import mlx_lm_version
 from mlx_cache.errors import InputError
-from mlx_cache.openblas import load_openblas
+from mlx_cache.loading.openblas import load_openblas
+from mlx_cache.loading.packages import mlx_lm_version
 
 DTYPE_CHOICES = ("auto", "float32", "float16", "bfloat16")
 

@@ -13,6 +13,12 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def non_negative(name: str, value: object, maximum: float = math.inf) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) <= maximum:
         bounds = "of at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"

@@ -1,0 +1,1 @@
+"""Reading and checking what users give: arguments, sizes and text files."""

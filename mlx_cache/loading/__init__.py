@@ -1,0 +1,1 @@
+"""Loading what mlx-cache runs on: other packages, OpenBLAS and models."""
