@@ -7,10 +7,10 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError
 from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 
 if TYPE_CHECKING:
-    from mlx_cache.engine.cache_engine import CacheEngine
-    from mlx_cache.engine.dropin import batch_generate, generate, stream_generate
     from mlx_cache.engine.reuse import Explanation, Hit, Reuse
-    from mlx_cache.integrations.torch_engine import TorchEngine as TorchEngine
+    from mlx_cache.frontends.cache_engine import CacheEngine
+    from mlx_cache.frontends.dropin import batch_generate, generate, stream_generate
+    from mlx_cache.frontends.torch_engine import TorchEngine as TorchEngine
     from mlx_cache.layers import (
         CacheType,
         CacheTypeHandler,
@@ -48,10 +48,10 @@ _WITHOUT_MLX = {
     "Explanation": "engine.reuse",
     "Hit": "engine.reuse",
     "Reuse": "engine.reuse",
-    "TorchEngine": "integrations.torch_engine",
+    "TorchEngine": "frontends.torch_engine",
 }
-_ENGINE = {"CacheEngine": "engine.cache_engine"} | dict.fromkeys(
-    ("generate", "stream_generate", "batch_generate"), "engine.dropin"
+_ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(
+    ("generate", "stream_generate", "batch_generate"), "frontends.dropin"
 )
 
 

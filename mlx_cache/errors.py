@@ -11,3 +11,7 @@ class InputError(CacheError, ValueError):
 
 class UnsupportedError(CacheError):
     """A model, cache class, device or library version that mlx-cache cannot work with."""
+
+
+class DtypeError(InputError):
+    """A caller's cache would fit the model, but for its dtype."""

@@ -64,18 +64,31 @@ def total_nbytes(specs: Specs) -> int:
     return sum(spec.nbytes for spec in specs.values())
 
 
-def difference(found: Specs, expected: Specs) -> str | None:
-    """The first way in which some state differs from the model's, in words."""
+class Misfit(NamedTuple):
+    """How some state differs from the model's."""
+
+    text: str
+    is_dtype: bool = False  # casting the model would make it fit
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def difference(found: Specs, expected: Specs) -> Misfit | None:
+    """The first way in which some state differs from the model's."""
     if found == expected:
         return None
     layers, model_layers = ({name.partition(".")[0] for name in s} for s in (found, expected))
     if len(layers) != len(model_layers):
-        return f"it has {len(layers)} layers with state, and the model {len(model_layers)}"
+        return Misfit(f"it has {len(layers)} layers with state, and the model {len(model_layers)}")
     name = next(name for name in (*expected, *found) if found.get(name) != expected.get(name))
     if name not in found or name not in expected:
-        return f"layer {name} is {'missing' if name in expected else 'not in the model'}"
-    what = "shape" if found[name].dtype == expected[name].dtype else "dtype"
-    return f"the {what} of layer {name} differs: it is {found[name]}, the model's {expected[name]}"
+        return Misfit(f"layer {name} is {'missing' if name in expected else 'not in the model'}")
+    is_dtype = found[name].dtype != expected[name].dtype
+    sides = f"it is {found[name]}, the model's {expected[name]}"
+    return Misfit(
+        f"the {'dtype' if is_dtype else 'shape'} of layer {name} differs: {sides}", is_dtype
+    )
 
 
 @dataclass(frozen=True)

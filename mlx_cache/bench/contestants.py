@@ -12,7 +12,7 @@ import numpy as np
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as stock
 
-from mlx_cache.engine.cache_engine import CacheEngine
+from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers import ModelCacheConfig, state
 from mlx_cache.tiers.entry import common_prefix
 

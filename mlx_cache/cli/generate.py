@@ -21,7 +21,7 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     import mlx.core as mx
 
     from mlx_cache.decode import ImportanceCompressor
-    from mlx_cache.engine.options import Options
+    from mlx_cache.runners.mlx_options import Options
 
     options = flags.state_options(args) | {"compiled": args.compiled, "max_tokens": args.max_tokens}
     if args.kv_budget is not None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
-from mlx_cache.engine.reuse import refusal_in
-from mlx_cache.errors import CacheError, InputError
+from mlx_cache.errors import CacheError, DtypeError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
 
@@ -29,14 +28,16 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     engine, tokenizer, tokens = flags.open_engine(args, memory_limit=0)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
     with engine, flags.naming_refusals(), prefill_bar() as on_step:
-        reuse = engine.prefill(tokens, args.pin, prompt_progress_callback=on_step, **options)
+        request = engine._warm(tokens, args.pin, options | {"prompt_progress_callback": on_step})
         engine.flush()
         stored = engine.explain(tokens, **options).reuse
-    if not stored.matched_tokens or refusal_in(reuse):
-        why = refusal_in(reuse) or "it is over --disk-limit, or the folder is unusable"
+    if not stored.matched_tokens or request.refusal:
+        why = request.refusal or "it is over --disk-limit, or the folder is unusable"
         raise CacheError(f"nothing could be stored: {why}")
     if args.json:
-        print_json(asdict(reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin})
+        print_json(
+            asdict(request.reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin}
+        )
     else:
         done = "Pinned" if args.pin else "Stored"
         why = f" ({stored.reason})" if stored.reason else ""
@@ -128,9 +129,7 @@ def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         options = flags.state_options(args)
         try:
             engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
-        except InputError as error:
-            if "the dtype of" not in str(error):
-                raise
+        except DtypeError as error:
             raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
         engine.flush()
         if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):

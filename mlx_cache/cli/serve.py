@@ -17,6 +17,6 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         parser.error(f"{urls[0]} is not the value of --remote")  # mlx-lm's parser would repeat it
     options = flags.cache_options(args)
     start_mlx()
-    from mlx_cache.integrations.server import serve
+    from mlx_cache.frontends.server import serve
 
     serve(["--help"] if {"-h", "--help"} & set(argv) else others, args.dtype, **options)

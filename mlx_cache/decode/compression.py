@@ -13,6 +13,7 @@ from mlx_cache.decode.compressor import ImportanceCompressor, KVCompressor
 from mlx_cache.decode.probe import Uncounted, failing_as
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import CacheType, CacheTypeRegistry
+from mlx_cache.mlx_lm_compat import attention_modules
 
 
 def check_compressible(model: Any, cache: Sequence[Any], compressor: object) -> None:
@@ -51,7 +52,7 @@ def _stand_ins(
     model: Any, cache: list[Any], make_layer: Callable[[dict[str, mx.array], int], CompressedLayer]
 ) -> tuple[Callable[..., mx.array], list[Any]]:
     layers: list[CompressedLayer] = []
-    modules = hooks.attention_modules(model)
+    modules = attention_modules(model)
 
     def take_over(layer: Any) -> Any:
         if not _is_full_attention(layer):

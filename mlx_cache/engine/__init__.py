@@ -1,1 +1,1 @@
-"""The engine. ``core``, ``reuse`` and ``tokens`` serve every backend, and import none."""
+"""The life of a request, whichever way it came in. Nothing here imports an array library."""

@@ -1,10 +1,10 @@
 """Where the messages of a chat begin, found in its tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from mlx_cache.engine.planner import REWRITE_TOKENS
+from mlx_cache.engine.plan import REWRITE_TOKENS, Boundaries
 from mlx_cache.engine.tokens import Tokens
 
 # Only the first and last few boundaries: each costs a checkpoint, and steps have their own.
@@ -13,13 +13,7 @@ _JOINTS = 6
 _CONTENT = "Xq7content"
 
 
-class Positions(NamedTuple):
-    forks: set[int]  # where a system prompt may end
-    rewrites: set[int]  # where a think block begins that the next turn will drop
-    recent: set[int]  # where the last messages begin
-
-
-class Boundaries:
+class ChatMarkers:
     """Learns what the chat template puts between messages by rendering a short chat."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -32,20 +26,20 @@ class Boundaries:
         self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()} - {()}
         self._think = tuple(getattr(tokenizer, "think_start_tokens", None) or ())
 
-    def find(self, tokens: Tokens) -> Positions:
-        found, every = Positions(set(), set(), set()), []
+    def find(self, tokens: Tokens) -> Boundaries:
+        found, every = Boundaries(), []
         for marker, before in self._markers.items():
             ends = [at + len(marker) for at in _occurrences(tokens, marker)]
-            found.forks.update(end for end in ends[int(before > 1) : before + 1] if end > 2)
-            found.recent.update(ends[-_RECENT:])
+            found.system_ends.update(end for end in ends[int(before > 1) : before + 1] if end > 2)
+            found.message_starts.update(ends[-_RECENT:])
             every += ends
         for joint in self._joints:
             if ends := [at + len(joint) for at in _occurrences(tokens, joint)]:
                 turn_end = min((end for end in every if end > ends[0]), default=len(tokens))
-                found.forks.update([end for end in ends if end <= turn_end][-_JOINTS:])
+                found.system_ends.update([end for end in ends if end <= turn_end][-_JOINTS:])
         if self._think:
             tail = len(tokens) - REWRITE_TOKENS
-            found.rewrites.update(at for at in _occurrences(tokens, self._think) if at > tail)
+            found.think_starts.update(at for at in _occurrences(tokens, self._think) if at > tail)
         return found
 
 

@@ -1,9 +1,10 @@
 """What a request reused, and why not more."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mlx_cache.store import Restored
+from mlx_cache.store import Cause, Reason, Restored
 
 
 @dataclass(frozen=True)
@@ -15,17 +16,12 @@ class Reuse:
     reason: str | None = None  # why the others were not skipped
 
     @classmethod
-    def bypassed(cls, prompt_tokens: int, why: str) -> Self:
-        return cls(prompt_tokens, reason=f"bypassed: {why}")
-
-    @classmethod
-    def of(cls, restored: Restored, prompt_tokens: int, limits: str | None = None) -> Self:
-        """``limits`` says what, if anything, kept the request from using all that matched."""
+    def of(cls, restored: Restored, prompt_tokens: int) -> Self:
         match = restored.match
-        reason = None
-        if match.cached_tokens < max(prompt_tokens - 1, 1):
-            reason = restored.fault or "; ".join(_reasons(restored, prompt_tokens, limits))
-        return cls(prompt_tokens, match.matched_tokens, match.cached_tokens, restored.tier, reason)
+        return cls(prompt_tokens, match.matched_tokens, match.cached_tokens, restored.tier)
+
+    def because(self, reasons: Sequence[Reason]) -> Self:
+        return replace(self, reason="; ".join(map(str, reasons)) or None)
 
 
 @dataclass(frozen=True)
@@ -46,27 +42,25 @@ class Explanation:
     stored_after: list[int]  # of the nearest stored prompt
 
 
-def refusal_in(reuse: Reuse) -> str | None:
-    """The reason, if it is one for which the request has stored nothing."""
-    return reuse.reason if str(reuse.reason).startswith(("bypassed", "refused")) else None
-
-
-def _reasons(restored: Restored, prompt_tokens: int, limits: str | None) -> list[str]:
+def reasons_for(restored: Restored, prompt_tokens: int, limit: Reason | None) -> list[Reason]:
+    """``limit`` is what, if anything, keeps this request from using all that matches."""
     match = restored.match
     matched, cached = match.matched_tokens, match.cached_tokens
+    if cached >= max(prompt_tokens - 1, 1):
+        return []
+    if restored.fault:
+        return [restored.fault]
     reasons = []
     if match.evicted:
-        reasons.append(f"evicted: what was stored from token {matched} on did not fit the limits")
+        reasons.append(Cause.EVICTED.of(matched))
     elif not matched:
-        reasons.append("nothing stored begins like this prompt")
+        reasons.append(Cause.NOTHING_STORED.of())
     elif prompt_tokens == 1:
-        reasons.append("the last token is always run")
-    elif matched < prompt_tokens - 1 and match.departure:
-        reasons.append(f"parted at token {matched} from the nearest stored prompt")
+        reasons.append(Cause.LAST_TOKEN.of())
     elif matched < prompt_tokens - 1:
-        reasons.append(f"nothing stored beyond token {matched}")
-    if limits:
-        reasons.append(limits)
+        reasons.append((Cause.PARTED if match.departure else Cause.NOTHING_BEYOND).of(matched))
+    if limit:
+        reasons.append(limit)
     elif cached < min(matched, prompt_tokens - 1):
-        reasons.append(f"no checkpoint near token {matched}, so resumed at {cached}")
+        reasons.append(Cause.NO_CHECKPOINT.of(matched, cached))
     return reasons

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from mlx_cache.errors import InputError
+from mlx_cache.tiers.base import Label
 from mlx_cache.tiers.entry import TOKEN_DTYPE
 
 Tokens = np.ndarray[Any, np.dtype[np.int64]]
 
 MAX_PROMPT_TOKENS = 1 << 24
 MAX_PROMPT_NBYTES = 1 << 26
+_PREVIEW_TOKENS = 40
 
 
 def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
@@ -52,3 +54,14 @@ def checked_tokenizer(tokenizer: Any) -> Any:
     ):
         raise InputError(f"the tokenizer must be a tokenizer or None, not {tokenizer!r:.80}")
     return tokenizer
+
+
+def label(model_name: str, tokenizer: Any, tokens: Tokens) -> Label:
+    """What ``mlx-cache ls`` shows of a prompt: its end, since that is where prompts differ."""
+    tail = [token for token in tokens[-_PREVIEW_TOKENS:].tolist() if token >= 0]
+    try:
+        text = tokenizer.decode(tail)
+    except Exception:  # no tokenizer, or tokens that are not its own
+        text = " ".join(map(str, tail[-12:]))
+    name, preview = (t.encode(errors="replace").decode() for t in (model_name, str(text)))
+    return Label(name[:200], " ".join(preview.split())[-200:])

@@ -18,7 +18,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 
 from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import DTYPES, Spec, Specs, difference, with_rows
+from mlx_cache.backends.tensors import DTYPES, Misfit, Spec, Specs, difference, with_rows
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
@@ -44,22 +44,24 @@ class Layout:
     refusal: str | None = None  # why the state cannot be stored at all
     has_adapter: bool = False
 
-    def misfit(self, cache: state.Cache, backend: Backend) -> str | None:
+    def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
         """How a caller's cache differs from this layout, if it does."""
         expected, found = self.config, ModelCacheConfig.from_cache_list(cache)
         if found.num_layers != expected.num_layers:
-            return f"it has {found.num_layers} layers, and the model {expected.num_layers}"
+            return Misfit(f"it has {found.num_layers} layers, and the model {expected.num_layers}")
         for theirs, ours in zip(found.layer_configs, expected.layer_configs, strict=True):
             if theirs != ours:
-                return f"its layer {ours.layer_idx} is a {theirs}, and the model's a {ours}"
+                return Misfit(f"its layer {ours.layer_idx} is a {theirs}, and the model's a {ours}")
         rows = backend.specs(state.capture_rows(cache))
         others = backend.specs(state.capture_checkpoint(cache).arrays)
         if not rows and not others:
-            return "it is empty"
+            return Misfit("it is empty")
         for name, spec in (rows | others).items():
             wanted = self.checkpoint.get(name, Spec("", (1,))).shape[:1]
             if spec.shape[:1] != (1,) and wanted == (1,):
-                return f"it holds a batch of {spec.shape[0]}, and only one sequence can be stored"
+                return Misfit(
+                    f"it holds a batch of {spec.shape[0]}, and only one sequence can be stored"
+                )
         if self.rows is None:
             return None
         blurred = {

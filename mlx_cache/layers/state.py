@@ -57,14 +57,9 @@ def checkpointed(cache: Cache) -> list[Leaf]:
     return [leaf for leaf in leaves(cache) if not leaf.handler.supports_block_slicing]
 
 
-def hold(layers: list[Leaf]) -> LayerState:
-    """The checkpoint as it is now, whatever the layers do next."""
-    return _merge({name: handler.capture(layer).held() for name, layer, handler in layers})
-
-
-def remember(layers: list[Leaf]) -> Callable[[], LayerState]:
+def remember(cache: Cache) -> Callable[[], LayerState]:
     """Call before a decode step. The result gives the checkpoint from before that step."""
-    recalls = {name: handler.remember(layer) for name, layer, handler in layers}
+    recalls = {name: handler.remember(layer) for name, layer, handler in checkpointed(cache)}
     return lambda: _merge({name: recall() for name, recall in recalls.items()})
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import ChunkedKVCache, RotatingKVCache
 
 from mlx_cache.layers.handler import CacheType, CacheTypeHandler, LayerState
+from mlx_cache.mlx_lm_compat import next_slot, set_next_slot
 
 
 class RotatingKVCacheHandler(CacheTypeHandler):
@@ -28,12 +29,13 @@ class RotatingKVCacheHandler(CacheTypeHandler):
 
         return LayerState(
             {"keys": window(layer.keys), "values": window(layer.values)},
-            {"next_slot": min(layer._idx, layer.max_size)},
+            {"next_slot": min(next_slot(layer), layer.max_size)},
         )
 
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
         layer.keys, layer.values = state.arrays["keys"], state.arrays["values"]
-        layer.offset, layer._idx = num_tokens, state.meta["next_slot"]
+        layer.offset = num_tokens
+        set_next_slot(layer, state.meta["next_slot"])
 
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"max_size": layer.max_size, "keep": layer.keep}

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from mlx_cache.errors import UnsupportedError
 
-INSTALL_MLX_LM = "pip install 'mlx-lm>=0.32.2,<0.33'"
+_INSTALL_MLX_LM = "pip install 'mlx-lm>=0.32.2,<0.33'"
 
 
 def mlx_lm_version() -> str:
@@ -14,10 +14,10 @@ def mlx_lm_version() -> str:
     try:
         version = metadata.version("mlx-lm")
     except metadata.PackageNotFoundError:
-        raise UnsupportedError(f"mlx-lm is not installed. Run: {INSTALL_MLX_LM}") from None
+        raise UnsupportedError(f"mlx-lm is not installed. Run: {_INSTALL_MLX_LM}") from None
     if not version.startswith("0.32."):
         raise UnsupportedError(
-            f"mlx-cache works with mlx-lm 0.32, but {version} is installed. Run: {INSTALL_MLX_LM}"
+            f"mlx-cache works with mlx-lm 0.32, but {version} is installed. Run: {_INSTALL_MLX_LM}"
         )
     return version
 

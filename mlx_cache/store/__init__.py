@@ -3,7 +3,19 @@
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
 from mlx_cache.store.lookup import Match, Query
+from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.residents import Checkpoint
-from mlx_cache.store.store import PrefixStore, Restored
+from mlx_cache.store.restoring import Restored
+from mlx_cache.store.store import PrefixStore
 
-__all__ = ["Chain", "Checkpoint", "Commit", "Match", "PrefixStore", "Query", "Restored"]
+__all__ = [
+    "Cause",
+    "Chain",
+    "Checkpoint",
+    "Commit",
+    "Match",
+    "PrefixStore",
+    "Query",
+    "Reason",
+    "Restored",
+]

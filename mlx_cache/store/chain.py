@@ -1,6 +1,6 @@
 """A token sequence, cut into hash-chained blocks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
@@ -37,8 +37,3 @@ class Chain:
         block = self.block((position - 1) // self.block_size)
         tokens = block.tokens[: (position - block.start) * TOKEN_NBYTES]
         return Entry(Kind.CHECKPOINT, block.parent, tokens, block.start)
-
-
-def leaf_first(entries: Iterable[Entry]) -> list[Entry]:
-    """The entries of one path, each before all that it depends on."""
-    return sorted(entries, key=lambda entry: (-entry.start, -entry.kind, entry.num_tokens))

@@ -8,14 +8,12 @@ from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Payload, total_nbytes, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import pack
-from mlx_cache.store.link import Link
 from mlx_cache.store.lookup import checkpoints_on
-from mlx_cache.store.memory import Memory
-from mlx_cache.store.residents import Checkpoint
+from mlx_cache.store.memory import Lease, Memory
+from mlx_cache.store.residents import Checkpoint, Resident
+from mlx_cache.store.writer import BATCH_NBYTES, TierWriter, await_budget
 from mlx_cache.tiers.base import Label, Record, Tier
 from mlx_cache.tiers.entry import Entry, Kind
-
-_BATCH_NBYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -24,131 +22,142 @@ class Commit:
 
     chain: Chain
     rows: Arrays  # each (1, ..., at least the chain's tokens, width)
-    checkpoints: Mapping[int, Payload] = field(default_factory=dict)  # by position
+    checkpoints: Mapping[int, Checkpoint] = field(default_factory=dict)  # by position
     label: Label = field(default_factory=Label)
     superseded_before: int = 0  # checkpoints before this position are the first to be evicted,
     forks: Collection[int] = ()  # unless other prompts are expected to part there
-    promote: bool = True  # also copy into memory what a slower tier has already
     persist: bool = True  # write to the tiers below memory
-    resident: bool = False  # keep the arrays for the next turn (see Backend.retain),
-    live: Checkpoint | None = None  # with this state of the other layers
+    resident: bool = False  # also keep the arrays themselves, for the next turn
 
 
 class Committer:
-    """Carries out one commit, from the root down."""
+    """Carries out one commit. The lease protects its path, so it copies without the lock."""
 
     def __init__(
-        self, commit: Commit, backend: Backend, memory: Memory, links: Sequence[Link], used: int
+        self,
+        commit: Commit,
+        backend: Backend,
+        memory: Memory,
+        writers: Sequence[TierWriter],
+        lease: Lease,
     ) -> None:
-        self._commit, self._backend, self._memory, self._used = commit, backend, memory, used
-        self._links = links if commit.persist else []
+        self._commit, self._backend, self._memory, self._lease = commit, backend, memory, lease
+        self._all_writers, self._writers = writers, writers if commit.persist else []
         self._token_nbytes = total_nbytes(with_rows(backend.specs(commit.rows), 1))
-        self._batches: dict[Link, list[Record]] = {link: [] for link in self._links}
-        self._deepest: list[Entry] = []  # the path's last checkpoint in memory, if it has one
-        self._is_full = False  # a block did not fit in memory, so nothing after it is any use there
+        self._copied_nbytes = 0  # since the budget was last checked
 
     def run(self) -> None:
         commit, memory, chain = self._commit, self._memory, self._commit.chain
-        *whole, last = chain.blocks()
-        tail = last.covered_by(memory.neighbours(last)) or last
-        checkpoints = [chain.checkpoint(position) for position in commit.checkpoints]
-        path = sorted([*whole, tail, *checkpoints], key=lambda e: (e.start, e.kind, e.num_tokens))
-        lacking = {link: self._touch_stored(link, path, tail) for link in self._links}
-        if checkpoints:
-            self._deepest = checkpoints_on(chain, memory, 0, chain.num_tokens)[-1:]
-        # Rows are no use without a checkpoint, so the deepest one is not given up for more rows.
-        memory.hold([*whole, tail, *self._deepest])
-        for entry in path:
-            wanting = [link for link in self._links if entry.key in lacking[link]]
-            is_saved = len(wanting) < len(self._links)
-            if entry.key not in memory.nodes and (commit.promote or not is_saved):
-                self._insert(entry)
-            if wanting:
-                self._enqueue(Record(entry, self._payload(entry), commit.label), wanting)
-        memory.touch([*last.replaces(memory.neighbours(last)), *self._deepest, *path], self._used)
-        for link in self._links:
-            self._flush(link)
-        if commit.superseded_before:
-            self._supersede()
+        blocks = list(chain.blocks())
+        checkpoints = [chain.checkpoint(position) for position in sorted(commit.checkpoints)]
+        if commit.resident:
+            memory.drop_continued_residents(chain)
+        with memory.lock:
+            blocks[-1] = blocks[-1].covered_by(memory.neighbours(blocks[-1])) or blocks[-1]
+            memory.acquire(self._lease, blocks)
+        self._fill_memory(blocks, checkpoints)
+        self._save(sorted([*blocks, *checkpoints], key=lambda e: (e.start, e.kind, e.num_tokens)))
+        if commit.resident:
+            memory.admit(self._resident())
 
-    def _insert(self, entry: Entry) -> None:
-        memory = self._memory
-        if self._is_full:
-            return
-        if entry.kind is Kind.CHECKPOINT:
-            memory.touch(self._deepest, self._used)
-            if memory.insert(entry, self._payload(entry)):
-                self._deepest = [entry]
-            memory.hold(self._deepest)
-            return
-        nbytes = self._token_nbytes * entry.num_tokens
-        # Copy nothing that cannot fit, even in the place of a shorter block.
-        may_fit = memory.has_room(nbytes) or entry.replaces(memory.neighbours(entry))
-        if not (may_fit and memory.insert(entry, self._payload(entry))):
-            self._is_full = True
-            memory.note_eviction(entry)
-
-    def _payload(self, entry: Entry) -> Payload:
-        if node := self._memory.nodes.get(entry.key):
-            return node.payload
-        if entry.kind is Kind.CHECKPOINT:
-            return self._commit.checkpoints[entry.end]
-        return pack(self._backend, self._commit.rows, {}, slice(entry.start, entry.end))
-
-    def _touch_stored(self, link: Link, path: list[Entry], tail: Entry) -> set[bytes]:
-        """Touch what the tier has of the path, and return the keys of the rest."""
-        held = {record.entry.key for record in link.queued()}
-        held |= link.holds([entry.key for entry in path if entry.key not in held])
-        stored = [entry for entry in path if entry.key in held]
-        if tail.key not in held:
-            longer = tail.covered_by(link.neighbours(tail))
-            if longer and link.holds([longer.key]):
-                stored.append(longer)
-                held.add(tail.key)
-        if stored:
-            link.submit(functools.partial(link.tier.touch, stored, self._used))
-        return {entry.key for entry in path} - held
-
-    def _enqueue(self, record: Record, links: list[Link]) -> None:
-        for link in links:
-            self._batches[link].append(record)
-        if any(sum(r.payload.nbytes for r in self._batches[k]) >= _BATCH_NBYTES for k in links):
-            for link in self._links:
-                self._flush(link)
-            await_budget(self._memory, self._links)
-
-    def _flush(self, link: Link) -> None:
-        if batch := self._batches[link]:
-            link.put(batch, self._used)
-            self._batches[link] = []
-
-    def _supersede(self) -> None:
+    def supersede(self) -> None:
         commit = self._commit
         chain, end, forks = commit.chain, commit.superseded_before - 1, commit.forks
 
         def supersede(place: Memory | Tier) -> None:  # queued, so it must not hold the arrays
             place.supersede([e for e in checkpoints_on(chain, place, 0, end) if e.end not in forks])
 
-        supersede(self._memory)
-        for link in self._links:
-            if link.tier.is_local:
-                link.submit(functools.partial(supersede, link.tier))
+        if end > 0:
+            supersede(self._memory)
+            for writer in self._writers:
+                if writer.is_local:
+                    writer.submit(functools.partial(supersede, writer.tier))
 
+    def _fill_memory(self, blocks: list[Entry], checkpoints: list[Entry]) -> None:
+        """Store the longest prefix that a request could resume from, and then what else fits."""
+        needed = self._deepest_that_fits(blocks, checkpoints) if checkpoints else blocks
+        stored = next((n for n, entry in enumerate(needed) if not self._insert(entry)), None)
+        if stored is None and needed:
+            for checkpoint in reversed(checkpoints):
+                if checkpoint.end < needed[-1].end:
+                    self._insert(checkpoint)
+        if left_out := blocks[sum(entry.kind is Kind.BLOCK for entry in needed[:stored]) :]:
+            self._memory.note_eviction(left_out[0])
+            self._memory.acquire(self._lease, self._memory.replaced_by(left_out[0]))
 
-def queue_nbytes(memory: Memory, links: Sequence[Link]) -> int:
-    """The bytes that only the write queues hold. Mostly they share the memory tier's buffers."""
-    payloads = {
-        id(record.payload): record.payload.nbytes
-        for link in links
-        for record in link.queued()
-        if (node := memory.nodes.get(record.entry.key)) is None
-        or node.payload is not record.payload
-    }
-    return sum(payloads.values())
+    def _deepest_that_fits(self, blocks: list[Entry], checkpoints: list[Entry]) -> list[Entry]:
+        """The blocks and the checkpoint of the deepest position for which memory has room."""
+        chain, room = self._commit.chain, self._memory.room_nbytes()
+        known = checkpoints_on(chain, self._memory, 0, chain.num_tokens)[-1:]
+        for checkpoint in sorted([*known, *checkpoints], key=lambda entry: -entry.end):
+            is_last = checkpoint.end >= checkpoints[-1].end
+            needed = [*(b for b in blocks if is_last or b.start < checkpoint.end), checkpoint]
+            if sum(map(self._added_nbytes, needed)) <= room:
+                return needed
+        return []
 
+    def _added_nbytes(self, entry: Entry) -> int:
+        """How much of the memory's room the entry would take."""
+        if node := self._memory.nodes.get(entry.key):
+            return node.nbytes if node.is_evictable else 0
+        if entry.kind is Kind.BLOCK:
+            return self._token_nbytes * entry.num_tokens + len(entry.tokens)
+        checkpoint = self._commit.checkpoints.get(entry.end, Checkpoint({}, {}))
+        return total_nbytes(self._backend.specs(checkpoint.arrays)) + len(entry.tokens)
 
-def await_budget(memory: Memory, links: Sequence[Link]) -> None:
-    """Wait for the writers until memory and the queues together are within the limit."""
-    while (queued := queue_nbytes(memory, links)) and memory.nbytes + queued > memory.limit:
-        for link in links:
-            link.wait(one_job=True)
+    def _insert(self, entry: Entry) -> bool:
+        memory, lease = self._memory, self._lease
+        memory.acquire(lease, [entry])
+        if entry.key in lease.nodes:
+            return True
+        # Copy nothing that cannot fit, even in the place of a shorter block.
+        if self._added_nbytes(entry) > memory.room_nbytes() and not memory.replaced_by(entry):
+            return False
+        is_saved = any(writer.is_local for writer in self._writers)
+        payload = self._copy(entry)
+        return payload is not None and memory.insert(lease, entry, payload, is_saved=is_saved)
+
+    def _save(self, path: list[Entry]) -> None:
+        """Queue the path for each tier. Only for what memory could not take is a tier asked
+        here, and not in the background, because that must be copied now or never."""
+        nodes, label, used = self._lease.nodes, self._commit.label, self._lease.used
+        outside = [entry for entry in path if entry.key not in nodes]
+        held = {w: w.holds([entry.key for entry in outside]) for w in self._writers}
+        for writer, keys in held.items():
+            if stored := [entry for entry in outside if entry.key in keys]:
+                writer.submit(functools.partial(writer.tier.touch, stored, used))
+        batch: list[Record] = []
+        for entry in path if held else ():
+            if entry.key in nodes:
+                batch.append(Record(entry, nodes[entry.key].payload, label))
+            elif any(entry.key not in keys for keys in held.values()):
+                batch += [
+                    Record(entry, payload, label) for payload in [self._copy(entry)] if payload
+                ]
+            if entry is path[-1] or self._copied_nbytes >= BATCH_NBYTES:
+                for writer in self._writers:
+                    writer.save(batch, used)
+                batch = []
+
+    def _copy(self, entry: Entry) -> Payload | None:
+        """None for a checkpoint that was in memory when the commit began, and has gone since."""
+        if self._copied_nbytes >= BATCH_NBYTES:
+            await_budget(self._memory, self._all_writers)
+            self._copied_nbytes = 0
+        if entry.kind is Kind.BLOCK:
+            payload = pack(self._backend, self._commit.rows, {}, slice(entry.start, entry.end))
+        elif checkpoint := self._commit.checkpoints.get(entry.end):
+            payload = pack(self._backend, checkpoint.arrays, checkpoint.meta)
+        else:
+            return None
+        self._copied_nbytes += payload.nbytes
+        return payload
+
+    def _resident(self) -> Resident:
+        chain = self._commit.chain
+        rows, nbytes = self._backend.retain(self._commit.rows)
+        if live := self._commit.checkpoints.get(chain.num_tokens):
+            arrays, live_nbytes = self._backend.retain(live.arrays)
+            live, nbytes = Checkpoint(arrays, live.meta), nbytes + live_nbytes
+        nbytes += len(chain.tokens)
+        return Resident(chain.namespace, chain.tokens, rows, live, nbytes, self._lease.used)

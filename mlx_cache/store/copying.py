@@ -1,8 +1,9 @@
 """Moving bytes between live arrays, payloads and files, on a few threads."""
 
+import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,33 +15,28 @@ T = TypeVar("T")
 
 _MAX_THREADS = min(os.cpu_count() or 1, 6)
 _NBYTES_A_THREAD = 4 << 20
+_pool = ThreadPoolExecutor(_MAX_THREADS, "mlx-cache-copy")
 
 
 def in_parallel(work: Callable[[T], None], items: Sequence[T], nbytes: int) -> None:
     """Run ``work``, which must touch only host memory, on every item. NumPy frees the GIL."""
     remaining = iter(items)
-    errors: list[BaseException] = []
 
     def drain() -> None:
-        try:
-            for item in remaining:
-                work(item)
-        except BaseException as error:
-            errors.append(error)
+        for item in remaining:
+            work(item)
 
     helpers = []
-    for _ in range(min(_MAX_THREADS, len(items), nbytes // _NBYTES_A_THREAD) - 1):
-        helper = threading.Thread(target=drain)
-        try:
-            helper.start()
-        except RuntimeError:  # the interpreter is shutting down
-            break
-        helpers.append(helper)
-    drain()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors.pop()
+    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+        for _ in range(min(_MAX_THREADS, len(items), nbytes // _NBYTES_A_THREAD) - 1):
+            helpers.append(_pool.submit(drain))
+    try:
+        drain()
+    finally:
+        # This thread has done the share of any helper that has not started, as after a fork.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 def pack(

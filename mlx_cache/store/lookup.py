@@ -39,10 +39,12 @@ class Match:
 
 
 def lookup(query: Query, places: Sequence[Catalog]) -> Match:
-    """``places`` begin with memory. A slower one is asked only if it might still add something."""
+    """``places`` begin with memory. A slower one is asked only if it might add enough: for the
+    disk, a token; for a remote, whose round trips cost more than a few tokens, over a block."""
     for count in range(1, len(places)):
         match = _lookup(query, places[:count])
-        if match.cached_tokens == query.max_tokens:
+        tolerance = 0 if places[count].is_local or not match.parts else query.chain.block_size
+        if query.max_tokens - match.cached_tokens <= tolerance:
             return match
     return _lookup(query, places)
 

@@ -1,112 +1,185 @@
-"""The memory tier: the tree and the residents under one hard budget."""
+"""The memory tier: the tree and the residents under one hard budget.
 
+Its lock is the store's only one. Nothing here copies an array, reads a file or waits.
+"""
+
+import functools
+import heapq
+import itertools
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 from mlx_cache.backends.tensors import Payload
-from mlx_cache.store.chain import leaf_first
+from mlx_cache.store.chain import Chain
 from mlx_cache.store.residents import Resident, Residents
 from mlx_cache.store.tree import Node, Tree
-from mlx_cache.tiers.base import SHARED_HITS
 from mlx_cache.tiers.entry import Entry, Kind
+from mlx_cache.tiers.eviction import SHARED_HITS, eviction_rank
 
 _MAX_TRACES = 4096
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(eq=False)
+class Lease:
+    """Nodes that cannot be evicted until it is released, so they can be used without the lock."""
+
+    used: int  # the time with which the request touches its entries, in every tier
+    nodes: dict[bytes, Node] = field(default_factory=dict)
+    path: list[Entry] = field(default_factory=list)  # all that it asked for, in memory or not
+    is_open: bool = True
+
+
+def _locked(method: F) -> F:
+    @functools.wraps(method)
+    def locked(self: "Memory", *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            try:
+                return method(self, *args, **kwargs)
+            except BaseException:  # Ctrl-C can land between any two steps of the bookkeeping
+                self.mend()
+                raise
+
+    return cast(F, locked)
 
 
 class Memory(Tree):
-    """A path is always touched from its leaf to its root, so the least recently used node is a
-    leaf, and eviction needs no search. Pinned and held nodes are simply out of the queue."""
-
-    def __init__(self, limit: int, is_saved: Callable[[Entry], bool]) -> None:
+    def __init__(self, limit: int) -> None:
         super().__init__()
         self.limit = limit
         self.residents = Residents()
         self.evictions = 0
-        self._is_saved = is_saved
+        self._clock = 0
         self._tree_nbytes = 0
-        self._queued_nbytes = 0
-        self._recent: OrderedDict[bytes, Node] = OrderedDict()
-        self._superseded: OrderedDict[bytes, Node] = OrderedDict()
+        self._evictable_nbytes = 0
+        self._leases: set[Lease] = set()
+        # Evictable nodes by rank. An item is out of date unless it is in `_tickets`.
+        self._heap: list[tuple[tuple[int, ...], int, bytes]] = []
+        self._tickets: dict[bytes, int] = {}
+        self._counter = itertools.count()
         self._traces: OrderedDict[bytes, None] = OrderedDict()
 
     @property
     def nbytes(self) -> int:
         return self._tree_nbytes + self.residents.nbytes
 
-    def has_room(self, nbytes: int) -> bool:
-        """Whether that much would fit after every possible eviction."""
-        return self._tree_nbytes - self._queued_nbytes + nbytes <= self.limit
+    @_locked
+    def room_nbytes(self) -> int:
+        """How much would fit after every possible eviction."""
+        return self.limit - self._tree_nbytes + self._evictable_nbytes
 
-    def hold(self, entries: Iterable[Entry]) -> None:
-        """Shield the entries from eviction until they are next touched."""
+    @_locked
+    def now(self) -> int:
+        self._clock = max(self._clock + 1, time.time_ns())
+        return self._clock
+
+    @_locked
+    def acquire(self, lease: Lease, entries: Iterable[Entry]) -> None:
+        """Add to the lease those of the entries that are here."""
+        self._leases.add(lease)
         for entry in entries:
-            node = self._recent.pop(entry.key, None) or self._superseded.pop(entry.key, None)
-            if node is not None:
-                self._queued_nbytes -= node.nbytes
+            lease.path.append(entry)
+            if (node := self.nodes.get(entry.key)) and lease.nodes.get(entry.key) is not node:
+                lease.nodes[entry.key] = node
+                node.leases += 1
+                self._dequeue(node)
 
-    def touch(self, path: Iterable[Entry], used: int, *, hit: bool = False) -> None:
-        for entry in leaf_first(path):
-            if (node := self.nodes.get(entry.key)) is not None:
-                self.hold([entry])
-                node.used, node.hits = used, node.hits + hit
-                if not node.pins:
-                    self._recent[entry.key] = node
-                    self._queued_nbytes += node.nbytes
+    @_locked
+    def release(self, lease: Lease) -> None:
+        """End the lease. Its whole path counts as just used."""
+        self._leases.discard(lease)
+        for node in lease.nodes.values():
+            node.leases -= 1
+        self._touch(lease.path, lease.used)
 
-    def supersede(self, checkpoints: Iterable[Entry]) -> None:
-        for entry in checkpoints:
-            if (node := self._recent.get(entry.key)) is not None and node.hits < SHARED_HITS:
-                self._superseded[entry.key] = self._recent.pop(entry.key)
+    @_locked
+    def count_hit(self, lease: Lease) -> None:
+        for node in lease.nodes.values():
+            node.hits += 1
 
-    def insert(self, entry: Entry, payload: Payload) -> bool:
-        """Add a held node, in place of a shorter block that it extends, if room can be made."""
-        node = Node(entry, payload)
-        shorter = entry.replaces(self.neighbours(entry)) if entry.kind is Kind.BLOCK else []
-        replaced = [self.nodes[old.key] for old in shorter]
-        freed = sum(old.nbytes for old in replaced if old.entry.key not in self._recent)
-        if not self.has_room(node.nbytes - freed):
-            return False
-        for old in replaced:
-            node.pins, node.hits = node.pins | old.pins, node.hits + old.hits
-            self._remove(old)
-        while self.nbytes + node.nbytes > self.limit:
-            self._evict_one()
-        self.link(node)
-        self._tree_nbytes += node.nbytes
+    @_locked
+    def insert(self, lease: Lease, entry: Entry, payload: Payload, *, is_saved: bool) -> bool:
+        """Add a leased node, in place of a shorter block that it extends, if room can be made."""
+        if entry.kind is not Kind.CHECKPOINT:  # another thread may have been quicker
+            entry = entry.covered_by(self.neighbours(entry)) or entry
+        if entry.key not in self.nodes:
+            node = Node(entry, payload, is_saved)
+            replaced = [self.nodes[old.key] for old in self.replaced_by(entry)]
+            freed = sum(old.nbytes for old in replaced if not old.is_evictable)
+            if node.nbytes - freed > self.room_nbytes():
+                return False
+            for old in replaced:
+                node.pins, node.hits = node.pins | old.pins, node.hits + old.hits
+                self._remove(old)
+            self.shrink(self.limit - node.nbytes)
+            self.link(node)
+            self._tree_nbytes += node.nbytes
+        self.acquire(lease, [entry])
         return True
 
+    def replaced_by(self, entry: Entry) -> list[Entry]:
+        return [] if entry.kind is Kind.CHECKPOINT else entry.replaces(self.neighbours(entry))
+
+    @_locked
+    def supersede(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if (node := self.nodes.get(entry.key)) and node.hits < SHARED_HITS:
+                node.superseded = True
+                self._enqueue(node)
+
+    @_locked
     def admit(self, resident: Resident) -> None:
         """Keep a resident, at the cost only of older ones and of entries that are saved too."""
-        if not self.has_room(resident.nbytes):
+        if resident.nbytes > self.room_nbytes():
             return
         while self.nbytes + resident.nbytes > self.limit:
             if not self._evict_spare(resident.used):
                 return
         self.residents.add(resident)
 
-    def shrink(self, nbytes: int) -> None:
-        """Evict down to that size, or to the pins."""
-        while self.nbytes > nbytes and (self._queued_nbytes or self.residents.all):
-            self._evict_one()
+    @_locked
+    def take_resident(self, chain: Chain, num_tokens: int) -> Resident | None:
+        return self.residents.take(chain, num_tokens)
 
+    @_locked
+    def drop_continued_residents(self, chain: Chain) -> None:
+        self.residents.drop_continued(chain)
+
+    @_locked
+    def shrink(self, nbytes: int) -> None:
+        """Evict down to that size, or until only pinned and leased nodes are left."""
+        while self.nbytes > nbytes:
+            if self.residents.all:
+                self._evict_spare(self.residents.all[0].used + 1)
+            elif node := self._next_victim():
+                self._evict(node)
+            else:
+                return
+
+    @_locked
     def pin(self, pin: bytes, path: list[Entry]) -> bool:
         if not all(entry.key in self.nodes for entry in path):
             return False
-        self.hold(path)
         for entry in path:
             self.nodes[entry.key].pins |= {pin}
+            self._dequeue(self.nodes[entry.key])
         return True
 
-    def unpin(self, pin: bytes, used: int) -> bool:
+    @_locked
+    def unpin(self, pin: bytes) -> bool:
         path = [node for node in self.nodes.values() if pin in node.pins]
         for node in path:
             node.pins -= {pin}
-        self.touch([node.entry for node in path], used)
+        self._touch([node.entry for node in path], self.now())
         return bool(path)
 
     def evicted(self, block: Entry) -> bool:
         return block.trace() in self._traces
 
+    @_locked
     def note_eviction(self, entry: Entry) -> None:
         if entry.kind is Kind.BLOCK:
             self._traces[entry.trace()] = None
@@ -114,48 +187,69 @@ class Memory(Tree):
                 self._traces.popitem(last=False)
 
     def mend(self) -> None:
-        """Work out all the bookkeeping again from the nodes."""
-        nodes = sorted(self.nodes.values(), key=lambda node: (-node.entry.start, -node.entry.kind))
-        self._children.clear()
-        for node in nodes:
-            self.link(node)
-            if parent := self.nodes.get(node.entry.parent):
-                parent.used = max(parent.used, node.used)
-        loose = sorted((node for node in nodes if not node.pins), key=lambda node: node.used)
-        self._recent = OrderedDict((node.entry.key, node) for node in loose)
-        self._superseded.clear()
-        self._tree_nbytes = sum(node.nbytes for node in nodes)
-        self._queued_nbytes = sum(node.nbytes for node in loose)
+        """Work out all the bookkeeping again from the nodes and the open leases."""
+        with self.lock:
+            self._leases = {lease for lease in self._leases if lease.is_open}
+            self._children, self._heap, self._tickets, self._evictable_nbytes = {}, [], {}, 0
+            for node in sorted(self.nodes.values(), key=lambda node: -node.entry.start):
+                node.leases = sum(lease.nodes.get(node.entry.key) is node for lease in self._leases)
+                if parent := self.nodes.get(node.entry.parent):
+                    parent.used = max(parent.used, node.used)
+                self.link(node)
+                self._enqueue(node)
+            self._tree_nbytes = sum(node.nbytes for node in self.nodes.values())
 
+    @_locked
     def check(self) -> list[str]:
-        queued = self._recent | self._superseded
-        order = {key: place for place, key in enumerate(self._recent)}
+        evictable = {key: node for key, node in self.nodes.items() if node.is_evictable}
         faults = {
             "it is over its limit": self.nbytes > self.limit,
             "its count of bytes is wrong": (
                 self._tree_nbytes != sum(node.nbytes for node in self.nodes.values())
-                or self._queued_nbytes != sum(node.nbytes for node in queued.values())
+                or self._evictable_nbytes != sum(node.nbytes for node in evictable.values())
             ),
-            "a node is neither pinned nor evictable, or both": (
-                queued.keys() != {key for key, node in self.nodes.items() if not node.pins}
-            ),
+            "its eviction queue is out of date": self._tickets.keys() != evictable.keys(),
             "a block would be evicted before its child": any(
-                order.get(node.entry.parent, place) < place
-                for place, node in enumerate(self._recent.values())
+                eviction_rank(evictable.get(node.entry.parent, node)) < eviction_rank(node)
+                for node in evictable.values()
             ),
         }
         return super().check() + [f"memory: {fault}" for fault, found in faults.items() if found]
 
-    def _evict_one(self) -> None:
-        if not (self.residents.all and self._evict_spare(self.residents.all[0].used + 1)):
-            self._evict(next(iter((self._superseded or self._recent).values())))
+    def _touch(self, entries: Iterable[Entry], used: int) -> None:
+        for key in {entry.key for entry in entries}:
+            if node := self.nodes.get(key):
+                node.used, node.superseded = max(node.used, used), False
+                self._enqueue(node)
+
+    def _enqueue(self, node: Node) -> None:
+        """Give the node its place in the eviction order, if it may be evicted."""
+        self._dequeue(node)
+        if not node.is_evictable:
+            return
+        ticket = self._tickets[node.entry.key] = next(self._counter)
+        self._evictable_nbytes += node.nbytes
+        heapq.heappush(self._heap, (eviction_rank(node), ticket, node.entry.key))
+        if len(self._heap) > 2 * len(self.nodes) + 64:
+            self._heap = sorted(i for i in self._heap if self._tickets.get(i[2]) == i[1])
+
+    def _dequeue(self, node: Node) -> None:
+        if self._tickets.pop(node.entry.key, None) is not None:
+            self._evictable_nbytes -= node.nbytes
+
+    def _next_victim(self) -> Node | None:
+        while self._heap:
+            _, ticket, key = self._heap[0]
+            if self._tickets.get(key) == ticket:
+                return self.nodes[key]
+            heapq.heappop(self._heap)
+        return None
 
     def _evict_spare(self, used_before: int) -> bool:
         """Evict the older of a resident and the next entry, provided that no state is lost."""
-        residents = self.residents.all
-        node = next(iter((self._superseded or self._recent).values()), None)
+        residents, node = self.residents.all, self._next_victim()
         cutoff = min(used_before, residents[0].used) if residents else used_before
-        if node is not None and node.used < cutoff and self._is_saved(node.entry):
+        if node is not None and node.used < cutoff and node.is_saved:
             self._evict(node)
         elif residents:
             del residents[0]
@@ -169,6 +263,6 @@ class Memory(Tree):
         self.evictions += 1
 
     def _remove(self, node: Node) -> None:
-        self.hold([node.entry])
+        self._dequeue(node)
         self.unlink(node.entry)
         self._tree_nbytes -= node.nbytes

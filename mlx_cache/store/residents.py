@@ -34,13 +34,14 @@ class Residents:
 
     def __init__(self) -> None:
         self.all: list[Resident] = []
+        self.max_count = _MAX_RESIDENTS
 
     @property
     def nbytes(self) -> int:
         return sum(resident.nbytes for resident in self.all)
 
     def add(self, resident: Resident) -> None:
-        self.all = [*self.all[1 - _MAX_RESIDENTS :], resident]
+        self.all = [*self.all, resident][-self.max_count :]
 
     def drop_continued(self, chain: Chain) -> None:
         """Drop those whose conversation has moved on to this chain."""

@@ -1,17 +1,34 @@
 """Turning a match into arrays: one copy, from memory or from files, every file verified."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Bits, Specs, difference, total_nbytes, with_rows
 from mlx_cache.store.copying import in_parallel, place_rows
-from mlx_cache.store.link import Link
-from mlx_cache.store.lookup import Found
+from mlx_cache.store.guarded import GuardedTier
+from mlx_cache.store.lookup import Found, Match
+from mlx_cache.store.memory import Lease
+from mlx_cache.store.reasons import Reason
 from mlx_cache.store.residents import Checkpoint
-from mlx_cache.store.tree import Tree
 from mlx_cache.tiers.format import DamagedError, Reader
+
+
+@dataclass
+class Restored:
+    """The state after ``match.cached_tokens`` tokens. The arrays are the caller's alone."""
+
+    match: Match
+    rows: Arrays = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    tier: str | None = None  # the slowest that any of it came from
+    fault: Reason | None = None  # why less was restored than the tiers listed
+
+    @classmethod
+    def nothing(cls) -> "Restored":
+        return cls(Match())
 
 
 class MisfitError(Exception):
@@ -27,13 +44,19 @@ class _Source(NamedTuple):
 class Restorer:
     """Reads the parts of one match. What it returns is good only if ``failures`` stays empty."""
 
-    def __init__(self, backend: Backend, parts: list[Found]) -> None:
+    def __init__(self, backend: Backend, lease: Lease) -> None:
         self.failures: dict[Found, Exception] = {}
-        self._backend = backend
+        self._backend, self._lease = backend, lease
         self._openers: dict[Found, Callable[[], BinaryIO]] = {}
-        for link in {part.place for part in parts if isinstance(part.place, Link)}:
-            own = [part for part in parts if part.place is link]
-            self._openers.update(zip(own, link.tier.open([p.entry for p in own]), strict=True))
+
+    def fetch(self, parts: Sequence[Found]) -> bool:
+        """Get ready to read the parts, in one call to each tier. False if a tier fails."""
+        for tier in {part.place for part in parts if isinstance(part.place, GuardedTier)}:
+            own = [part for part in parts if part.place is tier]
+            if not (openers := tier.open([part.entry for part in own])):
+                return False
+            self._openers.update(zip(own, openers, strict=True))
+        return True
 
     def rows(self, blocks: list[Found], end: int, capacity: int, expected: Specs | None) -> Arrays:
         """The first ``end`` rows of every layer, then zeros. ``expected`` is one token's."""
@@ -44,9 +67,9 @@ class Restorer:
             entry = block.entry
             with self._noting_failure(block), self._open(block) as source:
                 if misfit := difference(source.specs, with_rows(specs, entry.num_tokens)):
-                    for _ in source.tensors:  # a damaged file is no misfit
+                    for _ in source.tensors:  # verify the checksum: a damaged file is no misfit
                         pass
-                    raise MisfitError(misfit)
+                    raise MisfitError(str(misfit))
                 place_rows(source.tensors, staging.views, slice(entry.start, min(entry.end, end)))
 
         in_parallel(copy, blocks, total_nbytes(specs) * end)
@@ -71,8 +94,8 @@ class Restorer:
 
     @contextmanager
     def _open(self, part: Found) -> Iterator[_Source]:
-        if isinstance(part.place, Tree):
-            payload = part.place.nodes[part.entry.key].payload
+        if part not in self._openers:
+            payload = self._lease.nodes[part.entry.key].payload
             yield _Source(payload.specs, payload.meta, payload.views().items())
             return
         with self._openers[part]() as stream:

@@ -1,6 +1,7 @@
 """The radix tree of the entries in memory."""
 
 import bisect
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,45 +10,56 @@ from mlx_cache.tiers.base import Catalog
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Node:
     entry: Entry
     payload: Payload
+    is_saved: bool  # the disk has it or will get it, so evicting it loses nothing
     used: int = 0
     hits: int = 0
+    superseded: bool = False
     pins: frozenset[bytes] = frozenset()  # the pinned prompts that need it
+    leases: int = 0  # how many requests are using it now
 
     @property
     def nbytes(self) -> int:
         return self.payload.nbytes + len(self.entry.tokens)
 
+    @property
+    def is_evictable(self) -> bool:
+        return not self.pins and not self.leases
+
 
 class Tree(Catalog):
     """Each node is found by its key, and each parent's children are kept sorted by their tokens.
 
-    A node's parent may lie in another tier.
+    A node's parent may lie in another tier. Hold ``lock`` to change the tree.
     """
 
     name = "memory"
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self.nodes: dict[bytes, Node] = {}
         self._children: dict[tuple[bytes, Kind], list[bytes]] = {}
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
-        return self.nodes.keys() & keys
+        with self.lock:
+            return self.nodes.keys() & keys
 
     def neighbours(self, block: Entry) -> list[bytes]:
-        siblings = self._children.get((block.parent, Kind.BLOCK), [])
-        at = bisect.bisect_left(siblings, block.tokens)
-        return siblings[max(0, at - 1) : at + 1]
+        with self.lock:
+            siblings = self._children.get((block.parent, block.kind), [])
+            at = bisect.bisect_left(siblings, block.tokens)
+            return siblings[max(0, at - 1) : at + 1]
 
     def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
-        return {
-            parent: {len(tokens) // TOKEN_NBYTES for tokens in checkpoints}
-            for parent in parents
-            if (checkpoints := self._children.get((parent, Kind.CHECKPOINT)))
-        }
+        with self.lock:
+            return {
+                parent: {len(tokens) // TOKEN_NBYTES for tokens in checkpoints}
+                for parent in parents
+                if (checkpoints := self._children.get((parent, Kind.CHECKPOINT)))
+            }
 
     def link(self, node: Node) -> None:
         entry = node.entry

@@ -8,9 +8,6 @@ from typing import BinaryIO, ClassVar
 from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.entry import Entry
 
-# A checkpoint that has been resumed from this often is a fork, and is never superseded.
-SHARED_HITS = 2
-
 
 class TierError(Exception):
     """The tier cannot be used just now. The store makes it a counted miss."""
@@ -38,6 +35,7 @@ class Catalog(ABC):
     the store works out keys for itself, and verifies every byte that it reads."""
 
     name: ClassVar[str]
+    is_local: ClassVar[bool] = False  # the disk: we evict from it, and asking it is cheap
 
     @abstractmethod
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
@@ -63,8 +61,6 @@ class Tier(Catalog):
     The writing methods run on one background thread, beside the others. ``used`` is a time in
     nanoseconds, the same for all the entries of one request.
     """
-
-    is_local: ClassVar[bool] = False  # it evicts for itself, and a question costs no round trip
 
     @abstractmethod
     def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:

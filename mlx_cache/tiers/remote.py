@@ -40,7 +40,7 @@ class RemoteTier(Tier):
             parts = urlsplit(url.strip())
             if "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix":
                 raise ValueError  # an unescaped password, part of which would pass for the host
-            self._client = redis.Redis.from_url(
+            self.client = redis.Redis.from_url(
                 url.strip().replace("valkey", "redis", parts.scheme.startswith("valkey")),
                 socket_timeout=_TIMEOUT_S,
                 socket_connect_timeout=_TIMEOUT_S,
@@ -54,16 +54,16 @@ class RemoteTier(Tier):
                 "remote must be a URL like redis://[user:password@]host[:port][/db], or "
                 "rediss://… for TLS, with special characters in the password percent-encoded"
             ) from None
-        arguments = self._client.connection_pool.connection_kwargs
+        arguments = self.client.connection_pool.connection_kwargs
         self._secrets = [arguments.get("password"), *parse_qs(parts.query).get("ssl_password", ())]
         self._paused_until = self._late_s = 0.0
-        pool = self._client.connection_pool
+        pool = self.client.connection_pool
         pool.connection_class = _paced(pool.connection_class)
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         with self._round_trip() as (pipe, replies):
             for key in keys:
-                pipe.exists(_name(_FILE, key))
+                pipe.exists(file_name(key))
         return {key for key, exists in zip(keys, replies, strict=True) if exists == 1}
 
     def neighbours(self, block: Entry) -> list[bytes]:
@@ -87,7 +87,7 @@ class RemoteTier(Tier):
     def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
         with self._round_trip() as (pipe, replies):
             for entry in entries:
-                pipe.get(_name(_FILE, entry.key))
+                pipe.get(file_name(entry.key))
         return [functools.partial(_stream, reply) for reply in replies]
 
     def put(self, records: Sequence[Record], used: int) -> int:
@@ -98,7 +98,7 @@ class RemoteTier(Tier):
             for block in blocks:
                 pipe.zrevrangebylex(_name(_BLOCKS, block.parent), b"(" + block.tokens, b"-", 0, 1)
             for record, file in zip(records, files, strict=True):
-                pipe.set(_name(_FILE, record.entry.key), memoryview(file), ex=_TTL_S)
+                pipe.set(file_name(record.entry.key), memoryview(file), ex=_TTL_S)
                 _list(pipe, record.entry)
         with self._round_trip() as (pipe, _):
             for block, before in zip(blocks, replies, strict=False):
@@ -109,7 +109,7 @@ class RemoteTier(Tier):
     def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
         with self._round_trip() as (pipe, _):
             for entry in entries:
-                pipe.expire(_name(_FILE, entry.key), _TTL_S)
+                pipe.expire(file_name(entry.key), _TTL_S)
                 _list(pipe, entry)  # again, in case the set vanished and the file did not
 
     def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
@@ -117,14 +117,14 @@ class RemoteTier(Tier):
             _remove(pipe, entry, keep_file=keep_file)
 
     def close(self) -> None:
-        self._client.close()
+        self.client.close()
 
     @contextlib.contextmanager
     def _round_trip(self, sent_nbytes: int = 0) -> Iterator[tuple[Any, list[Any]]]:
         """Gives a pipeline to fill, and a list that holds its replies after the block."""
         if time.monotonic() < self._paused_until:
             raise TierError(f"{self._address} failed a moment ago")
-        pipe = self._client.pipeline(transaction=False)
+        pipe = self.client.pipeline(transaction=False)
         replies: list[Any] = []
         yield pipe, replies
         started = time.monotonic()
@@ -159,6 +159,11 @@ def _paced(connection_class: Any) -> type:
     return Paced
 
 
+def file_name(key: bytes) -> bytes:
+    """The Redis key under which an entry's file lies."""
+    return _name(_FILE, key)
+
+
 def _name(table: bytes, key: bytes) -> bytes:
     return _PREFIX + table + key.hex().encode()
 
@@ -177,7 +182,7 @@ def _remove(pipe: Any, entry: Entry, *, keep_file: bool = False) -> None:
     if entry.kind is Kind.BLOCK:
         pipe.zrem(_name(_BLOCKS, entry.parent), entry.tokens)
     if not keep_file:
-        pipe.unlink(_name(_FILE, entry.key))
+        pipe.unlink(file_name(entry.key))
 
 
 def _members(reply: Any) -> list[bytes]:

@@ -58,12 +58,10 @@ def play(sides, folder, layout, checkpointed):
             rows = {n: ours.array(b, layout[n][0]) for n, b in true_rows(layout, tokens).items()}
             at = draw.randint(1, len(tokens))
             recurrent = ours.array(random_bits([at, *tokens[:at]], (1, 3, 5), "float32"), "float32")
-            packed = (
-                {at: store.pack(Checkpoint({"1.0": recurrent}, {"at": at}))} if checkpointed else {}
-            )
-            store.commit(Commit(chain(tokens), rows, packed))
+            checkpoints = {at: Checkpoint({"1.0": recurrent}, {"at": at})} if checkpointed else {}
+            store.commit(Commit(chain(tokens), rows, checkpoints))
         elif action == "fetch":
-            got = store.fetch(Query(chain(tokens), len(tokens), checkpointed), None, None)
+            got = store.restore(Query(chain(tokens), len(tokens), checkpointed), None, 0)
             at = got.match.cached_tokens
             log.append((step, got.match.matched_tokens, at, got.tier))
             for name, bits in true_rows(layout, tokens[:at]).items() if at else ():
@@ -98,10 +96,10 @@ def through_disk(layer, fresh, num_tokens, folder):
     """The layer's state, after a commit and a fetch by another store."""
     tokens, store = chain(list(range(num_tokens))), new_store(tiers=[DiskTier(folder)])
     captured = state.capture_checkpoint([layer])
-    packed = {num_tokens: store.pack(Checkpoint(captured.arrays, captured.meta))}
-    store.commit(Commit(tokens, state.capture_rows([layer]), packed))
+    checkpoints = {num_tokens: Checkpoint(captured.arrays, captured.meta)}
+    store.commit(Commit(tokens, state.capture_rows([layer]), checkpoints))
     store.close()
-    got = new_store(tiers=[DiskTier(folder)]).fetch(Query(tokens, num_tokens, True), None, 64)
+    got = new_store(tiers=[DiskTier(folder)]).restore(Query(tokens, num_tokens, True), None, 64)
     state.restore([fresh], {**got.rows, **got.checkpoint.arrays}, got.checkpoint.meta, num_tokens)
     return fresh
 

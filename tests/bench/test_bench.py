@@ -97,7 +97,18 @@ def test_the_server_takes_load_within_its_limit(tmp_path):
     assert all(0 < row["held MB"] <= 4 for row in rows)
 
 
-def test_the_torch_benchmark_runs(tmp_path):
+def test_the_torch_benchmark_times_a_takeover_and_a_copy_of_the_whole_cache(tmp_path, monkeypatch):
     pytest.importorskip("torch")
+    from mlx_cache.backends.torch import TorchBackend
+
+    copied_rows, allocate = [], TorchBackend.allocate
+    monkeypatch.setattr(
+        TorchBackend,
+        "allocate",
+        lambda self, specs: copied_rows.append(specs["0.keys"].shape[-2]) or allocate(self, specs),
+    )
     (rows,) = bench(tmp_path, "torch", "--layers", 1, "--tokens", 300, "--repeats", 1)
-    assert rows[0]["way"] == "TorchEngine: the next turn"
+    assert copied_rows == [299, 300]  # the untimed prefill and the branch, but not the next turn
+    nbytes = 2 * 8 * 300 * 128 * 2
+    rates = [row["GB/s"] * row["ms"]["median"] * 1e6 for row in rows]
+    assert rates == pytest.approx([nbytes] * 4)

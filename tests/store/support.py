@@ -27,16 +27,15 @@ def new_store(limit=1 << 30, tiers=()):
 
 def commit(store, tokens, checkpoints=(), **flags):
     rows = rows_of(tokens)
-    packed = {
-        at: store.pack(Checkpoint({"1.0": mx.array(rows[0, 0, at - 1])}, {"at": at}))
-        for at in checkpoints
+    captured = {
+        at: Checkpoint({"1.0": mx.array(rows[0, 0, at - 1])}, {"at": at}) for at in checkpoints
     }
-    store.commit(Commit(chain(tokens), {"0.keys": mx.array(rows)}, packed, **flags))
+    store.commit(Commit(chain(tokens), {"0.keys": mx.array(rows)}, captured, **flags))
 
 
 def fetch(store, tokens, checkpointed=False):
     """Whatever comes back is checked against the true state."""
-    restored = store.fetch(Query(chain(tokens), len(tokens), checkpointed), None, len(tokens) + 2)
+    restored = store.restore(Query(chain(tokens), len(tokens), checkpointed), None, 2)
     if cached := restored.match.cached_tokens:
         expected = rows_of(tokens[:cached])
         assert np.array_equal(np.array(restored.rows["0.keys"])[:, :, :cached], expected)

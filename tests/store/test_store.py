@@ -3,6 +3,9 @@ import linecache
 import sys
 import threading
 
+import pytest
+
+from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import Kind
 from tests.store.support import cached, chain, commit, fetch, new_store
@@ -106,7 +109,7 @@ def test_writes_happen_behind_the_commit_and_share_its_buffers(tmp_path):
     store = new_store(tiers=[disk])
     commit(store, A)
     commit(store, A)
-    assert len(store.links[0].queued()) == 3
+    assert len({id(record.payload) for record in store.writers[0].queued()}) == 3
     assert store.stats()["memory_bytes"] == store.memory.nbytes
     disk.go.set()
     store.flush()
@@ -170,3 +173,39 @@ def test_an_interrupt_at_any_line_of_a_commit_leaves_a_sound_store(tmp_path):
         finally:
             sys.settrace(None)
     assert attempt > 100
+
+
+@pytest.mark.parametrize("error", [TierError("no room"), ZeroDivisionError()])
+def test_a_write_that_raises_costs_no_other_and_is_counted_and_logged(error, tmp_path, caplog):
+    class FailingOnce(SlowDisk):
+        def put(self, records, used):
+            if records[0].entry == chain(A).block(0):
+                assert self.go.wait(60)
+                raise error
+            return super().put(records, used)
+
+    disk = FailingOnce(tmp_path)
+    store = new_store(tiers=[disk])
+    commit(store, A)
+    commit(store, B)
+    disk.go.set()
+    store.flush()
+    restarted = new_store(tiers=[DiskTier(tmp_path)])
+    assert (cached(restarted, A), cached(restarted, B)) == (0, 12)
+    assert store.stats()["disk_faults"] >= 1
+    assert "disk cache" in caplog.text
+
+
+def test_memory_and_disk_evict_in_the_same_order(tmp_path):
+    store = new_store(tiers=[DiskTier(tmp_path)])
+    commit(store, A, checkpoints=[3, 9, 11, 12])
+    commit(store, B, checkpoints=[5, 12], superseded_before=10)
+    fetch(store, A[:7])
+    store.flush()
+    on_disk = store.writers[0].tier.folder.read(lambda index: index.victims(1 << 62))
+    in_memory = []
+    while before := set(store.memory.nodes):
+        store.shrink(store.memory.nbytes - 1)
+        in_memory += before - set(store.memory.nodes)
+    assert in_memory == [row.key for row in on_disk]
+    assert len(in_memory) == 12

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mlx_cache.store import Cause
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.remote import RemoteTier
 from tests.store.support import cached, chain, commit, fetch, new_store
@@ -70,7 +71,7 @@ def test_a_longer_tail_replaces_the_shorter(place):
     place.save(A[:9])
     place.save(A[:11])
     short, long = chain(A[:9]).block(2), chain(A[:11]).block(2)
-    tier = place.open().links[0].tier
+    tier = place.open().writers[0].tier
     assert tier.holds([short.key, long.key]) == {long.key}
     assert tier.neighbours(short) == [long.tokens]
 
@@ -88,7 +89,7 @@ def test_damage_is_a_miss_from_there_on_and_the_next_commit_heals_it(
     restored = fetch(store, A, checkpointed)
     assert restored.match.cached_tokens == left
     if how == "altered" or place.name == "disk":
-        assert restored.fault.startswith("damaged")
+        assert restored.fault.cause is Cause.DAMAGED
         assert store.stats()["damaged"] == 1
     store.flush()
     place.save(A, [3, 11])

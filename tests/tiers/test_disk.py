@@ -105,7 +105,7 @@ def test_no_flipped_bit_in_the_index_gives_a_wrong_hit_or_outlasts_a_repair(tmp_
         fetch(store, A, True)
         commit(store, A, [3, 11])
         store.flush()
-        store.links[0].tier.check(repair=True)
+        store.writers[0].tier.check(repair=True)
         assert store.check() == [], offset
         store.close()
         assert cached(opened(folder), A, True) == 11, offset
@@ -120,7 +120,7 @@ def test_a_newer_format_is_a_miss_and_is_left_alone(tmp_path):
     assert cached(store, A) == 4
     commit(store, A)
     store.flush()
-    disk = store.links[0].tier
+    disk = store.writers[0].tier
     assert disk.check(repair=True) == []
     upkeep.clear(disk.folder)
     assert entry_files(tmp_path) == [path]
@@ -247,7 +247,7 @@ def test_eviction_takes_the_least_recently_used_leaves(tmp_path):
     store = opened(tmp_path)
     fetch(store, new)
     store.flush()
-    folder = store.links[0].tier.folder
+    folder = store.writers[0].tier.folder
     upkeep.prune(folder, max_nbytes=folder_nbytes(tmp_path) - 4000)
     left = cached(store, old)
     assert 0 < left < 60 == cached(store, new)
@@ -305,7 +305,7 @@ def test_a_stuck_writer_costs_one_wait_and_no_hit(tmp_path, monkeypatch):
         store.flush()
         monkeypatch.setattr(files.time, "sleep", pytest.fail)
         with pytest.raises(TierError, match="lock"):
-            store.links[0].tier.touch([chain(A).block(0)], 1)
+            store.writers[0].tier.touch([chain(A).block(0)], 1)
     commit(store, [1, *A])
     store.flush()
     assert cached(opened(tmp_path), [1, *A]) == 13
@@ -321,7 +321,7 @@ def test_a_file_that_vanishes_during_a_repair_is_one_more_problem(tmp_path, monk
     store = opened(tmp_path)
     commit(store, A)
     store.flush()
-    tier, victim = store.links[0].tier, entry_files(tmp_path)[0]
+    tier, victim = store.writers[0].tier, entry_files(tmp_path)[0]
     row_of = tier.folder.row_of
     monkeypatch.setattr(
         tier.folder, "row_of", lambda *a: victim.unlink(missing_ok=True) or row_of(*a)

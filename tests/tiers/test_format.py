@@ -13,17 +13,17 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from mlx_cache import CacheEngine
-from mlx_cache.store import Checkpoint
+from mlx_cache.store.copying import pack
 from mlx_cache.tiers.base import Label, Record
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader, encode
 from tests.store.support import cached, chain, new_store
-from tests.support import ask, shared
+from tests.support import ask, shared, tokens
 
 FIXTURE = Path(__file__).with_name("format-v1")
 ENTRY = chain([5, -6, 7]).checkpoint(3)
 ARRAYS = {"a": mx.arange(3, dtype=mx.uint8), "b": mx.ones((2, 3)), "c": mx.zeros((1, 0))}
-PAYLOAD = new_store().pack(Checkpoint(ARRAYS, {"slot": 1}))
+PAYLOAD = pack(new_store().backend, ARRAYS, {"slot": 1})
 FILE = b"".join(encode(Record(ENTRY, PAYLOAD, Label("model", "préview"))))
 
 
@@ -149,11 +149,11 @@ def test_a_folder_of_format_version_1_opens_whole(tmp_path, with_index):
         (tmp_path / "cache/blocks-v1/index.sqlite").unlink()
     store = new_store(tiers=[DiskTier(tmp_path / "cache")])
     assert store.check() == []
-    tokens = [*range(10, 19), -5]
-    assert (cached(store, tokens), cached(store, tokens, True)) == (10, 9)
-    rows = store.links[0].tier.folder.read(lambda index: index.rows())
+    stored = [*range(10, 19), -5]
+    assert (cached(store, stored), cached(store, stored, True)) == (10, 9)
+    rows = store.writers[0].tier.folder.read(lambda index: index.rows())
     assert [row.pinned for row in rows] == [1] * 4
-    assert store.unpin(chain(tokens))
+    assert store.unpin(chain(stored))
     assert list(tmp_path.rglob("*.pin")) == []
 
 
@@ -164,3 +164,40 @@ def test_what_an_engine_stored_in_format_version_1_is_found_and_right(tmp_path, 
     engine = CacheEngine(model, cache_dir=tmp_path / "cache", block_size=4, model_id=name)
     reuse = ask(engine, model, [10, 11, 12, 13, 14, 15, 16], salt="fixture")[1]
     assert (reuse.cached_tokens, reuse.tier) == (5, "disk")
+
+
+def test_whole_windows_and_their_pins_in_format_version_1_give_the_same_hits(tmp_path):
+    shutil.copytree(FIXTURE.with_name("format-v1-windows"), tmp_path / "cache")
+    model, prompt = shared("gemma3_text"), tokens(40)
+    place = {"cache_dir": tmp_path / "cache", "block_size": 16, "model_id": "gemma3_text"}
+    engine = CacheEngine(model, disk_limit=0, **place)  # which evicts all but the pins
+    later = [prompt, [*prompt, 5, 6], [*prompt[:30], 1, 1]]
+    assert [ask(engine, model, p, store=False)[1].cached_tokens for p in later] == [39, 40, 24]
+    engine = CacheEngine(model, **place)
+    for _ in range(4):  # and a chat goes on from there
+        reply, reuse = ask(engine, model, [*prompt, 5, 6], max_tokens=9)
+        assert reuse.cached_tokens == len(prompt)
+        prompt = [*prompt, 5, 6, *reply]
+    assert engine.unpin(tokens(40))
+    assert engine.check() == []
+    assert list(tmp_path.rglob("*.pin")) == []
+
+
+QUANTIZED = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 8, "prefill_step_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "released"),
+    [
+        ("llama", {}, "d569ccfacf6e688c"),
+        ("llama", {"salt": "é"}, "cebd42ed62bd3e5c"),
+        ("llama", QUANTIZED, "4e922419b7baf053"),
+        ("qwen2", {"max_kv_size": 24, "prefill_step_size": 16}, "acf481637d772a49"),
+        ("gemma3_text", {}, "a4050271f5e962d1"),
+        ("qwen3_5", {}, "a0473ec6ee91f923"),
+        ("phi3small", {}, "2dc52741082ba918"),
+    ],
+)
+def test_namespaces_are_those_of_the_first_release(name, options, released):
+    request = CacheEngine(shared(name), model_id="m")._open(tokens(40), options)
+    assert request.chain().namespace.hex()[:16] == released

@@ -81,7 +81,7 @@ def test_a_stalled_server_is_left_alone_and_tried_again_later(redis_server, capl
     redis_server.process.send_signal(signal.SIGSTOP)
     engine = assert_left_alone(redis_server.url, caplog, monkeypatch)
     redis_server.process.send_signal(signal.SIGCONT)
-    engine._core.store.links[0].tier._paused_until = 0
+    engine._manager.store.writers[0].tier._paused_until = 0
     warm(engine)
     assert warm(machine(redis_server.url)).tier == "remote"
 

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import gc
-import re
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -17,13 +16,11 @@ from mlx_lm.models.cache import LRUPromptCache, load_prompt_cache, save_prompt_c
 from mlx_cache.bench.contestants import APC, Setting
 from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
-from mlx_cache.engine.cache_engine import CacheEngine
 from mlx_cache.errors import CacheError
+from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers.state import Cache
-from mlx_cache.loading.packages import require
 from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.entry import FORMAT_VERSION
-from mlx_cache.tiers.remote import RemoteTier
+from mlx_cache.tiers.remote import RemoteTier, file_name
 
 _UNLIMITED = 1 << 50
 _TURN_TOKENS = 32
@@ -128,12 +125,8 @@ class _Hits:
         """Others may be using the server, so it reads and removes only its own entries."""
         model, model_id = self._synthetic.model, uuid.uuid4().hex
         with CacheEngine(model, remote=url, memory_limit=0, model_id=model_id) as engine:
-            route, tier = engine._route(self._tokens, {}), RemoteTier(url)
-            blocks = list(route.chain(route.stages[0], route.tokens).blocks())
-            client = require("redis", extra="remote", purpose="--remote").Redis.from_url(
-                re.sub("^valkey", "redis", url.strip())
-            )
-            names = [f"mlx-cache:{FORMAT_VERSION}:file:{block.key.hex()}" for block in blocks]
+            tier, blocks = RemoteTier(url), list(engine._open(self._tokens, {}).chain().blocks())
+            client, names = tier.client, [file_name(block.key) for block in blocks]
             try:
                 engine.commit(self._tokens, self._source)
                 restore = functools.partial(self._hit, _fetch, engine, self._turn, "remote")
@@ -237,7 +230,7 @@ def _from_apc(apc: APC, prompt: list[int]) -> Cache:
     return list(cache)
 
 
-def _get_all(client: Any, keys: list[str]) -> Any:
+def _get_all(client: Any, keys: list[bytes]) -> Any:
     pipeline = client.pipeline(transaction=False)
     for key in keys:
         pipeline.get(key)

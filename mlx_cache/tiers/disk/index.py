@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_cache.tiers.base import SHARED_HITS
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.eviction import ORDER_BY, SHARED_HITS
 
 _MAX_TRACES = 256
 _MAX_PARAMETERS = 500
 
-# `used` never falls from a block to its parent, so eviction order takes leaves first.
-_SCHEMA = """
+_SCHEMA = f"""
 PRAGMA page_size = 1024;
 PRAGMA auto_vacuum = FULL;
 PRAGMA journal_mode = WAL;
@@ -24,8 +23,7 @@ CREATE TABLE entries (
     model TEXT, preview TEXT, tokens BLOB
 ) STRICT;
 CREATE INDEX tree ON entries (parent, kind, tokens);
-CREATE INDEX eviction_order ON entries (superseded DESC, used, start DESC, kind DESC)
-    WHERE NOT pinned;
+CREATE INDEX eviction_order ON entries ({ORDER_BY}) WHERE NOT pinned;
 CREATE TABLE traces (trace BLOB) STRICT;
 CREATE TABLE total (count INTEGER, nbytes INTEGER) STRICT;
 INSERT INTO total VALUES (0, 0);
@@ -121,9 +119,8 @@ class Index:
 
     def victims(self, used_before: int) -> list[Row]:
         """The next few entries to evict, in order."""
-        query = """SELECT * FROM entries WHERE NOT pinned AND superseded = ? AND used < ?
-            ORDER BY used, start DESC, kind DESC LIMIT 64"""
-        return _typed(self._run(query, 1, used_before) or self._run(query, 0, used_before))
+        query = f"SELECT * FROM entries WHERE NOT pinned AND used < ? ORDER BY {ORDER_BY} LIMIT 64"
+        return _typed(self._run(query, used_before))
 
     def add(self, rows: Iterable[Row]) -> None:
         with self._transaction():

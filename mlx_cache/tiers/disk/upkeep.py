@@ -8,6 +8,7 @@ from mlx_cache.tiers.disk.files import ENTRY, PIN, Files
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
 from mlx_cache.tiers.entry import Kind
+from mlx_cache.tiers.eviction import eviction_rank
 from mlx_cache.tiers.format import DamagedError, Header, NewerFormatError, Reader
 
 
@@ -86,7 +87,7 @@ def prune(
             folder.remove(index, [row for row in chosen if pinned_too or not row.pinned])
             index.compact()
         if max_nbytes is not None and not evict(folder, index, max_nbytes, 1 << 62) and pinned_too:
-            for row in sorted(index.rows(), key=lambda row: (row.used, -row.start, -row.kind)):
+            for row in sorted(index.rows(), key=eviction_rank):
                 if folder.nbytes(index) > max_nbytes:
                     folder.remove(index, [row])
                     index.compact()
@@ -112,7 +113,7 @@ def clear(folder: Folder) -> list[Row]:
 
 
 def verify(folder: Folder, *, repair: bool) -> list[str]:
-    """Read every file, and hold the index and the tree to them. Returns what was wrong."""
+    """Read every file, and check that the index agrees with them. Returns what was wrong."""
     files, rebuilds = folder.files, folder.rebuilds
     # Reading takes long, so it runs without the lock; only what looks wrong is read again under it.
     sound = {

@@ -1,0 +1,90 @@
+"""Under which keys the states of one prompt and its reply lie in the store."""
+
+import hashlib
+import json
+from collections.abc import Callable
+
+from mlx_cache.engine.plan import Stage, plan_stages
+from mlx_cache.engine.runner import ModelRunner
+from mlx_cache.engine.tokens import Tokens
+from mlx_cache.errors import InputError
+from mlx_cache.store import Chain, Query, Restored
+
+Salt = str | bytes | None
+
+_NAMESPACE_VERSION = 1  # a change here strands everything that is stored
+
+
+class PromptKeys:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        tokens: Tokens,
+        salt: Salt,
+        block_size: int,
+        *,
+        has_images: bool,
+        sees_prefill: bool,
+    ) -> None:
+        self.stages = plan_stages(len(tokens), runner.schedule, sees_prefill=sees_prefill)
+        self.has_images = has_images  # negative tokens stand for pictures
+        self._runner, self._tokens, self._block_size = runner, tokens, block_size
+        self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
+        self._namespaces: dict[Stage, bytes] = {}
+
+    def stage_at(self, position: int) -> Stage | None:
+        """None if a cold run might not reach the state that this request has there."""
+        return next((stage for stage in self.stages if stage.start < position <= stage.end), None)
+
+    def chain(self, stage: Stage, tokens: Tokens) -> Chain:
+        if stage not in self._namespaces:
+            runner = self._runner
+            conditions = runner.conditions(stage, self._tokens) | {
+                "images": self.has_images or None
+            }
+            given = {name: value for name, value in conditions.items() if value is not None}
+            parts = [_NAMESPACE_VERSION, self._block_size, runner.identity, self._salt, given]
+            text = json.dumps(parts, sort_keys=True)
+            self._namespaces[stage] = hashlib.sha256(text.encode()).digest()
+        return Chain(self._namespaces[stage], tokens.tobytes(), self._block_size)
+
+    def query(self, stage: Stage) -> Query:
+        tokens, schedule, length = self._tokens, self._runner.schedule, len(self._tokens)
+        cold_cut = schedule.quantization_cut(length)
+
+        def accepts(position: int) -> bool:
+            if self.has_images and tokens[position - 1] == tokens[position] < 0:
+                return False  # a picture is embedded whole
+            counts_from_here = not self._sees_prefill and position < (cold_cut or 0)
+            if counts_from_here and schedule.quantization_cut(length, position) != cold_cut:
+                return False  # the caller's own steps would quantize elsewhere than a cold run's
+            is_free = not stage.fixed_splits or schedule.is_cold_cut(position, length)
+            return position > stage.start and is_free
+
+        reach = min(stage.end, length - 1)
+        return Query(self.chain(stage, tokens), reach, self._runner.needs_checkpoint, accepts)
+
+    def deepest(self, find: Callable[[Stage, Query], Restored]) -> tuple[Stage, Restored]:
+        """Later stages lie deeper, so the last one that has anything has the most."""
+        misses = []
+        for stage in reversed(self.stages):
+            restored = find(stage, self.query(stage))
+            if restored.match.cached_tokens:
+                return stage, restored
+            misses.append(restored)
+        return self.stages[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
+
+
+def salt_digits(salt: Salt) -> str | None:
+    if not isinstance(salt, str | bytes | None):
+        raise InputError(f"a salt is text or bytes, not {type(salt).__name__}")
+    if isinstance(salt, str):
+        salt = salt.encode(errors="surrogatepass")
+    return None if salt is None else salt.hex()
+
+
+def claimed_identity(model_id: str | None) -> str | None:
+    """What stands for the model and its library when the caller vouches for them."""
+    if model_id is not None and not (isinstance(model_id, str) and model_id.strip()):
+        raise InputError(f"model_id must be text that is not empty, not {model_id!r}")
+    return None if model_id is None else f"id:{model_id}"

@@ -1,0 +1,98 @@
+"""Setting up a store from a caller's arguments, counting its requests, and closing it."""
+
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+from mlx_cache.backends import Backend
+from mlx_cache.engine.reuse import Reuse
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.inputs.sizes import Size, parse_disk_size, parse_size
+from mlx_cache.store import PrefixStore
+from mlx_cache.tiers.base import Tier
+from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.tiers.format import MAX_BLOCK_TOKENS
+from mlx_cache.tiers.remote import RemoteTier
+
+PathLike = str | os.PathLike[str]
+
+_COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
+
+
+class StoreManager:
+    """One store under one budget, for any number of models."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        cache_dir: PathLike | None = None,
+        memory_limit: Size | None = None,
+        disk_limit: Size | None = None,
+        remote: str | None = None,
+        block_size: int = 256,
+    ) -> None:
+        if type(block_size) is not int or not 0 < block_size <= MAX_BLOCK_TOKENS:
+            raise InputError(f"block_size must be from 1 to {MAX_BLOCK_TOKENS}, not {block_size!r}")
+        if memory_limit is None:
+            memory_limit = min(_physical_nbytes() // 4, backend.spare_nbytes() // 2)
+        memory_nbytes = parse_size(memory_limit, "memory_limit")
+        disk_nbytes = None if disk_limit is None else parse_disk_size(disk_limit, "disk_limit")
+        if disk_limit is not None and cache_dir is None:
+            raise InputError("disk_limit needs a cache_dir")
+        tiers: list[Tier] = [] if cache_dir is None else [DiskTier(cache_dir, disk_nbytes)]
+        tiers += [] if remote is None else [RemoteTier(remote)]
+        self.block_size = block_size
+        self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
+        self._lock = threading.RLock()
+        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
+        self._latest: Reuse | None = None
+        self._thread = threading.local()
+
+    @property
+    def store(self) -> PrefixStore:
+        if self._store is None:
+            raise CacheError("the engine is closed")
+        return self._store
+
+    @property
+    def is_closed(self) -> bool:
+        return self._store is None
+
+    def count(self, reuse: Reuse, *, instead_of: Reuse | None = None) -> None:
+        """Add a request to the totals, or correct what was counted for it."""
+        with self._lock:
+            self._counts.update(_counts(reuse))
+            self._counts.subtract(_counts(instead_of) if instead_of else {})
+        self._latest = self._thread.latest = reuse
+
+    def last_reuse(self) -> Reuse | None:
+        return getattr(self._thread, "latest", self._latest)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            **self._counts,
+            **(self._final_stats if self._store is None else self._store.stats()),
+        }
+
+    def close(self) -> None:
+        if (store := self._store) is not None:
+            store.flush()
+            self._final_stats = store.stats()
+            self._store = None
+            store.close()
+
+
+def _counts(reuse: Reuse) -> dict[str, int]:
+    hit = reuse.cached_tokens > 0
+    tokens = (reuse.prompt_tokens, reuse.matched_tokens, reuse.cached_tokens)
+    return dict(zip(_COUNTS, (1, int(hit), int(not hit), *tokens), strict=True))
+
+
+def _physical_nbytes() -> int:
+    nbytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(nbytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no container, or one without a limit
+        return nbytes

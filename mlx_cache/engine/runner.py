@@ -1,0 +1,75 @@
+"""The contract between a request and the library that runs its model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from mlx_cache.backends import Arrays
+from mlx_cache.backends.tensors import Specs
+from mlx_cache.engine.plan import Boundaries, Schedule, Stage
+from mlx_cache.engine.tokens import Tokens
+from mlx_cache.store import Checkpoint, Restored
+
+Cache = Any  # the library's own cache for one sequence
+
+
+class ModelRunner(ABC):
+    """A model as it is at the start of a request, under that request's options. It keeps nothing
+    of any one prompt, so a batch shares one. Call it on the thread that runs the model."""
+
+    name: str  # for people
+    tokenizer: Any
+    identity: str  # stands for the weights and the library
+    is_claimed: bool  # the identity is the caller's model_id, and may be another model's too
+    schedule: Schedule
+    split_cause = ""  # why the schedule has a split limit
+    needs_checkpoint = False
+    spare_tokens = 0  # how much room for more tokens its caches can use
+    keeps_residents = True
+
+    @abstractmethod
+    def refusal(self, num_tokens: int) -> str | None:
+        """Why a prompt of that length must run without the cache, if it must."""
+
+    @abstractmethod
+    def is_current(self) -> bool:
+        """False if the model has changed since this runner was made."""
+
+    @abstractmethod
+    def row_specs(self, stage: Stage) -> Specs | None:
+        """One token's rows, if they are known."""
+
+    @abstractmethod
+    def restore(self, restored: Restored, stage: Stage) -> Cache:
+        """A new cache that owns the restored arrays. It is empty if there are none."""
+
+    @abstractmethod
+    def feed(self, cache: Cache, tokens: Tokens, embeddings: Any = None) -> None:
+        """Run the model on the tokens in one pass, and evaluate the cache."""
+
+    @abstractmethod
+    def rows(self, cache: Cache) -> Arrays:
+        """The cache's own arrays with one row a token, each (1, ..., tokens or more, width)."""
+
+    def checkpoint(self, cache: Cache) -> Checkpoint:
+        """The state of all other layers, which later steps leave unchanged."""
+        raise NotImplementedError
+
+    def remember(self, cache: Cache) -> Callable[[], Checkpoint]:
+        """Call before a decode step. The result, called after it, gives the earlier state."""
+        raise NotImplementedError
+
+    def conditions(self, stage: Stage, prompt: Tokens) -> dict[str, Any]:
+        """All that decides the state, besides the identity, the salt and the tokens."""
+        return {}
+
+    def boundaries(self, prompt: Tokens) -> Boundaries:
+        return Boundaries()
+
+    def end_step(self, cache: Cache) -> None:
+        """Do what a cold run does at each of its cuts."""
+        return
+
+    def settle(self, cache: Cache, tokens: Tokens) -> int:
+        """After a reply: how many of these tokens every layer holds."""
+        return len(tokens)

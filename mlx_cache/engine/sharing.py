@@ -1,0 +1,54 @@
+"""Prefilling once what several prompts of a batch have in common."""
+
+import copy
+from collections import deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.runner import Cache
+from mlx_cache.tiers.entry import TOKEN_NBYTES, common_prefix
+
+_WORTH_SHARING = 8  # fewer tokens cost less to repeat in the batch than to run apart
+_MAX_HELD = 8  # older prefixes are found in the store
+
+
+class SharedPrefixes:
+    """The first prompt to need a shared prefix prefills it alone, and later ones go on from it."""
+
+    def __init__(self, requests: Sequence[CachedRequest[Any]]) -> None:
+        lengths = shared_lengths([request.tokens[:-1].tobytes() for request in requests])
+        self._lengths = dict(zip(requests, lengths, strict=True))
+        self._held: deque[tuple[bytes, Cache]] = deque(maxlen=_MAX_HELD)
+
+    def share(self, request: CachedRequest[Any]) -> None:
+        """Call it for each request in order, just after its ``restore``."""
+        head = request.tokens[:-1].tobytes()
+        usable = [item for item in self._held if head.startswith(item[0])]
+        prefix, cache = max(usable, key=lambda item: len(item[0]), default=(b"", None))
+        if (length := len(prefix) // TOKEN_NBYTES) >= request.position + _WORTH_SHARING:
+            request.skip_to(length, copy.deepcopy(cache))  # MLX copies no buffer for this
+        for length in self._lengths.pop(request):
+            if length >= request.position + _WORTH_SHARING:
+                request.prefill(length)
+                request.commit_prefill(as_fork=True)
+                self._held.append((head[: length * TOKEN_NBYTES], copy.deepcopy(request.cache)))
+
+
+def shared_lengths(prompts: Sequence[bytes]) -> list[list[int]]:
+    """For each prompt, in ascending order, the lengths of prefixes that a later one needs too."""
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    common = [common_prefix(prompts[a], prompts[b]) for a, b in pairwise(order)]
+    lengths: list[list[int]] = [[] for _ in prompts]
+    # In sorted order, the prompts that share a prefix are neighbours, and such groups nest.
+    groups: list[tuple[int, int]] = []  # each open group's prefix length and first member
+    for at, length in enumerate([*common, 0]):
+        first = at
+        while groups and groups[-1][0] > length:
+            shared, first = groups.pop()
+            for member in sorted(order[first : at + 1])[:-1]:
+                lengths[member].append(shared)
+        if length > (groups[-1][0] if groups else 0):
+            groups.append((length, first))
+    return [each[::-1] for each in lengths]

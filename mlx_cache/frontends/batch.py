@@ -1,0 +1,108 @@
+"""``batch_generate``, in the shape that mlx-lm gives it."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_lm.generate import BatchResponse
+from mlx_lm.generate import batch_generate as uncached_batch_generate
+
+from mlx_cache.engine.keys import Salt
+from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.reuse import Reuse
+from mlx_cache.engine.sharing import SharedPrefixes
+from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.errors import InputError
+from mlx_cache.frontends.batching import CachedBatch
+from mlx_cache.runners.mlx_model import TrackedModel
+from mlx_cache.runners.mlx_options import Options
+from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.store import Cause
+
+
+@dataclass
+class CachedBatchResponse(BatchResponse):
+    """mlx-lm's response, with one ``Reuse`` a prompt."""
+
+    reuse: list[Reuse] = field(default_factory=list)
+
+
+def batch_generate(
+    manager: StoreManager,
+    tracked: TrackedModel,
+    tokenizer: Any,
+    prompts: Sequence[Any],
+    prompt_caches: Any = None,
+    max_tokens: int | list[int] = 128,
+    verbose: bool = False,
+    return_prompt_caches: bool = False,
+    return_token_ids: bool = False,
+    return_logprobs: bool = False,
+    *,
+    salt: Salt = None,
+    store: bool = True,
+    **keywords: Any,
+) -> CachedBatchResponse:
+    if tokenizer is None:
+        raise InputError("batch_generate needs a tokenizer: give the engine one")
+    if isinstance(prompts, str):
+        raise InputError("batch_generate takes a list of prompts, not one text")
+    for name in ("compiled", "compressor"):
+        if keywords.pop(name, None):
+            raise InputError(f"{name} cannot be combined with a batch")
+    shaping = {k: keywords[k] for k in ("prefill_step_size", "max_kv_size") if k in keywords}
+    runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer)
+    requests = [
+        CachedRequest(manager, runner, as_tokens(prompt, tokenizer), salt=salt, store=store)
+        for prompt in prompts
+    ]
+    limits = [max_tokens] * len(requests) if isinstance(max_tokens, int) else list(max_tokens)
+    if len(limits) != len(requests) or min(limits, default=1) < 1:
+        raise InputError(f"max_tokens must be positive, one for all or one a prompt: {max_tokens}")
+    model = runner.target.model
+
+    refusal = "the caller gave prompt_caches of their own" if prompt_caches else None
+    if not requests or (refusal := refusal or runner.batch_refusal()):
+        lists = [request.tokens.tolist() for request in requests]
+        flags = (verbose, return_prompt_caches, return_token_ids, return_logprobs)
+        plain = uncached_batch_generate(
+            model, tokenizer, lists, prompt_caches, limits, *flags, **keywords
+        )
+        for request in requests:
+            request.report(Cause.BYPASSED.of(refusal))
+        return CachedBatchResponse(**vars(plain), reuse=[request.reuse for request in requests])
+
+    replies: list[list[int]] = [[] for _ in requests]
+    logprobs: list[list[float]] = [[] for _ in requests]
+    caches: list[Any] = [None] * len(requests)
+    stops = [[token] for token in tokenizer.eos_token_ids]
+    batch = CachedBatch(model, SharedPrefixes(requests).share, stop_tokens=stops, **keywords)
+    with contextlib.closing(batch), batch.generator.stats() as stats:
+        for request, limit in zip(requests, limits, strict=True):
+            batch.add(request, max_tokens=[limit])
+        while any(reports := batch.next()):
+            for response in reports[1]:
+                if response.finish_reason != "stop":
+                    replies[response.uid].append(response.token)
+                    if return_logprobs:
+                        logprobs[response.uid].append(response.logprobs[response.token].item())
+                if return_prompt_caches:
+                    caches[response.uid] = response.prompt_cache
+    reuse = [request.reuse for request in requests]
+    if verbose:
+        print(
+            f"[batch_generate] Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.3f} "
+            f"tokens-per-sec, {sum(r.cached_tokens for r in reuse)} more cached\n[batch_generate] "
+            f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.3f} "
+            "tokens-per-sec"
+        )
+    return CachedBatchResponse(
+        [tokenizer.decode(reply) for reply in replies],
+        stats,
+        caches if return_prompt_caches else None,
+        replies if return_token_ids else None,
+        logprobs if return_logprobs else None,
+        reuse,
+    )

@@ -1,0 +1,134 @@
+"""Driving requests through mlx-lm's ``BatchGenerator``, for ``batch_generate`` and the server."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import BatchGenerator
+
+from mlx_cache import mlx_lm_compat
+from mlx_cache.engine.request import CachedRequest
+
+
+@dataclass
+class _Sequence:
+    uid: int  # as the caller knows it; mlx-lm gives it another when it is admitted
+    request: CachedRequest[Any]
+    settings: dict[str, list[Any]]  # for ``insert_segments``, a list of one each
+    start: int = 0  # the position at which it joined the batch
+    is_decoding: bool = False
+
+
+class CachedBatch:
+    """A request waits here until the batch has room for it, and is only then restored."""
+
+    def __init__(
+        self,
+        model: Any,
+        on_restore: Callable[[CachedRequest[Any]], None] | None = None,
+        **keywords: Any,
+    ) -> None:
+        mlx_lm_compat.require_names("batches")
+        self.generator = BatchGenerator(model, **keywords)
+        self._on_restore = on_restore
+        self._uids = itertools.count()
+        self._waiting: dict[int, _Sequence] = {}  # by the caller's uid, the oldest first
+        self._running: dict[int, _Sequence] = {}  # by mlx-lm's uid
+        self._stepped: list[CachedRequest[Any]] = []  # those that gave a token in the last step
+        self._finished: list[CachedRequest[Any]] = []
+
+    def add(self, request: CachedRequest[Any], **settings: list[Any]) -> int:
+        uid = next(self._uids)
+        self._waiting[uid] = _Sequence(uid, request, settings)
+        return uid
+
+    def next(self) -> tuple[list[Any], list[Any]]:
+        """One step: mlx-lm's reports on the prompts, and on the generated tokens."""
+        self.commit_finished()
+        with mx.stream(self.generator.stream):
+            while self._stepped:
+                self._stepped.pop().before_step(can_undo=False)
+            self._admit()
+            mlx_lm_compat.unwind_rings(mlx_lm_compat.prefill_batch(self.generator).prompt_cache)
+            prefilled, generated = self.generator.next()
+            for report in prefilled:
+                self._on_prefill(report)
+            for response in generated:
+                self._on_token(response)
+        return prefilled, generated
+
+    def commit_finished(self) -> None:
+        """Store the sequences that have ended. It waits until their last tokens are out."""
+        with mx.stream(self.generator.stream):
+            while self._finished:
+                request = self._finished.pop(0)
+                request.finish()
+                request.cache = None
+
+    def remove(self, uids: Iterable[int]) -> None:
+        """Cancel those sequences, and store what they have computed."""
+        cancelled = set(uids)
+        self._waiting = {u: each for u, each in self._waiting.items() if u not in cancelled}
+        running = [inner for inner, each in self._running.items() if each.uid in cancelled]
+        with mx.stream(self.generator.stream):
+            for request in [self._running.pop(inner).request for inner in running]:
+                if request in self._stepped:
+                    self._stepped.remove(request)
+                    request.finish()
+                else:
+                    request.salvage()
+        self.generator.remove(running)
+
+    def close(self) -> None:
+        self.commit_finished()
+        self.generator.close()
+
+    def _admit(self) -> None:
+        generator, running = self.generator, self._running.values()
+        decoding = sum(each.is_decoding for each in running)
+        prefilling = len(running) - decoding
+        room = min(generator.prefill_batch_size, generator.completion_batch_size - decoding)
+        for uid in list(itertools.islice(self._waiting, max(0, room - prefilling))):
+            sequence = self._waiting.pop(uid)
+            request = sequence.request
+            for other in running:
+                other.request.commit_prefill_for(request)
+            request.restore()
+            if self._on_restore:
+                self._on_restore(request)
+            sequence.start, tokens = request.position, request.tokens.tolist()
+            cuts = (cut for cut in request.plan.cuts if cut > sequence.start)
+            edges = itertools.pairwise([sequence.start, *cuts, len(tokens)])
+            (inner,) = generator.insert_segments(
+                [[tokens[start:end] for start, end in edges]],
+                caches=[request.cache],
+                all_tokens=[tokens[: sequence.start]],
+                **sequence.settings,
+            )
+            request.cache, request.read_cache = None, functools.partial(_extract, generator, inner)
+            self._running[inner] = sequence
+
+    def _on_prefill(self, report: Any) -> None:
+        sequence = self._running[report.uid]
+        report.uid, sequence.is_decoding = sequence.uid, report.end_of_prompt
+        if not report.end_of_prompt:
+            sequence.request.on_prefill(sequence.start + report.progress[0])
+
+    def _on_token(self, response: Any) -> None:
+        sequence = self._running[response.uid]
+        request = sequence.request
+        request.on_token(response.token)
+        if response.finish_reason is None:
+            self._stepped.append(request)
+        else:
+            request.cache, request.read_cache = response.prompt_cache, None
+            self._finished.append(self._running.pop(response.uid).request)
+        response.uid = sequence.uid
+
+
+def _extract(generator: Any, uid: int) -> Any:
+    """One sequence's cache. It is lazy, so only the layers that are used get copied."""
+    return generator.extract_cache([uid])[uid][0]

@@ -1,0 +1,179 @@
+"""``CacheEngine``: the public face of the cache for one mlx-lm model."""
+
+import logging
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generation_stream, wired_limit
+
+from mlx_cache.backends.mlx import MLXBackend
+from mlx_cache.engine.keys import Salt
+from mlx_cache.engine.manager import PathLike, StoreManager
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.reuse import Explanation, Hit, Reuse
+from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.frontends import batch, exchange, generation
+from mlx_cache.frontends.base import Engine
+from mlx_cache.inputs.sizes import Size
+from mlx_cache.layers import ModelCacheConfig
+from mlx_cache.runners.mlx_model import TrackedModel
+from mlx_cache.runners.mlx_options import Options
+from mlx_cache.runners.mlx_runner import MLXRunner
+
+logger = logging.getLogger("mlx_cache")
+
+Prompt = str | Sequence[int] | mx.array
+
+
+class CacheEngine(Engine):
+    """Generates as mlx-lm does, without computing again what it has computed before.
+
+    It keeps state in memory, and also in ``cache_dir`` and on the ``remote`` server if they are
+    given. Limits are bytes, or text such as "4GB". ``model_id`` stands for the model's content, on
+    the caller's word. ``options`` are mlx-lm's, and ``salt``, ``store``, ``compiled`` and
+    ``compressor``. Threads may share an engine.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        cache_dir: PathLike | None = None,
+        memory_limit: Size | None = None,
+        disk_limit: Size | None = None,
+        remote: str | None = None,
+        block_size: int = 256,
+        model_id: str | None = None,
+    ) -> None:
+        self._model = model  # a TrackedModel does not keep it alive
+        self._manager = StoreManager(
+            MLXBackend(),
+            cache_dir=cache_dir,
+            memory_limit=memory_limit,
+            disk_limit=disk_limit,
+            remote=remote,
+            block_size=block_size,
+        )
+        self._tracked = TrackedModel(model, self._manager.store.backend, tokenizer, model_id)
+
+    @property
+    def config(self) -> ModelCacheConfig:
+        return self._tracked.snapshot().layout.config
+
+    def generate(self, prompt: Prompt, verbose: bool = False, **options: Any) -> str:
+        return generation.collect(self.stream_generate(prompt, **options), verbose)
+
+    def stream_generate(
+        self, prompt: Prompt, **options: Any
+    ) -> Generator[generation.CachedResponse, None, None]:
+        return generation.responses(
+            self._manager, self._tracked, self._tracked.tokenizer, prompt, options
+        )
+
+    def generate_step(
+        self, prompt: Prompt, **options: Any
+    ) -> Generator[tuple[int, mx.array], None, None]:
+        """Each token with its log-probabilities. It needs no tokenizer."""
+        return generation.steps(self._manager, self._tracked, prompt, options)
+
+    def batch_generate(
+        self, prompts: Sequence[Prompt], **options: Any
+    ) -> batch.CachedBatchResponse:
+        return batch.batch_generate(
+            self._manager, self._tracked, self._tracked.tokenizer, prompts, **options
+        )
+
+    def prefill(self, prompt: Prompt, pin: bool = False, **options: Any) -> Reuse:
+        """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
+        return self._warm(prompt, pin, options).reuse
+
+    def unpin(self, prompt: Prompt, **options: Any) -> bool:
+        """Let a pinned prompt be evicted again. False if it was not pinned."""
+        return self._open(prompt, options).unpin()
+
+    def explain(self, prompt: Prompt, **options: Any) -> Explanation:
+        """What the prompt would reuse. It reads no state, and changes nothing."""
+        return self._open(prompt, options).explain()
+
+    def fetch(self, tokens: Prompt, *, salt: Salt = None, max_kv_size: int | None = None) -> Hit:
+        """Stock mlx-lm cache objects that hold the longest usable prefix; empty on a miss."""
+        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
+        request.restore()
+        return Hit(request.cache, request.reuse)
+
+    def commit(
+        self,
+        tokens: Prompt,
+        cache: Sequence[Any],
+        *,
+        salt: Salt = None,
+        max_kv_size: int | None = None,
+    ) -> None:
+        """Store a cache that holds exactly those tokens. It stays the caller's."""
+        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
+        if not request.refusal:
+            exchange.require_fit(request, cache, "the cache")
+            if not request.commit_cache(request.tokens, list(cache), resident=True):
+                logger.info("not stored, since this model's state depends on how it was prefilled")
+
+    def export_prompt_cache(
+        self,
+        path: PathLike,
+        prompt: Prompt,
+        *,
+        metadata: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """Write exactly that prompt's state as a file that mlx-lm's ``load_prompt_cache`` reads."""
+        if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+            raise InputError(f"metadata's keys and values must be text: {metadata!r}")
+        request = self._open_supported(prompt, options)
+        self._prefill(request, options.get("prompt_progress_callback"))
+        exchange.export_file(request, Path(path).expanduser(), metadata or {})
+
+    def import_prompt_cache(
+        self, path: PathLike, prompt: Prompt, *, salt: Salt = None, max_kv_size: int | None = None
+    ) -> None:
+        """Store the state in a file that mlx-lm's ``save_prompt_cache`` wrote for that prompt."""
+        request = self._open_supported(prompt, {"salt": salt, "max_kv_size": max_kv_size})
+        cache = exchange.import_file(request, Path(path).expanduser())
+        if not request.commit_cache(request.tokens, cache, resident=False):
+            raise UnsupportedError(
+                f"cannot import {path}: this model's state depends on how it was prefilled"
+            )
+
+    def _open(self, prompt: Prompt, given: dict[str, Any]) -> CachedRequest[MLXRunner]:
+        for name in ("input_embeddings", "prompt_cache"):
+            if given.get(name) is not None:
+                raise InputError(f"{name} is only for generating: what it holds has no key")
+        tokens, options = as_tokens(prompt, self._tracked.tokenizer), Options.split(given)[0]
+        runner, stores = MLXRunner(self._tracked, options), options.store
+        return CachedRequest(self._manager, runner, tokens, salt=options.salt, store=stores)
+
+    def _open_supported(self, prompt: Prompt, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
+        request = self._open(prompt, options)
+        if refusal := request.runner.refusal(len(request.tokens)):
+            raise UnsupportedError(refusal)
+        return request
+
+    def _warm(self, prompt: Prompt, pin: bool, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
+        request = self._open(prompt, options)
+        if pin and not request.stores:
+            raise InputError("pin cannot be combined with store=False")
+        if pin and request.refusal:
+            raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
+        self._prefill(request, options.get("prompt_progress_callback"))
+        if pin:
+            request.pin()
+        return request
+
+    def _prefill(
+        self, request: CachedRequest[MLXRunner], on_step: Callable[[int, int], None] | None
+    ) -> None:
+        model = request.runner.target.model
+        with wired_limit(model, [generation_stream]), mx.stream(generation_stream):
+            request.warm(on_step)

@@ -1,0 +1,120 @@
+"""mlx-lm's own server, on this cache."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mlx_lm import server
+
+from mlx_cache import mlx_lm_compat
+from mlx_cache.errors import InputError
+from mlx_cache.frontends.metrics import render_metrics
+from mlx_cache.frontends.server_cache import ServerCache
+from mlx_cache.loading.models import set_dtype
+
+logger = logging.getLogger("mlx_cache")
+
+
+def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
+    """Run ``mlx_lm.server`` with those flags, until Ctrl-C or SIGTERM."""
+    stock_run = server.run
+
+    def run(host: str, port: int, stock_provider: Any) -> None:
+        provider = Provider(stock_provider.cli_args, dtype)
+        if provider.is_distributed:
+            logger.warning("every rank must skip the same tokens, so mlx-lm's own cache is used")
+            stock_run(host, port, provider)
+            return
+        if cache_options["memory_limit"] is None:
+            cache_options["memory_limit"] = provider.cli_args.prompt_cache_bytes
+        with ServerCache(provider, **cache_options) as cache, cache.installed():
+            generator = Generator(provider, cache)
+            try:
+                provider.await_default()
+                mlx_lm_compat.serve_http(host, port, generator, _Handler)
+            except OSError as error:
+                raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+            finally:
+                generator.stop_and_join()
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        mlx_lm_compat.run_server_main(argv, run)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+class Provider(mlx_lm_compat.ModelProvider):
+    def __init__(self, cli_args: Any, dtype: str) -> None:
+        super().__init__(cli_args)
+        self.cache: ServerCache | None = None
+        self._dtype = dtype
+        self._loaded = threading.Event()
+        self._error: Exception | None = None
+
+    def load_default(self) -> None:
+        try:
+            super().load_default()
+        except Exception as error:
+            self._error = error
+        self._loaded.set()
+
+    def await_default(self) -> None:
+        self._loaded.wait()
+        if self._error is not None:
+            cause = str(self._error).strip().partition("\n")[0]
+            raise InputError(f"cannot load the model {self.cli_args.model!r}: {cause}")
+
+    def on_load(self) -> None:
+        for model in (self.model, self.draft_model):
+            if model is not None:
+                set_dtype(model, self._dtype)
+        # A model whose state a batch would change is served one request at a time.
+        if self.cache is not None and not self.cache.can_batch():
+            self.is_batchable = False
+
+
+class Generator(mlx_lm_compat.ResponseGenerator):
+    def __init__(self, provider: Provider, cache: ServerCache) -> None:
+        self.cache = provider.cache = cache
+        super().__init__(provider, cache)
+
+    def on_tokenized(self, request: Any, args: Any, prompt: list[int], key: list[int]) -> None:
+        request.cached = self.cache.open_request(
+            prompt, key, request.cache_salt, args.num_draft_tokens, alone=self.is_serving_alone
+        )
+
+    def generate(self, request: Any, *args: Any, **keywords: Any) -> tuple[Any, Iterator[Any]]:
+        """A queued request is restored later than mlx-lm expects, so its count is set late too."""
+        context, responses = super().generate(request, *args, **keywords)
+
+        def counted() -> Iterator[Any]:
+            for response in responses:
+                context.prompt_cache_count = request.cached.reuse.cached_tokens
+                yield response
+
+        return context, counted()
+
+
+class _Handler(server.APIHandler):
+    def validate_model_parameters(self) -> None:
+        super().validate_model_parameters()
+        if not isinstance(self.body.get("cache_salt"), str | None):
+            raise ValueError("cache_salt must be a string")
+
+    def handle_completion(self, request: Any, stop_words: list[str]) -> None:
+        request.cache_salt = self.body.get("cache_salt")
+        super().handle_completion(request, stop_words)
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] != "/metrics":
+            super().do_GET()
+            return
+        status, content_type, body = render_metrics(self.response_generator.cache.stats())
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)

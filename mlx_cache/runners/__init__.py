@@ -1,0 +1,1 @@
+"""All that differs between MLX and torch: one ``ModelRunner`` for each."""

@@ -1,0 +1,109 @@
+"""Following a live MLX model through changes of weights, adapters and dtype."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_cache.backends import Backend
+from mlx_cache.engine.boundaries import ChatMarkers
+from mlx_cache.engine.keys import claimed_identity
+from mlx_cache.engine.tokens import checked_tokenizer
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.layers.padding import padding_leaks
+from mlx_cache.layers.probe import Layout, probe
+from mlx_cache.loading.packages import mlx_lm_version
+from mlx_cache.runners.mlx_identity import Identity
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model as it is at the start of one request."""
+
+    model: Any
+    digest: str
+    layout: Layout
+    is_current: Callable[[], bool]  # False once the model has been seen to change
+
+
+class TrackedModel:
+    """What has been learnt about one model, kept between requests. It does not keep it alive."""
+
+    def __init__(
+        self, model: Any, backend: Backend, tokenizer: Any = None, model_id: str | None = None
+    ) -> None:
+        if not isinstance(model, dict) or not hasattr(model, "parameters"):
+            raise InputError(f"the model must be an mlx.nn.Module, not {type(model).__name__}")
+        self.backend, self.tokenizer = backend, checked_tokenizer(tokenizer)
+        self._model = weakref.ref(model)
+        self._identity = Identity(backend)
+        self._claimed = claimed_identity(model_id)
+        self._library = f"mlx-lm {mlx_lm_version()}"
+        self._layouts: dict[tuple[str, int | None], Layout] = {}
+        self._leaks: tuple[str, bool] | None = None
+        self._draft: TrackedModel | None = None
+        self._markers: tuple[Any, ChatMarkers] | None = None
+        self._warned: set[str] = set()
+        config = self.snapshot().layout.config
+        self.name = model_id or _hub_name(tokenizer) or config.model_name
+
+    def model(self) -> Any:
+        model = self._model()
+        if model is None:
+            raise CacheError("the engine's model no longer exists")
+        return model
+
+    def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
+        model = self.model()
+        digest = self._identity.digest(model)
+        layout = self._layouts.get((digest, max_kv_size))
+        if layout is None or layout.refusal:  # a handler may have been registered since
+            layout = probe(model, max_kv_size, self.backend)
+            self._layouts = {k: v for k, v in self._layouts.items() if k[0] == digest}
+            self._layouts[digest, max_kv_size] = layout
+        changes = self._identity.changes
+
+        def is_current() -> bool:
+            return self._identity.digest(model) == digest and self._identity.changes == changes
+
+        return Snapshot(model, digest, layout, is_current)
+
+    def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
+        """With whether it is the ``model_id``, which stands for the base model without adapters."""
+        if self._claimed and not snapshot.layout.has_adapter:
+            return self._claimed, True
+        return f"{self._library}:{snapshot.digest}", False
+
+    def draft(self, model: Any) -> Snapshot:
+        tracked = self._draft
+        if tracked is None or tracked._model() is not model:
+            tracked = self._draft = TrackedModel(model, self.backend)
+        return tracked.snapshot()
+
+    def padding_leaks(self, snapshot: Snapshot) -> bool:
+        """Found out at the first batch, since it computes a little."""
+        if self._leaks is None or self._leaks[0] != snapshot.digest:
+            try:
+                self._leaks = snapshot.digest, padding_leaks(snapshot.model)
+            except Exception:  # mlx-lm cannot batch this model, and will say so itself
+                self._leaks = snapshot.digest, True
+        return self._leaks[1]
+
+    def chat_markers(self, tokenizer: Any) -> ChatMarkers:
+        known = self._markers
+        if known is None or known[0] is not tokenizer:
+            known = self._markers = tokenizer, ChatMarkers(tokenizer)
+        return known[1]
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"mlx-cache: {message}", stacklevel=2)
+
+
+def _hub_name(tokenizer: Any) -> str:
+    """What people call the model: "org/name" from the Hub's cache, else its folder's name."""
+    parts = str(getattr(tokenizer, "name_or_path", "")).rstrip("/").split("/")
+    cached = [part for part in parts if part.startswith("models--")]
+    return cached[-1].removeprefix("models--").replace("--", "/", 1) if cached else parts[-1]

@@ -1,0 +1,177 @@
+"""The ``ModelRunner`` for mlx-lm's models."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_cache.backends import Arrays
+from mlx_cache.backends.tensors import Misfit, Specs
+from mlx_cache.engine.plan import Boundaries, Schedule, Stage
+from mlx_cache.engine.runner import ModelRunner
+from mlx_cache.engine.tokens import Tokens
+from mlx_cache.layers import LayerState, ModelCacheConfig, state
+from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
+from mlx_cache.runners.mlx_options import Options
+from mlx_cache.store import Checkpoint, Restored
+
+
+class MLXRunner(ModelRunner):
+    """With a draft model, a cache is the target's layers followed by the draft's."""
+
+    spare_tokens = 512  # mlx-lm grows a cache by 256 rows, and each growth copies all of it
+
+    def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
+        self.tracked, self.options = tracked, options
+        self.name, self.tokenizer = tracked.name, tokenizer or tracked.tokenizer
+        self.target = tracked.snapshot(options.max_kv_size)
+        self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
+        self._models = [self.target, *filter(None, [self.draft])]
+        self.identity, self.is_claimed = tracked.identity(self.target)
+        layouts = [snapshot.layout for snapshot in self._models]
+        self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
+        limits = (layout.split_limit for layout in layouts if layout.split_limit)
+        split_limit, self.split_cause = min(limits, default=(None, ""))
+        self.schedule = Schedule(
+            options.prefill_step_size,
+            split_limit,
+            None if options.kv_bits is None else options.quantized_kv_start,
+            0 if self.draft is None else options.num_draft_tokens + 1,
+        )
+
+    def refusal(self, num_tokens: int) -> str | None:
+        for snapshot in self._models:
+            if snapshot.layout.refusal:
+                self.tracked.warn_once(f"generating without the cache: {snapshot.layout.refusal}")
+                return snapshot.layout.refusal
+        if self.draft and self.needs_checkpoint:
+            return "speculative decoding rewinds its caches, and these layers cannot be rewound"
+        if self.draft and self.target.layout.config.num_layers != len(self.target.model.layers):
+            return "mlx-lm cannot divide a given cache between this model and a draft model"
+        return None
+
+    def batch_refusal(self) -> str | None:
+        """Why a batch cannot use the cache, if it cannot."""
+        if self.schedule.split_limit is not None:
+            return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
+        if (refusal := self.refusal(1)) or not self.tracked.padding_leaks(self.target):
+            return refusal
+        return "in mlx-lm, a batch's padding changes this model's state"
+
+    def is_current(self) -> bool:
+        if all(snapshot.is_current() for snapshot in self._models):
+            return True
+        self.tracked.warn_once(
+            "nothing is stored of a request during which the model changes, as it does "
+            "if a module or hook of your own writes to its fields or its closure"
+        )
+        return False
+
+    def row_specs(self, stage: Stage) -> Specs | None:
+        is_plain = self.draft is None and stage.quantized_at is None
+        return self.target.layout.rows if is_plain else None
+
+    def conditions(self, stage: Stage, prompt: Tokens) -> dict[str, Any]:
+        options, layout = self.options, self.target.layout
+        found: dict[str, Any] = {
+            "max_kv_size": options.max_kv_size,
+            "quantized_at": stage.quantized_at,
+            "draft": self.draft and self.draft.digest,
+        }
+        if options.kv_bits is not None:
+            found["kv"] = options.kv_bits, options.kv_group_size, options.quantized_kv_start
+        if layout.needs_checkpoint or self.row_specs(stage) is None:
+            # Plain rows are checked as they are read, so that a misfit is refused by name.
+            specs = {**(layout.rows or {}), **layout.checkpoint}
+            found["layout"] = [*map(str, layout.config.layer_configs), *specs.items()]
+        if stage.fixed_splits:
+            found["step"] = options.prefill_step_size
+            if layout.rows != {}:  # a row may then depend on every other token of its step
+                found["prompt"] = hashlib.sha256(prompt[:-1].tobytes()).hexdigest()
+        return found
+
+    def boundaries(self, prompt: Tokens) -> Boundaries:
+        return self.tracked.chat_markers(self.tokenizer).find(prompt)
+
+    def new_cache(self, *, quantized: bool = False) -> state.Cache:
+        size = self.options.max_kv_size
+        cache = [layer for each in self._models for layer in make_prompt_cache(each.model, size)]
+        if quantized:
+            self._quantize(cache, start=0)
+        return cache
+
+    def restore(self, restored: Restored, stage: Stage) -> state.Cache:
+        cached = restored.match.cached_tokens
+        cache = self.new_cache(quantized=cached > 0 and stage.quantized_at is not None)
+        if cached:
+            checkpoint = restored.checkpoint or Checkpoint({}, {})
+            state.restore(cache, {**restored.rows, **checkpoint.arrays}, checkpoint.meta, cached)
+        return cache
+
+    def feed(self, cache: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:
+        for snapshot, layers in self._parts(cache):
+            feed(snapshot.model, layers, tokens, embeddings)
+
+    def end_step(self, cache: state.Cache) -> None:
+        self._quantize(cache, self.options.quantized_kv_start)
+
+    def rows(self, cache: state.Cache) -> Arrays:
+        return state.capture_rows(cache)
+
+    def checkpoint(self, cache: state.Cache) -> Checkpoint:
+        return _compact(state.capture_checkpoint(cache))
+
+    def remember(self, cache: state.Cache) -> Callable[[], Checkpoint]:
+        recall = state.remember(cache)
+        return lambda: _compact(recall())
+
+    def settle(self, cache: state.Cache, tokens: Tokens) -> int:
+        """After speculation, target and draft may each be a token or two short of the reply."""
+        if self.draft is None:
+            return len(tokens)
+        (_, target), (_, draft) = self._parts(cache)
+        in_target, in_draft = (min(state.token_counts(part), default=0) for part in (target, draft))
+        tokens = tokens[:in_target]
+        if in_draft < len(tokens):
+            feed(self.draft.model, draft, tokens[in_draft:])
+        return len(tokens)
+
+    def misfit(self, cache: state.Cache, stage: Stage | None = None) -> Misfit | None:
+        """How the target's layers of a caller's cache differ from those of that stage."""
+        layout = self.target.layout
+        if stage is None or stage.quantized_at is None:
+            return layout.misfit(cache, self.tracked.backend)
+        expected = self.new_cache(quantized=True)[: layout.config.num_layers]
+        found, wanted = (ModelCacheConfig.from_cache_list(each) for each in (cache, expected))
+        return None if found == wanted else Misfit("it is not quantized as kv_bits says")
+
+    def _quantize(self, cache: state.Cache, start: int) -> None:
+        maybe_quantize_kv_cache(cache, start, self.options.kv_group_size, self.options.kv_bits)
+
+    def _parts(self, cache: state.Cache) -> Iterator[tuple[Snapshot, state.Cache]]:
+        start = 0
+        for snapshot in self._models:
+            yield snapshot, cache[start : (start := start + snapshot.layout.config.num_layers)]
+
+
+def as_array(tokens: Tokens) -> mx.array:
+    return mx.array(tokens.astype(np.int32))
+
+
+def feed(model: Any, layers: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:
+    """One prefill step, as mlx-lm makes it."""
+    extra = {} if embeddings is None else {"input_embeddings": embeddings[None]}
+    model(as_array(tokens)[None], cache=layers, **extra)
+    mx.eval([layer.state for layer in layers])
+    mx.clear_cache()
+
+
+def _compact(captured: LayerState) -> Checkpoint:
+    """A slice would keep a whole prefill step or batch alive, so it is copied out."""
+    arrays = {name: mx.contiguous(array) for name, array in captured.arrays.items()}
+    mx.async_eval(arrays)
+    return Checkpoint(arrays, captured.meta)

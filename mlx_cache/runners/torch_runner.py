@@ -1,0 +1,122 @@
+"""The ``ModelRunner`` for transformers' causal models. It never imports MLX."""
+
+from importlib import metadata
+from typing import Any
+
+from mlx_cache.backends import Arrays
+from mlx_cache.backends.tensors import Misfit, Specs, difference, with_rows
+from mlx_cache.backends.torch import TorchBackend, torch
+from mlx_cache.engine.keys import claimed_identity
+from mlx_cache.engine.plan import Schedule, Stage
+from mlx_cache.engine.runner import ModelRunner
+from mlx_cache.engine.tokens import Tokens, checked_tokenizer
+from mlx_cache.runners import torch_cache
+from mlx_cache.runners.torch_identity import TorchIdentity, unkeyed
+from mlx_cache.store import Restored
+
+_PREFILL_STEP = 2048
+
+
+class TrackedTorchModel:
+    """What has been learnt about one model, kept between requests."""
+
+    def __init__(self, model: Any, tokenizer: Any, model_id: str | None) -> None:
+        self.model, self.tokenizer = model, checked_tokenizer(tokenizer)
+        self.claimed = claimed_identity(model_id)
+        self.name = model_id or model.config.name_or_path or model.config.model_type
+        self.backend = TorchBackend(model.device)
+        self.cache_keyword = torch_cache.keyword(model)
+        self._identity = TorchIdentity(self.backend)
+        self._library = f"transformers {metadata.version('transformers')}"
+        self._probed: tuple[Any, tuple[Specs, str | None]] | None = None
+
+    def snapshot(self) -> tuple[str, Specs, str | None]:
+        """The identity, one token's rows, and why the state cannot be stored, if it cannot."""
+        model = self.model
+        # A model_id stands for the base model, and not for an adapter on it.
+        claimed = None if getattr(model, "peft_config", None) else self.claimed
+        identity = claimed or f"{self._library}:{self._identity.digest(model)}"
+        if refusal := unkeyed(model):
+            return identity, {}, refusal
+        if self._probed is None or self._probed[0] != (model.dtype, model.device):
+            self.backend.device = TorchBackend(model.device).device
+            with torch.autocast(model.device.type, enabled=False):
+                self._probed = (model.dtype, model.device), self._probe()
+        return identity, *self._probed[1]
+
+    def feed(self, cache: Any, tokens: Any) -> None:
+        with torch.no_grad():  # the base model, since nobody reads these logits
+            ids = torch.tensor(tokens, device=self.model.device)[None]
+            self.model.base_model(input_ids=ids, use_cache=True, **{self.cache_keyword: cache})
+
+    def _probe(self) -> tuple[Specs, str | None]:
+        cache, twin = (torch_cache.new_cache(self.model.config) for _ in range(2))
+        if unsupported := torch_cache.unsupported(cache):
+            return {}, unsupported
+        if len({parameter.device for parameter in self.model.parameters()}) > 1:
+            return {}, "the model is spread over several devices"
+        try:
+            self.feed(cache, [1, 2])
+            self.feed(twin, [1, 3])
+        except Exception as error:  # it wants a cache class of its own, or other inputs
+            return {}, f"the model does not run on a DynamicCache ({error!r:.100})"
+        rows, others = map(torch_cache.capture_rows, (cache, twin))
+        if not rows:
+            return {}, "the model keeps no state in a DynamicCache"
+        a, b = (list(each.values())[-1][..., 0, :].float() for each in (rows, others))
+        if (a - b).norm() > 1e-2 * a.norm():
+            return {}, "the model's attention sees later tokens"
+        return with_rows(self.backend.specs(rows), 1), None
+
+
+class TorchRunner(ModelRunner):
+    def __init__(self, tracked: TrackedTorchModel) -> None:
+        self.name, self.tokenizer, self._tracked = tracked.name, tracked.tokenizer, tracked
+        self.identity, self._rows, self._refusal = self._snapshot = tracked.snapshot()
+        self.is_claimed = self.identity == tracked.claimed
+        # memory_limit is no measure of a GPU's memory.
+        self.keeps_residents = tracked.backend.device.type == "cpu"
+        config, limit = tracked.model.config.get_text_config(), None
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
+        self.schedule = Schedule(_PREFILL_STEP, limit)
+
+    def refusal(self, num_tokens: int) -> str | None:
+        if (limit := self.schedule.split_limit) is not None and num_tokens > limit:
+            return f"past token {limit} this model's RoPE depends on where the prefill is split"
+        if torch.is_autocast_enabled(self._tracked.model.device.type):
+            return "autocast changes the state's dtype"
+        return self._refusal
+
+    def is_current(self) -> bool:
+        return self._tracked.snapshot() == self._snapshot
+
+    def row_specs(self, stage: Stage) -> Specs:
+        return self._rows
+
+    def restore(self, restored: Restored, stage: Stage) -> Any:
+        cache = torch_cache.new_cache(self._tracked.model.config)
+        torch_cache.restore(cache, restored.rows, restored.match.cached_tokens)
+        return cache
+
+    def feed(self, cache: Any, tokens: Tokens, embeddings: Any = None) -> None:
+        self._tracked.feed(cache, tokens)
+
+    def rows(self, cache: Any) -> Arrays:
+        return torch_cache.capture_rows(cache)
+
+    def settle(self, cache: Any, tokens: Tokens) -> int:
+        """transformers does not feed the reply's last token."""
+        return int(cache.get_seq_length())
+
+    def misfit(self, cache: Any, num_tokens: int) -> Misfit | str | None:
+        if unsupported := torch_cache.unsupported(cache):
+            return unsupported
+        found = self._tracked.backend.specs(self.rows(cache))
+        for spec in found.values():
+            if spec.shape[0] != 1:
+                return f"it holds a batch of {spec.shape[0]}, and only one sequence can be stored"
+            if spec.shape[-2] != num_tokens:
+                return f"it holds {spec.shape[-2]} tokens, not {num_tokens}"
+        return difference(found, with_rows(self._rows, num_tokens))

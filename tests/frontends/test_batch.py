@@ -1,0 +1,148 @@
+import random
+
+import mlx_lm
+import numpy as np
+import pytest
+
+import mlx_cache
+from mlx_cache import CacheEngine
+from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
+
+SHARED = tokens(40)
+PROMPTS = [
+    SHARED + tokens(3, 1),
+    SHARED + tokens(25, 2),
+    tokens(9, 3),
+    SHARED + tokens(25, 2)[:12] + [7, 7],
+]
+OPTIONS = {"max_tokens": [3, 5, 4, 2], "return_token_ids": True, "return_logprobs": True}
+UNBATCHABLE = ["deepseek_v41", "deepseek_v41+exact", "llama4"]
+# Every layout that is more than plain attention, and one that is not.
+NAMES = ["llama"] + [
+    name for name, entry in ZOO.items() if set(entry["layout"].split(", ")) != {"KVCache"}
+]
+
+
+def assert_same_batch(ours, theirs):
+    assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
+    np.testing.assert_allclose(
+        np.concatenate(ours.logprobs), np.concatenate(theirs.logprobs), atol=2e-4
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_batch_equals_mlx_lms_and_leaves_state_that_serves_a_single_request(name):
+    model, chat = build(name), tokenizer()
+    engine = CacheEngine(model, chat, block_size=16)
+    if name in UNBATCHABLE:  # by mlx-lm, and we say as it does
+        for generate in (mlx_lm.batch_generate, mlx_cache.batch_generate):
+            with pytest.raises(ValueError, match="does not yet support batching"):
+                generate(model, chat, PROMPTS, **OPTIONS)
+        return
+    expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
+    assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
+    again = engine.batch_generate(PROMPTS, **OPTIONS)
+    assert_same_batch(again, expected)
+    alone = [cold(model, prompt, max_tokens=2) for prompt in PROMPTS]
+    is_faithful = all(
+        abs(logprobs[0, reply[0]] - batched[0]) < 2e-4
+        for (reply, logprobs), batched in zip(alone, expected.logprobs, strict=True)
+    )
+    if ZOO[name].get("split_dependent") or not is_faithful:  # padding changes some models' state
+        assert all(reuse.reason.startswith("bypassed") for reuse in again.reuse)
+        return
+    assert [reuse.cached_tokens for reuse in again.reuse] == [len(p) - 1 for p in PROMPTS]
+    for prompt, reply in zip(PROMPTS, expected.token_ids, strict=True):
+        assert ask(engine, model, prompt + reply + [5, 6])[1].cached_tokens == len(prompt + reply)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("store", [True, False])
+def test_a_shared_prefix_is_prefilled_once(name, store):
+    model, chat = shared(name), tokenizer()
+    engine = CacheEngine(model, chat)
+    response = engine.batch_generate(PROMPTS, store=store, **OPTIONS)
+    assert_same_batch(response, mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS))
+    assert sum(reuse.cached_tokens for reuse in response.reuse) == 40 + 52
+    assert response.stats.prompt_tokens == 2 + 12 + 8 + 1
+    assert bool(engine.stats()["memory_bytes"]) == store
+
+
+def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
+    model = build("llama")
+    chat = tokenizer(
+        eos=[mlx_lm.batch_generate(model, tokenizer(), PROMPTS, **OPTIONS).token_ids[1][2]]
+    )
+    options = OPTIONS | {
+        "logits_processors": mlx_lm.sample_utils.make_logits_processors(None, 1.1, 99)
+    }
+    expected = mlx_lm.batch_generate(model, chat, PROMPTS, return_prompt_caches=True, **options)
+    for _ in range(2):
+        ours = mlx_cache.batch_generate(model, chat, PROMPTS, return_prompt_caches=True, **options)
+        assert_same_batch(ours, expected)
+        assert [c[0].offset for c in ours.caches] == [c[0].offset for c in expected.caches]
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("step", [8, 2048])
+def test_pieces_of_one_token_change_no_answer(name, step):
+    model, chat, draw = shared(name), tokenizer(), random.Random(0)
+    engine = CacheEngine(model, chat)
+    engine.prefill(SHARED)
+    batches = [[[*SHARED, 5, 6], SHARED[:1] + tokens(17, 9)]]
+    batches += [
+        [
+            SHARED[: draw.choice([1, 7, 23, 40])] + tokens(draw.choice([2, 17, 18]), draw.random())
+            for _ in range(3)
+        ]
+        for _ in range(4)
+    ]
+    for prompts in batches:
+        ours = engine.batch_generate(prompts, **OPTIONS | {"max_tokens": 6}, prefill_step_size=step)
+        for prompt, reply, logprobs in zip(prompts, ours.token_ids, ours.logprobs, strict=True):
+            expected = cold(model, prompt, max_tokens=6)
+            assert reply == expected[0]
+            np.testing.assert_allclose(logprobs, expected[1].max(1), atol=2e-4)
+            ask(engine, model, prompt, store=False)
+
+
+def test_a_commit_that_fails_costs_no_answer(monkeypatch, caplog):
+    model, chat = shared("llama"), tokenizer()
+    engine = CacheEngine(model, chat)
+
+    def fail(nbytes):
+        raise MemoryError
+
+    monkeypatch.setattr(engine._manager.store.backend, "new_buffer", fail)
+    expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
+    assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
+    ask(engine, model, SHARED)
+    assert "could not store" in caplog.text
+    assert engine.check() == []
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
+def test_the_next_turn_takes_over_what_a_batch_left(name, monkeypatch):
+    model = shared(name)
+    engine = CacheEngine(model, tokenizer())
+    replies = engine.batch_generate(PROMPTS, **OPTIONS).token_ids
+    turns = [prompt + reply + [5, 6] for prompt, reply in zip(PROMPTS, replies, strict=True)]
+    monkeypatch.setattr(engine._manager.store.backend, "allocate", pytest.fail)
+    again = engine.batch_generate(turns[:2], **OPTIONS | {"max_tokens": 2})
+    assert again.token_ids == [cold(model, turn, max_tokens=2)[0] for turn in turns[:2]]
+    cached = [reuse.cached_tokens for reuse in again.reuse]
+    cached += [ask(engine, model, turn)[1].cached_tokens for turn in turns[2:]]
+    assert cached == [len(turn) - 2 for turn in turns]
+
+
+def test_a_prompt_is_restored_only_when_the_batch_has_room_for_it():
+    model, restored = shared("llama"), []
+    engine = CacheEngine(model, tokenizer())
+
+    def sample(logprobs):
+        restored.append(engine.stats()["requests"])
+        return logprobs.argmax(-1)
+
+    sizes = {"prefill_batch_size": 2, "completion_batch_size": 2}
+    engine.batch_generate([tokens(9, n) for n in range(6)], max_tokens=2, sampler=sample, **sizes)
+    assert sorted(set(restored)) == [2, 4, 6]

@@ -1,0 +1,114 @@
+"""What mlx-cache assumes of mlx-lm's private names. The server's hooks run in tests/frontends."""
+
+import ast
+import inspect
+
+import mlx.core as mx
+import pytest
+from mlx_lm import server
+from mlx_lm.generate import BatchGenerator
+from mlx_lm.models import base, llama
+from mlx_lm.models.cache import BatchRotatingKVCache, RotatingKVCache
+
+from mlx_cache import UnsupportedError
+from mlx_cache import mlx_lm_compat as compat
+from tests.support import ROOT, shared
+
+NAMES = [(purpose, *pair) for purpose, pairs in compat.PRIVATE_NAMES.items() for pair in pairs]
+
+
+def rows(*values):
+    return mx.array(values, mx.float32).reshape(1, 1, -1, 1)
+
+
+@pytest.mark.parametrize(("purpose", "owner", "name"), NAMES, ids=[name for *_, name in NAMES])
+def test_a_missing_name_is_named_with_what_to_install(purpose, owner, name, monkeypatch):
+    compat.require_names(purpose)
+    if hasattr(owner, name):
+        monkeypatch.delattr(owner, name)
+    else:
+        monkeypatch.setattr(owner, "__init__", lambda self: None)
+    with pytest.raises(UnsupportedError, match=rf"needs .*\.{name}, .* pip install mlx-lm=="):
+        compat.require_names(purpose)
+
+
+def test_no_other_module_uses_one_of_these_names():
+    private = {name for *_, name in NAMES if name.startswith("_")}
+    users = {
+        path.name
+        for path in (ROOT / "mlx_cache").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if getattr(node, "attr", None) in private
+    }
+    assert users == {"mlx_lm_compat.py"}
+
+
+def test_the_next_slot_is_where_a_ring_writes():
+    ring = RotatingKVCache(3)
+    ring.update_and_fetch(rows(1, 2, 3), rows(1, 2, 3))
+    assert compat.next_slot(ring) == 3
+    compat.set_next_slot(ring, 1)
+    assert ring.update_and_fetch(rows(4), rows(4))[0].flatten().tolist() == [1, 4, 3]
+
+
+def test_unwinding_puts_a_batchs_ring_in_the_order_of_time():
+    ring = BatchRotatingKVCache(3, [0])
+    for step in (rows(1, 2, 3), rows(4)):
+        ring.update_and_fetch(step, step)
+    assert ring.keys.flatten().tolist() == [4, 2, 3]
+    compat.unwind_rings([ring])
+    assert ring.keys.flatten().tolist() == [2, 3, 4]
+
+
+def test_the_prefill_batch_has_the_uids_and_the_cache_that_the_model_is_given():
+    seen = []
+    generator = BatchGenerator(lambda tokens, cache: seen.append(cache))
+    uids = generator.insert([[5, 6, 7], [8, 9, 10]], caches=[[], []])
+    generator.next()
+    batch = compat.prefill_batch(generator)
+    assert batch.uids == uids
+    assert seen[0] is batch.prompt_cache
+
+
+def test_a_models_attention_is_looked_up_in_its_module_and_put_back():
+    model, calls = shared("llama"), []
+
+    def wrap(attend):
+        hook = lambda *a, **k: calls.append(1) or attend(*a, **k)  # noqa: E731
+        hook.__wrapped__ = attend
+        return hook
+
+    with compat.wrapping_attention(compat.attention_modules(model), wrap):
+        model(mx.array([[1]]))
+    assert len(calls) == len(model.layers)
+    assert llama.scaled_dot_product_attention is base.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (server.main, "run"),
+        (server.ModelProvider.load, "_load"),
+        (server.ResponseGenerator.__init__, "_run_generate"),
+        (server.ResponseGenerator._generate, "_tokenize _serve_single BatchGenerator"),
+        (server.ResponseGenerator._serve_single, "_tokenize stream_generate"),
+    ],
+)
+def test_the_server_looks_up_each_hook_when_it_calls_it(function, names):
+    assert set(names.split()) <= set(function.__code__.co_names)
+
+
+def test_the_hooks_have_the_servers_signatures():
+    for name in ("_tokenize", "_serve_single", "_run_generate"):
+        ours, theirs = (getattr(m.ResponseGenerator, name) for m in (compat, server))
+        assert list(inspect.signature(ours).parameters) == list(
+            inspect.signature(theirs).parameters
+        )
+    assert "handler_class" in inspect.signature(server._run_http_server).parameters
+
+
+def test_the_replacements_come_off_again():
+    stock = server.run, server.BatchGenerator, server.stream_generate
+    with compat.server_generating_with(None, None):
+        compat.run_server_main([], lambda *_: None)
+    assert (server.run, server.BatchGenerator, server.stream_generate) == stock
