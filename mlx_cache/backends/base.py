@@ -41,16 +41,12 @@ class Backend(ABC):
         """New arrays with undefined contents."""
 
     @abstractmethod
-    def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
-        """Flat host bytes for a payload, and the size that the allocator really gave."""
-
-    @abstractmethod
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
         """The arrays, uncopied, and the bytes that they keep alive. Their owner may write to
         them again only in a library that copies on write, as MLX does and torch does not."""
 
     def spare_nbytes(self) -> int:
-        """How much more the device can take, if ``new_buffer`` draws on its memory."""
+        """How much more the device can take of residents."""
         return sys.maxsize
 
     def specs(self, arrays: Arrays) -> dict[str, Spec]:

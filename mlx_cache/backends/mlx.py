@@ -46,12 +46,6 @@ class MLXBackend(Backend):
         views = {name: specs[name].view(np.asarray(a)) for name, a in zip(specs, raw, strict=True)}
         return Staging(views, lambda: _typed((raw.pop(0) for _ in specs), specs))
 
-    def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
-        if not self._in_place:
-            return np.empty(nbytes, np.uint8), nbytes
-        (raw,) = _new_bytes([nbytes])
-        return np.asarray(raw).reshape(-1), mx.get_array_buffer_size(raw)
-
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
         # A second handle costs nothing: MLX copies a buffer when someone writes to a shared one.
         handles = {name: copy.copy(array) for name, array in arrays.items()}

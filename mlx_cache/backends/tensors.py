@@ -95,13 +95,16 @@ def difference(found: Specs, expected: Specs) -> Misfit | None:
 class Payload:
     """The tensors of one block or checkpoint, end to end in one buffer. Never changed once filled.
 
-    One buffer, and not one a layer, because Metal caps the number of live buffers.
+    It is host memory, which macOS can page out. An MLX buffer would be wired during generation.
     """
 
     specs: Specs  # in the buffer's order
     buffer: Bits  # flat bytes
-    nbytes: int  # what the allocator really gave
     meta: Mapping[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.nbytes
 
     def views(self) -> dict[str, Bits]:
         views, offset = {}, 0

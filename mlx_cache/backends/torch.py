@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
 from mlx_cache.backends.pages import prefer_huge_pages
 from mlx_cache.backends.tensors import Bits, Spec, Specs
@@ -51,9 +49,6 @@ class TorchBackend(Backend):
             }
 
         return Staging({name: prefer_huge_pages(_bits(t)) for name, t in raw.items()}, finish)
-
-    def new_buffer(self, nbytes: int) -> tuple[Bits, int]:
-        return np.empty(nbytes, np.uint8), nbytes
 
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
         with torch.inference_mode(False):  # a tensor made in that mode is read-only outside it

@@ -8,6 +8,9 @@ from typing import Any
 from mlx_cache.loading.models import start_mlx
 
 CONFIGS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("tiny.json").read_text())
+# A few layers of a popular model, with its real cache widths and a tiny hidden size.
+_LIFE_SIZE = json.loads(Path(__file__).with_name("life_size.json").read_text())
+CONFIGS |= {f"{arch}+life": entry["config"] for arch, entry in _LIFE_SIZE.items()}
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -19,7 +22,7 @@ def tiny_model(arch: str, **changes: Any) -> Any:
     start_mlx()
     import mlx.core as mx
 
-    module = importlib.import_module(f"mlx_lm.models.{arch}")
+    module = importlib.import_module(f"mlx_lm.models.{arch.removesuffix('+life')}")
     mx.random.seed(0)
     model = module.Model(module.ModelArgs.from_dict(CONFIGS[arch] | changes))
     model.eval()

@@ -57,8 +57,8 @@ def run_stats(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         "models": len({row.model for row in rows}),
         "prompts": len(upkeep.stored_prompts(rows)),
         "tokens": sum(row.entry.num_tokens for row in blocks),
-        "blocks": len(blocks),
-        "checkpoints": len(rows) - len(blocks),
+        "blocks": sum(row.kind != Kind.CHECKPOINT for row in rows),
+        "checkpoints": sum(row.kind == Kind.CHECKPOINT for row in rows),
         "hits": sum(row.hits for row in blocks if not row.start),
     }
     if args.json:

@@ -3,13 +3,16 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
 from mlx_cache.errors import CacheError, DtypeError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
+
+if TYPE_CHECKING:
+    from mlx_cache.layers.probe import Layout
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
@@ -94,18 +97,32 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     ]
     a_token = total_nbytes(layout.rows or {})
     a_checkpoint = checkpoint_nbytes(model, args.max_kv_size, layout)
-    limit = layout.refusal
+    limit, storage = layout.refusal, _storage(layout)
     if split := layout.split_limit:
         limit = f"past token {split.num_tokens}, only the same prompt is reused: {split.cause}"
     if args.json:
         sizes = {"bytes_per_token": a_token, "bytes_per_checkpoint": a_checkpoint}
-        print_json({"model": args.model, "layers": layers, **sizes, "limit": limit})
+        print_json(
+            {"model": args.model, "layers": layers, **sizes, "storage": storage, "limit": limit}
+        )
         return
-    checkpoints = f"{format_size(a_checkpoint)} a checkpoint" if a_checkpoint else "no checkpoints"
+    noun = "window" if layout.window else "checkpoint"
+    checkpoints = f"{format_size(a_checkpoint)} a {noun}" if a_checkpoint else "no checkpoints"
     print_table(args.model, layers)
+    print(f"Stored as {storage}.")
     print(
         f"{format_size(a_token)} a token; {checkpoints}." + (f" Limit: {limit}." if limit else "")
     )
+
+
+def _storage(layout: "Layout") -> str:
+    if not layout.needs_checkpoint:
+        return "rows"
+    if layout.window:
+        return "rows, for the windows too"
+    if layout.segmented:
+        return "checkpoints, captured inside one pass"
+    return "checkpoints, each of which cuts the prefill: this model cannot run in segments"
 
 
 def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:

@@ -1,11 +1,14 @@
 """Where the messages of a chat begin, found in its tokens."""
 
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from mlx_cache.engine.plan import REWRITE_TOKENS, Boundaries
+from mlx_cache.engine.plan import Boundaries
 from mlx_cache.engine.tokens import Tokens
+from mlx_cache.store import REWRITE_TOKENS
 
 # Only the first and last few boundaries: each costs a checkpoint, and steps have their own.
 _RECENT = 2
@@ -25,6 +28,7 @@ class ChatMarkers:
         # And some join the system prompt to that question with nothing but a blank line.
         self._joints = {_marker(tokenizer, text) for text in separators if text.isspace()} - {()}
         self._think = tuple(getattr(tokenizer, "think_start_tokens", None) or ())
+        self._to_reply, self._from_tool = _reply_openings(tokenizer)
 
     def find(self, tokens: Tokens) -> Boundaries:
         found, every = Boundaries(), []
@@ -40,7 +44,17 @@ class ChatMarkers:
         if self._think:
             tail = len(tokens) - REWRITE_TOKENS
             found.think_starts.update(at for at in _occurrences(tokens, self._think) if at > tail)
-        return found
+        return replace(found, user_end=self._user_end(tokens))
+
+    def _user_end(self, tokens: Tokens) -> int | None:
+        """Where the reply to the last user message begins. Many templates make a tool's result
+        look like a user message, so a reply to one of those does not count."""
+        if not self._to_reply:
+            return None
+        ends = {at + len(self._to_reply) for at in _occurrences(tokens, self._to_reply)}
+        if len(self._from_tool) > len(self._to_reply):
+            ends -= {at + len(self._from_tool) for at in _occurrences(tokens, self._from_tool)}
+        return max(ends, default=None)
 
 
 def _render(tokenizer: Any) -> tuple[str, list[str]]:
@@ -53,6 +67,29 @@ def _render(tokenizer: Any) -> tuple[str, list[str]]:
             continue
         return _CONTENT.join(pieces[: roles.index("user") + 1]), pieces[1:-1]
     return "", []
+
+
+def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tokens between a user's text and the reply, and between a tool's result and the reply."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+    user, said = ({"role": role, "content": _CONTENT} for role in ("user", "assistant"))
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "content": _CONTENT, "tool_call_id": call["id"], "name": "f"}
+
+    def after_last_text(messages: list[Any], piece: int = -1, **how: Any) -> tuple[int, ...]:
+        try:
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **how)
+            return tuple(tokenizer.encode(text.split(_CONTENT)[piece], add_special_tokens=False))
+        except Exception:  # no template, or one that knows no tools
+            return ()
+
+    # A reply that is asked for and one in the history begin alike only up to a point.
+    asked = after_last_text([user], add_generation_prompt=True)
+    pairs = zip(asked, after_last_text([user, said, user], 1), strict=False)
+    to_reply = tuple(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    from_tool = after_last_text([user, calling, result], add_generation_prompt=True)
+    starts = _occurrences(np.array(from_tool), to_reply) if to_reply else []
+    return to_reply, from_tool[: starts[-1] + len(to_reply)] if starts else ()
 
 
 def _marker(tokenizer: Any, separator: str) -> tuple[int, ...]:

@@ -1,28 +1,63 @@
 """The state that a request sets aside as it runs, because later steps would overwrite it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from mlx_cache.engine.plan import REPLY_STRIDE
+from mlx_cache.engine.plan import REPLY_STRIDE, Plan, window_ranges
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.store import Checkpoint
+from mlx_cache.store import Checkpoint, WindowRows
+
+_RING_MARGIN = 3  # mlx-lm's first decode step feeds two tokens
 
 
 class Captures:
-    """Checkpoints stay on the device until a commit copies them. Most of those in a reply are
-    dropped again a few tokens later."""
+    """Checkpoints and window rows. They stay on the device until a commit copies them."""
 
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
+    def __init__(self, runner: ModelRunner, block_size: int, position: int) -> None:
+        self._runner, self._block_size = runner, block_size
         self._checkpoints: dict[int, Checkpoint] = {}
+        self._window_rows: list[WindowRows] = []
+        self._rows_end = position  # window rows before this have been captured or passed over
+        self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
         self._strides: list[int] = []  # the positions of the reply's latest checkpoints
         self._undo: Callable[[], Checkpoint] | None = None
 
     def take(self, position: int, cache: Cache) -> None:
+        """Capture what it takes to resume where the cache is now."""
+        self._take_window_rows(cache, self._rows_end, position)
         self._checkpoints[position] = self._runner.checkpoint(cache)
+
+    def take_restored(self, position: int, cache: Cache) -> None:
+        """A checkpoint has been restored. Capture it, to copy it into memory or into rows."""
+        self._rows_end = max(0, position - self._runner.window)
+        self.take(position, cache)
+
+    def on_prefill(
+        self, position: int, cache: Cache, plan: Plan, inside: Mapping[int, Any]
+    ) -> None:
+        runner = self._runner
+        if runner.window:
+            wanted = window_ranges(plan, position, runner.window, self._block_size)
+            self._window_rows = [
+                rows
+                for rows in self._window_rows
+                if any(start < rows.end and rows.start < end for start, end in wanted)
+            ]
+            for start, end in wanted:
+                self._take_window_rows(cache, max(start, self._rows_end), min(end, position))
+            return
+        for at, state in inside.items():
+            self._checkpoints[at] = runner.checkpoint_inside(cache, at, state)
+        if self._last_step is not None:
+            self._checkpoints.pop(self._last_step, None)
+        self._last_step = None if position in plan.checkpoints else position
+        self.take(position, cache)
 
     def before_step(self, position: int, cache: Callable[[], Cache], *, can_undo: bool) -> None:
         runner = self._runner
-        if not runner.needs_checkpoint:
+        if runner.window:  # copy the reply's rows out before the ring wraps over them
+            if position - self._rows_end > runner.window - _RING_MARGIN:
+                self._take_window_rows(cache(), self._rows_end, position)
             return
         self._undo = runner.remember(cache()) if can_undo else None
         if position % runner.schedule.step == 0:
@@ -37,9 +72,22 @@ class Captures:
         """Keep the state from before the last decode step, which was at that position."""
         if self._undo:
             self._checkpoints[position] = self._undo()
+            self._strides = [at for at in self._strides if at != position]
 
-    def hand_over(self, start: int, end: int) -> dict[int, Checkpoint]:
-        """Give up the checkpoints in ``(start, end]``, and forget the earlier ones."""
-        held = self._checkpoints
-        self._checkpoints = {at: state for at, state in held.items() if at > end}
-        return {at: state for at, state in held.items() if start < at <= end}
+    def drop_last_stride(self, end: int) -> None:
+        """The reply has ended there. An earlier checkpoint serves a rewrite of its last tokens."""
+        if self._strides and end - REPLY_STRIDE <= self._strides[-1] < end:
+            self._checkpoints.pop(self._strides.pop(), None)
+
+    def hand_over(self, start: int, end: int) -> tuple[dict[int, Checkpoint], list[WindowRows]]:
+        """Give up what lies in ``(start, end]``, and forget what is earlier."""
+        checkpoints, rows, self._last_step = self._checkpoints, self._window_rows, None
+        self._checkpoints = {at: state for at, state in checkpoints.items() if at > end}
+        self._window_rows = [piece for piece in rows if piece.end > end]
+        given = {at: state for at, state in checkpoints.items() if start < at <= end}
+        return given, [piece for piece in rows if piece.start < end]
+
+    def _take_window_rows(self, cache: Cache, start: int, end: int) -> None:
+        if self._runner.window and start < end:
+            self._window_rows.append(self._runner.window_rows(cache, start, end))
+            self._rows_end = end

@@ -3,12 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable
+from dataclasses import replace
 
 from mlx_cache.engine.plan import Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.errors import InputError
-from mlx_cache.store import Chain, Query, Restored
+from mlx_cache.store import Chain, PrefixStore, Query, Restored
 
 Salt = str | bytes | None
 
@@ -61,14 +62,21 @@ class PromptKeys:
             is_free = not stage.fixed_splits or schedule.is_cold_cut(position, length)
             return position > stage.start and is_free
 
-        reach = min(stage.end, length - 1)
-        return Query(self.chain(stage, tokens), reach, self._runner.needs_checkpoint, accepts)
+        chain, reach = self.chain(stage, tokens), min(stage.end, length - 1)
+        return Query(chain, reach, self._runner.needs_checkpoint, accepts, self._runner.window)
 
-    def deepest(self, find: Callable[[Stage, Query], Restored]) -> tuple[Stage, Restored]:
+    def deepest(
+        self, store: PrefixStore, find: Callable[[Stage, Query], Restored]
+    ) -> tuple[Stage, Restored]:
         """Later stages lie deeper, so the last one that has anything has the most."""
-        misses = []
-        for stage in reversed(self.stages):
-            restored = find(stage, self.query(stage))
+        misses, queries = [], {stage: self.query(stage) for stage in self.stages}
+        if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
+            local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
+            cached = max(store.peek(query).match.cached_tokens for query in local.values())
+            if cached and len(self._tokens) - 1 - cached <= self._block_size:
+                queries = local
+        for stage, query in reversed(queries.items()):
+            restored = find(stage, query)
             if restored.match.cached_tokens:
                 return stage, restored
             misses.append(restored)

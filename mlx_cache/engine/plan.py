@@ -4,10 +4,14 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-# Chat templates drop think blocks, and BPE merges again, within this many tokens of the end.
-REWRITE_TOKENS = 16
+from mlx_cache.store import REWRITE_TOKENS, ladder
+
 # A reply keeps checkpoints at the last two multiples of this, for a rewrite that reaches into it.
 REPLY_STRIDE = REWRITE_TOKENS // 2
+# A clock or a counter makes prompts part a few tokens earlier next time.
+DRIFT_TOKENS = 24
+_RUNG_TOKENS = 512
+_KEPT_WINDOW_TOKENS = 2048  # of a longer prefill, earlier window rows are kept only where planned
 UNBOUNDED = 1 << 62
 
 
@@ -27,6 +31,11 @@ class Schedule:
             return None
         num_steps = max(1, -(-(self.quantize_from - resumed) // self.step))
         return min(resumed + num_steps * self.step, num_tokens - 1)
+
+    @property
+    def rung_tokens(self) -> int:
+        """How many tokens an edit may lose, however near the end it is."""
+        return min(self.step, _RUNG_TOKENS)
 
     def is_cold_cut(self, position: int, num_tokens: int) -> bool:
         return position % self.step == 0 or position == num_tokens - 1
@@ -53,15 +62,21 @@ class Boundaries:
     system_ends: set[int] = field(default_factory=set)  # where a system prompt may end
     think_starts: set[int] = field(default_factory=set)  # blocks that the next turn will drop
     message_starts: set[int] = field(default_factory=set)  # of the last few messages
+    user_end: int | None = None  # many templates rewrite all that follows the last user message
 
 
 @dataclass(frozen=True)
 class Plan:
     """What one request does between the position that it resumes at and its last token."""
 
-    cuts: tuple[int, ...]  # where each pass through the model ends
-    checkpoints: frozenset[int] = frozenset()
-    forks: frozenset[int] = frozenset()  # where other conversations may part from this one
+    steps: tuple[int, ...]  # the passes that stock mlx-lm would make, by where each ends
+    cuts: tuple[int, ...]  # those, and a pass for each checkpoint that cannot be taken inside one
+    checkpoints: frozenset[int] = frozenset()  # where a later request should be able to resume
+    forks: frozenset[int] = frozenset()  # those at which other conversations may part
+    memory_only: frozenset[int] = frozenset()  # those that are not worth a write
+    keep: frozenset[int] = frozenset()  # positions, earlier ones too, that must stay resumable
+    user_end: int | None = None
+    window_start: int = 0  # every window row from here on is kept
 
 
 def plan_stages(num_tokens: int, schedule: Schedule, *, sees_prefill: bool = True) -> list[Stage]:
@@ -109,15 +124,83 @@ def plan_checkpoints(
     return sorted(cut for cut in cuts if resumed < cut < num_tokens - 1)
 
 
+def plan_passes(num_tokens: int, resumed: int, schedule: Schedule) -> Plan:
+    """For a request that captures nothing. Its steps count from where it resumes, as mlx-lm's
+    would, unless the state depends on where they fall."""
+    origin = resumed if schedule.split_limit is None and schedule.quantize_from is None else 0
+    shifted = plan_steps(num_tokens - origin, resumed - origin, schedule.step)
+    steps = tuple(origin + cut for cut in shifted)
+    return Plan(steps, steps)
+
+
 def plan_request(
-    num_tokens: int, resumed: int, matched: int, schedule: Schedule, found: Boundaries | None
+    num_tokens: int,
+    resumed: int,
+    schedule: Schedule,
+    found: Boundaries,
+    *,
+    fork: int | None = None,
+    fitting: Iterable[int] = (),
+    in_one_pass: bool = True,
 ) -> Plan:
-    """``found`` is None if the request needs no checkpoints."""
-    steps = plan_steps(num_tokens, resumed, schedule.step)
-    if found is None:
-        return Plan(tuple(steps))
-    forks = {*found.system_ends, matched, resumed}
-    wanted = plan_checkpoints(num_tokens, resumed, forks | found.think_starts, found.message_starts)
-    free = [s for s in plan_stages(num_tokens, schedule) if not s.fixed_splits]
-    cuts = {*steps, *(at for at in wanted if any(s.start < at <= s.end for s in free))}
-    return Plan(tuple(sorted(cuts)), frozenset(cuts), frozenset(forks))
+    """For a model with layers that cannot be sliced. ``fork`` is where the prompt parted from
+    another conversation's, and ``fitting`` where it stops fitting within a limit."""
+    steps, rewrite = plan_passes(num_tokens, resumed, schedule).steps, num_tokens - REWRITE_TOKENS
+    forks, extras = {*found.system_ends, *fitting}, set(found.think_starts)
+    is_turn = resumed > 0
+    if fork is not None and fork >= REWRITE_TOKENS:
+        if not resumed or fork - resumed > DRIFT_TOKENS:
+            forks, is_turn = forks | {fork, fork - DRIFT_TOKENS}, False
+        else:  # a checkpoint just before it has served already
+            extras.add(fork)
+    exactly = forks | extras
+    if found.user_end is not None and found.user_end < rewrite:
+        exactly.add(found.user_end)
+        extras |= {rewrite} if rewrite - found.user_end <= REWRITE_TOKENS else set()
+    # The turn before has left a checkpoint that serves an edit of a message soon after it.
+    starts = {at for at in found.message_starts if not is_turn or at > resumed + _RUNG_TOKENS // 2}
+    free = [stage for stage in plan_stages(num_tokens, schedule) if not stage.fixed_splits]
+    wanted = {
+        position
+        for position in plan_checkpoints(num_tokens, resumed, exactly, starts)
+        if any(stage.start < position <= stage.end for stage in free)
+    }
+    if is_turn:
+        extras |= starts - {rewrite, found.user_end}
+    anchors = wanted | set(steps[-1:])
+    checkpoints = ladder(sorted(anchors | set(steps)), num_tokens, schedule.rung_tokens, anchors)
+    keep = {rewrite, *forks, *filter(None, [found.user_end, fork and resumed])}
+    return Plan(
+        steps,
+        steps if in_one_pass else tuple(sorted({*steps, *wanted})),
+        frozenset(checkpoints),
+        frozenset(forks & wanted),
+        frozenset(extras - set(steps)),
+        frozenset(keep),
+        found.user_end,
+        max(resumed, num_tokens - _KEPT_WINDOW_TOKENS),
+    )
+
+
+def window_ranges(plan: Plan, position: int, window: int, block_size: int) -> list[tuple[int, int]]:
+    """The window rows to hold when the prefill is at that position, in whole blocks: those behind
+    it and behind each planned checkpoint, and those of the prompt's end."""
+    spans = [(at - window, at) for at in (*plan.checkpoints, position)]
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted([*spans, (plan.window_start, UNBOUNDED)]):
+        start, end = max(0, start) // block_size * block_size, -(-end // block_size) * block_size
+        if merged and start <= merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
+
+
+def spaced_cuts(wanted: Iterable[tuple[int, int]], step_tokens: int) -> list[tuple[int, int]]:
+    """Each cut with its row of a batch, moved a token earlier if it would leave a segment of one
+    token. On Metal, mlx-lm runs those through decode kernels, which ignore a batch's padding."""
+    spaced, last = set(), 0
+    for cut, row in sorted(wanted):
+        cut = min(cut, step_tokens - 2)
+        last = cut if cut - last >= 2 else last
+        spaced |= {(last, row)} if last else set()
+    return sorted(spaced)

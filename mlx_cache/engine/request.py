@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -18,13 +18,25 @@ import numpy as np
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys, Salt
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.engine.plan import REWRITE_TOKENS, UNBOUNDED, Plan, Stage, plan_request
+from mlx_cache.engine.plan import UNBOUNDED, Plan, plan_passes, plan_request
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.engine.tokens import Tokens, label
 from mlx_cache.errors import CacheError
-from mlx_cache.store import Cause, Chain, Commit, Query, Reason, Restored
-from mlx_cache.tiers.entry import common_prefix
+from mlx_cache.store import (
+    REWRITE_TOKENS,
+    Cause,
+    Chain,
+    Commit,
+    Match,
+    Predecessor,
+    Query,
+    Reason,
+    Restored,
+    Retention,
+    Turn,
+)
+from mlx_cache.tiers.entry import TOKEN_NBYTES, common_prefix
 
 logger = logging.getLogger("mlx_cache")
 Runner = TypeVar("Runner", bound=ModelRunner)
@@ -67,7 +79,8 @@ class CachedRequest(Generic[Runner]):
         self.reasons: list[Reason] = []
         self.refusal: Reason | None = None  # why this request stores nothing
         self._manager, self._store = manager, manager.store
-        self._captures = Captures(runner)
+        self._captures = Captures(runner, manager.block_size, 0)
+        self._match = Match()
         self._reply: list[int] = []
         self._prefilled = self._committed = 0  # positions
         self._sealed: list[Commit] = []  # earlier stages, waiting for the first token
@@ -94,24 +107,34 @@ class CachedRequest(Generic[Runner]):
             return
         takes = self.stores and runner.keeps_residents
         stage, restored = self.keys.deepest(
+            self._store,
             lambda stage, query: self._store.restore(
-                query, runner.row_specs(stage), runner.spare_tokens, take_resident=takes
-            )
+                query,
+                runner.row_specs(stage),
+                runner.spare_tokens,
+                window_specs=runner.window_specs,
+                take_resident=takes,
+            ),
         )
-        self.cache = runner.restore(restored, stage)
-        self.position = self._prefilled = self._committed = restored.match.cached_tokens
+        self._match = restored.match
+        self._start_at(restored.match.cached_tokens, runner.restore(restored, stage))
         if restored.fault and restored.fault.cause is Cause.REFUSED:
             self.refusal = restored.fault  # or our blocks would replace the other model's
-        if self._will_store and restored.checkpoint and restored.tier != "memory":
-            self._captures.take(self.position, self.cache)  # to copy it into memory later
+        if (
+            self._will_store
+            and restored.match.checkpoint
+            and (restored.tier != "memory" or runner.window)
+        ):
+            with self.storing():
+                self._captures.take_restored(self.position, self.cache)
         if self.position and runner.schedule.is_cold_cut(self.position, length):
             runner.end_step(self.cache)
         self.report(*self._reasons(restored), reuse=Reuse.of(restored, length))
 
     def skip_to(self, position: int, cache: Cache) -> None:
         """Go on from a longer prefix, which another prompt of the batch has prefilled."""
-        self.cache, self._captures, old = cache, Captures(self.runner), self.reuse
-        self.position = self._prefilled = self._committed = position
+        self._start_at(position, cache)
+        self._match, old = Match(position, position), self.reuse
         matched = max(position, old.matched_tokens)
         reuse = Reuse(old.prompt_tokens, matched, position, old.tier or "memory")
         self.report(Cause.SHARED_IN_BATCH.of(position), reuse=reuse)
@@ -127,7 +150,7 @@ class CachedRequest(Generic[Runner]):
         """What ``restore`` would find. It reads no state, and changes nothing."""
         if self.refusal:
             return Explanation(self.reuse.because([self.refusal]), [], [], [])
-        stage, found = self.keys.deepest(lambda _, query: self._store.peek(query))
+        stage, found = self.keys.deepest(self._store, lambda _, query: self._store.peek(query))
         tokens, at = self.tokens, found.match.matched_tokens
         stored = self._store.continuation(self.keys.query(stage), found.match, _CONTEXT_TOKENS)
         return Explanation(
@@ -141,40 +164,78 @@ class CachedRequest(Generic[Runner]):
 
     @functools.cached_property
     def plan(self) -> Plan:
-        runner, reuse = self.runner, self.reuse
-        wants_checkpoints = self._will_store and runner.needs_checkpoint
-        found = runner.boundaries(self.tokens) if wants_checkpoints else None
+        runner, length, match = self.runner, len(self.tokens), self._match
+        if not self._captures_state:
+            return plan_passes(length, match.cached_tokens, runner.schedule)
+        is_rewrite = self._predecessor is not None and self._predecessor.is_certain
+        is_fork = match.departure and match.matched_tokens < length and not is_rewrite
         return plan_request(
-            len(self.tokens), reuse.cached_tokens, reuse.matched_tokens, runner.schedule, found
+            length,
+            match.cached_tokens,
+            runner.schedule,
+            runner.boundaries(self.tokens),
+            fork=match.matched_tokens if is_fork else None,
+            fitting=self._fitting_positions(),
+            in_one_pass=runner.captures_inside or runner.window > 0,
         )
 
-    def prefill(self, end: int, on_step: Callable[[int, int], None] | None = None) -> None:
+    def cuts_inside(self, end: int) -> list[int]:
+        """Where the pass from here to ``end`` should capture a checkpoint, counted from here."""
+        planned = self.plan.checkpoints if self.runner.captures_inside else ()
+        return sorted(at - self.position for at in planned if self.position < at < end)
+
+    def prefill(
+        self,
+        end: int,
+        on_step: Callable[[int, int], None] | None = None,
+        *,
+        commit_steps: bool = False,
+    ) -> None:
         """Run the model up to that position. ``on_step`` is mlx-lm's progress callback."""
-        length, report = len(self.tokens), on_step or (lambda done, total: None)
+        length = len(self.tokens)
+
+        def report(done: int) -> None:
+            try:
+                on_step(done, length) if on_step else None
+            except BaseException:  # the caller cancels, and all that has run is sound
+                self.salvage()
+                raise
+
         for done in sorted({0, self.position}):
-            report(done, length)
+            report(done)
         for cut in sorted(c for c in {*self.plan.cuts, end} if self.position < c <= end):
+            if on_step and self._will_store and not self.runner.is_current():
+                self.stores = False  # the callback has changed the model, and may change it back
             start, embeddings = self.position, self.embeddings
             if embeddings is not None:
                 embeddings = embeddings[start - length :][: cut - start]
-            self.runner.feed(self.cache, self.inputs[start:cut], embeddings)
-            self.on_prefill(cut)
-            if cut < length and self.runner.schedule.is_cold_cut(cut, length):
-                self._seal_if_stage_ends()
+            tokens, inside = self.inputs[start:cut], self.cuts_inside(cut)
+            self.on_prefill(cut, self.runner.feed(self.cache, tokens, embeddings, inside))
+            if cut in self.plan.steps:
+                with self.storing():
+                    self._seal_if_stage_ends()
+                if (
+                    commit_steps
+                    and cut < length - 1
+                    and (cut in self.plan.checkpoints or not self._captures_state)
+                ):
+                    self.commit_prefill()
                 self.runner.end_step(self.cache)
-                report(cut, length)
+                report(cut)
 
-    def on_prefill(self, position: int) -> None:
-        """The cache now holds that many tokens of the prompt, evaluated."""
+    def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
+        """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""
+        if self._captures_state:
+            captured = {self.position + cut: state for cut, state in inside.items()}
+            with self.storing():
+                self._captures.on_prefill(position, self._current_cache(), self.plan, captured)
         self.position = self._prefilled = position
-        if self._will_store and position in self.plan.checkpoints:
-            self._captures.take(position, self._current_cache())
 
     def commit_prefill(self, *, as_fork: bool = False) -> None:
         """Store what has been prefilled so far. Other prompts will part here if ``as_fork``."""
-        if as_fork and self._will_store and self.runner.needs_checkpoint:
-            self._captures.take(self.position, self._current_cache())
-        with self._storing():
+        if as_fork:
+            self.plan = replace(self.plan, forks=self.plan.forks | {self._prefilled})
+        with self.storing():
             self._commit_sealed()
             if self._prefilled > self._committed and self._may_commit():
                 self._commit(self._prepare(self.tokens[: self._prefilled]))
@@ -201,12 +262,15 @@ class CachedRequest(Generic[Runner]):
         is_long = self._prefilled - self._committed >= self._manager.block_size
         if len(self._reply) == 1 and (is_long or self.keys.stages[-1].end < UNBOUNDED):
             self.commit_prefill()
-        self._captures.before_step(self.position, self._current_cache, can_undo=can_undo)
+        if self.runner.needs_checkpoint:
+            with self.storing():
+                self._captures.before_step(self.position, self._current_cache, can_undo=can_undo)
 
     def on_token(self, token: int, *, is_end_token: bool = False) -> None:
         """The model has been fed the token already, as mlx-lm does before it yields one."""
         if is_end_token:  # the next prompt may have another token there, or none
-            self._captures.recall(self.position)
+            with self.storing():
+                self._captures.recall(self.position)
         self._reply.append(token)
         self.position = len(self.tokens) + len(self._reply)
 
@@ -216,7 +280,7 @@ class CachedRequest(Generic[Runner]):
         """Store the prompt and the reply. With ``resident``, the store also keeps the cache's own
         arrays for the next turn."""
         tokens = np.concatenate([self.tokens, np.array(self._reply, np.int64)])[: self.position]
-        with self._storing():
+        with self.storing():
             self._commit_sealed()
             if self.keys.stage_at(len(tokens)) is None:
                 self.commit_prefill()
@@ -225,12 +289,12 @@ class CachedRequest(Generic[Runner]):
                 self._commit(
                     self._prepare_last(tokens[: self.runner.settle(cache, tokens)], cache, resident)
                 )
-        self._captures, self.read_cache = Captures(self.runner), None
+        self._let_go()
 
     def salvage(self) -> None:
         """The request has ended early. Store the prefill steps that it had finished."""
         self.commit_prefill()
-        self._captures, self.read_cache = Captures(self.runner), None
+        self._let_go()
 
     @contextlib.contextmanager
     def salvaging(self) -> Iterator[None]:
@@ -245,11 +309,15 @@ class CachedRequest(Generic[Runner]):
             raise
 
     def warm(self, on_step: Callable[[int, int], None] | None = None) -> None:
-        """The whole life of a request that has no reply."""
+        """The whole life of a request that has no reply, and so no first token to wait for."""
         self.restore()
         if not self.is_bypassed:
+            if not self.runner.feeds_last_token_apart:
+                self.plan = plan_passes(len(self.tokens) + 1, self.position, self.runner.schedule)
             with self.salvaging():
-                self.prefill(len(self.tokens), on_step)
+                self.prefill(len(self.tokens), on_step, commit_steps=True)
+            if self._captures_state:  # a prompt is warmed for others to go on from
+                self.plan = replace(self.plan, forks=self.plan.forks | {self.position})
             self.finish()
             if on_step:
                 on_step(len(self.tokens), len(self.tokens))
@@ -257,17 +325,13 @@ class CachedRequest(Generic[Runner]):
     def commit_cache(self, tokens: Tokens, cache: Cache, *, resident: bool) -> bool:
         """Store a cache that the caller has filled with these tokens, which begin like the
         prompt. False if a cold run might not reach that state."""
-        if not self._is_counted and self.runner.is_claimed:
+        if self._will_store and not self._is_counted and self.runner.is_claimed:
             self._refuse_if_id_is_taken()
         if self.keys.stage_at(len(tokens)) is None:
             return False
         if self._will_store:
             self._commit(self._prepare_last(tokens, cache, resident))
         return True
-
-    def try_commit_cache(self, tokens: Tokens, cache: Cache, *, resident: bool) -> None:
-        with self._storing():
-            self.commit_cache(tokens, cache, resident=resident)
 
     def chain(self) -> Chain:
         """As much of the prompt as may be stored."""
@@ -280,7 +344,9 @@ class CachedRequest(Generic[Runner]):
         ends = [end for end in (length - 1, length) if self.keys.stage_at(end)]
         if self.runner.needs_checkpoint:
             near = [*self.runner.boundaries(self.tokens).system_ends, length - REWRITE_TOKENS]
-        if self.refusal or not (ends and self._store.pin(self.chain(), ends if near else (), near)):
+        if self.refusal or not (
+            ends and self._store.pin(self.chain(), ends if near else (), near, self.runner.window)
+        ):
             why = self.refusal or (
                 f"its {length} tokens do not fit within memory_limit or disk_limit, "
                 "beside what is pinned already"
@@ -293,6 +359,36 @@ class CachedRequest(Generic[Runner]):
     @property
     def _will_store(self) -> bool:
         return self.stores and self.refusal is None
+
+    @property
+    def _captures_state(self) -> bool:
+        return self._will_store and self.runner.needs_checkpoint
+
+    @functools.cached_property
+    def _predecessor(self) -> Predecessor | None:
+        return self._store.conversations.predecessor(self.chain())
+
+    def _start_at(self, position: int, cache: Cache) -> None:
+        self.cache, self._captures = (
+            cache,
+            Captures(self.runner, self._manager.block_size, position),
+        )
+        self.position = self._prefilled = self._committed = position
+
+    def _let_go(self) -> None:
+        self._captures, self.read_cache = Captures(self.runner, 1, 0), None
+
+    def _fitting_positions(self) -> list[int]:
+        """For each limit that the whole prompt exceeds, the last block boundary that fits."""
+        runner, size = self.runner, self._manager.block_size
+        token_nbytes, positions = runner.token_nbytes + TOKEN_NBYTES, []
+        for capacity in self._store.capacities():
+            spare = 2 * runner.checkpoint_nbytes + 2 * size * runner.checkpoint_nbytes // (
+                runner.window or UNBOUNDED
+            )
+            position = (capacity - spare) // token_nbytes // size * size
+            positions += [position] if 0 < position < len(self.tokens) - size else []
+        return positions
 
     def _may_commit(self) -> bool:
         """Between two tokens, the caller may have closed the engine or changed an adapter."""
@@ -314,11 +410,7 @@ class CachedRequest(Generic[Runner]):
         """Find out whether another model has stored this prompt's start under our model_id."""
         stage = self.keys.stages[0]
         query = Query(self.keys.chain(stage, self.tokens[:1]), 1)
-        fault = self._store.restore(
-            query, self.runner.row_specs(stage), 0, take_resident=False
-        ).fault
-        if fault and fault.cause is Cause.REFUSED:
-            self.refusal = fault
+        self.refusal = self._store.misfit(query, self.runner.row_specs(stage))
 
     def _seal_if_stage_ends(self) -> None:
         """Set the stage's state aside, if the next step will quantize it or leave its namespace."""
@@ -338,38 +430,66 @@ class CachedRequest(Generic[Runner]):
 
     def _prepare(self, tokens: Tokens, cache: Cache = None) -> Commit | None:
         """A commit of these tokens, with all that has been captured up to there."""
-        stage: Stage | None = self.keys.stage_at(len(tokens))
-        checkpoints = self._captures.hand_over(stage.start if stage else 0, len(tokens))
-        if stage is None or (self.runner.needs_checkpoint and not checkpoints):
+        stage, runner = self.keys.stage_at(len(tokens)), self.runner
+        checkpoints, rows = self._captures.hand_over(stage.start if stage else 0, len(tokens))
+        if stage is None or (runner.needs_checkpoint and not checkpoints and not rows):
             return None
+        plan = self.plan if self._is_counted else Plan((), ())
         return Commit(
             self.keys.chain(stage, tokens),
-            self.runner.rows(self._current_cache() if cache is None else cache),
+            runner.rows(self._current_cache() if cache is None else cache),
             checkpoints,
-            label(self.runner.name, self.runner.tokenizer, self.tokens),
+            label(runner.name, runner.tokenizer, self.tokens),
+            runner.window,
+            rows,
+            Retention(plan.forks, plan.memory_only, plan.keep),
             persist=not self.keys.has_images,
+            defer=True,
         )
 
     def _prepare_last(self, tokens: Tokens, cache: Cache, resident: bool) -> Commit | None:
         """The same, for a cache that holds exactly these tokens."""
         if self.runner.needs_checkpoint:
             self._captures.take(len(tokens), cache)
+            self._captures.drop_last_stride(len(tokens))
         if (commit := self._prepare(tokens, cache)) is None:
             return None
         commit = replace(commit, resident=resident and self.runner.keeps_residents)
         if self._is_counted and self.runner.needs_checkpoint:
-            passed = len(self.tokens) - REWRITE_TOKENS
-            commit = replace(commit, superseded_before=passed, forks=self.plan.forks)
+            commit = replace(commit, retention=self._retention(commit))
         return commit
+
+    def _retention(self, commit: Commit) -> Retention:
+        """What the end of a turn means for the checkpoints of its conversation."""
+        plan, chain, resumed = self.plan, commit.chain, self._match.cached_tokens
+        # Of a long reply's last checkpoints only the earliest is written. It serves a rewrite of
+        # the reply's end too, and costs the next turn after a restart at most 16 tokens.
+        in_reply = [at for at in commit.checkpoints if at > len(self.tokens)]
+        last = sorted(at for at in in_reply if at >= chain.num_tokens - REWRITE_TOKENS)
+        is_long = len(self._reply) >= REWRITE_TOKENS
+        is_repeat = resumed >= len(self.tokens) - 1
+        # A checkpoint from which a prompt has left another conversation's is a fork's.
+        is_branch = self._match.departure and self._predecessor is None and not is_repeat
+        return Retention(
+            plan.forks | ({resumed} if is_branch and not plan.forks else set()),
+            plan.memory_only | set(last[1:] if is_long else last[:-1]),
+            plan.keep,
+            passed=0 if is_repeat or not resumed else resumed + 1,
+            turn_start=resumed,
+            rung_tokens=self.runner.schedule.rung_tokens,
+            turn=Turn(chain.namespace, chain.tokens, len(self.tokens), plan.user_end),
+            predecessor=self._predecessor,
+        )
 
     def _commit(self, commit: Commit | None) -> None:
         if commit is not None:
             self._store.commit(commit)
 
     @contextlib.contextmanager
-    def _storing(self) -> Iterator[None]:
-        """The answer must go out even if memory runs out here."""
+    def storing(self) -> Iterator[None]:
+        """The answer must go out even if memory runs out in this block. Nothing more is stored."""
         try:
             yield
         except (MemoryError, RuntimeError) as error:
+            self.stores = False
             logger.warning("could not store a request's state: %s", error)

@@ -1,14 +1,14 @@
 """The contract between a request and the library that runs its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Specs
 from mlx_cache.engine.plan import Boundaries, Schedule, Stage
 from mlx_cache.engine.tokens import Tokens
-from mlx_cache.store import Checkpoint, Restored
+from mlx_cache.store import Checkpoint, Restored, WindowRows
 
 Cache = Any  # the library's own cache for one sequence
 
@@ -23,9 +23,14 @@ class ModelRunner(ABC):
     is_claimed: bool  # the identity is the caller's model_id, and may be another model's too
     schedule: Schedule
     split_cause = ""  # why the schedule has a split limit
-    needs_checkpoint = False
+    needs_checkpoint = False  # some layers cannot be sliced by token
+    window = 0  # if set, those layers are all sliding windows, no wider than this
+    window_specs: Specs | None = None  # one token's window rows
+    captures_inside = False  # ``feed`` can give checkpoints from inside a pass
+    token_nbytes = checkpoint_nbytes = 0
     spare_tokens = 0  # how much room for more tokens its caches can use
     keeps_residents = True
+    feeds_last_token_apart = True
 
     @abstractmethod
     def refusal(self, num_tokens: int) -> str | None:
@@ -44,8 +49,11 @@ class ModelRunner(ABC):
         """A new cache that owns the restored arrays. It is empty if there are none."""
 
     @abstractmethod
-    def feed(self, cache: Cache, tokens: Tokens, embeddings: Any = None) -> None:
-        """Run the model on the tokens in one pass, and evaluate the cache."""
+    def feed(
+        self, cache: Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
+    ) -> Mapping[int, Any]:
+        """Run the model on the tokens in one pass, and evaluate the cache. For each cut, counted
+        from the first of them, gives what ``checkpoint_inside`` needs."""
 
     @abstractmethod
     def rows(self, cache: Cache) -> Arrays:
@@ -53,6 +61,14 @@ class ModelRunner(ABC):
 
     def checkpoint(self, cache: Cache) -> Checkpoint:
         """The state of all other layers, which later steps leave unchanged."""
+        raise NotImplementedError
+
+    def checkpoint_inside(self, cache: Cache, position: int, captured: Any) -> Checkpoint:
+        """The checkpoint at a cut of the pass that the cache has just been through."""
+        raise NotImplementedError
+
+    def window_rows(self, cache: Cache, start: int, end: int) -> WindowRows:
+        """A copy of the window layers' rows for ``[start, end)``, as far back as they are held."""
         raise NotImplementedError
 
     def remember(self, cache: Cache) -> Callable[[], Checkpoint]:

@@ -53,7 +53,7 @@ def batch_generate(
         if keywords.pop(name, None):
             raise InputError(f"{name} cannot be combined with a batch")
     shaping = {k: keywords[k] for k in ("prefill_step_size", "max_kv_size") if k in keywords}
-    runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer)
+    runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer, batched=True)
     requests = [
         CachedRequest(manager, runner, as_tokens(prompt, tokenizer), salt=salt, store=store)
         for prompt in prompts

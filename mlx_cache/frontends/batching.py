@@ -2,24 +2,28 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 
 from mlx_cache import mlx_lm_compat
+from mlx_cache.engine.plan import spaced_cuts
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.runners.mlx_runner import MLXRunner
 
 
 @dataclass
 class _Sequence:
     uid: int  # as the caller knows it; mlx-lm gives it another when it is admitted
-    request: CachedRequest[Any]
+    request: CachedRequest[MLXRunner]
     settings: dict[str, list[Any]]  # for ``insert_segments``, a list of one each
     start: int = 0  # the position at which it joined the batch
     is_decoding: bool = False
+    inside: dict[int, Any] = field(default_factory=dict)  # captured in the last prefill step
 
 
 class CachedBatch:
@@ -28,19 +32,23 @@ class CachedBatch:
     def __init__(
         self,
         model: Any,
-        on_restore: Callable[[CachedRequest[Any]], None] | None = None,
+        on_restore: Callable[[CachedRequest[MLXRunner]], None] | None = None,
         **keywords: Any,
     ) -> None:
         mlx_lm_compat.require_names("batches")
-        self.generator = BatchGenerator(model, **keywords)
+        forward = weakref.WeakMethod(self._forward)  # a cycle would keep the batch's caches alive
+        self.generator = BatchGenerator(lambda *a, **k: forward()(*a, **k), **keywords)  # type: ignore[misc]
+        self._model = model
         self._on_restore = on_restore
         self._uids = itertools.count()
         self._waiting: dict[int, _Sequence] = {}  # by the caller's uid, the oldest first
         self._running: dict[int, _Sequence] = {}  # by mlx-lm's uid
-        self._stepped: list[CachedRequest[Any]] = []  # those that gave a token in the last step
-        self._finished: list[CachedRequest[Any]] = []
+        self._stepped: list[
+            CachedRequest[MLXRunner]
+        ] = []  # those that gave a token in the last step
+        self._finished: list[CachedRequest[MLXRunner]] = []
 
-    def add(self, request: CachedRequest[Any], **settings: list[Any]) -> int:
+    def add(self, request: CachedRequest[MLXRunner], **settings: list[Any]) -> int:
         uid = next(self._uids)
         self._waiting[uid] = _Sequence(uid, request, settings)
         return uid
@@ -111,11 +119,30 @@ class CachedBatch:
             request.cache, request.read_cache = None, functools.partial(_extract, generator, inner)
             self._running[inner] = sequence
 
+    def _forward(self, tokens: mx.array, cache: Any) -> Any:
+        """The model, as the generator sees it. A prefill step captures checkpoints on the way."""
+        batch = mlx_lm_compat.prefill_batch(self.generator)
+        rows = [self._running[uid] for uid in batch.uids] if cache is batch.prompt_cache else []
+        wanted = []
+        for row, request in enumerate(sequence.request for sequence in rows):
+            end = next(cut for cut in request.plan.cuts if cut > request.position)
+            wanted += [(cut, row) for cut in request.cuts_inside(end)]
+        if len(rows) > 1:
+            wanted = spaced_cuts(wanted, tokens.shape[1])
+        if not wanted:
+            return self._model(tokens, cache=cache)
+        model, states = rows[0].request.runner.in_segments(cache, wanted)
+        logits = model(tokens, cache=cache)
+        for (cut, row), state in states.items():
+            rows[row].inside[cut] = state
+        return logits
+
     def _on_prefill(self, report: Any) -> None:
         sequence = self._running[report.uid]
         report.uid, sequence.is_decoding = sequence.uid, report.end_of_prompt
         if not report.end_of_prompt:
-            sequence.request.on_prefill(sequence.start + report.progress[0])
+            inside, sequence.inside = sequence.inside, {}
+            sequence.request.on_prefill(sequence.start + report.progress[0], inside)
 
     def _on_token(self, response: Any) -> None:
         sequence = self._running[response.uid]

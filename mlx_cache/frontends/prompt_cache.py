@@ -34,7 +34,7 @@ _MAX_FETCHED = 256
 
 @dataclass(frozen=True, eq=False)
 class _Fetched:
-    """A prompt whose reply has not been inserted yet. It holds neither model nor cache."""
+    """A prompt that was fetched under ``kv_bits``, and whose reply has not been inserted yet."""
 
     owner: tuple[str, Salt]  # the model's identity, and the salt
     prompt: bytes
@@ -93,7 +93,10 @@ class PromptCache(Engine):
         """A cache that is the caller's, or None, and the tokens left to run: at least one."""
         request = self._open(self._runner(model), tokens, salt)
         request.restore()
-        self._fetched.append(_Fetched((request.runner.identity, salt), request.tokens.tobytes()))
+        if request.runner.options.kv_bits is not None:
+            self._fetched.append(
+                _Fetched((request.runner.identity, salt), request.tokens.tobytes())
+            )
         return (request.cache if request.position else None), tokens[request.position :]
 
     def insert_cache(
@@ -111,8 +114,9 @@ class PromptCache(Engine):
         request = self._open(runner, held[:prompt_tokens], salt)
         if request.refusal:
             return
-        # Where a cache was quantized depends on the prompt's length, so that must be known.
-        stage = request.keys.stage_at(len(held)) if prompt_tokens else None
+        stage = request.keys.stage_at(len(held))
+        if stage and stage.quantized_at and not prompt_tokens:
+            return  # where a cache was quantized depends on its prompt's length
         misfit: object = runner.misfit(
             prompt_cache[: runner.target.layout.config.num_layers], stage
         )
@@ -123,7 +127,8 @@ class PromptCache(Engine):
             logger.info("a cache was not stored: %s", misfit)
             return
         held = held[: min(counts, default=len(held))]  # a draft model may lag
-        request.try_commit_cache(held, prompt_cache, resident=is_final)
+        with request.storing():
+            request.commit_cache(held, prompt_cache, resident=is_final)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
         """Evict from memory. Of ``n_sequences`` only 0 means anything here."""
@@ -143,11 +148,11 @@ class PromptCache(Engine):
         """The length of the fetched prompt that these tokens continue, if there is just one."""
         owner = runner.identity, salt
         found = [f for f in list(self._fetched) if f.owner == owner and tokens.startswith(f.prompt)]
-        for fetched in found:
-            with contextlib.suppress(ValueError):  # another thread has removed it
-                self._fetched.remove(fetched)
-        lengths = {len(fetched.prompt) // TOKEN_NBYTES for fetched in found}
-        return lengths.pop() if len(lengths) == 1 else None
+        if len({len(fetched.prompt) for fetched in found}) != 1:
+            return None
+        with contextlib.suppress(ValueError):  # another thread has removed it
+            self._fetched.remove(found[0])
+        return len(found[0].prompt) // TOKEN_NBYTES
 
     def _open(self, runner: MLXRunner, tokens: Any, salt: Salt) -> CachedRequest[MLXRunner]:
         ids = as_tokens(tokens)
@@ -158,7 +163,7 @@ class PromptCache(Engine):
         request.bypass_if(runner.batch_refusal())  # the caller may batch, for all we know
         return request
 
-    def _runner(self, model: Any, **given: Any) -> MLXRunner:
+    def _runner(self, model: Any, batched: bool = False, **given: Any) -> MLXRunner:
         provider = self._provider
         if not isinstance(model, nn.Module):
             if provider is None:
@@ -174,4 +179,4 @@ class PromptCache(Engine):
             backend, tokenizer = self._manager.store.backend, getattr(provider, "tokenizer", None)
             self._tracked[id(model)] = TrackedModel(model, backend, tokenizer)
             weakref.finalize(model, self._tracked.pop, id(model), None).atexit = False
-        return MLXRunner(self._tracked[id(model)], Options(**given))
+        return MLXRunner(self._tracked[id(model)], Options(**given), batched=batched)

@@ -32,7 +32,9 @@ class ServerCache(PromptCache):
         self, prompt: list[int], key: list[int], salt: Salt, num_draft_tokens: int, *, alone: bool
     ) -> CachedRequest[MLXRunner]:
         self._opened = None
-        runner = self._runner(self._provider.model_key, num_draft_tokens=num_draft_tokens)
+        runner = self._runner(
+            self._provider.model_key, not alone, num_draft_tokens=num_draft_tokens
+        )
         request = CachedRequest(
             self._manager, runner, as_tokens(key), salt=salt, has_images=key is not prompt
         )

@@ -7,8 +7,8 @@ and dtype, and the whole graph, for the cost of building it.
 import contextlib
 import io
 import operator
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -23,6 +23,9 @@ from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
+from mlx_cache.layers.segment_trial import segmented_modules
+from mlx_cache.layers.segments import Path
+from mlx_cache.layers.windows import WindowHandler
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 
@@ -43,6 +46,11 @@ class Layout:
     split_limit: SplitLimit | None = None
     refusal: str | None = None  # why the state cannot be stored at all
     has_adapter: bool = False
+    window: int = 0  # if set, all layers that are not sliceable are windows, stored as rows
+    window_rows: Specs | None = None  # of one token
+    checkpoint_nbytes: int = 0  # once every window is full
+    # The modules to run in segments, or None if each checkpoint needs a cut of the prefill.
+    segmented: Sequence[Path] | None = None
 
     def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
         """How a caller's cache differs from this layout, if it does."""
@@ -118,13 +126,34 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         if name in late
     }
     lowest = min(limits, default=None)
-    return Layout(
+    layout = Layout(
         config, needs_checkpoint, with_rows(rows, 1), checkpoint, lowest, refusal, has_adapter
     )
+    return _with_storage(model, layout, state.checkpointed(cache), late) if late else layout
+
+
+def _with_storage(model: Any, layout: Layout, layers: list[state.Leaf], specs: Specs) -> Layout:
+    """Decide how the layers that cannot be sliced are captured. ``specs`` are their arrays'."""
+    windows = {
+        n: h.window_size(layer) or 0 for n, layer, h in layers if isinstance(h, WindowHandler)
+    }
+    nbytes = 0
+    for name, spec in specs.items():
+        size = windows.get(name.rpartition(".")[0])
+        nbytes += (spec.with_rows(size) if size else spec).nbytes
+    layout = replace(layout, checkpoint_nbytes=nbytes)
+    others = {handler.cache_type for name, _, handler in layers if name not in windows}
+    if layout.split_limit or layout.refusal:
+        return layout
+    if not others:
+        return replace(layout, window=max(windows.values()), window_rows=with_rows(specs, 1))
+    if others == {CacheType.ARRAYS_CACHE}:
+        return replace(layout, segmented=segmented_modules(model))
+    return layout
 
 
 def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> int:
-    """The size of a checkpoint once every window is full."""
+    """The size of a checkpoint once every window is full, whatever the layers' classes."""
     if not layout.needs_checkpoint or layout.rows is None:
         return 0
     cache = make_prompt_cache(model, max_kv_size)

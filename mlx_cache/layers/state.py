@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_cache.layers.handler import CacheTypeHandler, LayerState
 from mlx_cache.layers.registry import CacheTypeRegistry, unknown_class
+from mlx_cache.layers.windows import WindowHandler
 
 Cache = list[Any]  # stock mlx-lm cache objects, one a layer
 
@@ -63,6 +64,41 @@ def remember(cache: Cache) -> Callable[[], LayerState]:
     return lambda: _merge({name: recall() for name, recall in recalls.items()})
 
 
+def capture_window_rows(cache: Cache, start: int, end: int) -> tuple[int, dict[str, mx.array]]:
+    """The window layers' rows for ``[start, end)``, or from the first position that all of them
+    still hold. Gives that position too."""
+    windows = [each for each in _windows(cache) if not each[1].empty()]
+    start = max(start, *(handler.first_row(layer) for _, layer, handler in windows))
+    return start, {
+        f"{name}.{field}": array
+        for name, layer, handler in windows
+        for field, array in handler.rows(layer, start, end).items()
+    }
+
+
+def capture_windows_at(cache: Cache, position: int) -> LayerState:
+    """The window layers' part of a checkpoint at a position inside the last prefill step."""
+    states = {}
+    for name, layer, handler in _windows(cache):
+        if not layer.empty():
+            start = max(0, position - (handler.window_size(layer) or 0))
+            states[name] = handler.state_from_rows(layer, handler.rows(layer, start, position))
+    return _merge(states)
+
+
+def checkpoint_from_rows(cache: Cache, rows: Mapping[str, mx.array]) -> LayerState:
+    """The window layers' state after those rows, for ``restore``."""
+    return _merge(
+        {
+            name: handler.state_from_rows(
+                layer, {f: rows[f"{name}.{f}"] for f in ("keys", "values")}
+            )
+            for name, layer, handler in _windows(cache)
+            if f"{name}.keys" in rows
+        }
+    )
+
+
 def restore(
     cache: Cache, arrays: Mapping[str, mx.array], meta: Mapping[str, Any], num_tokens: int
 ) -> None:
@@ -78,6 +114,10 @@ def restore(
         if name in by_leaf or name in meta:
             state = LayerState(by_leaf.get(name, {}), dict(meta.get(name, {})))
             handler.restore(layer, state, num_tokens)
+
+
+def _windows(cache: Cache) -> list[tuple[str, Any, WindowHandler]]:
+    return [(n, layer, h) for n, layer, h in leaves(cache) if isinstance(h, WindowHandler)]
 
 
 def _merge(states: Mapping[str, LayerState]) -> LayerState:

@@ -1,6 +1,7 @@
 """Handlers for the attention caches that forget old tokens."""
 
 import copy
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,27 @@ from mlx_cache.layers.handler import CacheType, CacheTypeHandler, LayerState
 from mlx_cache.mlx_lm_compat import next_slot, set_next_slot
 
 
-class RotatingKVCacheHandler(CacheTypeHandler):
+class WindowHandler(CacheTypeHandler):
+    """A token's key and value do not depend on where the layer keeps them. So the last rows before
+    a position, in the order of time, are all that it takes to resume there."""
+
+    @abstractmethod
+    def first_row(self, layer: Any) -> int:
+        """The position of the oldest token that the layer still holds."""
+
+    @abstractmethod
+    def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
+        """The rows of the tokens in ``[start, end)``, which the layer must still hold."""
+
+    def state_from_rows(self, layer: Any, rows: dict[str, mx.array]) -> LayerState:
+        """What ``capture`` would give after the last of these rows."""
+        size = self.window_size(layer) or 0
+        return LayerState(
+            {n: a[..., -size:, :] if a.shape[-2] > size else a for n, a in rows.items()}
+        )
+
+
+class RotatingKVCacheHandler(WindowHandler):
     cache_class = RotatingKVCache
     cache_type = CacheType.ROTATING_KVCACHE
 
@@ -37,6 +58,24 @@ class RotatingKVCacheHandler(CacheTypeHandler):
         layer.offset = num_tokens
         set_next_slot(layer, state.meta["next_slot"])
 
+    def first_row(self, layer: Any) -> int:
+        return max(0, int(layer.offset - layer.keys.shape[2]))
+
+    def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
+        size = layer.keys.shape[2]
+        first = (next_slot(layer) - (layer.offset - start)) % size
+        wrapped = first + end - start - size  # how many of them lie at the ring's start
+
+        def in_order(ring: mx.array) -> mx.array:
+            head = ring[..., first : first + end - start, :]
+            return mx.concatenate([head, ring[..., :wrapped, :]], axis=2) if wrapped > 0 else head
+
+        return {"keys": in_order(layer.keys), "values": in_order(layer.values)}
+
+    def state_from_rows(self, layer: Any, rows: dict[str, mx.array]) -> LayerState:
+        arrays = super().state_from_rows(layer, rows).arrays
+        return LayerState(arrays, {"next_slot": arrays["keys"].shape[2]})
+
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"max_size": layer.max_size, "keep": layer.keep}
 
@@ -60,7 +99,7 @@ class RotatingKVCacheHandler(CacheTypeHandler):
         return undo
 
 
-class ChunkedKVCacheHandler(CacheTypeHandler):
+class ChunkedKVCacheHandler(WindowHandler):
     cache_class = ChunkedKVCache
     cache_type = CacheType.CHUNKED_KVCACHE
 
@@ -70,6 +109,13 @@ class ChunkedKVCacheHandler(CacheTypeHandler):
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
         layer.keys, layer.values = state.arrays["keys"], state.arrays["values"]
         layer.offset, layer.start_position = num_tokens, num_tokens - layer.keys.shape[2]
+
+    def first_row(self, layer: Any) -> int:
+        return int(layer.start_position)
+
+    def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
+        rows = slice(start - layer.start_position, end - layer.start_position)
+        return {"keys": layer.keys[..., rows, :], "values": layer.values[..., rows, :]}
 
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"chunk_size": layer.chunk_size}
@@ -83,6 +129,5 @@ class ChunkedKVCacheHandler(CacheTypeHandler):
     def _capture(self, layer: Any, num_tokens: int) -> LayerState:
         if layer.keys is None:
             return LayerState({})
-        end = num_tokens - layer.start_position
-        rows = slice(max(0, end - layer.chunk_size), end)
-        return LayerState({"keys": layer.keys[..., rows, :], "values": layer.values[..., rows, :]})
+        start = max(layer.start_position, num_tokens - layer.chunk_size)
+        return LayerState(self.rows(layer, start, num_tokens))

@@ -13,6 +13,7 @@ from mlx_cache.engine.tokens import checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
+from mlx_cache.layers.segment_trial import segments_agree_in_batches
 from mlx_cache.loading.packages import mlx_lm_version
 from mlx_cache.runners.mlx_identity import Identity
 
@@ -25,6 +26,12 @@ class Snapshot:
     digest: str
     layout: Layout
     is_current: Callable[[], bool]  # False once the model has been seen to change
+
+
+@dataclass(frozen=True)
+class BatchTrial:
+    padding_leaks: bool
+    segments_agree: bool
 
 
 class TrackedModel:
@@ -41,7 +48,7 @@ class TrackedModel:
         self._claimed = claimed_identity(model_id)
         self._library = f"mlx-lm {mlx_lm_version()}"
         self._layouts: dict[tuple[str, int | None], Layout] = {}
-        self._leaks: tuple[str, bool] | None = None
+        self._batch_trial: tuple[str, BatchTrial] | None = None
         self._draft: TrackedModel | None = None
         self._markers: tuple[Any, ChatMarkers] | None = None
         self._warned: set[str] = set()
@@ -81,14 +88,17 @@ class TrackedModel:
             tracked = self._draft = TrackedModel(model, self.backend)
         return tracked.snapshot()
 
-    def padding_leaks(self, snapshot: Snapshot) -> bool:
-        """Found out at the first batch, since it computes a little."""
-        if self._leaks is None or self._leaks[0] != snapshot.digest:
+    def batch_trial(self, snapshot: Snapshot) -> BatchTrial:
+        """Made at the first batch, since it computes a little."""
+        if self._batch_trial is None or self._batch_trial[0] != snapshot.digest:
+            model, paths = snapshot.model, snapshot.layout.segmented
             try:
-                self._leaks = snapshot.digest, padding_leaks(snapshot.model)
+                leaks = padding_leaks(model)
             except Exception:  # mlx-lm cannot batch this model, and will say so itself
-                self._leaks = snapshot.digest, True
-        return self._leaks[1]
+                leaks = True
+            segments = not leaks and paths is not None and segments_agree_in_batches(model, paths)
+            self._batch_trial = snapshot.digest, BatchTrial(leaks, segments)
+        return self._batch_trial[1]
 
     def chat_markers(self, tokenizer: Any) -> ChatMarkers:
         known = self._markers

@@ -1,7 +1,7 @@
 """The ``ModelRunner`` for mlx-lm's models."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,14 +10,15 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.backends import Arrays
-from mlx_cache.backends.tensors import Misfit, Specs
+from mlx_cache.backends.tensors import Misfit, Specs, total_nbytes
 from mlx_cache.engine.plan import Boundaries, Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.engine.tokens import Tokens
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
+from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.mlx_options import Options
-from mlx_cache.store import Checkpoint, Restored
+from mlx_cache.store import Checkpoint, Restored, WindowRows
 
 
 class MLXRunner(ModelRunner):
@@ -25,7 +26,14 @@ class MLXRunner(ModelRunner):
 
     spare_tokens = 512  # mlx-lm grows a cache by 256 rows, and each growth copies all of it
 
-    def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        tracked: TrackedModel,
+        options: Options,
+        tokenizer: Any = None,
+        *,
+        batched: bool = False,
+    ) -> None:
         self.tracked, self.options = tracked, options
         self.name, self.tokenizer = tracked.name, tokenizer or tracked.tokenizer
         self.target = tracked.snapshot(options.max_kv_size)
@@ -34,6 +42,13 @@ class MLXRunner(ModelRunner):
         self.identity, self.is_claimed = tracked.identity(self.target)
         layouts = [snapshot.layout for snapshot in self._models]
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
+        layout = self.target.layout
+        self.window, self.window_specs = layout.window, layout.window_rows
+        self.token_nbytes = total_nbytes(layout.rows or {})
+        self.checkpoint_nbytes = layout.checkpoint_nbytes
+        self.captures_inside = bool(layout.segmented) and (
+            not batched or tracked.batch_trial(self.target).segments_agree
+        )
         limits = (layout.split_limit for layout in layouts if layout.split_limit)
         split_limit, self.split_cause = min(limits, default=(None, ""))
         self.schedule = Schedule(
@@ -58,7 +73,7 @@ class MLXRunner(ModelRunner):
         """Why a batch cannot use the cache, if it cannot."""
         if self.schedule.split_limit is not None:
             return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
-        if (refusal := self.refusal(1)) or not self.tracked.padding_leaks(self.target):
+        if (refusal := self.refusal(1)) or not self.tracked.batch_trial(self.target).padding_leaks:
             return refusal
         return "in mlx-lm, a batch's padding changes this model's state"
 
@@ -108,13 +123,53 @@ class MLXRunner(ModelRunner):
         cached = restored.match.cached_tokens
         cache = self.new_cache(quantized=cached > 0 and stage.quantized_at is not None)
         if cached:
-            checkpoint = restored.checkpoint or Checkpoint({}, {})
+            checkpoint = restored.checkpoint or state.checkpoint_from_rows(
+                cache, restored.window_rows
+            )
             state.restore(cache, {**restored.rows, **checkpoint.arrays}, checkpoint.meta, cached)
         return cache
 
-    def feed(self, cache: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:
-        for snapshot, layers in self._parts(cache):
-            feed(snapshot.model, layers, tokens, embeddings)
+    def feed(
+        self, cache: state.Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
+    ) -> Mapping[int, LayerState]:
+        if not cuts:
+            for snapshot, layers in self._parts(cache):
+                feed(snapshot.model, layers, tokens, embeddings)
+            return {}
+        model, states = self.in_segments(cache, [(cut, 0) for cut in cuts])
+        feed(model, cache, tokens, embeddings)
+        return {cut: state for (cut, _), state in states.items()}
+
+    def in_segments(
+        self, cache: state.Cache, wanted: Collection[tuple[int, int]]
+    ) -> tuple[Callable[..., mx.array], Mapping[tuple[int, int], LayerState]]:
+        """A stand-in for the model in one prefill step. When it has run, the mapping holds the
+        recurrent state at each wanted cut, for each wanted row of the batch."""
+        segmenter = Segmenter(cache, {cut for cut, _ in wanted})
+        model = hooked(self.target.model, self.target.layout.segmented or (), segmenter)
+        states: dict[tuple[int, int], LayerState] = {}
+
+        def run(tokens: mx.array, **keywords: Any) -> mx.array:
+            logits: mx.array = model(tokens, **keywords)
+            for cut, row in wanted:
+                arrays = segmenter.states[cut].arrays.items()
+                states[cut, row] = LayerState(
+                    {n: mx.contiguous(a[row : row + 1]) for n, a in arrays}
+                )
+            segmenter.states.clear()
+            # Together with the step, or the captures would keep each layer's inputs alive.
+            mx.async_eval([s.arrays for s in states.values()], [layer.state for layer in cache])
+            return logits
+
+        return run, states
+
+    def checkpoint_inside(self, cache: state.Cache, position: int, captured: Any) -> Checkpoint:
+        windows = _compact(state.capture_windows_at(cache, position))
+        return Checkpoint({**captured.arrays, **windows.arrays}, windows.meta)
+
+    def window_rows(self, cache: state.Cache, start: int, end: int) -> WindowRows:
+        start, rows = state.capture_window_rows(cache, start, end)
+        return WindowRows(start, end, _compact(LayerState(rows)).arrays)
 
     def end_step(self, cache: state.Cache) -> None:
         self._quantize(cache, self.options.quantized_kv_start)

@@ -1,5 +1,6 @@
 """The ``ModelRunner`` for transformers' causal models. It never imports MLX."""
 
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -70,6 +71,8 @@ class TrackedTorchModel:
 
 
 class TorchRunner(ModelRunner):
+    feeds_last_token_apart = False
+
     def __init__(self, tracked: TrackedTorchModel) -> None:
         self.name, self.tokenizer, self._tracked = tracked.name, tracked.tokenizer, tracked
         self.identity, self._rows, self._refusal = self._snapshot = tracked.snapshot()
@@ -100,8 +103,11 @@ class TorchRunner(ModelRunner):
         torch_cache.restore(cache, restored.rows, restored.match.cached_tokens)
         return cache
 
-    def feed(self, cache: Any, tokens: Tokens, embeddings: Any = None) -> None:
+    def feed(
+        self, cache: Any, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
+    ) -> dict[int, Any]:
         self._tracked.feed(cache, tokens)
+        return {}
 
     def rows(self, cache: Any) -> Arrays:
         return torch_cache.capture_rows(cache)

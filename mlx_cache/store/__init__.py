@@ -6,16 +6,24 @@ from mlx_cache.store.lookup import Match, Query
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.residents import Checkpoint
 from mlx_cache.store.restoring import Restored
+from mlx_cache.store.retention import REWRITE_TOKENS, Predecessor, Retention, Turn, ladder
 from mlx_cache.store.store import PrefixStore
+from mlx_cache.store.windows import WindowRows
 
 __all__ = [
+    "REWRITE_TOKENS",
     "Cause",
     "Chain",
     "Checkpoint",
     "Commit",
     "Match",
+    "Predecessor",
     "PrefixStore",
     "Query",
     "Reason",
     "Restored",
+    "Retention",
+    "Turn",
+    "WindowRows",
+    "ladder",
 ]

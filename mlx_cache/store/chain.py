@@ -15,6 +15,7 @@ class Chain:
         self.num_tokens = len(tokens) // TOKEN_NBYTES
         self.num_blocks = -(-self.num_tokens // block_size)
         self._blocks: list[Entry] = []
+        self._windows: dict[int, Entry] = {}
 
     @property
     def key(self) -> bytes:
@@ -31,6 +32,19 @@ class Chain:
 
     def blocks(self, first: int = 0) -> Iterator[Entry]:
         return map(self.block, range(first, self.num_blocks))
+
+    def window(self, idx: int) -> Entry:
+        """The address of the window layers' rows for that block."""
+        if idx not in self._windows:
+            block = self.block(idx)
+            self._windows[idx] = Entry(Kind.WINDOW, block.parent, block.tokens, block.start)
+        return self._windows[idx]
+
+    def windows_behind(self, position: int, window: int) -> list[Entry]:
+        """The window blocks that hold the ``window`` rows before that position."""
+        first, last = max(0, position - window), position - 1
+        indices = range(first // self.block_size, last // self.block_size + 1)
+        return list(map(self.window, indices)) if window and position > 0 else []
 
     def checkpoint(self, position: int) -> Entry:
         """The address of the state after the first ``position`` tokens."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Bits, Payload, total_nbytes, with_rows
+from mlx_cache.backends.tensors import Bits, Payload, Specs, total_nbytes, with_rows
 
 T = TypeVar("T")
 
@@ -39,6 +39,12 @@ def in_parallel(work: Callable[[T], None], items: Sequence[T], nbytes: int) -> N
                 helper.result()
 
 
+def new_payload(specs: Specs, meta: Mapping[str, Any]) -> Payload:
+    """To be filled through its ``views``."""
+    specs = dict(sorted(specs.items(), key=lambda item: -item[1].itemsize))  # keeps each aligned
+    return Payload(specs, np.empty(total_nbytes(specs), np.uint8), meta)
+
+
 def pack(
     backend: Backend, arrays: Arrays, meta: Mapping[str, Any], rows: slice | None = None
 ) -> Payload:
@@ -46,15 +52,15 @@ def pack(
     specs = backend.specs(arrays)
     if rows is not None:
         specs = with_rows(specs, rows.stop - rows.start)
-    specs = dict(sorted(specs.items(), key=lambda item: -item[1].itemsize))  # keeps each aligned
-    payload = Payload(specs, *backend.new_buffer(total_nbytes(specs)), meta)
+    payload = new_payload(specs, meta)
     sources, views = backend.to_host(arrays, rows), payload.views()
     in_parallel(lambda name: np.copyto(views[name], sources[name]), list(specs), payload.nbytes)
     return payload
 
 
-def place_rows(tensors: Iterable[tuple[str, Bits]], into: Mapping[str, Bits], rows: slice) -> None:
-    """Copy a block's leading rows to their place in whole layers."""
-    count = rows.stop - rows.start
+def place_rows(
+    tensors: Iterable[tuple[str, Bits]], into: Mapping[str, Bits], rows: slice, first: int = 0
+) -> None:
+    """Copy a block's rows, from its row ``first`` on, to their place in whole layers."""
     for name, tensor in tensors:
-        into[name][..., rows, :] = tensor[..., :count, :]
+        into[name][..., rows, :] = tensor[..., first : first + rows.stop - rows.start, :]

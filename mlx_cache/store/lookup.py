@@ -7,6 +7,7 @@ from typing import NamedTuple
 from mlx_cache.store.chain import Chain
 from mlx_cache.tiers.base import Catalog
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, common_prefix
+from mlx_cache.tiers.format import MAX_BLOCK_TOKENS
 
 _FIRST_BATCH = 8
 
@@ -17,6 +18,8 @@ class Query:
     max_tokens: int  # the most that may be resumed from
     needs_checkpoint: bool = False
     accepts: Callable[[int], bool] = lambda position: True
+    window: int = 0  # if set, that many window rows before a position serve as its checkpoint
+    asks_remote: bool = True
 
 
 class Found(NamedTuple):
@@ -30,17 +33,19 @@ class Match:
     cached_tokens: int = 0
     blocks: list[Found] = field(default_factory=list)  # those that hold the cached tokens
     checkpoint: Found | None = None
+    windows: list[Found] = field(default_factory=list)  # in place of a checkpoint
     departure: bytes = b""  # how a stored prompt goes on after the matched tokens, if one does
     evicted: bool = False  # more would have matched before an eviction
 
     @property
     def parts(self) -> list[Found]:
-        return [*self.blocks, self.checkpoint] if self.checkpoint else self.blocks
+        return [*self.blocks, *self.windows, *filter(None, [self.checkpoint])]
 
 
 def lookup(query: Query, places: Sequence[Catalog]) -> Match:
     """``places`` begin with memory. A slower one is asked only if it might add enough: for the
     disk, a token; for a remote, whose round trips cost more than a few tokens, over a block."""
+    places = [places[0], *(place for place in places[1:] if place.is_local or query.asks_remote)]
     for count in range(1, len(places)):
         match = _lookup(query, places[:count])
         tolerance = 0 if places[count].is_local or not match.parts else query.chain.block_size
@@ -60,8 +65,73 @@ def checkpoints_on(chain: Chain, place: Catalog, start: int, end: int) -> list[E
         for length in sorted(lengths.get(block.parent, ()))
         if 0 < length <= block.num_tokens and start < block.start + length <= end
     ]
-    held = place.holds([entry.key for entry in candidates])
+    held = place.holds([entry.key for entry in candidates]) if candidates else set()
     return [entry for entry in candidates if entry.key in held]
+
+
+def longest_sibling(
+    block: Entry, places: Sequence[Catalog], enough: int
+) -> tuple[int, Found] | None:
+    """The stored block that holds most of this one's rows, and the position up to which it does.
+    No slower place is asked once one reaches the position ``enough``."""
+    best = None
+    for place in places:
+        for sibling in _siblings(block, place, MAX_BLOCK_TOKENS):
+            best = sibling if best is None or sibling[0] > best[0] else best
+        if best and best[0] >= enough:
+            break
+    return best
+
+
+def _siblings(block: Entry, place: Catalog, block_size: int) -> list[tuple[int, Found]]:
+    """The place's blocks that sort next to this one, each with the position where they part."""
+    return [
+        (block.start + common_prefix(tokens, block.tokens), Found(block.sibling(tokens), place))
+        for tokens in place.neighbours(block)
+        if 0 < len(tokens) <= block_size * TOKEN_NBYTES and not len(tokens) % TOKEN_NBYTES
+    ]
+
+
+def _deepest_window(query: Query, reach: int, places: Sequence[Catalog]) -> tuple[int, list[Found]]:
+    """The deepest position up to ``reach`` with a whole window behind it, and its blocks."""
+    chain, size = query.chain, query.chain.block_size
+    last = (reach - 1) // size
+    stored: dict[int, tuple[int, Found]] = {}  # by index: up to where a block serves, and which
+
+    def add_partial(idx: int) -> None:
+        if sibling := longest_sibling(chain.window(idx), places, enough=reach):
+            stored[idx] = sibling
+
+    def deepest() -> tuple[int, list[Found]]:
+        for idx in sorted(stored, reverse=True):
+            positions = range(min(reach, stored[idx][0]), idx * size, -1)
+            position = next(filter(query.accepts, positions), 0)
+            needed = range(max(0, position - query.window) // size, idx + 1)
+            if position and all(each in stored for each in needed):
+                return position, [stored[each][1] for each in needed]
+        return 0, []
+
+    add_partial(last)
+    # Most lookups end within a window of the match, so only the others pay for the whole path.
+    near = max(0, (last * size - query.window) // size - 1)
+    for indices in (range(near, last), range(near)):
+        whole = list(map(chain.window, indices))
+        where = _fastest_places(whole, places)
+        stored |= {
+            e.start // size: (e.end, Found(e, where[e.key])) for e in whole if e.key in where
+        }
+        if position := deepest()[0]:
+            break
+    if position // size < last:  # the stored rows may go on into the next block
+        add_partial(position // size)
+    return deepest()
+
+
+def _fastest_places(entries: list[Entry], places: Sequence[Catalog]) -> dict[bytes, Catalog]:
+    where: dict[bytes, Catalog] = {}
+    for place in places:
+        where |= dict.fromkeys(place.holds([e.key for e in entries if e.key not in where]), place)
+    return where
 
 
 def _lookup(query: Query, places: Sequence[Catalog]) -> Match:
@@ -71,12 +141,7 @@ def _lookup(query: Query, places: Sequence[Catalog]) -> Match:
     tails: list[tuple[int, Found]] = []
     if len(blocks) < chain.num_blocks:
         block = chain.block(len(blocks))
-        tails = [
-            (block.start + common_prefix(tokens, block.tokens), Found(block.sibling(tokens), place))
-            for place in places
-            for tokens in place.neighbours(block)
-            if 0 < len(tokens) <= chain.block_size * TOKEN_NBYTES and not len(tokens) % TOKEN_NBYTES
-        ]
+        tails = [tail for place in places for tail in _siblings(block, place, chain.block_size)]
         if tails:
             match.matched_tokens, best = max(tails, key=lambda t: (t[0], t[1].entry.num_tokens))
             match.departure = best.entry.tokens[
@@ -86,11 +151,14 @@ def _lookup(query: Query, places: Sequence[Catalog]) -> Match:
             match.evicted = any(place.evicted(block) for place in places)
 
     reach = min(match.matched_tokens, query.max_tokens)
+    if query.window and reach:
+        match.cached_tokens, match.windows = _deepest_window(query, reach, places)
     if query.needs_checkpoint:
         for place in places:
             on_path = checkpoints_on(chain, place, match.cached_tokens, reach)
             if usable := [entry for entry in on_path if query.accepts(entry.end)]:
                 match.cached_tokens, match.checkpoint = usable[-1].end, Found(usable[-1], place)
+                match.windows = []
     else:
         match.cached_tokens = next(filter(query.accepts, range(reach, 0, -1)), 0)
 
@@ -108,9 +176,7 @@ def _whole_blocks(chain: Chain, places: Sequence[Catalog]) -> list[Found]:
     while len(found) < chain.num_blocks:
         last = min(len(found) + batch_size, chain.num_blocks)
         batch = [chain.block(idx) for idx in range(len(found), last)]
-        where: dict[bytes, Catalog] = {}
-        for place in places:
-            where |= dict.fromkeys(place.holds([b.key for b in batch if b.key not in where]), place)
+        where = _fastest_places(batch, places)
         for block in batch:
             if block.key not in where:
                 return found

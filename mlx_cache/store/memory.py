@@ -17,7 +17,7 @@ from mlx_cache.store.chain import Chain
 from mlx_cache.store.residents import Resident, Residents
 from mlx_cache.store.tree import Node, Tree
 from mlx_cache.tiers.entry import Entry, Kind
-from mlx_cache.tiers.eviction import SHARED_HITS, eviction_rank
+from mlx_cache.tiers.eviction import FORK_HITS, eviction_rank
 
 _MAX_TRACES = 4096
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,6 +61,7 @@ class Memory(Tree):
         self._tickets: dict[bytes, int] = {}
         self._counter = itertools.count()
         self._traces: OrderedDict[bytes, None] = OrderedDict()
+        self._evicted: list[bytes] = []
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +71,14 @@ class Memory(Tree):
     def room_nbytes(self) -> int:
         """How much would fit after every possible eviction."""
         return self.limit - self._tree_nbytes + self._evictable_nbytes
+
+    def share_nbytes(self) -> int:
+        """How much a prompt that cannot be held whole may take. It leaves a quarter to others."""
+        return max(self.free_nbytes(), self.room_nbytes() - self.limit // 4)
+
+    def free_nbytes(self) -> int:
+        """How much would fit with no eviction but of residents."""
+        return self.limit - self._tree_nbytes
 
     @_locked
     def now(self) -> int:
@@ -93,12 +102,12 @@ class Memory(Tree):
         self._leases.discard(lease)
         for node in lease.nodes.values():
             node.leases -= 1
-        self._touch(lease.path, lease.used)
+        self.touch(lease.path, lease.used)
 
     @_locked
     def count_hit(self, lease: Lease) -> None:
         for node in lease.nodes.values():
-            node.hits += 1
+            node.hits += node.entry.kind is Kind.BLOCK
 
     @_locked
     def insert(self, lease: Lease, entry: Entry, payload: Payload, *, is_saved: bool) -> bool:
@@ -126,9 +135,37 @@ class Memory(Tree):
     @_locked
     def supersede(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            if (node := self.nodes.get(entry.key)) and node.hits < SHARED_HITS:
+            if (node := self.nodes.get(entry.key)) and node.hits < FORK_HITS:
                 node.superseded = True
                 self._enqueue(node)
+
+    @_locked
+    def touch(self, entries: Iterable[Entry], used: int) -> None:
+        for key in {entry.key for entry in entries}:
+            if node := self.nodes.get(key):
+                node.used, node.superseded = max(node.used, used), False
+                self._enqueue(node)
+
+    @_locked
+    def mark_forks(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if node := self.nodes.get(entry.key):
+                node.hits = max(node.hits, FORK_HITS)
+
+    @_locked
+    def drop(self, entries: Iterable[Entry]) -> set[bytes]:
+        """Remove the entries, but for forks and those in use. Returns the keys of those."""
+        nodes = [self.nodes[entry.key] for entry in entries if entry.key in self.nodes]
+        for node in nodes:
+            if node.is_evictable and node.hits < FORK_HITS:
+                self._remove(node)
+        return self.holds([node.entry.key for node in nodes])
+
+    @_locked
+    def take_evicted(self) -> list[bytes]:
+        """The keys of the nodes that have been evicted since the last call."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
 
     @_locked
     def admit(self, resident: Resident) -> None:
@@ -173,7 +210,7 @@ class Memory(Tree):
         path = [node for node in self.nodes.values() if pin in node.pins]
         for node in path:
             node.pins -= {pin}
-        self._touch([node.entry for node in path], self.now())
+        self.touch([node.entry for node in path], self.now())
         return bool(path)
 
     def evicted(self, block: Entry) -> bool:
@@ -216,12 +253,6 @@ class Memory(Tree):
         }
         return super().check() + [f"memory: {fault}" for fault, found in faults.items() if found]
 
-    def _touch(self, entries: Iterable[Entry], used: int) -> None:
-        for key in {entry.key for entry in entries}:
-            if node := self.nodes.get(key):
-                node.used, node.superseded = max(node.used, used), False
-                self._enqueue(node)
-
     def _enqueue(self, node: Node) -> None:
         """Give the node its place in the eviction order, if it may be evicted."""
         self._dequeue(node)
@@ -260,6 +291,7 @@ class Memory(Tree):
     def _evict(self, node: Node) -> None:
         self._remove(node)
         self.note_eviction(node.entry)
+        self._evicted.append(node.entry.key)
         self.evictions += 1
 
     def _remove(self, node: Node) -> None:

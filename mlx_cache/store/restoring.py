@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
 from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Bits, Specs, difference, total_nbytes, with_rows
-from mlx_cache.store.copying import in_parallel, place_rows
+from mlx_cache.backends.tensors import Bits, Payload, Specs, difference, total_nbytes, with_rows
+from mlx_cache.store.copying import in_parallel, new_payload, place_rows
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.lookup import Found, Match
-from mlx_cache.store.memory import Lease
+from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Reason
 from mlx_cache.store.residents import Checkpoint
 from mlx_cache.tiers.format import DamagedError, Reader
@@ -23,6 +23,7 @@ class Restored:
     match: Match
     rows: Arrays = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+    window_rows: Arrays = field(default_factory=dict)  # in place of a checkpoint
     tier: str | None = None  # the slowest that any of it came from
     fault: Reason | None = None  # why less was restored than the tiers listed
 
@@ -58,10 +59,10 @@ class Restorer:
             self._openers.update(zip(own, openers, strict=True))
         return True
 
-    def rows(self, blocks: list[Found], end: int, capacity: int, expected: Specs | None) -> Arrays:
-        """The first ``end`` rows of every layer, then zeros. ``expected`` is one token's."""
+    def rows(self, blocks: list[Found], span: range, spare: int, expected: Specs | None) -> Arrays:
+        """Each layer's rows at those positions, and ``spare`` zeros. ``expected`` is one row."""
         specs = self._specs_of(blocks[0]) if expected is None else expected
-        staging = self._backend.allocate(with_rows(specs, capacity))
+        staging = self._backend.allocate(with_rows(specs, len(span) + spare))
 
         def copy(block: Found) -> None:
             entry = block.entry
@@ -70,11 +71,13 @@ class Restorer:
                     for _ in source.tensors:  # verify the checksum: a damaged file is no misfit
                         pass
                     raise MisfitError(str(misfit))
-                place_rows(source.tensors, staging.views, slice(entry.start, min(entry.end, end)))
+                start, end = max(entry.start, span.start), min(entry.end, span.stop)
+                rows = slice(start - span.start, end - span.start)
+                place_rows(source.tensors, staging.views, rows, start - entry.start)
 
-        in_parallel(copy, blocks, total_nbytes(specs) * end)
+        in_parallel(copy, blocks, total_nbytes(specs) * len(span))
         for name in specs:
-            staging.views[name][..., end:, :] = 0
+            staging.views[name][..., len(span) :, :] = 0
         return staging.finish()
 
     def checkpoint(self, part: Found) -> Checkpoint | None:
@@ -83,6 +86,20 @@ class Restorer:
             for name, tensor in source.tensors:
                 staging.views[name][...] = tensor
             return Checkpoint(staging.finish(), source.meta)
+        return None
+
+    def payload(self, part: Found) -> Payload | None:
+        """The entry's bytes as they are stored, or None if they cannot be had."""
+        if isinstance(part.place, Memory):
+            node = self._lease.nodes.get(part.entry.key) or part.place.nodes.get(part.entry.key)
+            return node.payload if node else None
+        if self.fetch([part]):
+            with self._noting_failure(part), self._open(part) as source:
+                payload = new_payload(source.specs, source.meta)
+                views = payload.views()
+                for name, tensor in source.tensors:
+                    views[name][...] = tensor
+                return payload
         return None
 
     def _specs_of(self, block: Found) -> Specs:

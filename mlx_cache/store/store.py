@@ -7,20 +7,21 @@ leases the entries that it uses, and copies, reads and waits without the lock.
 import contextlib
 import errno
 import functools
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import Specs, with_rows
+from mlx_cache.backends.tensors import Specs, difference, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
 from mlx_cache.store.guarded import GuardedTier
-from mlx_cache.store.lookup import Found, Match, Query, checkpoints_on, lookup
+from mlx_cache.store.lookup import Found, Match, Query, lookup
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.restoring import MisfitError, Restored, Restorer
+from mlx_cache.store.retention import Conversations
+from mlx_cache.store.thinning import Thinner
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
 from mlx_cache.tiers.base import Catalog, Tier
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
@@ -35,7 +36,8 @@ class PrefixStore:
     def __init__(self, backend: Backend, memory_limit: int, tiers: Sequence[Tier] = ()) -> None:
         self.backend = backend
         self.memory = Memory(memory_limit)
-        self.writers = [TierWriter(tier) for tier in tiers]
+        self.writers = [TierWriter(tier, self.memory) for tier in tiers]
+        self.conversations = Conversations()
         self.damaged = 0
         for writer in self.writers:
             writer.attempt(writer.tier.start, None)
@@ -65,10 +67,16 @@ class PrefixStore:
         return tokens[: num_tokens * TOKEN_NBYTES]
 
     def restore(
-        self, query: Query, specs: Specs | None, spare_tokens: int, *, take_resident: bool = True
+        self,
+        query: Query,
+        specs: Specs | None,
+        spare_tokens: int,
+        *,
+        window_specs: Specs | None = None,
+        take_resident: bool = True,
     ) -> Restored:
         """Restore the longest usable prefix: by taking over a resident, or into new arrays with
-        room for ``spare_tokens`` more. ``specs`` are one token's rows, if the caller knows them."""
+        room for ``spare_tokens`` more. The specs are one token's rows, if they are known."""
         fault = None
         for _ in range(_MAX_ATTEMPTS):
             restored = Restored(lookup(query, self._places), fault=fault)
@@ -81,7 +89,7 @@ class PrefixStore:
                 restorer = Restorer(self.backend, lease)
                 if take_resident:
                     self._take_resident(query, specs, restored)
-                if self._read(restorer, specs, spare_tokens, restored):
+                if self._read(restorer, restored, query.window, specs, window_specs, spare_tokens):
                     self._count_hit(parts, lease)
                     return restored
             fault = self._discard(restorer.failures) or fault
@@ -89,26 +97,44 @@ class PrefixStore:
                 break
         return Restored(Match(), fault=fault)
 
+    def misfit(self, query: Query, specs: Specs | None) -> Reason | None:
+        """How the first stored block of the match differs from those specs, if it does."""
+        blocks = lookup(query, self._places).blocks[:1]
+        payload = Restorer(self.backend, Lease(0)).payload(blocks[0]) if blocks and specs else None
+        found = payload and difference(with_rows(payload.specs, 1), specs or {})
+        return Cause.REFUSED.of("what is stored", found) if found else None
+
+    def capacities(self) -> list[int]:
+        """For memory and each limited tier, the bytes to plan for a prompt that is too long."""
+        limits = [writer.tier.capacity_nbytes for writer in self.writers]
+        return [self.memory.share_nbytes(), *(limit * 3 // 4 for limit in limits if limit)]
+
     def commit(self, commit: Commit) -> None:
         with self._leasing() as lease:
             committer = Committer(commit, self.backend, self.memory, self.writers, lease)
             committer.run()
-        committer.supersede()
+        writers = self.writers if commit.persist else []
+        Thinner(self.memory, writers, lease.used).thin(commit, committer.spare_windows)
+        if commit.retention.turn:
+            self.conversations.advance(commit.retention.turn, commit.retention.predecessor)
         await_budget(self.memory, self.writers)
 
-    def pin(self, chain: Chain, checkpoints: Sequence[int] = (), near: Sequence[int] = ()) -> bool:
-        """Keep a committed chain for good, with those checkpoints and the last at or before each
-        position ``near``, in each tier that has all of it. False if none has."""
+    def pin(
+        self, chain: Chain, exactly: Sequence[int] = (), near: Sequence[int] = (), window: int = 0
+    ) -> bool:
+        """Keep a committed chain for good, in each tier that has all of it. False if none has.
+        With it stays what a request needs to resume ``exactly`` at those positions, and at or
+        before each position ``near``."""
 
         def path(place: Catalog) -> list[Entry]:
-            *whole, tail = chain.blocks()
-            tail = tail.covered_by(place.neighbours(tail)) or tail
-            wanted = [
-                checkpoints_on(chain, place, 0, min(at, chain.num_tokens))[-1:]
-                for at in near
-                if at > 0
-            ]
-            return [*whole, tail, *map(chain.checkpoint, checkpoints), *itertools.chain(*wanted)]
+            *entries, tail = chain.blocks()
+            entries.append(tail.covered_by(place.neighbours(tail)) or tail)
+            for position in (at for at in (*exactly, *near) if at > 0):
+                match = lookup(Query(chain, position, True, window=window), [place])
+                entries += [part.entry for part in match.parts[len(match.blocks) :]]
+                if position in exactly and match.cached_tokens < position:
+                    entries.append(chain.checkpoint(position))  # which it lacks, so the pin fails
+            return list(dict.fromkeys(entries))
 
         self.flush()
         with self.memory.lock:
@@ -128,10 +154,11 @@ class PrefixStore:
 
     def shrink(self, nbytes: int) -> None:
         self.memory.shrink(nbytes)
+        await_budget(self.memory, self.writers)
 
     def flush(self) -> None:
         for writer in self.writers:
-            writer.wait()
+            writer.flush()
 
     def check(self) -> list[str]:
         self.flush()
@@ -149,7 +176,7 @@ class PrefixStore:
             stats = {
                 "memory_bytes": memory.nbytes + queued_nbytes,
                 "memory_limit": memory.limit,
-                "memory_blocks": kinds[Kind.BLOCK],
+                "memory_blocks": kinds[Kind.BLOCK] + kinds[Kind.WINDOW],
                 "memory_checkpoints": kinds[Kind.CHECKPOINT],
                 "memory_evictions": memory.evictions,
                 "residents": len(memory.residents.all),
@@ -166,7 +193,7 @@ class PrefixStore:
         self.flush()
         self.memory = Memory(0)
         for writer in self.writers:
-            writer.tier.close()
+            writer.close()
 
     @contextlib.contextmanager
     def _leasing(self) -> Iterator[Lease]:
@@ -196,17 +223,27 @@ class PrefixStore:
                 restored.checkpoint = resident.checkpoint
 
     def _read(
-        self, restorer: Restorer, specs: Specs | None, spare_tokens: int, restored: Restored
+        self,
+        restorer: Restorer,
+        restored: Restored,
+        window: int,
+        specs: Specs | None,
+        window_specs: Specs | None,
+        spare_tokens: int,
     ) -> bool:
         """Fill in what no resident has given. False if any of it could not be read."""
         match, end = restored.match, restored.match.cached_tokens
         blocks = [] if restored.rows else match.blocks
         checkpoint = None if restored.checkpoint else match.checkpoint
-        parts = [*blocks, checkpoint] if checkpoint else blocks
+        windows = [] if restored.checkpoint else match.windows
+        parts = [*blocks, *windows, *filter(None, [checkpoint])]
         if not restorer.fetch(parts):
             return False
         if blocks:
-            restored.rows = restorer.rows(blocks, end, end + spare_tokens, specs)
+            restored.rows = restorer.rows(blocks, range(end), spare_tokens, specs)
+        if windows:
+            span = range(max(0, end - window), end)
+            restored.window_rows = restorer.rows(windows, span, 0, window_specs)
         if checkpoint:
             restored.checkpoint = restorer.checkpoint(checkpoint)
         restored.tier = self._slowest(parts)
@@ -236,4 +273,5 @@ class PrefixStore:
         for writer in self.writers:
             # A remote is sent no tokens but those that it has already.
             if path := [entry for entry, place in parts if writer.is_local or place is writer]:
-                writer.submit(functools.partial(writer.tier.touch, path, lease.used, hit=True))
+                touch = functools.partial(writer.tier.touch, path, lease.used, hit=True)
+                (writer.later if writer.is_local else writer.submit)(touch)

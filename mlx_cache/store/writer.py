@@ -1,52 +1,101 @@
 """Changing a tier in the background, so that no request waits for a disk or a network."""
 
+import functools
+import itertools
 import logging
 import threading
+import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.memory import Memory
 from mlx_cache.tiers.base import Record, Tier
-from mlx_cache.tiers.entry import Entry, Kind
+from mlx_cache.tiers.entry import Entry, Kind, path_order
 
 logger = logging.getLogger("mlx_cache")
 
 BATCH_NBYTES = 16 << 20  # of one write, during which other processes wait for the folder
+WRITE_DELAY_S = 60.0  # the longest that a deferred write waits, and so the most that a crash loses
+_POLL_S = 0.1  # Python has no public way to wake a thread when the program ends
 _MAX_JOBS = 4096
+_FAILED = object()
 
 
 class _Job(NamedTuple):
     run: Callable[[], object]
-    records: Sequence[Record]
+    records: Sequence[Record] = ()
+    used: int = 0
 
 
 class TierWriter(GuardedTier):
-    """Runs jobs in order on one thread. A job that fails costs that job alone."""
+    """Runs jobs in order on one thread. A job that fails costs no other, and its records are
+    written later if memory still holds them.
 
-    def __init__(self, tier: Tier) -> None:
+    The thread lives only while there is work. It is no daemon, so a normal exit waits for it.
+    """
+
+    def __init__(self, tier: Tier, memory: Memory) -> None:
         super().__init__(tier)
         self.written_nbytes = 0
+        self._memory = weakref.ref(memory)  # a waiting thread must not keep a dropped engine's
         self._jobs: deque[_Job] = deque()  # the first is running
+        # By key, each with its time of use. Memory holds all of these, so they cost no bytes.
+        self._deferred: dict[bytes, tuple[Record, int]] = {}
+        self._afterwards: list[Callable[[], object]] = []
+        self._due: float | None = None  # when the deferred work is queued
+        self._is_failing = False
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def save(self, records: Sequence[Record], used: int) -> None:
         """Write those of a path's records that the tier lacks, and touch the others."""
         if records:
-            self.submit(lambda: self._save(records, used), records)
+            self._submit(_Job(functools.partial(self._save, records, used), records, used))
 
-    def submit(self, run: Callable[[], object], records: Sequence[Record] = ()) -> None:
-        if len(self._jobs) >= _MAX_JOBS:
-            self.wait(one_job=True)
+    def submit(self, run: Callable[[], object]) -> None:
+        self._submit(_Job(run))
+
+    def defer(self, record: Record, used: int) -> None:
+        """Write it after the delay, at a flush or an exit, or when memory evicts it."""
         with self._changed:
-            self._jobs.append(_Job(run, records))
+            self._deferred[record.entry.key] = record, used
+            self._start_delay()
+
+    def later(self, run: Callable[[], object]) -> None:
+        """Run it after the writes that are deferred now."""
+        with self._changed:
+            self._afterwards.append(run)
+            self._start_delay()
+
+    def cancel(self, entries: Iterable[Entry]) -> None:
+        with self._changed:
+            for entry in entries:
+                self._deferred.pop(entry.key, None)
+
+    def write_evicted(self, keys: Iterable[bytes]) -> None:
+        with self._changed:
+            self._queue([self._deferred.pop(key) for key in keys if key in self._deferred])
             self._ensure_thread()
 
     def queued(self) -> list[Record]:
         with self._changed:
             return [record for job in self._jobs for record in job.records]
+
+    def flush(self) -> None:
+        with self._changed:
+            self._queue_deferred()
+            self.wait()
+
+    def close(self) -> None:
+        """After a flush, only what the tier has refused is left."""
+        with self._changed:
+            self._deferred, self._due = {}, None
+            self._changed.notify_all()
+        self.wait()
+        self.tier.close()
 
     def wait(self, *, one_job: bool = False) -> None:
         with self._changed:
@@ -55,15 +104,39 @@ class TierWriter(GuardedTier):
                 awaited = self._jobs[0 if one_job else -1]
                 self._changed.wait_for(lambda: all(job is not awaited for job in self._jobs))
 
+    def _submit(self, job: _Job) -> None:
+        if len(self._jobs) >= _MAX_JOBS:
+            self.wait(one_job=True)
+        with self._changed:
+            self._jobs.append(job)
+            self._ensure_thread()
+
+    def _start_delay(self) -> None:
+        self._due = self._due or time.monotonic() + WRITE_DELAY_S
+        self._ensure_thread()
+
+    def _queue_deferred(self) -> None:
+        self._queue(list(self._deferred.values()))
+        self._jobs.extend(map(_Job, self._afterwards))
+        self._deferred, self._afterwards, self._due = {}, [], None
+
+    def _queue(self, items: list[tuple[Record, int]]) -> None:
+        """The latest first, since a block was last used no earlier than what depends on it."""
+        items.sort(key=lambda item: (-item[1], path_order(item[0].entry)))
+        for used, group in itertools.groupby(items, key=lambda item: item[1]):
+            records = [record for record, _ in group]
+            self._jobs.append(_Job(functools.partial(self._save, records, used), records, used))
+
     def _save(self, records: Sequence[Record], used: int) -> None:
         tier = self.tier
         held = tier.holds([record.entry.key for record in records])
         stored = [record.entry for record in records if record.entry.key in held]
         lacking = [record for record in records if record.entry.key not in held]
-        blocks = [record for record in lacking if record.entry.kind is Kind.BLOCK]
-        if blocks and (longer := self._longer_block(blocks[-1].entry)):
-            stored.append(longer)
-            lacking = [record for record in lacking if record is not blocks[-1]]
+        tails = {r.entry.kind: r.entry for r in lacking if r.entry.kind is not Kind.CHECKPOINT}
+        for tail in tails.values():
+            if (longer := tail.covered_by(tier.neighbours(tail))) and tier.holds([longer.key]):
+                stored.append(longer)
+                lacking = [record for record in lacking if record.entry is not tail]
         if stored:
             tier.touch(stored, used)
         batch: list[Record] = []
@@ -73,17 +146,16 @@ class TierWriter(GuardedTier):
                 self.written_nbytes += tier.put(batch, used)
                 batch = []
 
-    def _longer_block(self, tail: Entry) -> Entry | None:
-        longer = tail.covered_by(self.tier.neighbours(tail))
-        return longer if longer and self.tier.holds([longer.key]) else None
-
     def _ensure_thread(self) -> None:
-        """It lives only while there is work. It is no daemon, so a normal exit waits for it."""
-        if self._jobs and not (self._thread and self._thread.is_alive()):
+        if self._jobs:
+            self._changed.notify_all()
+        if (self._jobs or self._due) and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._drain, name="mlx-cache", daemon=False)
             try:
+                if not threading.main_thread().is_alive():
+                    raise RuntimeError("the exit may no longer wait for a new thread")
                 self._thread.start()
-            except RuntimeError:  # the interpreter is shutting down
+            except RuntimeError:
                 self._thread = threading.current_thread()
                 self._drain()
 
@@ -91,18 +163,41 @@ class TierWriter(GuardedTier):
         with self._changed:
             if self._thread is not threading.current_thread():  # it was given up as it started
                 return
-        while True:
-            try:
-                self.attempt(self._jobs[0].run, None)
-            except Exception:
-                self.faults += 1
-                logger.exception("a write to the %s cache failed", self.name)
-            with self._changed:
-                self._jobs.popleft()
-                self._changed.notify_all()
-                if not self._jobs:
-                    self._thread = None
-                    return
+        while self._await_job():
+            self._run(self._jobs[0])
+
+    def _await_job(self) -> bool:
+        """False when there is no work left, and the thread is to end."""
+        with self._changed:
+            while not self._jobs and self._due is not None:
+                is_ending = self._memory() is None or not threading.main_thread().is_alive()
+                if is_ending or time.monotonic() >= self._due:
+                    self._queue_deferred()
+                else:
+                    self._changed.wait(_POLL_S)
+            if not self._jobs:
+                self._thread = None
+            return bool(self._jobs)
+
+    def _run(self, job: _Job) -> None:
+        try:
+            failed = self.attempt(job.run, _FAILED) is _FAILED
+        except Exception:
+            self.faults, failed = self.faults + 1, False  # a bug, which a retry would repeat
+            logger.exception("a write to the %s cache failed", self.name)
+        with self._changed:
+            self._jobs.popleft()
+            if failed:
+                memory = self._memory()
+                for record in job.records:
+                    if memory and record.entry.key in memory.nodes:
+                        self._deferred.setdefault(record.entry.key, (record, job.used))
+                if not self._is_failing and self._deferred:  # one more try, even with no request
+                    self._due = self._due or time.monotonic() + WRITE_DELAY_S
+            elif self._is_failing:  # the tier is back
+                self._queue_deferred()
+            self._is_failing = failed
+            self._changed.notify_all()
 
 
 def queue_nbytes(memory: Memory, writers: Sequence[TierWriter]) -> int:
@@ -118,7 +213,24 @@ def queue_nbytes(memory: Memory, writers: Sequence[TierWriter]) -> int:
 
 
 def await_budget(memory: Memory, writers: Sequence[TierWriter]) -> None:
-    """Wait for the writers until memory and the queues together are within the limit."""
-    while (queued := queue_nbytes(memory, writers)) and memory.nbytes + queued > memory.limit:
+    """Queue the deferred entries that memory has evicted. Then wait for the writers, until memory
+    and the queues together are within the limit."""
+    may_evict = True
+    while True:
+        evicted = memory.take_evicted()
         for writer in writers:
+            writer.write_evicted(evicted)
+        queued = queue_nbytes(memory, writers)
+        if not queued or memory.nbytes + queued <= memory.limit:
+            return
+        if (
+            may_evict
+            and queued <= memory.limit // 4
+            and not any(w.is_local and w.queued() for w in writers)
+        ):
+            # A remote may have stalled, so a little eviction is better than a wait for it.
+            may_evict = False
+            memory.shrink(memory.limit - queued)
+            continue
+        for writer in [w for w in writers if w.is_local and w.queued()] or writers:
             writer.wait(one_job=True)

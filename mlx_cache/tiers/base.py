@@ -30,6 +30,11 @@ class Record:
     label: Label
 
 
+def file_overhead_nbytes(entry: Entry) -> int:
+    """What the disk's index takes for an entry: its tokens twice, and again in the log."""
+    return 4 * len(entry.tokens) + 2048
+
+
 class Catalog(ABC):
     """What a lookup asks of any place that holds entries. An answer may be stale or wrong:
     the store works out keys for itself, and verifies every byte that it reads."""
@@ -43,8 +48,8 @@ class Catalog(ABC):
 
     @abstractmethod
     def neighbours(self, block: Entry) -> list[bytes]:
-        """The tokens of the blocks under the same parent that sort just before, and at or just
-        after, this one's. No other block shares a longer prefix with it."""
+        """The tokens of the blocks of its kind under the same parent that sort just before, and at
+        or just after, this one's. No other block shares a longer prefix with it."""
 
     @abstractmethod
     def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
@@ -61,6 +66,8 @@ class Tier(Catalog):
     The writing methods run on one background thread, beside the others. ``used`` is a time in
     nanoseconds, the same for all the entries of one request.
     """
+
+    capacity_nbytes: int | None = None  # the most that one path may take, if that is known
 
     @abstractmethod
     def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
@@ -86,8 +93,16 @@ class Tier(Catalog):
         """Called once, before any other method."""
         return
 
-    def supersede(self, checkpoints: Sequence[Entry]) -> None:
-        """Mark checkpoints as the first to evict."""
+    def supersede(self, entries: Sequence[Entry]) -> None:
+        """Mark entries as the first to evict, unless they are forks."""
+        return
+
+    def drop(self, entries: Sequence[Entry]) -> None:
+        """Remove entries that are neither forks nor pinned."""
+        return
+
+    def mark_forks(self, entries: Sequence[Entry]) -> None:
+        """Several conversations resume from these, so that none of them may drop them."""
         return
 
     def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:

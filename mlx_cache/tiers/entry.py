@@ -9,17 +9,18 @@ import numpy as np
 
 TOKEN_DTYPE = np.dtype("<i8")
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
-FORMAT_VERSION = 1
+LAYOUT_VERSION = 1  # of the names of folders and of Redis keys; each file has its own version
 
 
 class Kind(IntEnum):
     BLOCK = 0  # serves any prefix of its tokens
     CHECKPOINT = 1  # valid only after the last of its tokens
+    WINDOW = 2  # a block of the sliding-window layers' rows
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A block or a checkpoint. Both hang under the last whole block before their tokens."""
+    """A block, a checkpoint or a window block. Its parent is the last whole block before it."""
 
     kind: Kind
     parent: bytes  # that block's key, or the namespace
@@ -41,7 +42,7 @@ class Entry:
 
     def sibling(self, tokens: bytes) -> "Entry":
         """The block with other tokens in the same place."""
-        return Entry(Kind.BLOCK, self.parent, tokens, self.start)
+        return Entry(self.kind, self.parent, tokens, self.start)
 
     def covered_by(self, neighbours: Iterable[bytes]) -> "Entry | None":
         """A block among these siblings that begins with all of this one's tokens."""
@@ -54,6 +55,11 @@ class Entry:
     def trace(self) -> bytes:
         """A few bytes by which a tier remembers that it evicted a block that began like this."""
         return hashlib.sha256(self.parent + self.tokens[: 8 * TOKEN_NBYTES]).digest()[:8]
+
+
+def path_order(entry: Entry) -> tuple[int, ...]:
+    """Sorts the entries of one path so that each comes after all that it depends on."""
+    return entry.start, entry.kind, entry.num_tokens
 
 
 def common_prefix(a: bytes, b: bytes) -> int:

@@ -3,7 +3,7 @@
 1. Superseded entries, which a conversation has moved past, go before all others.
 2. Then the least recently used. A request touches its whole path with one time, so a block is
    never older than anything that depends on it.
-3. Within one request's path: the deepest first, a checkpoint before the block that it lies in,
+3. Within one request's path: the deepest first, window blocks and checkpoints before their block,
    and an earlier checkpoint before a later one.
 """
 
@@ -11,8 +11,9 @@ from typing import Protocol
 
 from mlx_cache.tiers.entry import Entry
 
-# A checkpoint that has been resumed from this often is a fork, and is never superseded.
-SHARED_HITS = 2
+# Only blocks count their hits. A checkpoint or window block is given this many to mark it as a
+# fork, which is never superseded or dropped.
+FORK_HITS = 2
 
 # Each term as a column of the disk index, as a value in Python, and whether larger goes first.
 _TERMS = (

@@ -14,7 +14,7 @@ import xxhash
 
 from mlx_cache.backends.tensors import DTYPES, Bits, Spec, total_nbytes
 from mlx_cache.tiers.base import Label, Record
-from mlx_cache.tiers.entry import FORMAT_VERSION, TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.header import RawHeader, load_json, read_header
 
 MAX_BLOCK_TOKENS = 1 << 16
@@ -27,6 +27,8 @@ _VERSION_KEY = b'","version":"'
 _VERSION_AT = _CHECKSUM.stop + len(_VERSION_KEY)
 _DTYPE_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _TOKENS = "tokens"
+# A file has the lowest version that can hold it.
+_VERSIONS = {"block": 1, "checkpoint": 1, "window": 2}
 
 
 class DamagedError(Exception):
@@ -53,7 +55,7 @@ def encode(record: Record) -> tuple[bytes, memoryview]:
     header: dict[str, Any] = {
         "__metadata__": {
             "checksum": "0" * 32,
-            "version": str(FORMAT_VERSION),
+            "version": str(_VERSIONS[entry.kind.name.lower()]),
             "format": "mlx-cache",
             "kind": entry.kind.name.lower(),
             "key": entry.key.hex(),
@@ -118,9 +120,10 @@ class Reader:
         text, metadata = raw.text, raw.metadata
         if metadata["format"] != "mlx-cache":
             raise DamagedError("mlx-cache did not write it")
-        if int(metadata["version"]) > FORMAT_VERSION and not self._is_altered_version(text):
+        ours = _VERSIONS.get(metadata["kind"], max(_VERSIONS.values()))
+        if int(metadata["version"]) > ours and not self._is_altered_version(text, ours):
             raise NewerFormatError(f"it has format version {int(metadata['version'])}")
-        if metadata["version"] != str(FORMAT_VERSION):
+        if metadata["version"] != str(ours):
             raise DamagedError("its version is damaged")
         specs = {name: _parse_spec(field) for name, field in raw.tensors.items()}
         if total_nbytes(specs) != raw.data_nbytes:
@@ -140,9 +143,9 @@ class Reader:
         )
         return Header(entry, specs, dict(meta), Label(model, preview))
 
-    def _is_altered_version(self, text: bytes) -> bool:
+    def _is_altered_version(self, text: bytes, version: int) -> bool:
         """Whether this is a file of our version in which just the version's digit is damaged."""
-        mended = text[:_VERSION_AT] + str(FORMAT_VERSION).encode() + text[_VERSION_AT + 1 :]
+        mended = text[:_VERSION_AT] + str(version).encode() + text[_VERSION_AT + 1 :]
         checksum = _start_checksum(mended)
         while chunk := self._stream.read(1 << 20):
             checksum.update(chunk)

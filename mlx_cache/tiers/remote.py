@@ -11,12 +11,13 @@ from urllib.parse import parse_qs, urlsplit
 from mlx_cache.errors import InputError
 from mlx_cache.loading.packages import require
 from mlx_cache.tiers.base import Record, Tier, TierError
-from mlx_cache.tiers.entry import FORMAT_VERSION, Entry, Kind
+from mlx_cache.tiers.entry import LAYOUT_VERSION, Entry, Kind
 from mlx_cache.tiers.format import encode
 from mlx_cache.tiers.pacing import PacedSocket
 
-_PREFIX = f"mlx-cache:{FORMAT_VERSION}:".encode()
-_FILE, _BLOCKS, _LENGTHS = b"file:", b"blocks:", b"lengths:"
+_PREFIX = f"mlx-cache:{LAYOUT_VERSION}:".encode()
+_FILE = b"file:"
+_SETS = {Kind.BLOCK: b"blocks:", Kind.CHECKPOINT: b"lengths:", Kind.WINDOW: b"windows:"}
 _TTL_S = 7 * 24 * 3600
 _TIMEOUT_S = 2.0
 _PROMPT_S = 0.25  # a round trip within this time is not late
@@ -28,8 +29,8 @@ _MAX_VALUE_NBYTES = 512 << 20  # the server's own default limit
 class RemoteTier(Tier):
     """Each call is one pipelined round trip. After a failure, none is made for a while.
 
-    Beside each file lie, by parent, a sorted set of its blocks' tokens and a set of its
-    checkpoints' lengths: with them a match is token-exact.
+    Beside each file lie, by parent, sorted sets of its blocks' and its window blocks' tokens, and
+    a set of its checkpoints' lengths: with them a match is token-exact.
     """
 
     name = "remote"
@@ -67,7 +68,7 @@ class RemoteTier(Tier):
         return {key for key, exists in zip(keys, replies, strict=True) if exists == 1}
 
     def neighbours(self, block: Entry) -> list[bytes]:
-        name = _name(_BLOCKS, block.parent)
+        name = _set_of(block)
         with self._round_trip() as (pipe, replies):
             pipe.zrevrangebylex(name, b"(" + block.tokens, b"-", 0, 1)
             pipe.zrangebylex(name, b"[" + block.tokens, b"+", 0, 1)
@@ -76,7 +77,7 @@ class RemoteTier(Tier):
     def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
         with self._round_trip() as (pipe, replies):
             for parent in parents:
-                pipe.smembers(_name(_LENGTHS, parent))
+                pipe.smembers(_name(_SETS[Kind.CHECKPOINT], parent))
         return {
             parent: [
                 int(length) for length in _members(reply) if length.isdigit() and len(length) < 9
@@ -93,10 +94,10 @@ class RemoteTier(Tier):
     def put(self, records: Sequence[Record], used: int) -> int:
         records = [r for r in records if r.payload.nbytes < _MAX_VALUE_NBYTES - (8 << 20)]
         files = [b"".join(encode(record)) for record in records]
-        blocks = [record.entry for record in records if record.entry.kind is Kind.BLOCK]
+        blocks = [record.entry for record in records if record.entry.kind is not Kind.CHECKPOINT]
         with self._round_trip(sum(map(len, files))) as (pipe, replies):
             for block in blocks:
-                pipe.zrevrangebylex(_name(_BLOCKS, block.parent), b"(" + block.tokens, b"-", 0, 1)
+                pipe.zrevrangebylex(_set_of(block), b"(" + block.tokens, b"-", 0, 1)
             for record, file in zip(records, files, strict=True):
                 pipe.set(file_name(record.entry.key), memoryview(file), ex=_TTL_S)
                 _list(pipe, record.entry)
@@ -168,10 +169,14 @@ def _name(table: bytes, key: bytes) -> bytes:
     return _PREFIX + table + key.hex().encode()
 
 
+def _set_of(entry: Entry) -> bytes:
+    return _name(_SETS[entry.kind], entry.parent)
+
+
 def _list(pipe: Any, entry: Entry) -> None:
     """Enter the entry in its parent's set."""
-    name = _name(_BLOCKS if entry.kind is Kind.BLOCK else _LENGTHS, entry.parent)
-    if entry.kind is Kind.BLOCK:
+    name = _set_of(entry)
+    if entry.kind is not Kind.CHECKPOINT:
         pipe.zadd(name, {entry.tokens: 0})
     else:
         pipe.sadd(name, entry.num_tokens)
@@ -179,8 +184,8 @@ def _list(pipe: Any, entry: Entry) -> None:
 
 
 def _remove(pipe: Any, entry: Entry, *, keep_file: bool = False) -> None:
-    if entry.kind is Kind.BLOCK:
-        pipe.zrem(_name(_BLOCKS, entry.parent), entry.tokens)
+    if entry.kind is not Kind.CHECKPOINT:
+        pipe.zrem(_set_of(entry), entry.tokens)
     if not keep_file:
         pipe.unlink(file_name(entry.key))
 

@@ -14,7 +14,7 @@ from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.store import restoring
 from mlx_cache.tiers import remote
 from mlx_cache.tiers.entry import common_prefix
-from tests.support import LAYOUTS, ask, shared, tokenizer, tokens
+from tests.support import LAYOUTS, ask, build, shared, tokenizer, tokens
 
 PROMPT = tokens(100)
 
@@ -105,3 +105,60 @@ def test_each_prompt_prefills_the_prefixes_that_later_ones_share(prompts):
         with_any = {common_prefix(heads[idx], each) for each in heads}
         assert lengths == sorted(lengths)
         assert with_later <= set(lengths) <= {n for n in with_any if n <= max(with_later or [0])}
+
+
+def test_a_callback_that_cancels_with_any_error_keeps_the_finished_steps():
+    def cancel(done, total):
+        if done >= 64:
+            raise RuntimeError("cancelled")
+
+    engine = CacheEngine(shared("qwen3_next"))
+    with pytest.raises(RuntimeError):
+        next(engine.generate_step(PROMPT, prefill_step_size=32, prompt_progress_callback=cancel))
+    assert ask(engine, shared("qwen3_next"), PROMPT)[1].cached_tokens == 64
+
+
+def test_a_model_changed_and_changed_back_during_the_prefill_stores_nothing():
+    model = build("llama")
+    engine, projection = CacheEngine(model), model.layers[0].self_attn.k_proj
+    weights = {32: -projection.weight, 64: projection.weight}
+
+    def swap(done, total):
+        projection.weight = weights.get(done, projection.weight)
+
+    with pytest.warns(UserWarning, match="model changes"):
+        list(
+            engine.generate_step(
+                PROMPT, max_tokens=1, prefill_step_size=32, prompt_progress_callback=swap
+            )
+        )
+    assert ask(engine, model, PROMPT)[1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma3_text"])
+def test_a_capture_that_fails_costs_no_answer(name, monkeypatch, caplog):
+    def fail(*arguments):
+        raise MemoryError
+
+    model, chat = shared(name), tokenizer()
+    engine = CacheEngine(model, chat)
+    monkeypatch.setattr("mlx_cache.runners.mlx_runner._compact", fail)
+    reply, _ = ask(engine, model, PROMPT, max_tokens=20)
+    assert engine.batch_generate([PROMPT], max_tokens=20).texts == [chat.decode(reply)]
+    assert "could not store" in caplog.text
+
+
+def test_warming_commits_as_it_goes():
+    engine, stored = CacheEngine(shared("llama")), []
+    note = lambda done, total: stored.append(engine.explain(PROMPT).reuse.cached_tokens)  # noqa: E731
+    engine.prefill(PROMPT, prefill_step_size=32, prompt_progress_callback=note)
+    assert stored == [0, 32, 64, 96, 96, 99]
+
+
+def test_a_later_stage_that_misses_is_no_cause_to_ask_the_remote(redis_server, monkeypatch):
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prefill_step_size": 32}
+    engine = CacheEngine(shared("llama"), remote=redis_server.url, block_size=16)
+    engine.prefill(PROMPT[:33], **options)
+    engine.flush()
+    monkeypatch.setattr(remote.RemoteTier, "_round_trip", pytest.fail)
+    assert engine.explain([*PROMPT[:32], 1, 1, 1, 1], **options).reuse.cached_tokens == 32

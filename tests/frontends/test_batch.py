@@ -110,10 +110,10 @@ def test_a_commit_that_fails_costs_no_answer(monkeypatch, caplog):
     model, chat = shared("llama"), tokenizer()
     engine = CacheEngine(model, chat)
 
-    def fail(nbytes):
+    def fail(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(engine._manager.store.backend, "new_buffer", fail)
+    monkeypatch.setattr("mlx_cache.store.copying.new_payload", fail)
     expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
     assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
     ask(engine, model, SHARED)

@@ -69,7 +69,7 @@ def test_a_reply_whose_tail_is_rewritten(frontend):
     frontend.start()
     reply, _ = frontend.ask(PROMPT, 60)
     cached = frontend.ask([*PROMPT, *reply[:57], other(reply[57]), *tokens(12, 1)])[1]
-    if frontend.name == PLAIN:
+    if frontend.name == PLAIN or (frontend.name == WINDOW and frontend.sees_every_step):
         assert cached == 107
     else:
         assert (107 - 16 if frontend.sees_every_step else 49) <= cached <= 107
@@ -80,7 +80,7 @@ def test_a_branch(frontend):
     frontend.ask(PROMPT)
     branches = [[*PROMPT[:25], 3 + (PROMPT[25] + n) % 250, *tokens(20, n)] for n in range(2)]
     first, second = (frontend.ask(branch)[1] for branch in branches)
-    if frontend.name == PLAIN:
+    if frontend.name != RECURRENT:
         assert first == 25
     if frontend.sees_every_step:
         assert second == 25

@@ -1,4 +1,5 @@
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,17 +77,25 @@ def test_the_next_turn_takes_over_the_resident_without_a_copy():
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_memory_limit_holds_by_mlxs_own_count(name, tmp_path):
+def test_the_memory_limit_holds_by_the_allocators_own_counts_and_only_residents_are_mlxs(
+    name, tmp_path
+):
     model, limit = shared(name), 400_000
     cold(model, PROMPT)
     engine = CacheEngine(model, memory_limit=limit, block_size=16, cache_dir=tmp_path)
     gc.collect()
     before, most = mx.get_active_memory(), 0
-    for seed in range(12):
+    tracemalloc.start()
+    for seed in range(8):
         run(engine.generate_step(tokens(150, seed), max_tokens=2))
         mx.synchronize(mlx_lm.generate.__globals__["generation_stream"])
-        most = max(most, mx.get_active_memory() - before)
+        traces = tracemalloc.take_snapshot().traces
+        on_host = sum(t.size for t in traces if t.domain == np.lib.tracemalloc_domain)
+        on_device = mx.get_active_memory() - before
+        assert on_device <= engine.stats()["resident_bytes"]
         assert engine.stats()["memory_bytes"] <= limit
+        most = max(most, on_host + on_device)
+    tracemalloc.stop()
     assert limit / 2 < most <= limit
 
 

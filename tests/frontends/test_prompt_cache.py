@@ -100,3 +100,16 @@ def test_a_salt_goes_with_the_call_and_not_with_the_list():
     cache.insert_cache(model, list(rest), prefilled(model, PROMPT), salt="a")
     assert cache.fetch_nearest_cache(model, PROMPT)[0] is None
     assert cache.fetch_nearest_cache(model, PROMPT, salt="a")[1] == PROMPT[-1:]
+
+
+def test_under_kv_bits_a_cache_whose_prompt_is_in_doubt_is_passed_over():
+    model, flags = shared("llama"), {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 0}
+    cache = PromptCache(SimpleNamespace(model=model, cli_args=SimpleNamespace(**flags)))
+    cache.insert_cache("name", tokens(3000), prefilled(model, tokens(3000)), cache_type="user")
+    assert cache.nbytes == 0
+    layers = make_prompt_cache(model)
+    whole = PROMPT + cold(model, PROMPT, prompt_cache=layers, max_tokens=8, **flags)[0]
+    for prompt in (PROMPT, whole[:44]):  # it continues both
+        cache.fetch_nearest_cache("name", prompt)
+    cache.insert_cache("name", whole, layers)
+    assert cache.nbytes == 0

@@ -74,7 +74,7 @@ def test_an_image_request_is_reused_like_any_other_and_answered_as_by_mlx_lm(vis
     assert found[0].logprobs != found[3].logprobs
     first, repeat, reworded, other_picture = (answer.cached for answer in found)
     assert (first, repeat) == (0, 44)
-    assert 45 - 16 <= reworded <= 37
+    assert reworded == 37
     assert other_picture <= 2
 
 

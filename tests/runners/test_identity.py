@@ -259,3 +259,13 @@ def test_a_reply_during_which_the_model_changed_is_not_stored(undone):
     steps.close()
     attention(model).k_proj.scale = 2.0
     assert ask(engine, model, [*PROMPT, *reply, 5])[1].cached_tokens == 29
+
+
+def test_a_commit_does_not_replace_another_models_state_under_one_model_id(tmp_path):
+    half = build("llama")
+    half.set_dtype(mx.float16)
+    for model, prompt in ((shared("llama"), PROMPT), (half, [*PROMPT, 5, 6])):
+        with CacheEngine(model, cache_dir=tmp_path, model_id="m") as engine:
+            engine.commit(prompt, prefilled(model, prompt))
+    engine = CacheEngine(shared("llama"), cache_dir=tmp_path, model_id="m")
+    assert ask(engine, shared("llama"), PROMPT)[1].cached_tokens == 29

@@ -33,7 +33,6 @@ class Machine(RuleBasedStateMachine):
     @initialize(limit=st.integers(0, 40).map(lambda tokens: tokens * TOKEN_NBYTES))
     def start(self, limit):
         self.store, self.limit = new_store(limit), limit
-        self.store.backend._in_place = False  # so that a buffer's size is exactly its rows'
         self.blocks = []  # the least recently used first
         self.pins = {}  # the blocks that each pinned prompt needs
 

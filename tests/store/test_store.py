@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from mlx_cache.store import Retention
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import Kind
@@ -46,7 +47,7 @@ def test_a_hybrid_resumes_from_the_deepest_checkpoint_on_its_own_path():
 def test_superseded_checkpoints_go_first_and_forks_stay():
     store = new_store()
     commit(store, B, checkpoints=[12])
-    commit(store, A, checkpoints=[3, 8, 12], superseded_before=10, forks=[3])
+    commit(store, A, checkpoints=[3, 8, 12], retention=Retention(forks=[3], passed=10))
     store.shrink(store.memory.nbytes - 1)
     assert [end for kind, end in kinds(store) if kind is Kind.CHECKPOINT] == [3, 12, 12]
     assert len(kinds(store)) == 6 + 3
@@ -163,7 +164,7 @@ def test_an_interrupt_at_any_line_of_a_commit_leaves_a_sound_store(tmp_path):
         commit(store, A[:6], [6])
         sys.settrace(in_the_store)
         try:
-            commit(store, A, [9, 12], resident=True, superseded_before=9)
+            commit(store, A, [9, 12], resident=True, retention=Retention(passed=9))
             break
         except KeyboardInterrupt:
             assert store.check() == []
@@ -199,7 +200,7 @@ def test_a_write_that_raises_costs_no_other_and_is_counted_and_logged(error, tmp
 def test_memory_and_disk_evict_in_the_same_order(tmp_path):
     store = new_store(tiers=[DiskTier(tmp_path)])
     commit(store, A, checkpoints=[3, 9, 11, 12])
-    commit(store, B, checkpoints=[5, 12], superseded_before=10)
+    commit(store, B, checkpoints=[5, 12], retention=Retention(passed=10))
     fetch(store, A[:7])
     store.flush()
     on_disk = store.writers[0].tier.folder.read(lambda index: index.victims(1 << 62))

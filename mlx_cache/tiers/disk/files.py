@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mlx_cache.errors import InputError
-from mlx_cache.tiers.entry import FORMAT_VERSION
+from mlx_cache.tiers.entry import LAYOUT_VERSION
 
 ENTRY, PIN = ".safetensors", ".pin"
 _NAME = re.compile(r"([0-9a-f]{64})(\.safetensors|\.pin)")
@@ -26,7 +26,7 @@ class Files:
         if not os.fspath(cache_dir).strip():
             raise InputError("the cache folder's name is empty")
         self.cache_dir = Path(cache_dir).expanduser().absolute()
-        self.root = self.cache_dir / f"blocks-v{FORMAT_VERSION}"
+        self.root = self.cache_dir / f"blocks-v{LAYOUT_VERSION}"
         self.index = self.root / "index.sqlite"
         self._incoming = self.root / "incoming.tmp"
         self._lock_fd: int | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
-from mlx_cache.tiers.eviction import ORDER_BY, SHARED_HITS
+from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY
 
 _MAX_TRACES = 256
 _MAX_PARAMETERS = 500
@@ -91,11 +91,11 @@ class Index:
         return {key for (key,) in self._run_in("SELECT key FROM entries WHERE key IN ({})", keys)}
 
     def neighbours(self, block: Entry) -> list[bytes]:
-        side = "SELECT tokens FROM entries WHERE parent = ? AND kind = 0 AND tokens {} LIMIT 1"
+        side = "SELECT tokens FROM entries WHERE parent = ? AND kind = ? AND tokens {} LIMIT 1"
         found = [
             tokens
             for order in ("< ? ORDER BY tokens DESC", ">= ? ORDER BY tokens")
-            for (tokens,) in self._run(side.format(order), block.parent, block.tokens)
+            for (tokens,) in self._run(side.format(order), block.parent, block.kind, block.tokens)
         ]
         _expect(all(type(tokens) is bytes for tokens in found))
         return found
@@ -136,11 +136,14 @@ class Index:
             self._run(f"DELETE FROM traces WHERE rowid <= {newest} - ?", _MAX_TRACES)
 
     def touch(self, keys: Sequence[bytes], used: int, hits: int) -> None:
-        changes = "used = max(used, ?), hits = hits + ?, superseded = 0"
+        changes = f"used = max(used, ?), hits = hits + ? * (kind = {Kind.BLOCK}), superseded = 0"
         self._update(changes, keys, used, hits)
 
     def supersede(self, keys: Sequence[bytes]) -> None:
-        self._update("superseded = hits < ?", keys, SHARED_HITS)
+        self._update("superseded = hits < ?", keys, FORK_HITS)
+
+    def mark_forks(self, keys: Sequence[bytes]) -> None:
+        self._update("hits = max(hits, ?), superseded = 0", keys, FORK_HITS)
 
     def set_pinned(self, keys: Sequence[bytes], pinned: bool) -> None:
         self._update("pinned = ?", keys, int(pinned))
@@ -185,7 +188,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 def _typed(rows: list[Any]) -> list[Row]:
-    _expect(all(tuple(map(type, row)) == _ROW_TYPES and row[1] in (0, 1) for row in rows))
+    _expect(all(tuple(map(type, row)) == _ROW_TYPES and row[1] in tuple(Kind) for row in rows))
     return [Row(*row) for row in rows]
 
 

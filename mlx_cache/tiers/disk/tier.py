@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO
 
-from mlx_cache.tiers.base import Record, Tier
+from mlx_cache.tiers.base import Record, Tier, file_overhead_nbytes
 from mlx_cache.tiers.disk import upkeep
 from mlx_cache.tiers.disk.files import ENTRY, PIN
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
 from mlx_cache.tiers.entry import Entry, Kind
+from mlx_cache.tiers.eviction import FORK_HITS
 from mlx_cache.tiers.format import encode
 
 _MAX_DEFAULT_LIMIT = 100 * 10**9
+_EMPTY_INDEX_NBYTES = 48_000
 
 
 class DiskTier(Tier):
@@ -27,6 +29,8 @@ class DiskTier(Tier):
     def __init__(self, cache_dir: str | os.PathLike[str], limit: int | None = None) -> None:
         self.folder = Folder(cache_dir)
         self._limit = limit
+        if limit is not None:
+            self.capacity_nbytes = max(0, limit - _headroom(limit) - _EMPTY_INDEX_NBYTES)
 
     def start(self) -> None:
         """Open the folder, clear up after a crash, and come down to a limit that was given."""
@@ -57,8 +61,18 @@ class DiskTier(Tier):
     def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
         self.folder.change(lambda index: index.touch(_keys(entries), used, int(hit)))
 
-    def supersede(self, checkpoints: Sequence[Entry]) -> None:
-        self.folder.change(lambda index: index.supersede(_keys(checkpoints)))
+    def supersede(self, entries: Sequence[Entry]) -> None:
+        self.folder.change(lambda index: index.supersede(_keys(entries)))
+
+    def mark_forks(self, entries: Sequence[Entry]) -> None:
+        self.folder.change(lambda index: index.mark_forks(_keys(entries)))
+
+    def drop(self, entries: Sequence[Entry]) -> None:
+        def drop(index: Index) -> None:
+            rows = index.rows(_keys(entries))
+            self.folder.remove(index, [r for r in rows if r.hits < FORK_HITS and not r.pinned])
+
+        self.folder.change(drop)
 
     def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
         def discard(index: Index) -> None:
@@ -67,7 +81,7 @@ class DiskTier(Tier):
                 self.folder.files.announce([entry.key])
                 self.folder.files.remove(entry.key, ENTRY)
             index.remove([entry.key])
-            if entry.kind is Kind.BLOCK and entry.tokens in index.neighbours(entry):
+            if entry.kind is not Kind.CHECKPOINT and entry.tokens in index.neighbours(entry):
                 self.folder.rebuild()  # the row's key and tokens disagree
 
         self.folder.change(discard)
@@ -123,13 +137,12 @@ class DiskTier(Tier):
             entry = record.entry
             if entry.key in held or (entry.start and entry.parent not in held):
                 continue
-            if entry.kind is Kind.BLOCK and entry.covered_by(index.neighbours(entry)):
+            if entry.kind is not Kind.CHECKPOINT and entry.covered_by(index.neighbours(entry)):
                 continue
             if upkeep.is_newer(files, entry.key):
                 continue
             head, body = encode(record)
-            # A row holds its tokens twice, and passes through the write-ahead log.
-            nbytes = len(head) + body.nbytes + 4 * len(entry.tokens) + 2048
+            nbytes = len(head) + body.nbytes + file_overhead_nbytes(entry)
             if not self._make_room(index, unindexed_nbytes + nbytes, used):
                 break
             files.announce([entry.key])
@@ -139,7 +152,7 @@ class DiskTier(Tier):
             unindexed_nbytes += nbytes
         index.add(rows)
         for row in rows:
-            if row.kind == Kind.BLOCK:
+            if row.kind != Kind.CHECKPOINT:
                 self._replace_shorter(index, row)
         return sum(row.nbytes for row in rows)
 
@@ -151,21 +164,27 @@ class DiskTier(Tier):
                 self.folder.files.add_pins(row.key, self.folder.files.pins(old.key))
                 index.set_pinned([row.key], True)
             index.touch([row.key], old.used, old.hits)
+            if old.kind == Kind.WINDOW and old.hits:
+                index.mark_forks([row.key])
             self.folder.remove(index, [old])
 
     def _make_room(self, index: Index, nbytes: int, used: int) -> bool:
         """Evict what was last used before ``used``, until ``nbytes`` more fit."""
         limit = self._limit_now(index)
-        headroom = min(16384 + limit // 64, 4 << 20)  # for the index's log between two writes
         if nbytes > limit:
             return False
-        return upkeep.evict(self.folder, index, limit - headroom - nbytes, used)
+        return upkeep.evict(self.folder, index, limit - _headroom(limit) - nbytes, used)
 
     def _limit_now(self, index: Index) -> int:
         if self._limit is not None:
             return self._limit
         available = shutil.disk_usage(self.folder.files.root).free + index.total()[1]
         return min(available // 4, _MAX_DEFAULT_LIMIT)
+
+
+def _headroom(limit: int) -> int:
+    """Room for the index's log between two writes."""
+    return min(16384 + limit // 64, 4 << 20)
 
 
 def _keys(entries: Sequence[Entry]) -> list[bytes]:

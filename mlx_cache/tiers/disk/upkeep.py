@@ -45,13 +45,13 @@ def evict(folder: Folder, index: Index, target_nbytes: int, used_before: int) ->
 def stored_prompts(rows: list[Row]) -> list[StoredPrompt]:
     """The most recently used first."""
     blocks = {row.key: row for row in rows if row.kind == Kind.BLOCK}
-    checkpoints: dict[bytes, list[Row]] = {}
+    attached: dict[bytes, list[Row]] = {}
     for row in rows:
-        if row.kind == Kind.CHECKPOINT:
-            checkpoints.setdefault(row.parent, []).append(row)
+        if row.kind != Kind.BLOCK:
+            attached.setdefault(row.parent, []).append(row)
     path_nbytes: dict[bytes, int] = {}
     for row in sorted(blocks.values(), key=lambda row: row.start):
-        own = [c for c in checkpoints.get(row.parent, ()) if row.tokens.startswith(c.tokens)]
+        own = [c for c in attached.get(row.parent, ()) if row.tokens.startswith(c.tokens)]
         path_nbytes[row.key] = path_nbytes.get(row.parent, 0) + sum(r.nbytes for r in (row, *own))
     parents, now = {row.parent for row in blocks.values()}, time.time_ns()
     return [

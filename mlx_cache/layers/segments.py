@@ -1,0 +1,138 @@
+"""Capturing recurrent state in the middle of one pass through the model.
+
+A recurrent layer keeps only its latest state. To get an earlier one, the innermost module that is
+handed its ``ArraysCache`` runs on the step in segments. Attention, MLPs and experts still see the
+whole step, so their weights are read once. The user's model is not changed: the wrappers go into a
+shallow copy of it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import ArraysCache, CacheList
+
+from mlx_cache.layers.handler import LayerState
+from mlx_cache.layers.state import Cache
+
+Path = tuple[Any, ...]  # the keys and indices that lead from the model to one of its modules
+Hook = Callable[[Path, Any, tuple[Any, ...], dict[str, Any]], Any]  # makes a module's call
+
+
+def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[Path]:
+    """The innermost modules that are handed an ``ArraysCache``. Nothing is evaluated."""
+    handed: list[Path] = []
+
+    def note(path: Path, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(type(value) is ArraysCache for value in (*args, *kwargs.values())):
+            handed.append(path)
+        return module(*args, **kwargs)
+
+    hooked(model, list(modules_with_cache(model)), note)(tokens, cache=cache)
+    outer = {path[:length] for path in handed for length in range(len(path))}
+    return [path for path in dict.fromkeys(handed) if path not in outer]
+
+
+class Segmenter:
+    """A hook that runs each recurrent module in segments, and collects its state at the cuts."""
+
+    def __init__(self, cache: Cache, cuts: Iterable[int]) -> None:
+        """``cuts`` count from the step's first token, and lie strictly inside the step."""
+        self.states = {cut: LayerState({}) for cut in sorted(cuts)}  # named as in a checkpoint
+        self._names = dict(_recurrent_layers(cache, ""))
+
+    def __call__(self, path: Path, module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        given = dict(zip(_parameters(module), args, strict=False)) | kwargs
+        layer = next(value for value in given.values() if type(value) is ArraysCache)
+        step_shape, before, outputs = next(iter(given.values())).shape[:2], list(layer.cache), []
+        lengths = layer.lengths  # in a padded batch, how many of each row's tokens are real
+        for start, end in pairwise([0, *self.states, step_shape[1]]):
+            if lengths is not None:
+                layer.lengths = mx.clip(lengths - start, 0, end - start)
+            segment = {
+                name: value[:, start:end] if _shape(value) == step_shape else value
+                for name, value in given.items()
+            }
+            if "offset" in given:  # a few modules rotate their queries by position
+                segment["offset"] = given["offset"] + start
+            outputs.append(module(**segment))
+            if end in self.states:
+                self._collect(self.states[end], layer, before)
+        layer.lengths = lengths
+        return _joined(outputs)
+
+    def _collect(self, state: LayerState, layer: Any, before: list[Any]) -> None:
+        """Two modules may share one cache, so each gives only the slots that it has written."""
+        name = self._names[id(layer)]
+        for slot, (old, new) in enumerate(zip(before, layer.cache, strict=True)):
+            if new is not old and isinstance(new, mx.array):
+                state.arrays[f"{name}.{slot}"] = new[:]  # a handle that later writes leave alone
+
+
+def hooked(node: Any, paths: Sequence[Path], hook: Hook, prefix: Path = ()) -> Any:
+    """A shallow copy of a tree of modules, in which those at the paths are called by the hook."""
+    below: dict[Any, list[Path]] = {}
+    for path in paths:
+        if len(path) > len(prefix):
+            below.setdefault(path[len(prefix)], []).append(path)
+    copy = _shallow_copy(node) if below else node
+    for key, own in below.items():
+        copy[key] = hooked(node[key], own, hook, (*prefix, key))
+    return _Hooked(copy, functools.partial(hook, prefix)) if prefix in paths else copy
+
+
+class _Hooked:
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _shallow_copy(node: Any) -> Any:
+    if not isinstance(node, nn.Module):
+        return node.copy()
+    copy = dict.__new__(type(node))
+    dict.update(copy, node)
+    vars(copy).update(vars(node))
+    return copy
+
+
+def modules_with_cache(node: Any, path: Path = ()) -> Iterator[Path]:
+    if path and isinstance(node, nn.Module) and "cache" in _parameters(node):
+        yield path
+    for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+        if isinstance(child, dict | list):
+            yield from modules_with_cache(child, (*path, key))
+
+
+def _parameters(module: Any) -> tuple[str, ...]:
+    """The names of the positional arguments of a module's call."""
+    code = getattr(inspect.unwrap(type(module).__call__), "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
+
+
+def _recurrent_layers(cache: Sequence[Any], prefix: str) -> Iterator[tuple[int, str]]:
+    """Each one's id and name. A batch's other layers have no handlers, so this does without."""
+    for idx, layer in enumerate(cache):
+        if type(layer) is CacheList:
+            yield from _recurrent_layers(layer.caches, f"{prefix}{idx}.")
+        elif type(layer) is ArraysCache:
+            yield id(layer), f"{prefix}{idx}"
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return value.shape[:2] if isinstance(value, mx.array) else None
+
+
+def _joined(outputs: Sequence[Any]) -> Any:
+    if isinstance(outputs[0], tuple):
+        return tuple(map(_joined, zip(*outputs, strict=True)))
+    return outputs[0] if outputs[0] is None else mx.concatenate(list(outputs), axis=1)

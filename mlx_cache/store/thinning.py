@@ -1,0 +1,63 @@
+"""After a commit: marking its forks, and dropping what its conversation has passed."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlx_cache.store.chain import Chain
+from mlx_cache.store.committing import Commit
+from mlx_cache.store.lookup import checkpoints_on
+from mlx_cache.store.memory import Memory
+from mlx_cache.store.writer import TierWriter
+from mlx_cache.tiers.entry import Entry
+
+
+class Thinner:
+    """Memory changes at once. The disk follows when its deferred writes are done, so that it
+    never loses a checkpoint before it has the one that replaces it. A remote evicts for itself."""
+
+    def __init__(self, memory: Memory, writers: Sequence[TierWriter], used: int) -> None:
+        self._memory, self._used = memory, used
+        self._disks = [writer for writer in writers if writer.is_local]
+
+    def thin(self, commit: Commit, spare_windows: list[Entry]) -> None:
+        chain, retention = commit.chain, commit.retention
+        forks = [at for at in retention.forks if 0 < at <= chain.num_tokens]
+        behind = [entry for at in forks for entry in chain.windows_behind(at, commit.window)]
+        self._apply("mark_forks", [*map(chain.checkpoint, forks), *behind])
+        self._apply("supersede", spare_windows)
+        if retention.passed:
+            found = self._checkpoints(chain, 0)
+            kept, rungs = retention.sort_out(sorted(found), chain.num_tokens)
+            self._apply("touch", [found[at] for at in kept | rungs], self._used)
+            self._apply("supersede", [found[at] for at in rungs])
+            self._drop([found[at] for at in found.keys() - kept - rungs])
+        if earlier := retention.predecessor:
+            old = Chain(chain.namespace, earlier.turn.tokens, chain.block_size)
+            abandoned = list(self._checkpoints(old, earlier.shared_tokens).values())
+            if earlier.is_certain:
+                self._drop(abandoned)
+            else:
+                self._apply("supersede", abandoned)
+
+    def _checkpoints(self, chain: Chain, start: int) -> dict[int, Entry]:
+        return {
+            entry.end: entry
+            for place in (self._memory, *self._disks)
+            for entry in checkpoints_on(chain, place, start, chain.num_tokens)
+        }
+
+    def _drop(self, entries: list[Entry]) -> None:
+        spared = self._memory.drop(entries)
+        dropped = [entry for entry in entries if entry.key not in spared]
+        for disk in self._disks if dropped else ():
+            disk.cancel(dropped)
+            disk.later(functools.partial(disk.tier.drop, dropped))
+
+    def _apply(self, method: str, entries: list[Entry], *args: Any) -> None:
+        """Call a method that ``Memory`` and ``Tier`` both have."""
+        if entries:
+            getattr(self._memory, method)(entries, *args)
+            for disk in self._disks:
+                change: Callable[..., None] = getattr(disk.tier, method)
+                disk.later(functools.partial(change, entries, *args))

@@ -1,0 +1,162 @@
+"""Which checkpoints and window rows a conversation leaves behind."""
+
+import pytest
+from hypothesis import given, seed
+from hypothesis import strategies as st
+
+from mlx_cache import CacheEngine
+from mlx_cache.bench.tiny import CHATML
+from mlx_cache.store import ladder
+from tests.support import ask, run, shared, tokenizer, tokens
+
+# Like Qwen's: a tool's result is a user message, and thinking before the last real one is dropped.
+THINKING = (
+    "{% set last = namespace(user=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}{% endfor %}"
+    "{% for m in messages %}<|start|>{% if m.role == 'tool' %}user\n[{{ m.content }}]"
+    "{% else %}{{ m.role }}\n{% if m.thinking and loop.index0 > last.user %}({{ m.thinking }})"
+    "{% endif %}{{ m.content }}{% endif %}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n({% endif %}"
+)
+FILLER = "Answer with care, and never guess. " * 9
+
+
+def lost(engine, prompt, max_tokens=2, **options):
+    """How many tokens that matched were prefilled again."""
+    run(engine.generate_step(prompt, max_tokens=max_tokens, **options))
+    reuse = engine.last_reuse
+    return min(reuse.matched_tokens, len(prompt) - 1) - reuse.cached_tokens
+
+
+def render(messages, template=CHATML):
+    return tokenizer(template).apply_chat_template(messages, add_generation_prompt=True)
+
+
+@seed(0)
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=300))
+def test_a_ladder_thinned_turn_by_turn_bounds_every_edits_loss_with_few_rungs(turns):
+    rungs, end = [], 0
+    for length in turns:
+        end += length
+        rungs = ladder([*rungs, end], end, 100, {end})
+    for below, above in zip([0, *rungs], rungs, strict=False):
+        assert above - below <= max(100, (end - above) // 2)
+    assert len(rungs) <= 4 + 4 * (end // 100).bit_length()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
+@pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "disk"])
+def test_a_long_chat_holds_few_checkpoints_and_an_edit_loses_a_bounded_share(
+    name, on_disk, tmp_path
+):
+    model, options = shared(name), {"prefill_step_size": 64}
+    engine, history = CacheEngine(model, cache_dir=tmp_path if on_disk else None), []
+    for turn in range(20):
+        history += tokens(40, turn)
+        history += run(engine.generate_step(history, max_tokens=4, **options))[0]
+        assert engine.last_reuse.cached_tokens == 44 * turn
+        engine.flush()
+    assert engine.stats()["memory_checkpoints"] <= 14  # of 60 that were made
+    if on_disk:
+        assert engine.stats()["disk_files"] <= 14 + 4
+        engine = CacheEngine(model, cache_dir=tmp_path)
+    for edit in range(1, len(history), 13):
+        cached = engine.explain([*history[:edit], 1, 1]).reuse.cached_tokens
+        assert edit - cached <= max(64, (len(history) - edit) // 2)
+    ask(engine, model, [*history[:500], 1, 1])
+    assert engine.check() == []
+
+
+def test_a_conversation_never_drops_what_others_need():
+    model = shared("qwen3_5")
+    engine, warmed, pinned = CacheEngine(model), tokens(30), tokens(60)
+    engine.prefill(warmed)
+    engine.prefill(pinned, pin=True)
+    history = pinned + tokens(40, 1)
+    lost(engine, history)
+    history = history[:90] + tokens(40, 2)
+    lost(engine, tokens(60) + tokens(40, 1)[:30] + tokens(40, 3))  # a fork at 90
+    for turn in range(4):
+        history += run(engine.generate_step(history, max_tokens=2))[0] + tokens(30, 10 + turn)
+    for length in (30, 59, 60):
+        assert engine.explain([*history[:length], 1]).reuse.cached_tokens == length
+    assert engine.explain([*history[:90], 1]).reuse.cached_tokens >= 90 - 16
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("restarts", [False, True], ids=["memory", "disk"])
+def test_a_template_that_rewrites_back_to_the_last_user_message(name, restarts, tmp_path):
+    def start():
+        return CacheEngine(
+            shared(name), tokenizer(THINKING), cache_dir=tmp_path if restarts else None
+        )
+
+    engine, messages, held = start(), [{"role": "system", "content": "Be brief, and be right."}], []
+    for task in range(3):
+        messages.append({"role": "user", "content": f"Please do task number {task}."})
+        for call in range(4):
+            assert lost(engine, render(messages, THINKING), max_tokens=18) <= 16
+            messages.append(
+                {"role": "assistant", "thinking": "Let me see.", "content": f"f({call})"}
+            )
+            messages += [{"role": "tool", "content": "Some result, at some length."}] * (call < 3)
+            if restarts:
+                engine.close()
+                engine = start()
+        held.append(engine.stats()["memory_checkpoints"])
+    assert max(held) <= 8
+
+
+def with_clock(time):
+    return f"{FILLER}{FILLER[:270]}Time: {time}"
+
+
+def with_counter(count):
+    return f"{FILLER}Request {count}. {FILLER}"
+
+
+def with_tools(order):
+    return FILLER + "".join(
+        f'{{"name": "{name}", "about": "It does one thing."}}' for name in order
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize(
+    "systems",
+    [
+        [*map(with_clock, ["14:07:33", "14:07:51", "14:08:02", "14:10:40", "15:00:09"])],
+        [*map(with_counter, [1098, 1099, 1100, 1200, 2000])],
+        [
+            with_tools(order.split())
+            for order in ("a get_b get_c", "a get_c get_b", "a x get_c", "a y x")
+        ],
+    ],
+    ids=["clock", "counter", "tools"],
+)
+def test_a_fork_that_drifts_loses_little_from_the_third_request_on(name, systems, tmp_path):
+    losses = []
+    for idx, system in enumerate(systems):
+        question = {"role": "user", "content": f"And what about question {idx}?"}
+        with CacheEngine(shared(name), tokenizer(), cache_dir=tmp_path) as engine:
+            losses.append(lost(engine, render([{"role": "system", "content": system}, question])))
+            assert engine.last_reuse.matched_tokens > 300 or not idx
+    assert max(losses[2:]) <= 32
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("limit", ["memory_limit", "disk_limit"])
+def test_a_prompt_that_does_not_fit_keeps_its_longest_usable_prefix(name, limit, tmp_path):
+    model, short, long = shared(name), tokens(100, 1), tokens(3000)
+    place = {"cache_dir": tmp_path, "memory_limit": 0} if limit == "disk_limit" else {}
+    engine = CacheEngine(model, **place | {limit: "1MB"}, block_size=64)
+    for prompt in (short, long):
+        lost(engine, prompt)
+    engine.flush()
+    reuse = engine.explain(long).reuse
+    assert reuse.matched_tokens == reuse.cached_tokens  # no row without a place to resume
+    assert reuse.cached_tokens * engine._open(long, {}).runner.token_nbytes > 600_000
+    if limit == "memory_limit":
+        assert engine.explain(short).reuse.cached_tokens == 99
+    ask(engine, model, long[: reuse.cached_tokens + 5])
+    assert engine.check() == []
