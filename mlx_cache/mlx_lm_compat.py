@@ -102,6 +102,19 @@ def wrapping_attention(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> It
                     setattr(module, _ATTENTION, getattr(module, _ATTENTION).__wrapped__)
 
 
+@contextlib.contextmanager
+def counting_passes(model: Any) -> Iterator[list[int]]:
+    """For benchmarks: the number of tokens of each call of a model of this class."""
+    widths, call = [], type(model).__call__
+
+    def counted(self: Any, tokens: mx.array, *args: Any, **kwargs: Any) -> Any:
+        widths.append(tokens.shape[1])
+        return call(self, tokens, *args, **kwargs)
+
+    with _replaced(type(model), "__call__", counted):
+        yield widths
+
+
 class ModelProvider(server.ModelProvider):
     def on_load(self) -> None:
         """Called when a model has been loaded, before it serves a request."""

@@ -120,7 +120,8 @@ FLAGS = {
     "verify": f"{FOLDER} --repair",
     "prune": f"{FOLDER} --max-size --model --older-than --pinned",
     "clear": FOLDER,
-    "bench": "--dtype --json --misses --model --plot --prompt-tokens --scale --tiny --trace",
+    "bench": """--dtype --json --misses --model --plot --prompt-tokens --scale --tiny --trace
+        --block-tokens --chat-template --room --sample --tokenizer""",
 }
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import importlib.util
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,12 @@ class Setting:
     tokenizer: Any
     folder: Path
     budget_nbytes: int | None = None
+
+
+@contextmanager
+def setting(model: Any, tokenizer: Any, budget_nbytes: int | None = None) -> Iterator[Setting]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Setting(model, tokenizer, Path(folder), budget_nbytes)
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,16 @@ class NoCache:
     def settle(self) -> None:
         """Finish background work, so that it is not timed as the next contestant's."""
 
+    def flush(self) -> None:
+        """Also write what it would have put off."""
+        self.settle()
+
     def held_nbytes(self) -> int:
         return 0
+
+    def device_nbytes(self) -> int:
+        """The part of what it holds that MLX counts."""
+        return self.held_nbytes()
 
     def stream(self, prompt: Prompt) -> Iterator[int]:
         return self._generate(prompt, None, 0, [])
@@ -84,7 +100,14 @@ class Ours(NoCache):
         self.engine.close()
 
     def settle(self) -> None:
+        for writer in self.engine._manager.store.writers:
+            writer.wait()
+
+    def flush(self) -> None:
         self.engine.flush()
+
+    def device_nbytes(self) -> int:
+        return self.engine.stats()["resident_bytes"]
 
     def held_nbytes(self) -> int:
         return self.engine.stats()["memory_bytes"]

@@ -1,7 +1,7 @@
 """Running contestants by turns on the same prompts, and keeping their figures."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,47 +9,81 @@ from mlx_lm.generate import generation_stream
 
 from mlx_cache.bench.contestants import NoCache, Prompt
 from mlx_cache.bench.report import Cell, Spread
+from mlx_cache.mlx_lm_compat import counting_passes
 
 
-@dataclass
 class Runner:
-    contestant: NoCache
-    first_token_ms: list[float] = field(default_factory=list)
-    tokens_per_s: list[float] = field(default_factory=list)
-    replies: list[list[int]] = field(default_factory=list)
-    skipped: int = 0
-    peak_nbytes: int = 0
-    _files: dict[Path, int] = field(default_factory=dict)
+    def __init__(self, contestant: NoCache) -> None:
+        self.contestant = contestant
+        self._files: dict[Path, int] = {}
+        self._reset()
+
+    @property
+    def skipped(self) -> int:
+        return sum(self.skips)
+
+    def count_from_here(self) -> None:
+        """Leave all that has been served out of the figures."""
+        self.contestant.flush()
+        self._note_files()
+        self._reset()
 
     def serve(self, prompt: Prompt, *, measured: bool = True) -> list[int]:
         contestant, reply, stamps = self.contestant, [], []
-        others = mx.get_active_memory() - contestant.held_nbytes()
+        others = mx.get_active_memory() - contestant.device_nbytes()
         mx.reset_peak_memory()
-        started = time.perf_counter()
-        for token in contestant.stream(prompt):
-            stamps.append(time.perf_counter())
-            reply.append(token)
+        with counting_passes(contestant.setting.model) as passes:
+            started = time.perf_counter()
+            for token in contestant.stream(prompt):
+                stamps.append(time.perf_counter())
+                reply.append(token)
         mx.synchronize(generation_stream)
         contestant.settle()
         self.peak_nbytes = max(self.peak_nbytes, mx.get_peak_memory() - others)
-        folder = contestant.setting.folder / contestant.name
-        self._files |= {path: path.stat().st_size for path in folder.rglob("*.safetensors")}
+        self._note_files()
         self.replies.append(reply)
-        self.skipped += contestant.skipped
+        self.skips.append(contestant.skipped)
+        self.passes += len(passes) - len(reply)
         if measured:
             self.first_token_ms.append((stamps[0] - started) * 1e3)
         if len(stamps) > 1:
             self.tokens_per_s.append((len(stamps) - 1) / (stamps[-1] - stamps[0]))
         return reply
 
-    def figures(self, oracle: "Runner") -> dict[str, Cell]:
+    def bytes_figures(self) -> dict[str, Cell]:
+        """It stops the contestant, since some writes wait for that."""
+        held = self.contestant.held_nbytes() - self._held_before
+        self.contestant.stop()
+        self._note_files()
+        written = sum(self._files.values()) - self._written_before
+        return {"held MB": held / 1e6, "written MB": written / 1e6}
+
+    def figures(
+        self, expected: list[list[int]], at: Sequence[int] | None = None
+    ) -> dict[str, Cell]:
+        """``expected`` are the right replies: to all requests, or to those ``at`` these indices."""
+        replies = self.replies if at is None else [self.replies[idx] for idx in at]
         return {
             "cache": self.contestant.name,
             "first token ms": Spread.of(self.first_token_ms),
             "skipped": self.skipped,
+            "passes": self.passes,
             "decode tok/s": Spread.of(self.tokens_per_s) if self.tokens_per_s else None,
-            "held MB": self.contestant.held_nbytes() / 1e6,
             "peak MB": self.peak_nbytes / 1e6,
-            "written MB": sum(self._files.values()) / 1e6,
-            "same tokens": self.replies == oracle.replies,
+            **self.bytes_figures(),
+            "same tokens": replies == expected,
         }
+
+    def _reset(self) -> None:
+        self.first_token_ms: list[float] = []
+        self.tokens_per_s: list[float] = []
+        self.replies: list[list[int]] = []
+        self.skips: list[int] = []
+        self.passes: int = 0
+        self.peak_nbytes: int = 0
+        self._held_before = self.contestant.held_nbytes()
+        self._written_before = sum(self._files.values())
+
+    def _note_files(self) -> None:
+        folder = self.contestant.setting.folder / self.contestant.name
+        self._files |= {path: path.stat().st_size for path in folder.rglob("*.safetensors")}

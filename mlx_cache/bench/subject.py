@@ -1,13 +1,17 @@
 """The model that a benchmark runs: a real one, or a tiny one that needs no download."""
 
 import argparse
+import re
 from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import interleaved
-from mlx_cache.loading.models import DTYPE_CHOICES, load_model
+from mlx_cache.errors import InputError
+from mlx_cache.inputs.textfile import read_text
+from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MARKUP = re.compile(r"<\|[\w./]+\|?>|<\w+\|>|</?[a-z_]{4,}>|\[/?[A-Z_]{4,}\]")
 
 
 def positive(text: str) -> int:
@@ -25,12 +29,41 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
+    path = getattr(args, "chat_template", None)
+    template = read_text(path) if path else None
     if not args.tiny:
-        return load_model(args.model, args.dtype)
-    model = tiny_model(args.tiny)
+        config = {"chat_template": template} if template else {}
+        return load_model(args.model, args.dtype, tokenizer_config=config)
+    start_mlx()
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    return model, TokenizerWrapper(tiny_tokenizer())
+    name = getattr(args, "tokenizer", None)
+    tokenizer = _real_tokenizer(name) if name else tiny_tokenizer()
+    if template:  # its own tokenizer would have each of these as one token
+        tokenizer.chat_template = template
+        tokenizer.add_tokens(sorted(set(_MARKUP.findall(template))), special_tokens=True)
+        tokenizer.bos_token = tokenizer.bos_token or tokenizer.eos_token
+    return tiny_model(args.tiny, vocab_size=len(tokenizer)), TokenizerWrapper(tokenizer)
+
+
+def cache_nbytes(model: Any, num_tokens: int) -> int:
+    """The bytes of the state after that many tokens, with no spare rows."""
+    from mlx_cache.backends.mlx import MLXBackend
+    from mlx_cache.backends.tensors import total_nbytes
+    from mlx_cache.layers.probe import probe
+
+    layout = probe(model, None, MLXBackend())
+    return num_tokens * total_nbytes(layout.rows or {}) + layout.checkpoint_nbytes
+
+
+def _real_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # the hub and transformers each raise their own kinds
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"cannot load the tokenizer {name!r}: {cause}") from error
 
 
 def tight_budget(model: Any, tokenizer: Any, scale: int) -> int:

@@ -24,7 +24,10 @@ def tiny_model(arch: str, **changes: Any) -> Any:
 
     module = importlib.import_module(f"mlx_lm.models.{arch.removesuffix('+life')}")
     mx.random.seed(0)
-    model = module.Model(module.ModelArgs.from_dict(CONFIGS[arch] | changes))
+    config = CONFIGS[arch] | changes
+    if "text_config" in config:
+        config["text_config"] = config["text_config"] | changes
+    model = module.Model(module.ModelArgs.from_dict(config))
     model.eval()
     mx.eval(model.parameters())
     return model

@@ -1,13 +1,9 @@
 """The chats that the benchmarks replay. Each is a generator that is sent the model's replies."""
 
-import json
 import random
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
-
-from mlx_cache.errors import InputError
-from mlx_cache.inputs.textfile import read_text
 
 Messages = list[dict[str, Any]]
 
@@ -23,6 +19,7 @@ class Turn:
     suffix: str = ""  # what the template adds for this request, and drops from the history
     restarts: bool = False  # the process has started again just before
     tools: Any = None
+    tokens: list[int] | None = None  # in place of the messages
 
 
 Workload = Generator[Turn, str, None]
@@ -76,35 +73,6 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
 }
 
 
-def read_trace(path: str) -> list[Turn]:
-    """A JSONL file: each line an OpenAI chat request, or just its list of messages."""
-    turns: list[Turn] = []
-    conversations: dict[str, int] = {}  # told apart by how they begin
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            request = json.loads(line.lstrip("\ufeff"))
-            request = request if isinstance(request, dict) else {"messages": request}
-            messages = [{**m, "role": m["role"], "content": _text(m)} for m in request["messages"]]
-            if not messages:
-                raise ValueError("it has no messages")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(f"{path}, line {number}, is no chat request: {cause}") from None
-        opening = messages[: 1 + (messages[0]["role"] == "system")]
-        conversation = conversations.setdefault(json.dumps(opening), len(conversations))
-        turns.append(Turn(messages, conversation, tools=request.get("tools")))
-    if not turns:
-        raise InputError(f"{path} holds no requests")
-    return turns
-
-
-def replayed(turns: list[Turn]) -> Workload:
-    for turn in turns:  # noqa: UP028, since a list cannot be sent the replies
-        yield turn
-
-
 def play(workload: Workload, answer: Callable[[Turn], str]) -> None:
     turn = next(workload)
     while True:
@@ -113,11 +81,6 @@ def play(workload: Workload, answer: Callable[[Turn], str]) -> None:
             turn = workload.send(reply)
         except StopIteration:
             return
-
-
-def _text(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def _opening(system: str, question: int) -> Messages:

@@ -212,15 +212,7 @@ class CachedRequest(Generic[Runner]):
             tokens, inside = self.inputs[start:cut], self.cuts_inside(cut)
             self.on_prefill(cut, self.runner.feed(self.cache, tokens, embeddings, inside))
             if cut in self.plan.steps:
-                with self.storing():
-                    self._seal_if_stage_ends()
-                if (
-                    commit_steps
-                    and cut < length - 1
-                    and (cut in self.plan.checkpoints or not self._captures_state)
-                ):
-                    self.commit_prefill()
-                self.runner.end_step(self.cache)
+                self._end_step(commit=commit_steps and cut < length - 1)
                 report(cut)
 
     def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
@@ -411,6 +403,17 @@ class CachedRequest(Generic[Runner]):
         stage = self.keys.stages[0]
         query = Query(self.keys.chain(stage, self.tokens[:1]), 1)
         self.refusal = self._store.misfit(query, self.runner.row_specs(stage))
+
+    def _end_step(self, *, commit: bool) -> None:
+        with self.storing():
+            self._seal_if_stage_ends()
+        try:
+            self.runner.end_step(self.cache)
+        except Exception:  # mlx-lm refuses an option only now, and a mistake stores nothing
+            self.stores = False
+            raise
+        if commit and (self.position in self.plan.checkpoints or not self._captures_state):
+            self.commit_prefill()
 
     def _seal_if_stage_ends(self) -> None:
         """Set the stage's state aside, if the next step will quantize it or leave its namespace."""

@@ -32,7 +32,7 @@ class WindowBlocks:
         places: Sequence[Catalog],
         load: Callable[[Found], Payload | None],
     ) -> None:
-        self._chain, self._backend, self._places, self._load = chain, backend, places, load
+        self._chain, self._backend, self._places, self._read = chain, backend, places, load
         self._pieces = sorted(pieces, key=lambda piece: piece.start)
         self._specs: Specs = with_rows(backend.specs(pieces[0].arrays), 1) if pieces else {}
         self.token_nbytes = total_nbytes(self._specs)
@@ -59,7 +59,7 @@ class WindowBlocks:
         """None if the stored rows that it needs can no longer be read."""
         first, specs, sources = self._first_new_row(entry), self._specs, []
         if earlier := self._earlier[entry]:
-            if (stored := self._load(earlier)) is None or earlier.entry == entry:
+            if (stored := self._read(earlier)) is None or earlier.entry == entry:
                 return stored
             specs = stored.specs
             sources.append((stored.views(), entry.start, first))

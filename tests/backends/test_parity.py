@@ -82,6 +82,7 @@ def play(sides, folder, layout, checkpointed):
 @pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.slow
 def test_both_backends_match_alike_and_read_each_others_files(device, rows, checkpointed, tmp_path):
     on_mlx, on_torch = side("mlx"), side(device)
     lives = [

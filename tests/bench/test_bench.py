@@ -5,7 +5,9 @@ import json
 import pytest
 
 from mlx_cache import InputError
-from mlx_cache.bench.workloads import read_trace
+from mlx_cache.bench.long_chat import long_chat
+from mlx_cache.bench.tiny import tiny_model
+from mlx_cache.bench.traces import read_trace
 from mlx_cache.cli import main
 
 CHAT = [{"role": "user", "content": "Héllo"}]
@@ -17,6 +19,7 @@ def bench(tmp_path, *words):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3_text"])
+@pytest.mark.slow
 def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_restart(tmp_path, arch):
     flags = ["--prompt-tokens", 100, "--misses", 1, "--plot", tmp_path / "plot.png"]
     repeated, _, workloads = bench(tmp_path, "--tiny", arch, *flags)
@@ -62,7 +65,77 @@ def test_a_trace_is_replayed_however_it_was_saved(tmp_path):
     assert [row["skipped"] for row in rows[:2]] == [0, 23]
 
 
-@pytest.mark.parametrize("line", ["{", '{"prompt": "x"}', "[]", "[1]", '[{"content": "x"}]'])
+def test_requests_as_agents_send_them_read_alike_in_either_protocol(tmp_path):
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "Look: "}, picture]}
+    schema, function = {"type": "object"}, {"name": "f", "arguments": '{"x": 1}'}
+    openai = {
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            asked,
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"id": "1", "function": function}],
+            },
+            {"role": "tool", "tool_call_id": "1", "content": "2"},
+        ],
+        "tools": [
+            {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
+        ],
+    }
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}
+    anthropic = {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            asked,
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result]},
+        ],
+        "tools": [{"name": "f", "input_schema": schema}],
+    }
+    other = json.dumps(anthropic).replace("AAAA", "BBBB")
+    (tmp_path / "trace").write_text(f"{json.dumps(openai)}\n{json.dumps(anthropic)}\n{other}")
+    first, second, third = read_trace(str(tmp_path / "trace"))
+    assert first == second
+    assert first.messages[2]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
+    assert first.messages[1]["content"].startswith("Look: [picture ")
+    assert third.messages[1] != first.messages[1]
+
+
+def test_block_hashes_are_replayed_beside_an_unlimited_cache(tmp_path):
+    chats = [list(range(1000 * n, 1000 * n + 100)) for n in range(4)]
+    lines = [{"hash_ids": chat[:length]} for length in (90, 100) for chat in chats]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    flags = ["--tiny", "llama", "--trace", tmp_path / "trace", "--block-tokens", 3, "--sample", 2]
+    (ample,), (tight,) = bench(tmp_path, *flags), bench(tmp_path, *flags, "--room", 2)
+    assert (ample[1]["skipped"], ample[1]["% of unlimited"]) == (4 * 270, 100)
+    assert tight[1]["% of unlimited"] == 100 * tight[1]["skipped"] / (4 * 270) < 100
+    assert all(row["same tokens"] for row in ample + tight)
+
+
+def test_a_life_size_layout_shows_passes_and_bytes():
+    rows = long_chat(tiny_model("gpt_oss+life"), None).rows
+    lru, ours, flushed = rows
+    assert [row["passes"] for row in rows] == [2 * 8] * 3
+    new_mb = 8 * 130 * 2 * 2 * 8 * 64 * 4 / 1e6
+    assert lru["written MB"] == 0 < new_mb < ours["written MB"] < flushed["written MB"]
+    assert all(row["same tokens"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"hash_ids": [1.5]}',
+        '{"hash_ids": []}',
+        "{",
+        '{"prompt": "x"}',
+        "[]",
+        "[1]",
+        '[{"content": "x"}]',
+    ],
+)
 def test_a_bad_line_of_a_trace_is_named(tmp_path, line):
     (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{line}")
     with pytest.raises(InputError, match="line 2"):
@@ -91,6 +164,7 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
     assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
 
 
+@pytest.mark.slow
 def test_the_server_takes_load_within_its_limit(tmp_path):
     (rows,) = bench(tmp_path, "serve", "--only", "load", "--requests", 24)
     assert [row["errors"] for row in rows] == [0] * 4

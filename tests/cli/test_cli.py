@@ -35,6 +35,7 @@ def stock(capsys, monkeypatch, command, *words):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(smollm2, tmp_path):
     question = "What is the capital of France?"
     prompt = smollm2[1].apply_chat_template(

@@ -61,6 +61,7 @@ def test_the_compiled_step_equals_stock_across_growth_and_wraps(name):
 
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - REFUSED.keys()))
+@pytest.mark.slow
 def test_every_accepted_architecture_equals_stock_across_growth_and_wraps(name):
     model = build(name)
     check_against_stock(model, 13, 30)
@@ -78,6 +79,7 @@ def test_the_other_architectures_are_refused_with_the_cause(name, cause):
 
 @pytest.mark.parametrize("num_prefilled", [0, 1, 15, 16, 19, 20, 21, 47])
 @pytest.mark.parametrize(("name", "max_kv_size"), [("qwen2", 20), ("llama+sliding", None)])
+@pytest.mark.slow
 def test_a_ring_equals_stock_from_any_start_and_stock_can_go_on_from_it(
     name, max_kv_size, num_prefilled
 ):

@@ -133,6 +133,7 @@ def generate(model, compressor, prompt, max_tokens=20, **options):
 @pytest.mark.parametrize(
     "compressor", [ImportanceCompressor(60), ImportanceCompressor(24, enabled=False)]
 )
+@pytest.mark.slow
 def test_within_the_budget_or_disabled_the_output_is_bit_for_bit_stock(name, compressor):
     model, prompt = shared(name), tokens(40)
     got = generate(model, compressor, prompt, prefill_step_size=16)
@@ -161,6 +162,7 @@ def active_nbytes():
     return mx.get_active_memory()
 
 
+@pytest.mark.slow
 def test_memory_stays_within_the_budget_and_one_prefill_step():
     model, budget, step_size = build("llama", num_hidden_layers=4), 128, 32
     prompt = tokens(10 * budget)
@@ -182,6 +184,7 @@ def test_memory_stays_within_the_budget_and_one_prefill_step():
     assert at_end <= (budget + step_size) * row_nbytes
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_follow_the_length_of_the_prompt():
     model = build("llama", num_hidden_layers=8)
 

@@ -1,7 +1,5 @@
 """Window and recurrent models make the passes that stock mlx-lm makes, and stay exact."""
 
-import contextlib
-
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 
 from mlx_cache import CacheEngine
 from mlx_cache.layers import segments
+from mlx_cache.mlx_lm_compat import counting_passes
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
 HYBRIDS = [
@@ -22,16 +21,6 @@ SPLIT_DEPENDENT = [name for name in HYBRIDS if ZOO[name].get("split_dependent")]
 WINDOWS = ["gemma3_text", "gpt_oss", "llama4", "gemma3n", "mimo_v2_flash"]
 
 
-@contextlib.contextmanager
-def counting_passes(model):
-    """The number of tokens of each call of the model, or of a shallow copy of it."""
-    widths, call = [], type(model).__call__
-    with pytest.MonkeyPatch.context() as patch:
-        spy = lambda m, x, **k: widths.append(x.shape[1]) or call(m, x, **k)  # noqa: E731
-        patch.setattr(type(model), "__call__", spy)
-        yield widths
-
-
 def chat(*texts):
     roles = ["system", *["user", "assistant"] * len(texts)]
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
@@ -43,6 +32,7 @@ def test_nine_in_ten_hybrids_are_not_cut():
 
 
 @pytest.mark.parametrize("name", [name for name in HYBRIDS if name not in SPLIT_DEPENDENT])
+@pytest.mark.slow
 def test_a_request_makes_the_passes_of_mlx_lm_for_its_uncached_tokens(name):
     model, options = build(name), {"max_tokens": 2, "prefill_step_size": 48}
     engine, prompt = CacheEngine(model, tokenizer()), chat("Answer in one line.", "Why is it so?")
@@ -56,6 +46,7 @@ def test_a_request_makes_the_passes_of_mlx_lm_for_its_uncached_tokens(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "mamba2", "falcon_h1", "gear", "gemma3_text"])
+@pytest.mark.slow
 def test_a_batch_makes_the_passes_of_mlx_lms_and_leaves_exact_checkpoints(name):
     model, prompts = shared(name), [tokens(length, length) for length in (60, 45, 44, 43, 18)]
     engine = CacheEngine(model, tokenizer())
@@ -103,6 +94,7 @@ def test_a_fault_of_one_percent_fails_the_trial_and_the_prefill_is_cut(dtype, mo
 
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.slow
 def test_a_window_model_resumes_at_any_token_of_a_chat(name, reopen, tmp_path):
     model, place = build(name), {"block_size": 16, "cache_dir": tmp_path if reopen else None}
     engine, history = CacheEngine(model, **place), []

@@ -46,6 +46,7 @@ def test_a_ladder_thinned_turn_by_turn_bounds_every_edits_loss_with_few_rungs(tu
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
 @pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "disk"])
+@pytest.mark.slow
 def test_a_long_chat_holds_few_checkpoints_and_an_edit_loses_a_bounded_share(
     name, on_disk, tmp_path
 ):
@@ -85,6 +86,7 @@ def test_a_conversation_never_drops_what_others_need():
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
 @pytest.mark.parametrize("restarts", [False, True], ids=["memory", "disk"])
+@pytest.mark.slow
 def test_a_template_that_rewrites_back_to_the_last_user_message(name, restarts, tmp_path):
     def start():
         return CacheEngine(
@@ -134,6 +136,7 @@ def with_tools(order):
     ],
     ids=["clock", "counter", "tools"],
 )
+@pytest.mark.slow
 def test_a_fork_that_drifts_loses_little_from_the_third_request_on(name, systems, tmp_path):
     losses = []
     for idx, system in enumerate(systems):
@@ -146,6 +149,7 @@ def test_a_fork_that_drifts_loses_little_from_the_third_request_on(name, systems
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
 @pytest.mark.parametrize("limit", ["memory_limit", "disk_limit"])
+@pytest.mark.slow
 def test_a_prompt_that_does_not_fit_keeps_its_longest_usable_prefix(name, limit, tmp_path):
     model, short, long = shared(name), tokens(100, 1), tokens(3000)
     place = {"cache_dir": tmp_path, "memory_limit": 0} if limit == "disk_limit" else {}

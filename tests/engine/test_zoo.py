@@ -48,6 +48,7 @@ def other(token):
 
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.slow
 def test_every_scenario_is_reused_and_exact(name, reopen, tmp_path):
     asker = Asker(build(name), tmp_path, reopen)
     prompt = tokens(75)
@@ -83,6 +84,7 @@ def test_every_scenario_is_reused_and_exact(name, reopen, tmp_path):
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("merged", [False, True], ids=["own-turn", "merged-into-user"])
+@pytest.mark.slow
 def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged, tmp_path):
     gemma_like = (
         "<|start|>user\n{{ messages[0].content }}\n\n{% for m in messages[1:] %}"
@@ -110,6 +112,7 @@ def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", SPLIT_DEPENDENT)
 @pytest.mark.parametrize("step", [STEP, 2048])
+@pytest.mark.slow
 def test_a_model_that_minds_the_split_gets_mlx_lms_answer(name, reopen, step, tmp_path):
     asker = Asker(build(name), tmp_path, reopen)
     prompt = tokens(150)
@@ -133,6 +136,7 @@ def test_dynamic_rope_is_reused_up_to_its_trained_length():
 
 @pytest.mark.parametrize("weights", ["bfloat16", "float16", "4-bit"])
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5", "falcon_h1"])
+@pytest.mark.slow
 def test_narrow_weights_resume_bit_for_bit(name, weights, tmp_path):
     model = build(name)
     if weights == "4-bit":
@@ -154,6 +158,7 @@ def test_narrow_weights_resume_bit_for_bit(name, weights, tmp_path):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_a_rewrite_or_an_edit_inside_a_long_reply(name, tmp_path):
     asker = Asker(build(name), tmp_path, reopen=True)
     reply, _ = asker(tokens(20), max_tokens=75)

@@ -31,6 +31,7 @@ def assert_same_batch(ours, theirs):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_batch_equals_mlx_lms_and_leaves_state_that_serves_a_single_request(name):
     model, chat = build(name), tokenizer()
     engine = CacheEngine(model, chat, block_size=16)
@@ -85,6 +86,7 @@ def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
 
 @pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize("step", [8, 2048])
+@pytest.mark.slow
 def test_pieces_of_one_token_change_no_answer(name, step):
     model, chat, draw = shared(name), tokenizer(), random.Random(0)
     engine = CacheEngine(model, chat)

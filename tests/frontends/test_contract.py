@@ -65,6 +65,7 @@ def test_a_repeat_and_the_next_turn(frontend):
     assert frontend.ask(PROMPT + reply + tokens(9, 1))[1] == 53 - frontend.unfed
 
 
+@pytest.mark.slow
 def test_a_reply_whose_tail_is_rewritten(frontend):
     frontend.start()
     reply, _ = frontend.ask(PROMPT, 60)
@@ -75,6 +76,7 @@ def test_a_reply_whose_tail_is_rewritten(frontend):
         assert (107 - 16 if frontend.sees_every_step else 49) <= cached <= 107
 
 
+@pytest.mark.slow
 def test_a_branch(frontend):
     frontend.start()
     frontend.ask(PROMPT)
@@ -86,6 +88,7 @@ def test_a_branch(frontend):
         assert second == 25
 
 
+@pytest.mark.slow
 def test_a_cancelled_reply_keeps_what_was_read(frontend):
     frontend.start()
     reply, _ = frontend.ask(PROMPT, 40, read=2)
@@ -98,12 +101,14 @@ def test_a_cancelled_reply_keeps_what_was_read(frontend):
     assert cached >= (49 if ran_on else 52 - frontend.unfed)
 
 
+@pytest.mark.slow
 def test_salts_keep_requests_apart(frontend):
     frontend.start()
     cached = [frontend.ask(PROMPT, salt=salt)[1] for salt in ("a", None, "b", "a", None)]
     assert cached == [0, 0, 0, 49, 49]
 
 
+@pytest.mark.slow
 def test_no_store_reads_and_leaves_nothing(frontend):
     frontend.start()
     if frontend.kind.startswith("Server"):
@@ -113,6 +118,7 @@ def test_no_store_reads_and_leaves_nothing(frontend):
     assert [frontend.ask(longer, store=False)[1] for _ in range(2)] == [53 - frontend.unfed] * 2
 
 
+@pytest.mark.slow
 def test_a_restart(frontend, tmp_path):
     frontend.start(cache_dir=tmp_path)
     reply, _ = frontend.ask(PROMPT)
@@ -122,6 +128,7 @@ def test_a_restart(frontend, tmp_path):
     assert frontend.ask(PROMPT + reply + tokens(9, 1))[1] == 53 - frontend.unfed
 
 
+@pytest.mark.slow
 def test_a_tight_budget_holds_and_the_disk_serves_the_rest(frontend, tmp_path):
     frontend.start(cache_dir=tmp_path, memory_limit=120_000)
     prompts = [tokens(80, seed) for seed in range(4)]

@@ -77,6 +77,7 @@ def test_the_next_turn_takes_over_the_resident_without_a_copy():
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_the_memory_limit_holds_by_the_allocators_own_counts_and_only_residents_are_mlxs(
     name, tmp_path
 ):
@@ -137,6 +138,7 @@ def test_stats_count_what_was_really_skipped():
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.slow
 def test_a_pin_outlasts_any_pressure_until_it_is_released(name):
     engine = CacheEngine(shared(name), memory_limit=250_000, block_size=16)
     engine.prefill(PROMPT, pin=True)
@@ -213,6 +215,7 @@ def test_store_false_reads_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.slow
 def test_threads_share_an_engine(name, tmp_path):
     model = shared(name)
     engine = CacheEngine(model, cache_dir=tmp_path, memory_limit=400_000, block_size=8)

@@ -41,6 +41,7 @@ def test_logits_processors_see_the_skipped_tokens():
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.slow
 def test_progress_counts_the_whole_prompt(name):
     model, ours, theirs = shared(name), [], []
     engine = CacheEngine(model)
@@ -68,6 +69,7 @@ def test_max_kv_size_is_reused_where_a_cold_run_would_cut():
 @pytest.mark.parametrize(
     ("start", "step"), [(0, 16), (0, 2048), (40, 16), (69, 16), (72, 16), (500, 16)]
 )
+@pytest.mark.slow
 def test_quantized_state_is_served_only_where_a_cold_run_has_it(name, start, step, tmp_path):
     model = shared(name)
     options = {
@@ -135,6 +137,7 @@ def test_embeddings_and_a_callers_cache_pass_through():
 
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("length", [5, 17, 18, 19, 20, 21, 39, 70])
+@pytest.mark.slow
 def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
     model, prompt = shared(name), PROMPT[:length]
     options = {
@@ -156,6 +159,7 @@ def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.slow
 def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypatch):
     model = shared(name)
     last, finished = model.layers[-1], []

@@ -72,6 +72,7 @@ def test_it_takes_the_limits_of_mlx_lms():
 
 
 @pytest.mark.parametrize(("start", "step"), [(0, 2048), (0, 16), (20, 16), (39, 16), (5000, 16)])
+@pytest.mark.slow
 def test_under_kv_bits_a_repeat_reuses_what_mlx_lms_does_with_a_cold_runs_answer(start, step):
     model = shared("llama")
     flags = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": start}

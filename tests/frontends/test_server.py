@@ -69,6 +69,7 @@ def expected(loaded, messages, **options):
     return "".join(step.text for step in steps), len(prompt)
 
 
+@pytest.mark.slow
 def test_smollm2_through_a_chat_a_disconnect_two_salts_and_a_restart(smollm2, tmp_path):
     first = asking("Name a colour.")
     reply, length = expected(smollm2, first)
@@ -100,6 +101,7 @@ def test_smollm2_through_a_chat_a_disconnect_two_salts_and_a_restart(smollm2, tm
             )
 
 
+@pytest.mark.slow
 def test_a_hybrid_in_batches_and_alone_and_switching_weights_at_one_path(tmp_path):
     folder, adapter = save_model("qwen3_next", tmp_path / "model"), tmp_path / "adapter"
     other = save_model("llama", tmp_path / "other")

@@ -79,6 +79,7 @@ def test_an_image_request_is_reused_like_any_other_and_answered_as_by_mlx_lm(vis
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+@pytest.mark.slow
 def test_requests_that_overlap_keep_their_own_salts_and_answers(name, tmp_path):
     ours = drivers.Server(save_model(name, tmp_path), "--prefill-step-size", "16", block_size=16)
     asked = [(tokens(60) + tokens(n, n), "ab"[n % 2]) for n in range(1, 7)]

@@ -215,6 +215,7 @@ def test_each_library_decodes_what_the_other_prefilled(device, arch, tmp_path):
     assert "dtype of layer 0.keys" in CacheEngine(on_mlx, **sharing).fetch(PROMPT).reuse.reason
 
 
+@pytest.mark.slow
 def test_smollm2_crosses_between_the_libraries(smollm2, tmp_path):
     torch, (on_mlx, chat) = torch_on("cpu"), smollm2
     on_torch = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
@@ -232,6 +233,7 @@ def test_smollm2_crosses_between_the_libraries(smollm2, tmp_path):
     assert (reuse.tier, reuse.reason) == ("disk", None)
 
 
+@pytest.mark.slow
 def test_the_torch_path_never_imports_mlx(tmp_path):
     tiny().save_pretrained(tmp_path)
     code = """

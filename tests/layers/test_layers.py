@@ -81,7 +81,7 @@ def test_a_restored_layer_goes_on_like_the_original(name, history, next_count):
         restored(name, state.capture_rows([layer]), state.capture_checkpoint([layer]), sum(history))
     ]
     stepped = copy.deepcopy(layer)
-    recall = state.remember(state.checkpointed([stepped]))
+    recall = state.remember([stepped])
     attend(stepped, draw(1))
     twins.append(restored(name, state.capture_rows([stepped]), recall(), sum(history)))
     for rows in (draw(next_count), draw(1)):

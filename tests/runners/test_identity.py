@@ -45,6 +45,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_to_a_live_model_is_a_miss(change, tmp_path):
     model = build("llama")
     engine = CacheEngine(model, cache_dir=tmp_path)

@@ -59,6 +59,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("how", DAMAGE)
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.slow
 def test_with_every_file_damaged_the_answer_is_right_and_one_request_heals(tmp_path, name, how):
     model, prompt, folder = shared(name), tokens(40), tmp_path / "cache"
     with CacheEngine(model, cache_dir=folder, block_size=16) as engine:
@@ -94,6 +95,7 @@ def test_a_lost_index_is_rebuilt_from_the_files_with_their_pins(tmp_path, how):
     assert store.check() == []
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_the_index_gives_a_wrong_hit_or_outlasts_a_repair(tmp_path):
     save(tmp_path / "sound", A, [3, 11])
     data = (tmp_path / "sound/blocks-v1/index.sqlite").read_bytes()
@@ -147,6 +149,7 @@ commit(store, A, [12])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_a_write_keeps_all_that_was_flushed(tmp_path):
     for step in range(100):
         folder = tmp_path / str(step)

@@ -49,6 +49,7 @@ def test_the_round_trips_of_a_fetch_do_not_grow_with_the_prompt(redis_server, mo
 
 
 @pytest.mark.parametrize("how", ["vanish", "garbage", "other type"])
+@pytest.mark.slow
 def test_whatever_happens_to_any_key_the_answer_is_right(redis_server, how):
     client = redis_server.client()
     warm(machine(redis_server.url, "qwen3_next"), "qwen3_next")

@@ -1,9 +1,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_a_short_stress_run_finds_no_wrong_hit():
     command = [
         sys.executable,

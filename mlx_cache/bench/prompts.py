@@ -1,0 +1,31 @@
+"""Turning a chat's turn into the tokens that every contestant gets."""
+
+from typing import Any
+
+from mlx_cache.bench.contestants import Prompt
+from mlx_cache.bench.workloads import Turn
+from mlx_cache.errors import InputError
+
+_REPLY_TOKENS = 3
+
+
+def prompt_of(tokenizer: Any, turn: Turn) -> Prompt:
+    if turn.tokens is not None:
+        return Prompt(turn.tokens, _REPLY_TOKENS, turn.conversation)
+
+    def render(messages: Any, **how: Any) -> list[int]:
+        try:
+            return list(tokenizer.apply_chat_template(messages, tools=turn.tools, **how))
+        except Exception as error:  # a template raises whatever it likes
+            raise InputError(f"the model's chat template refuses a request: {error}") from error
+
+    tokens, ends = render(turn.messages, add_generation_prompt=True), []
+    if turn.messages[0]["role"] == "system":
+        blank = render([turn.messages[0], {"role": "user", "content": ""}])
+        ends.append(
+            next((at for at, (a, b) in enumerate(zip(blank, tokens, strict=False)) if a != b), 0)
+        )
+    tokens += tokenizer.encode(turn.suffix, add_special_tokens=False)
+    if tokenizer.has_thinking:
+        ends.append(tokenizer.rfind_think_start(tokens, start=len(tokens) - 11))
+    return Prompt(tokens, _REPLY_TOKENS, turn.conversation, tuple(ends))

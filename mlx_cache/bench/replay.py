@@ -1,0 +1,73 @@
+"""Replaying a trace, and how much of what an unlimited cache would skip each contestant skips."""
+
+import argparse
+import bisect
+import statistics
+from typing import Any
+
+import numpy as np
+
+from mlx_cache.bench.contestants import APC, LRU, Live, NoCache, Ours, OursInMemory, Prompt, setting
+from mlx_cache.bench.prompts import prompt_of
+from mlx_cache.bench.racing import Runner
+from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.subject import cache_nbytes
+from mlx_cache.bench.workloads import Turn
+from mlx_cache.errors import InputError
+from mlx_cache.tiers.entry import common_prefix
+
+
+def replay(
+    args: argparse.Namespace, turns: list[Turn], model: Any, tokenizer: Any, progress: Progress
+) -> Table:
+    prompts = []
+    for number, turn in enumerate(turns, 1):  # now, and not after a long run
+        try:
+            prompts.append(prompt_of(tokenizer, turn))
+        except InputError as error:
+            raise InputError(f"{args.trace}, request {number}: {error}") from None
+    budget = args.room and int(args.room * _conversation_nbytes(model, prompts))
+    checked = set(np.linspace(0, len(prompts) - 1, args.sample, dtype=int).tolist())
+    ideal, seen = [], list[bytes]()
+    with setting(model, tokenizer, budget) as place:
+        kinds = [OursInMemory, LRU] if budget else [Ours, LRU, Live]
+        oracle = Runner(NoCache(place))
+        runners = [Runner(kind(place)) for kind in (*kinds, *[APC] * APC.serves(model))]
+        for idx, prompt in enumerate(prompts):
+            if idx % 50 == 0:
+                progress(f"Request {idx + 1:,} of {len(prompts):,}")
+            replies = [each.serve(prompt) for each in (*runners, *[oracle] * (idx in checked))]
+            ideal.append(_longest_match(seen, prompt.tokens[:-1]))
+            bisect.insort(seen, np.array(prompt.tokens + replies[0], np.int64).tobytes())
+        rows = [oracle.figures(oracle.replies)]
+        for runner in runners:
+            rows.append(runner.figures(oracle.replies, sorted(checked)))
+            rows[-1]["% of unlimited"] = 100 * runner.skipped / sum(ideal) if any(ideal) else None
+            rows[-1]["most lost"] = max(a - b for a, b in zip(ideal, runner.skips, strict=True))
+    total = sum(len(prompt.tokens) for prompt in prompts)
+    return Table(
+        f"{len(prompts):,} requests on {args.tiny or args.model}",
+        [{"workload": "trace", **row} for row in rows],
+        f"An unlimited cache would skip {sum(ideal):,} of {total:,} tokens. Most lost is the "
+        f"largest shortfall from that in one request. No cache ran {len(checked)} of the requests, "
+        "and the tokens are compared on those."
+        + (
+            f" Memory is limited to {budget / 1e6:,.1f} MB, and mlx-cache has no disk."
+            if budget
+            else ""
+        ),
+    )
+
+
+def _conversation_nbytes(model: Any, prompts: list[Prompt]) -> int:
+    """The live cache of a conversation at its longest, for the median conversation."""
+    longest: dict[int, int] = {}
+    for prompt in prompts:
+        longest[prompt.conversation] = max(longest.get(prompt.conversation, 0), len(prompt.tokens))
+    return cache_nbytes(model, statistics.median_low(longest.values()))
+
+
+def _longest_match(seen: list[bytes], tokens: list[int]) -> int:
+    wanted = np.array(tokens, np.int64).tobytes()
+    at = bisect.bisect_left(seen, wanted)
+    return max((common_prefix(wanted, each) for each in seen[max(0, at - 1) : at + 1]), default=0)
