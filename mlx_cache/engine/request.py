@@ -458,7 +458,7 @@ class CachedRequest(Generic[Runner]):
         if (commit := self._prepare(tokens, cache)) is None:
             return None
         commit = replace(commit, resident=resident and self.runner.keeps_residents)
-        if self._is_counted and self.runner.needs_checkpoint:
+        if self._is_counted:
             commit = replace(commit, retention=self._retention(commit))
         return commit
 

@@ -249,6 +249,7 @@ class Memory(Tree):
             "a block would be evicted before its child": any(
                 eviction_rank(evictable.get(node.entry.parent, node)) < eviction_rank(node)
                 for node in evictable.values()
+                if not evictable.get(node.entry.parent, node).superseded
             ),
         }
         return super().check() + [f"memory: {fault}" for fault, found in faults.items() if found]

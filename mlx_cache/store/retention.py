@@ -11,7 +11,7 @@ from mlx_cache.tiers.entry import TOKEN_NBYTES, common_prefix
 
 # Chat templates drop think blocks, and BPE merges again, within this many tokens of the end.
 REWRITE_TOKENS = 16
-_MAX_TURNS = 64
+_MAX_TURNS = 32
 
 
 @dataclass(frozen=True)

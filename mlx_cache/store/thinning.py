@@ -8,6 +8,7 @@ from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
+from mlx_cache.store.retention import Predecessor
 from mlx_cache.store.writer import TierWriter
 from mlx_cache.tiers.entry import Entry
 
@@ -26,19 +27,28 @@ class Thinner:
         behind = [entry for at in forks for entry in chain.windows_behind(at, commit.window)]
         self._apply("mark_forks", [*map(chain.checkpoint, forks), *behind])
         self._apply("supersede", spare_windows)
-        if retention.passed:
+        if retention.passed and commit.checkpoints:
             found = self._checkpoints(chain, 0)
             kept, rungs = retention.sort_out(sorted(found), chain.num_tokens)
             self._apply("touch", [found[at] for at in kept | rungs], self._used)
             self._apply("supersede", [found[at] for at in rungs])
             self._drop([found[at] for at in found.keys() - kept - rungs])
-        if earlier := retention.predecessor:
-            old = Chain(chain.namespace, earlier.turn.tokens, chain.block_size)
-            abandoned = list(self._checkpoints(old, earlier.shared_tokens).values())
-            if earlier.is_certain:
-                self._drop(abandoned)
-            else:
-                self._apply("supersede", abandoned)
+        if retention.predecessor:
+            self._abandon(retention.predecessor, commit)
+
+    def _abandon(self, earlier: Predecessor, commit: Commit) -> None:
+        """The conversation has rewritten the end of its previous turn, which is now a dead branch."""
+        old = Chain(commit.chain.namespace, earlier.turn.tokens, commit.chain.block_size)
+        if earlier.shared_tokens >= old.num_tokens:
+            return
+        found = self._checkpoints(old, earlier.shared_tokens) if commit.checkpoints else {}
+        if not earlier.is_certain:
+            self._apply("supersede", list(found.values()))
+            return
+        self._drop(list(found.values()))
+        indices = range(earlier.shared_tokens // old.block_size, old.num_blocks)
+        kinds = (old.block, old.window) if commit.window else (old.block,)
+        self._apply("supersede", [entry_at(idx) for entry_at in kinds for idx in indices])
 
     def _checkpoints(self, chain: Chain, start: int) -> dict[int, Entry]:
         return {
