@@ -13,6 +13,9 @@ from mlx_cache.mlx_lm_compat import counting_passes
 
 
 class Runner:
+    passes: int
+    peak_nbytes: int
+
     def __init__(self, contestant: NoCache) -> None:
         self.contestant = contestant
         self._files: dict[Path, int] = {}
@@ -79,8 +82,7 @@ class Runner:
         self.tokens_per_s: list[float] = []
         self.replies: list[list[int]] = []
         self.skips: list[int] = []
-        self.passes: int = 0
-        self.peak_nbytes: int = 0
+        self.passes = self.peak_nbytes = 0
         self._held_before = self.contestant.held_nbytes()
         self._written_before = sum(self._files.values())
 

@@ -29,7 +29,7 @@ class PromptKeys:
     ) -> None:
         self.stages = plan_stages(len(tokens), runner.schedule, sees_prefill=sees_prefill)
         self.has_images = has_images  # negative tokens stand for pictures
-        self._runner, self._tokens, self._block_size = runner, tokens, block_size
+        self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self._namespaces: dict[Stage, bytes] = {}
 
@@ -40,17 +40,19 @@ class PromptKeys:
     def chain(self, stage: Stage, tokens: Tokens) -> Chain:
         if stage not in self._namespaces:
             runner = self._runner
-            conditions = runner.conditions(stage, self._tokens) | {
-                "images": self.has_images or None
-            }
+            conditions = runner.conditions(stage, self.prompt) | {"images": self.has_images or None}
             given = {name: value for name, value in conditions.items() if value is not None}
             parts = [_NAMESPACE_VERSION, self._block_size, runner.identity, self._salt, given]
             text = json.dumps(parts, sort_keys=True)
             self._namespaces[stage] = hashlib.sha256(text.encode()).digest()
         return Chain(self._namespaces[stage], tokens.tobytes(), self._block_size)
 
+    def prompt_chain(self) -> Chain:
+        """As much of the prompt as may be stored."""
+        return self.chain(self.stages[-1], self.prompt[: max(1, self.stages[-1].end)])
+
     def query(self, stage: Stage) -> Query:
-        tokens, schedule, length = self._tokens, self._runner.schedule, len(self._tokens)
+        tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
         cold_cut = schedule.quantization_cut(length)
 
         def accepts(position: int) -> bool:
@@ -73,7 +75,7 @@ class PromptKeys:
         if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
             local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
             cached = max(store.peek(query).match.cached_tokens for query in local.values())
-            if cached and len(self._tokens) - 1 - cached <= self._block_size:
+            if cached and len(self.prompt) - 1 - cached <= self._block_size:
                 queries = local
         for stage, query in reversed(queries.items()):
             restored = find(stage, query)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mlx_cache.store import REWRITE_TOKENS, ladder
+from mlx_cache.tiers.entry import TOKEN_NBYTES
 
 # A reply keeps checkpoints at the last two multiples of this, for a rewrite that reaches into it.
 REPLY_STRIDE = REWRITE_TOKENS // 2
@@ -146,7 +147,10 @@ def plan_request(
     """For a model with layers that cannot be sliced. ``fork`` is where the prompt parted from
     another conversation's, and ``fitting`` where it stops fitting within a limit."""
     steps, rewrite = plan_passes(num_tokens, resumed, schedule).steps, num_tokens - REWRITE_TOKENS
-    forks, extras = {*found.system_ends, *fitting}, set(found.think_starts)
+    forks, extras = (
+        {*found.system_ends, *(at for at in fitting if 0 < at < rewrite)},
+        set(found.think_starts),
+    )
     is_turn = resumed > 0
     if fork is not None and fork >= REWRITE_TOKENS:
         if not resumed or fork - resumed > DRIFT_TOKENS:
@@ -180,6 +184,16 @@ def plan_request(
         found.user_end,
         max(resumed, num_tokens - _KEPT_WINDOW_TOKENS),
     )
+
+
+def fitting_position(
+    nbytes: int, token_nbytes: int, checkpoint_nbytes: int, window: int, block_size: int
+) -> int:
+    """The last block boundary whose rows fit in that many bytes, with the state to resume there."""
+    state_nbytes = 2 * checkpoint_nbytes
+    if window:  # its rows come in whole blocks
+        state_nbytes += 2 * block_size * checkpoint_nbytes // window
+    return (nbytes - state_nbytes) // (token_nbytes + TOKEN_NBYTES) // block_size * block_size
 
 
 def window_ranges(plan: Plan, position: int, window: int, block_size: int) -> list[tuple[int, int]]:

@@ -32,7 +32,7 @@ class SharedPrefixes:
         for length in self._lengths.pop(request):
             if length >= request.position + _WORTH_SHARING:
                 request.prefill(length)
-                request.commit_prefill(as_fork=True)
+                request.commit_as_fork()
                 self._held.append((head[: length * TOKEN_NBYTES], copy.deepcopy(request.cache)))
 
 

@@ -108,8 +108,7 @@ class CachedBatch:
             if self._on_restore:
                 self._on_restore(request)
             sequence.start, tokens = request.position, request.tokens.tolist()
-            cuts = (cut for cut in request.plan.cuts if cut > sequence.start)
-            edges = itertools.pairwise([sequence.start, *cuts, len(tokens)])
+            edges = itertools.pairwise([sequence.start, *request.remaining_cuts(), len(tokens)])
             (inner,) = generator.insert_segments(
                 [[tokens[start:end] for start, end in edges]],
                 caches=[request.cache],
@@ -125,8 +124,7 @@ class CachedBatch:
         rows = [self._running[uid] for uid in batch.uids] if cache is batch.prompt_cache else []
         wanted = []
         for row, request in enumerate(sequence.request for sequence in rows):
-            end = next(cut for cut in request.plan.cuts if cut > request.position)
-            wanted += [(cut, row) for cut in request.cuts_inside(end)]
+            wanted += [(cut, row) for cut in request.cuts_inside(request.remaining_cuts()[0])]
         if len(rows) > 1:
             wanted = spaced_cuts(wanted, tokens.shape[1])
         if not wanted:

@@ -127,8 +127,7 @@ class PromptCache(Engine):
             logger.info("a cache was not stored: %s", misfit)
             return
         held = held[: min(counts, default=len(held))]  # a draft model may lag
-        with request.storing():
-            request.commit_cache(held, prompt_cache, resident=is_final)
+        request.commit_cache(held, prompt_cache, resident=is_final, guarded=True)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
         """Evict from memory. Of ``n_sequences`` only 0 means anything here."""

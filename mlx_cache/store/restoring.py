@@ -27,10 +27,6 @@ class Restored:
     tier: str | None = None  # the slowest that any of it came from
     fault: Reason | None = None  # why less was restored than the tiers listed
 
-    @classmethod
-    def nothing(cls) -> "Restored":
-        return cls(Match())
-
 
 class MisfitError(Exception):
     """Sound state that is not of this model's shape: two models were given one ``model_id``."""

@@ -37,7 +37,7 @@ class Thinner:
             self._abandon(retention.predecessor, commit)
 
     def _abandon(self, earlier: Predecessor, commit: Commit) -> None:
-        """The conversation has rewritten the end of its previous turn, which is now a dead branch."""
+        """The conversation has rewritten its previous turn's end, which is now a dead branch."""
         old = Chain(commit.chain.namespace, earlier.turn.tokens, commit.chain.block_size)
         if earlier.shared_tokens >= old.num_tokens:
             return

@@ -200,4 +200,4 @@ QUANTIZED = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 8, "prefil
 )
 def test_namespaces_are_those_of_the_first_release(name, options, released):
     request = CacheEngine(shared(name), model_id="m")._open(tokens(40), options)
-    assert request.chain().namespace.hex()[:16] == released
+    assert request.keys.prompt_chain().namespace.hex()[:16] == released

@@ -1,0 +1,197 @@
+"""The storing half of a request: what it captures, and when and how that is committed."""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlx_cache.engine.captures import Captures
+from mlx_cache.engine.keys import PromptKeys
+from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.plan import UNBOUNDED, Plan, fitting_position, plan_passes, plan_request
+from mlx_cache.engine.runner import Cache, ModelRunner
+from mlx_cache.engine.tokens import Tokens, label
+from mlx_cache.store import REWRITE_TOKENS, Commit, Match, Predecessor, Retention, Turn
+
+logger = logging.getLogger("mlx_cache")
+
+_FIRST_STEP_TOKENS = 2  # mlx-lm has fed this many more by the time it yields the first token
+
+
+class Recorder:
+    """``match`` is what the request resumed from, or None if the caller has filled the cache."""
+
+    def __init__(
+        self,
+        manager: StoreManager,
+        runner: ModelRunner,
+        keys: PromptKeys,
+        match: Match | None,
+        *,
+        is_on: bool,
+    ) -> None:
+        self.is_on = is_on
+        self.resumed = self.prefilled = self.committed = match.cached_tokens if match else 0
+        self.captures = Captures(runner, manager.block_size, self.resumed)
+        self._manager, self._store, self._runner = manager, manager.store, runner
+        self._keys, self._prompt, self._match = keys, keys.prompt, match
+        self._sealed: list[Commit] = []  # earlier stages, waiting for the first token
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.is_on and self._runner.needs_checkpoint
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        runner, length, match = self._runner, len(self._prompt), self._match
+        if match is None or not self.is_capturing:
+            return plan_passes(length, self.resumed, runner.schedule)
+        is_rewrite = self._predecessor is not None and self._predecessor.is_certain
+        is_fork = match.departure and match.matched_tokens < length and not is_rewrite
+        sizes = (
+            runner.token_nbytes,
+            runner.checkpoint_nbytes,
+            runner.window,
+            self._manager.block_size,
+        )
+        return plan_request(
+            length,
+            self.resumed,
+            runner.schedule,
+            runner.boundaries(self._prompt),
+            fork=match.matched_tokens if is_fork else None,
+            fitting=[fitting_position(nbytes, *sizes) for nbytes in self._store.capacities()],
+            in_one_pass=runner.captures_inside or runner.window > 0,
+        )
+
+    def mark_fork(self) -> None:
+        """Other prompts will go on from where the prefill is now."""
+        self.plan = replace(self.plan, forks=self.plan.forks | {self.prefilled})
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """The answer must go out even if memory runs out in this block. Nothing more is stored."""
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            self.is_on = False
+            logger.warning("could not store a request's state: %s", error)
+
+    def on_prefill(
+        self, position: int, cache: Callable[[], Cache], inside: Mapping[int, Any]
+    ) -> None:
+        if self.is_capturing:
+            captured = {self.prefilled + cut: state for cut, state in inside.items()}
+            with self.guard():
+                self.captures.on_prefill(position, cache(), self.plan, captured)
+        self.prefilled = position
+
+    def seal_if_stage_ends(self, cache: Cache) -> None:
+        """Set the stage's state aside, if the next step will quantize it or leave its namespace."""
+        position, stage = self.prefilled, self._keys.stage_at(self.prefilled)
+        reach = position + (_FIRST_STEP_TOKENS if position == len(self._prompt) - 1 else 1)
+        if self.is_on and stage and reach > stage.end:
+            with self.guard():
+                if commit := self._prepare(self._prompt[:position], cache):
+                    rows, _ = self._store.backend.retain(commit.rows)
+                    self._sealed.append(replace(commit, rows=rows))
+            self.committed = position
+
+    def after_first_token(self, cache: Callable[[], Cache]) -> None:
+        """A short prefill waits for the reply, unless the reply may run past the last stage."""
+        is_long = self.prefilled - self.committed >= self._manager.block_size
+        if is_long or self._keys.stages[-1].end < UNBOUNDED:
+            self.commit_prefill(cache)
+
+    def commit_prefill(self, cache: Callable[[], Cache]) -> None:
+        """Store the sealed stages, and what has been prefilled since."""
+        is_due, self.committed = self.prefilled > self.committed, self.prefilled
+        with self.guard():
+            if (is_due or self._sealed) and self._may_commit():
+                self._commit(
+                    self._prepare(self._prompt[: self.prefilled], cache()) if is_due else None
+                )
+
+    def commit_turn(self, tokens: Tokens, cache: Callable[[], Cache], *, resident: bool) -> None:
+        """Store the prompt and the reply, or the prompt alone if the reply has left its stage."""
+        if self._keys.stage_at(len(tokens)) is None:
+            self.commit_prefill(cache)
+            return
+        with self.guard():
+            if self._may_commit():
+                layers = cache()
+                self.commit_cache(
+                    tokens[: self._runner.settle(layers, tokens)], layers, resident=resident
+                )
+
+    def commit_cache(self, tokens: Tokens, cache: Cache, *, resident: bool) -> None:
+        """Store a cache that holds exactly these tokens."""
+        if self._runner.needs_checkpoint:
+            self.captures.take(len(tokens), cache)
+            self.captures.drop_last_stride(len(tokens))
+        if commit := self._prepare(tokens, cache):
+            retention = self._retention(commit, self._match) if self._match else Retention()
+            resident = resident and self._runner.keeps_residents
+            commit = replace(commit, retention=retention, resident=resident)
+        self._commit(commit)
+
+    def close(self) -> None:
+        """Let go of all that is captured. The request may live on in a response."""
+        self.is_on, self._sealed, self.captures = False, [], Captures(self._runner, 1, 0)
+
+    @functools.cached_property
+    def _predecessor(self) -> Predecessor | None:
+        return self._store.conversations.predecessor(self._keys.prompt_chain())
+
+    def _may_commit(self) -> bool:
+        """Between two tokens, the caller may have closed the engine or changed an adapter."""
+        is_open = not self._manager.is_closed and not sys.is_finalizing()
+        return self.is_on and is_open and self._runner.is_current()
+
+    def _commit(self, commit: Commit | None) -> None:
+        sealed, self._sealed = self._sealed, []
+        for each in filter(None, [*sealed, commit]):
+            self._store.commit(each)
+
+    def _prepare(self, tokens: Tokens, cache: Cache) -> Commit | None:
+        """A commit of these tokens, with all that has been captured up to there."""
+        stage, runner, plan = self._keys.stage_at(len(tokens)), self._runner, self.plan
+        checkpoints, rows = self.captures.hand_over(stage.start if stage else 0, len(tokens))
+        if stage is None or (runner.needs_checkpoint and not checkpoints and not rows):
+            return None
+        return Commit(
+            self._keys.chain(stage, tokens),
+            runner.rows(cache),
+            checkpoints,
+            label(runner.name, runner.tokenizer, self._prompt),
+            runner.window,
+            rows,
+            Retention(plan.forks, plan.memory_only, plan.keep),
+            persist=not self._keys.has_images,
+            defer=True,
+        )
+
+    def _retention(self, commit: Commit, match: Match) -> Retention:
+        """What the end of a turn means for the checkpoints of its conversation."""
+        plan, chain, length, resumed = self.plan, commit.chain, len(self._prompt), self.resumed
+        # Of a long reply's last checkpoints only the earliest is written. It serves a rewrite of
+        # the reply's end too, and costs the next turn after a restart at most 16 tokens.
+        tail_start = max(length + 1, chain.num_tokens - REWRITE_TOKENS)
+        tail = sorted(at for at in commit.checkpoints if at >= tail_start)
+        unwritten = tail[1:] if chain.num_tokens - length >= REWRITE_TOKENS else tail[:-1]
+        is_repeat = resumed >= length - 1
+        # A checkpoint from which a prompt has left another conversation's is a fork.
+        is_branch = match.departure and not (self._predecessor or is_repeat or plan.forks)
+        return Retention(
+            plan.forks | ({resumed} if is_branch else set()),
+            plan.memory_only | set(unwritten),
+            plan.keep,
+            passed=0 if is_repeat or not resumed else resumed + 1,
+            turn_start=resumed,
+            rung_tokens=self._runner.schedule.rung_tokens,
+            turn=Turn(chain.namespace, chain.tokens, length, plan.user_end),
+            predecessor=self._predecessor,
+        )
