@@ -17,6 +17,7 @@ class Captures:
         self._runner, self._block_size = runner, block_size
         self._checkpoints: dict[int, Checkpoint] = {}
         self._window_rows: list[WindowRows] = []
+        self._prefilled = position
         self._rows_end = position  # window rows before this have been captured or passed over
         self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
         self._strides: list[int] = []  # the positions of the reply's latest checkpoints
@@ -37,6 +38,9 @@ class Captures:
     ) -> None:
         runner = self._runner
         if runner.window:
+            for at in (at for at in plan.cheap_rungs if self._prefilled < at <= position):
+                self._checkpoints[at] = runner.checkpoint_inside(cache, at, None)
+            self._prefilled = position
             wanted = window_ranges(plan, position, runner.window, self._block_size)
             self._window_rows = [
                 rows
@@ -50,7 +54,7 @@ class Captures:
             self._checkpoints[at] = runner.checkpoint_inside(cache, at, state)
         if self._last_step is not None:
             self._checkpoints.pop(self._last_step, None)
-        self._last_step = None if position in plan.checkpoints else position
+        self._last_step = None if position in plan.checkpoints | plan.cheap_rungs else position
         self.take(position, cache)
 
     def before_step(self, position: int, cache: Callable[[], Cache], *, can_undo: bool) -> None:

@@ -76,6 +76,7 @@ class Plan:
     forks: frozenset[int] = frozenset()  # those at which other conversations may part
     memory_only: frozenset[int] = frozenset()  # those that are not worth a write
     keep: frozenset[int] = frozenset()  # positions, earlier ones too, that must stay resumable
+    cheap_rungs: frozenset[int] = frozenset()  # see ``has_cheap_checkpoints``
     user_end: int | None = None
     window_start: int = 0  # every window row from here on is kept
 
@@ -143,6 +144,7 @@ def plan_request(
     fork: int | None = None,
     fitting: Iterable[int] = (),
     in_one_pass: bool = True,
+    is_cheap: bool = False,
 ) -> Plan:
     """For a model with layers that cannot be sliced. ``fork`` is where the prompt parted from
     another conversation's, and ``fitting`` where it stops fitting within a limit."""
@@ -173,6 +175,9 @@ def plan_request(
         extras |= starts - {rewrite, found.user_end}
     anchors = wanted | set(steps[-1:])
     checkpoints = ladder(sorted(anchors | set(steps)), num_tokens, schedule.rung_tokens, anchors)
+    grid = range((resumed // _RUNG_TOKENS + 1) * _RUNG_TOKENS, rewrite, _RUNG_TOKENS)
+    rungs = ladder(grid, num_tokens, _RUNG_TOKENS) if is_cheap and in_one_pass else []
+    extras |= set(rungs) - wanted if is_turn else set()
     keep = {rewrite, *forks, *filter(None, [found.user_end, fork and resumed])}
     return Plan(
         steps,
@@ -181,9 +186,16 @@ def plan_request(
         frozenset(forks & wanted),
         frozenset(extras - set(steps)),
         frozenset(keep),
+        frozenset(rungs),
         found.user_end,
         max(resumed, num_tokens - _KEPT_WINDOW_TOKENS),
     )
+
+
+def has_cheap_checkpoints(token_nbytes: int, checkpoint_nbytes: int) -> bool:
+    """Whether a rung of the ladder costs at most an eighth of the rows that it makes usable. Then
+    there are rungs inside a pass too, and a prompt that is partly evicted still resumes."""
+    return 8 * checkpoint_nbytes <= _RUNG_TOKENS * token_nbytes
 
 
 def fitting_position(

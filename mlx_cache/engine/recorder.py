@@ -11,7 +11,14 @@ from typing import Any
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.engine.plan import UNBOUNDED, Plan, fitting_position, plan_passes, plan_request
+from mlx_cache.engine.plan import (
+    UNBOUNDED,
+    Plan,
+    fitting_position,
+    has_cheap_checkpoints,
+    plan_passes,
+    plan_request,
+)
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.engine.tokens import Tokens, label
 from mlx_cache.store import REWRITE_TOKENS, Commit, Match, Predecessor, Retention, Turn
@@ -38,6 +45,7 @@ class Recorder:
         self.captures = Captures(runner, manager.block_size, self.resumed)
         self._manager, self._store, self._runner = manager, manager.store, runner
         self._keys, self._prompt, self._match = keys, keys.prompt, match
+        self._is_cheap = has_cheap_checkpoints(runner.token_nbytes, runner.checkpoint_nbytes)
         self._sealed: list[Commit] = []  # earlier stages, waiting for the first token
 
     @property
@@ -65,6 +73,7 @@ class Recorder:
             fork=match.matched_tokens if is_fork else None,
             fitting=[fitting_position(nbytes, *sizes) for nbytes in self._store.capacities()],
             in_one_pass=runner.captures_inside or runner.window > 0,
+            is_cheap=self._is_cheap,
         )
 
     def mark_fork(self) -> None:
@@ -146,6 +155,10 @@ class Recorder:
     def _predecessor(self) -> Predecessor | None:
         return self._store.conversations.predecessor(self._keys.prompt_chain())
 
+    @property
+    def _cheap_rungs(self) -> frozenset[int] | None:
+        return self.plan.cheap_rungs if self._is_cheap else None
+
     def _may_commit(self) -> bool:
         """Between two tokens, the caller may have closed the engine or changed an adapter."""
         is_open = not self._manager.is_closed and not sys.is_finalizing()
@@ -169,7 +182,7 @@ class Recorder:
             label(runner.name, runner.tokenizer, self._prompt),
             runner.window,
             rows,
-            Retention(plan.forks, plan.memory_only, plan.keep),
+            Retention(plan.forks, plan.memory_only, plan.keep, cheap_rungs=self._cheap_rungs),
             persist=not self._keys.has_images,
             defer=True,
         )
@@ -192,6 +205,7 @@ class Recorder:
             passed=0 if is_repeat or not resumed else resumed + 1,
             turn_start=resumed,
             rung_tokens=self._runner.schedule.rung_tokens,
+            cheap_rungs=self._cheap_rungs,
             turn=Turn(chain.namespace, chain.tokens, length, plan.user_end),
             predecessor=self._predecessor,
         )

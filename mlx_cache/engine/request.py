@@ -146,7 +146,8 @@ class CachedRequest(Generic[Runner]):
 
     def cuts_inside(self, end: int) -> list[int]:
         """Where the pass from here to ``end`` should capture a checkpoint, counted from here."""
-        planned = self._recorder.plan.checkpoints if self.runner.captures_inside else ()
+        plan = self._recorder.plan
+        planned = plan.checkpoints | plan.cheap_rungs if self.runner.captures_inside else ()
         return sorted(at - self.position for at in planned if self.position < at < end)
 
     def prefill(self, end: int, on_step: OnStep = None, *, commit_steps: bool = False) -> None:

@@ -64,7 +64,8 @@ class ModelRunner(ABC):
         raise NotImplementedError
 
     def checkpoint_inside(self, cache: Cache, position: int, captured: Any) -> Checkpoint:
-        """The checkpoint at a cut of the pass that the cache has just been through."""
+        """The checkpoint at a cut of the pass that the cache has just been through. A model with
+        only windows has captured nothing."""
         raise NotImplementedError
 
     def window_rows(self, cache: Cache, start: int, end: int) -> WindowRows:

@@ -165,7 +165,7 @@ class MLXRunner(ModelRunner):
 
     def checkpoint_inside(self, cache: state.Cache, position: int, captured: Any) -> Checkpoint:
         windows = _compact(state.capture_windows_at(cache, position))
-        return Checkpoint({**captured.arrays, **windows.arrays}, windows.meta)
+        return Checkpoint({**(captured.arrays if captured else {}), **windows.arrays}, windows.meta)
 
     def window_rows(self, cache: state.Cache, start: int, end: int) -> WindowRows:
         start, rows = state.capture_window_rows(cache, start, end)

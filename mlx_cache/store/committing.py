@@ -65,7 +65,8 @@ class Committer:
             memory.drop_continued_residents(chain)
         blocks = self._lease_path(list(chain.blocks()))
         others = self._plan_windows() if commit.window else []
-        for position in commit.checkpoints.keys() - self._resume_points.keys():
+        covered = self._resume_points.keys() - set(commit.retention.cheap_rungs or ())
+        for position in commit.checkpoints.keys() - covered:
             self._resume_points[position] = [chain.checkpoint(position)]
             others += self._resume_points[position]
         self._fill_memory(blocks, others)

@@ -43,6 +43,8 @@ class Retention:
     passed: int = 0  # other checkpoints before this stay only as rungs of the ladder
     turn_start: int | None = None  # the previous reply's end, near which one checkpoint stays
     rung_tokens: int = 0  # see ``ladder``
+    # If set, rungs are worth their bytes under pressure too. The new ones lie at these positions.
+    cheap_rungs: Collection[int] | None = None
     turn: Turn | None = None
     predecessor: Predecessor | None = None
 

@@ -31,7 +31,8 @@ class Thinner:
             found = self._checkpoints(chain, 0)
             kept, rungs = retention.sort_out(sorted(found), chain.num_tokens)
             self._apply("touch", [found[at] for at in kept | rungs], self._used)
-            self._apply("supersede", [found[at] for at in rungs])
+            if retention.cheap_rungs is None:
+                self._apply("supersede", [found[at] for at in rungs])
             self._drop([found[at] for at in found.keys() - kept - rungs])
         if retention.predecessor:
             self._abandon(retention.predecessor, commit)

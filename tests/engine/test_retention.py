@@ -164,3 +164,12 @@ def test_a_prompt_that_does_not_fit_keeps_its_longest_usable_prefix(name, limit,
         assert engine.explain(short).reuse.cached_tokens == 99
     ask(engine, model, long[: reuse.cached_tokens + 5])
     assert engine.check() == []
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gemma3_text"])
+def test_with_cheap_checkpoints_a_partly_evicted_prompt_still_resumes(name):
+    model, prompt = shared(name), tokens(1400)
+    engine = CacheEngine(model)
+    lost(engine, prompt)
+    engine._manager.store.shrink(1100 * (engine._open(prompt, {}).runner.token_nbytes + 8))
+    assert ask(engine, model, prompt[:1100], max_tokens=2)[1].cached_tokens == 1024
