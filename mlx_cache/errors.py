@@ -15,3 +15,7 @@ class UnsupportedError(CacheError):
 
 class DtypeError(InputError):
     """A caller's cache would fit the model, but for its dtype."""
+
+
+class NonFiniteError(CacheError):
+    """State that holds NaN or infinity, which is never stored."""

@@ -30,6 +30,7 @@ PRIVATE_NAMES: dict[str, list[tuple[Any, str]]] = {
         (server.ModelProvider, "_load"),
         *((server.ResponseGenerator, n) for n in ("_run_generate", "_tokenize", "_serve_single")),
         *((server, n) for n in ("_run_http_server", "run", "BatchGenerator", "stream_generate")),
+        *((server, n) for n in ("_make_sampler", "_make_logits_processors")),
     ],
 }
 _ATTENTION = "scaled_dot_product_attention"
@@ -164,6 +165,24 @@ def server_generating_with(batch_generator: Any, stream_generate: Any) -> Iterat
         _replaced(server, "BatchGenerator", batch_generator),
         _replaced(server, "stream_generate", stream_generate),
     ):
+        yield
+
+
+def sampling_steps(args: Any, tokenizer: Any) -> tuple[list[Any], Any]:
+    """The logits processors and the sampler that the server will make for a request."""
+    return server._make_logits_processors(args), server._make_sampler(args, tokenizer)
+
+
+@contextlib.contextmanager
+def stock_server_checking(check: Callable[[Any], None]) -> Iterator[None]:
+    """Have mlx-lm's own handler pass each request's body to ``check``, which may raise."""
+    validate = server.APIHandler.validate_model_parameters
+
+    def validate_too(handler: Any) -> None:
+        validate(handler)
+        check(handler.body)
+
+    with _replaced(server.APIHandler, "validate_model_parameters", validate_too):
         yield
 
 

@@ -118,7 +118,7 @@ FLAGS = {
     "ls": FOLDER,
     "stats": FOLDER,
     "verify": f"{FOLDER} --repair",
-    "prune": f"{FOLDER} --max-size --model --older-than --pinned",
+    "prune": f"{FOLDER} --dry-run --max-size --model --older-than --pinned",
     "clear": FOLDER,
     "bench": """--dtype --json --misses --model --plot --prompt-tokens --scale --tiny --trace
         --block-tokens --chat-template --room --sample --tokenizer""",

@@ -45,8 +45,8 @@ class Backend(ABC):
         """The arrays, uncopied, and the bytes that they keep alive. Their owner may write to
         them again only in a library that copies on write, as MLX does and torch does not."""
 
-    def spare_nbytes(self) -> int:
-        """How much more the device can take of residents."""
+    def working_set_nbytes(self) -> int:
+        """How much of the host's memory the device may use, weights included."""
         return sys.maxsize
 
     def specs(self, arrays: Arrays) -> dict[str, Spec]:

@@ -52,12 +52,10 @@ class MLXBackend(Backend):
         mx.eval(handles)
         return handles, mx.get_array_buffer_size(handles)
 
-    def spare_nbytes(self) -> int:
+    def working_set_nbytes(self) -> int:
         # Generation wires memory, and overrunning this much has been seen to panic macOS.
-        working_set = mx.device_info().get("max_recommended_working_set_size")
-        if working_set is None:
-            return super().spare_nbytes()
-        return max(0, int(working_set) - mx.get_active_memory())
+        recommended = mx.device_info().get("max_recommended_working_set_size")
+        return super().working_set_nbytes() if recommended is None else int(recommended)
 
 
 def _new_bytes(sizes: list[int]) -> list[mx.array]:

@@ -29,6 +29,10 @@ DTYPES = {
 }
 
 
+# The bits of positive infinity. Those of any positive NaN are greater.
+_INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
+
+
 class Spec(NamedTuple):
     """A tensor's dtype and shape. In rows, the last axis but one counts tokens."""
 
@@ -62,6 +66,18 @@ def with_rows(specs: Specs, num_tokens: int) -> dict[str, Spec]:
 
 def total_nbytes(specs: Specs) -> int:
     return sum(spec.nbytes for spec in specs.values())
+
+
+def is_poisoned(dtype: str, bits: Bits, *, is_checkpoint: bool) -> bool:
+    """Whether a tensor holds NaN or infinity, which attention spreads to the state of earlier
+    tokens. A checkpoint may hold minus infinity: some layers mark empty slots with it."""
+    if dtype == "complex64":
+        dtype, bits = "float32", np.ascontiguousarray(bits).reshape(-1).view("u4")
+    if dtype not in _INFINITIES or not bits.size:
+        return False
+    infinity, sign = _INFINITIES[dtype], 1 << 8 * bits.itemsize - 1
+    highest_positive, highest_negative = int(bits.view(f"i{bits.itemsize}").max()), int(bits.max())
+    return highest_positive >= infinity or highest_negative >= sign + infinity + is_checkpoint
 
 
 class Misfit(NamedTuple):

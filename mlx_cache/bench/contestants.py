@@ -185,13 +185,12 @@ class APC(NoCache):
 
     @staticmethod
     def serves(model: Any) -> bool:
-        """Its snapshots of hybrid layers know only mlx-vlm's own cache classes, and without
-        psutil it cannot tell how much memory is free, and declines restores that it could make."""
+        """Its snapshots of hybrid layers know only mlx-vlm's own cache classes."""
         config = ModelCacheConfig.from_model(model)
         plain = config.supports_full_block_slicing() and not any(
             c.members for c in config.layer_configs
         )
-        return plain and all(map(importlib.util.find_spec, ("mlx_vlm", "psutil")))
+        return plain and importlib.util.find_spec("mlx_vlm") is not None
 
     def start(self) -> None:
         self._apc = importlib.import_module("mlx_vlm.apc")

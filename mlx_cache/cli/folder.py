@@ -74,6 +74,8 @@ def run_verify(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "--repair", action="store_true", help="remove bad files, and mend the index"
     )
     args = _parse(parser, argv)
+    if not Folder(args.cache_dir).files.root.is_dir():
+        raise InputError(f"there is no cache in {printable(args.cache_dir)}")
     problems = _on_folder(
         args, lambda folder: upkeep.verify(folder, repair=args.repair), list[str]()
     )
@@ -98,6 +100,7 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         help="remove this model's entries (with --older-than, its old ones), as ls names it",
     )
     add("--pinned", action="store_true", help="remove pinned entries too")
+    add("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     args = _parse(parser, argv)
     if args.max_size is None and args.older_than is None and args.model is None:
         raise InputError("say what to prune: --max-size, --older-than or --model")
@@ -111,7 +114,12 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     def prune(folder: Folder) -> list[Row]:
         model = args.model and _stored_name(folder, args.model)
         return upkeep.prune(
-            folder, max_nbytes=max_nbytes, max_age_s=max_age_s, model=model, pinned_too=args.pinned
+            folder,
+            max_nbytes=max_nbytes,
+            max_age_s=max_age_s,
+            model=model,
+            pinned_too=args.pinned,
+            dry_run=args.dry_run,
         )
 
     _report_removal(args, _on_folder(args, prune, []))
@@ -180,4 +188,5 @@ def _report_removal(args: argparse.Namespace, removed: list[Row]) -> None:
     if args.json:
         print_json({"removed_files": len(removed), "removed_bytes": nbytes})
     else:
-        print(f"Removed {len(removed):,} files, {format_size(nbytes)}.")
+        verb = "Would remove" if getattr(args, "dry_run", False) else "Removed"
+        print(f"{verb} {len(removed):,} files, {format_size(nbytes)}.")

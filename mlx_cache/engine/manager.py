@@ -2,12 +2,16 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from mlx_cache.backends import Backend
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size, parse_disk_size, parse_size
 from mlx_cache.store import PrefixStore
 from mlx_cache.tiers.base import Tier
@@ -18,6 +22,8 @@ from mlx_cache.tiers.remote import RemoteTier
 PathLike = str | os.PathLike[str]
 
 _COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
+_RESERVE_DIVISOR = 20  # the system is short when less than a twentieth of its memory is available
+_LOOK_INTERVAL_S = 1.0
 
 
 class StoreManager:
@@ -33,10 +39,14 @@ class StoreManager:
         remote: str | None = None,
         block_size: int = 256,
     ) -> None:
-        if type(block_size) is not int or not 0 < block_size <= MAX_BLOCK_TOKENS:
-            raise InputError(f"block_size must be from 1 to {MAX_BLOCK_TOKENS}, not {block_size!r}")
+        block_size = checks.whole("block_size", block_size)
+        if block_size > MAX_BLOCK_TOKENS:
+            raise InputError(f"block_size must be at most {MAX_BLOCK_TOKENS}, not {block_size}")
+        self._follows_weights, self._physical_nbytes = memory_limit is None, _physical_nbytes()
+        self._usable_nbytes = min(self._physical_nbytes, backend.working_set_nbytes())
+        self._next_look = 0.0
         if memory_limit is None:
-            memory_limit = min(_physical_nbytes() // 4, backend.spare_nbytes() // 2)
+            memory_limit = self._default_limit(0)
         memory_nbytes = parse_size(memory_limit, "memory_limit")
         disk_nbytes = None if disk_limit is None else parse_disk_size(disk_limit, "disk_limit")
         if disk_limit is not None and cache_dir is None:
@@ -59,6 +69,23 @@ class StoreManager:
     @property
     def is_closed(self) -> bool:
         return self._store is None
+
+    def fit_memory(self, weights_nbytes: int) -> None:
+        """Before a request: let the default limit follow the weights that it will use, loaded yet
+        or not, and give memory back if the system is short of it."""
+        store = self.store
+        if self._follows_weights:
+            store.memory.limit = self._default_limit(weights_nbytes)
+        target = store.memory.limit
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_INTERVAL_S
+            reserve = self._physical_nbytes // _RESERVE_DIVISOR
+            target = min(target, store.memory.nbytes + psutil.virtual_memory().available - reserve)
+        if store.memory.nbytes > max(0, target):
+            store.shrink(max(0, target))
+
+    def _default_limit(self, weights_nbytes: int) -> int:
+        return max(0, min(self._physical_nbytes // 4, (self._usable_nbytes - weights_nbytes) // 2))
 
     def count(self, reuse: Reuse, *, instead_of: Reuse | None = None) -> None:
         """Add a request to the totals, or correct what was counted for it."""
@@ -91,7 +118,7 @@ def _counts(reuse: Reuse) -> dict[str, int]:
 
 
 def _physical_nbytes() -> int:
-    nbytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    nbytes = int(psutil.virtual_memory().total)
     try:
         return min(nbytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # no container, or one without a limit

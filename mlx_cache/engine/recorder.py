@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys
 from mlx_cache.engine.manager import StoreManager
@@ -21,10 +23,21 @@ from mlx_cache.engine.plan import (
 )
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.engine.tokens import Tokens, label
-from mlx_cache.store import REWRITE_TOKENS, Commit, Match, Predecessor, Retention, Turn
+from mlx_cache.errors import NonFiniteError
+from mlx_cache.store import (
+    REWRITE_TOKENS,
+    Chain,
+    Commit,
+    Match,
+    Predecessor,
+    Query,
+    Retention,
+    Turn,
+)
 
 logger = logging.getLogger("mlx_cache")
 
+_LONGEST_TURN_TOKENS = 1 << 15
 _FIRST_STEP_TOKENS = 2  # mlx-lm has fed this many more by the time it yields the first token
 
 
@@ -82,10 +95,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """The answer must go out even if memory runs out in this block. Nothing more is stored."""
+        """The answer must go out even if this block cannot store. Nothing more is then stored."""
         try:
             yield
-        except (MemoryError, RuntimeError) as error:
+        except (MemoryError, RuntimeError, NonFiniteError) as error:
             self.is_on = False
             logger.warning("could not store a request's state: %s", error)
 
@@ -142,7 +155,9 @@ class Recorder:
             self.captures.take(len(tokens), cache)
             self.captures.drop_last_stride(len(tokens))
         if commit := self._prepare(tokens, cache):
-            retention = self._retention(commit, self._match) if self._match else Retention()
+            # A cache that a caller stores on purpose is never dropped by a conversation.
+            on_purpose = Retention(forks=[len(tokens)])
+            retention = self._retention(commit, self._match) if self._match else on_purpose
             resident = resident and self._runner.keeps_residents
             commit = replace(commit, retention=retention, resident=resident)
         self._commit(commit)
@@ -153,7 +168,28 @@ class Recorder:
 
     @functools.cached_property
     def _predecessor(self) -> Predecessor | None:
-        return self._store.conversations.predecessor(self._keys.prompt_chain())
+        chain, match, known = self._keys.prompt_chain(), self._match, self._store.conversations
+        if (
+            match
+            and match.departure
+            and self.is_capturing
+            and not known.knows(chain, match.matched_tokens)
+        ):
+            return self._stored_predecessor(chain, match)
+        return known.predecessor(chain)
+
+    def _stored_predecessor(self, chain: Chain, match: Match) -> Predecessor | None:
+        """After a restart, the branch that this prompt leaves is its own last turn if they part
+        after that branch's last user message."""
+        shared = self._prompt[: match.matched_tokens]
+        if len(shared) == len(self._prompt) or self._runner.boundaries(shared).user_end is None:
+            return None
+        query = Query(chain, len(shared), asks_remote=False)
+        tokens = shared.tobytes() + self._store.continuation(query, match, _LONGEST_TURN_TOKENS)
+        user_end = self._runner.boundaries(np.frombuffer(tokens, shared.dtype)).user_end
+        if user_end is None or user_end > len(shared):
+            return None
+        return Predecessor(Turn(chain.namespace, tokens, user_end), len(shared), is_certain=True)
 
     @property
     def _cheap_rungs(self) -> frozenset[int] | None:
@@ -182,7 +218,13 @@ class Recorder:
             label(runner.name, runner.tokenizer, self._prompt),
             runner.window,
             rows,
-            Retention(plan.forks, plan.memory_only, plan.keep, cheap_rungs=self._cheap_rungs),
+            Retention(
+                plan.forks,
+                plan.memory_only,
+                plan.keep,
+                resumed=self.resumed,
+                cheap_rungs=self._cheap_rungs,
+            ),
             persist=not self._keys.has_images,
             defer=True,
         )
@@ -203,7 +245,7 @@ class Recorder:
             plan.memory_only | set(unwritten),
             plan.keep,
             passed=0 if is_repeat or not resumed else resumed + 1,
-            turn_start=resumed,
+            resumed=resumed,
             rung_tokens=self._runner.schedule.rung_tokens,
             cheap_rungs=self._cheap_rungs,
             turn=Turn(chain.namespace, chain.tokens, length, plan.user_end),

@@ -17,7 +17,7 @@ from mlx_cache.engine.plan import plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.engine.tokens import Tokens, require_in_vocabulary
 from mlx_cache.errors import CacheError
 from mlx_cache.store import REWRITE_TOKENS, Cause, Match, Query, Reason, Restored
 from mlx_cache.tiers.entry import common_prefix
@@ -66,6 +66,7 @@ class CachedRequest(Generic[Runner]):
         self._reply: list[int] = []
         self._is_counted = self._is_hidden = False
         self.bypass_if(runner.refusal(len(tokens)))
+        manager.fit_memory(runner.weights_nbytes)
 
     # Restoring
 
@@ -77,6 +78,10 @@ class CachedRequest(Generic[Runner]):
     @property
     def is_bypassed(self) -> bool:
         return self.refusal is not None and self.refusal.cause is Cause.BYPASSED
+
+    def require_feedable(self) -> None:
+        """Call before the prompt goes to the model. A key alone may hold any ids."""
+        require_in_vocabulary(self.inputs, self.runner.vocab_size)
 
     def restore(self) -> None:
         """Make ``cache`` hold the longest usable prefix, and count the request."""
@@ -240,6 +245,7 @@ class CachedRequest(Generic[Runner]):
 
     def warm(self, on_step: OnStep = None) -> None:
         """Store the whole prompt. No first token waits, so this commits as it goes."""
+        self.require_feedable()
         self.restore()
         if self.is_bypassed:
             return
@@ -253,11 +259,11 @@ class CachedRequest(Generic[Runner]):
         self._report_progress(on_step, length)
 
     def commit_cache(
-        self, tokens: Tokens, cache: Cache, *, resident: bool, guarded: bool = False
+        self, tokens: Tokens, cache: Cache, *, resident: bool, strict: bool = False
     ) -> bool:
         """Store a cache that the caller has filled with these tokens, which begin like the
-        prompt. False if a cold run might not reach that state. If ``guarded``, running out of
-        memory is logged and not raised."""
+        prompt. False if a cold run might not reach that state. Unless ``strict``, state that is not
+        finite, and running out of memory, are logged and not raised."""
         if self.keys.stage_at(len(tokens)) is None:
             return False
         first, runner = self.keys.stages[0], self.runner
@@ -265,7 +271,7 @@ class CachedRequest(Generic[Runner]):
             query = Query(self.keys.chain(first, self.tokens[:1]), 1)
             self.refusal = self._store.misfit(query, runner.row_specs(first))
         if self.refusal is None:
-            with self._recorder.guard() if guarded else contextlib.nullcontext():
+            with contextlib.nullcontext() if strict else self._recorder.guard():
                 self._recorder.commit_cache(tokens, cache, resident=resident)
         return True
 

@@ -22,12 +22,13 @@ class ModelRunner(ABC):
     identity: str  # stands for the weights and the library
     is_claimed: bool  # the identity is the caller's model_id, and may be another model's too
     schedule: Schedule
+    vocab_size: int | None = None
     split_cause = ""  # why the schedule has a split limit
     needs_checkpoint = False  # some layers cannot be sliced by token
     window = 0  # if set, those layers are all sliding windows, no wider than this
     window_specs: Specs | None = None  # one token's window rows
     captures_inside = False  # ``feed`` can give checkpoints from inside a pass
-    token_nbytes = checkpoint_nbytes = 0
+    token_nbytes = checkpoint_nbytes = weights_nbytes = 0
     spare_tokens = 0  # how much room for more tokens its caches can use
     keeps_residents = True
     feeds_last_token_apart = True

@@ -1,7 +1,7 @@
 """``batch_generate``, in the shape that mlx-lm gives it."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
 from mlx_cache.frontends.batching import CachedBatch
+from mlx_cache.inputs import checks
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -52,15 +53,20 @@ def batch_generate(
     for name in ("compiled", "compressor"):
         if keywords.pop(name, None):
             raise InputError(f"{name} cannot be combined with a batch")
+    keywords = checks.plain_integers(keywords)
     shaping = {k: keywords[k] for k in ("prefill_step_size", "max_kv_size") if k in keywords}
     runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer, batched=True)
     requests = [
         CachedRequest(manager, runner, as_tokens(prompt, tokenizer), salt=salt, store=store)
         for prompt in prompts
     ]
-    limits = [max_tokens] * len(requests) if isinstance(max_tokens, int) else list(max_tokens)
-    if len(limits) != len(requests) or min(limits, default=1) < 1:
-        raise InputError(f"max_tokens must be positive, one for all or one a prompt: {max_tokens}")
+    for request in requests:
+        request.require_feedable()
+    is_list = isinstance(max_tokens, Iterable) and not isinstance(max_tokens, str)
+    given = list(max_tokens) if is_list else [max_tokens] * len(requests)  # type: ignore[arg-type]
+    limits = [checks.whole("max_tokens", limit) for limit in given]
+    if len(limits) != len(requests):
+        raise InputError(f"max_tokens must be one number for all, or one a prompt: {max_tokens}")
     model = runner.target.model
 
     refusal = "the caller gave prompt_caches of their own" if prompt_caches else None

@@ -14,7 +14,7 @@ from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.engine.tokens import as_tokens
-from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
 from mlx_cache.frontends import batch, exchange, generation
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
@@ -141,7 +141,11 @@ class CacheEngine(Engine):
         """Store the state in a file that mlx-lm's ``save_prompt_cache`` wrote for that prompt."""
         request = self._open_supported(prompt, {"salt": salt, "max_kv_size": max_kv_size})
         cache = exchange.import_file(request, Path(path).expanduser())
-        if not request.commit_cache(request.tokens, cache, resident=False):
+        try:
+            is_stored = request.commit_cache(request.tokens, cache, resident=False, strict=True)
+        except NonFiniteError as error:
+            raise InputError(f"cannot import {path}: {error}") from None
+        if not is_stored:
             raise UnsupportedError(
                 f"cannot import {path}: this model's state depends on how it was prefilled"
             )

@@ -46,6 +46,7 @@ def export_file(request: CachedRequest[MLXRunner], path: Path, metadata: dict[st
 
 
 def import_file(request: CachedRequest[MLXRunner], path: Path) -> state.Cache:
+    request.require_feedable()
     cache, metadata = files.load(path)
     require_fit(request, cache, str(path))
     stamp = _stamp(request)

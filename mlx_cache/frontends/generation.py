@@ -121,6 +121,8 @@ def _generate(
         runner = MLXRunner(tracked, options, tokenizer)
         stores = options.store and options.compressor is None
         request = CachedRequest(manager, runner, tokens, salt=options.salt, store=stores)
+        if embeddings is None:
+            request.require_feedable()
         if options.compressor is not None:
             check_compressible(model, runner.new_cache(), options.compressor)
             if refusal := runner.refusal(len(tokens)):

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import mlx.nn as nn
@@ -61,8 +62,8 @@ class PromptCache(Engine):
         remote: str | None = None,
         block_size: int = 256,
     ) -> None:
-        if isinstance(provider, int):
-            provider, max_size = None, provider
+        if isinstance(provider, Integral):
+            provider, max_size = None, int(provider)
         if max_bytes != _NO_LIMIT:
             given = _NO_LIMIT if memory_limit is None else parse_size(memory_limit, "memory_limit")
             memory_limit = min(parse_size(max_bytes, "max_bytes"), given)
@@ -127,7 +128,7 @@ class PromptCache(Engine):
             logger.info("a cache was not stored: %s", misfit)
             return
         held = held[: min(counts, default=len(held))]  # a draft model may lag
-        request.commit_cache(held, prompt_cache, resident=is_final, guarded=True)
+        request.commit_cache(held, prompt_cache, resident=is_final)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
         """Evict from memory. Of ``n_sequences`` only 0 means anything here."""
@@ -178,4 +179,6 @@ class PromptCache(Engine):
             backend, tokenizer = self._manager.store.backend, getattr(provider, "tokenizer", None)
             self._tracked[id(model)] = TrackedModel(model, backend, tokenizer)
             weakref.finalize(model, self._tracked.pop, id(model), None).atexit = False
-        return MLXRunner(self._tracked[id(model)], Options(**given), batched=batched)
+        return MLXRunner(
+            self._tracked[id(model)], Options(**checks.plain_integers(given)), batched=batched
+        )

@@ -72,9 +72,9 @@ def _prefill(
     on_step = keywords.get("prompt_progress_callback") if options.draft_model is None else None
     if options.compressor is not None:
         return stack.enter_context(compressing(model, request.cache, options.compressor))
-    if request.position < len(request.tokens) - 1 or on_step:
-        with wired_limit(model, [stream]):
-            request.prefill(len(request.tokens) - 1, on_step)
+    # Held to the reply's end, so that mlx-lm finds the weights wired and leaves them so.
+    stack.enter_context(wired_limit(model, [stream]))
+    request.prefill(len(request.tokens) - 1, on_step)
     if options.compiled:
         if (why := why_not_compiled(model, request.cache, digest)) is None:
             request.hide_cache()

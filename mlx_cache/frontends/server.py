@@ -4,8 +4,10 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server
 
 from mlx_cache import mlx_lm_compat
@@ -25,7 +27,8 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
         provider = Provider(stock_provider.cli_args, dtype)
         if provider.is_distributed:
             logger.warning("every rank must skip the same tokens, so mlx-lm's own cache is used")
-            stock_run(host, port, provider)
+            with mlx_lm_compat.stock_server_checking(refuse_salt):
+                stock_run(host, port, provider)
             return
         if cache_options["memory_limit"] is None:
             cache_options["memory_limit"] = provider.cli_args.prompt_cache_bytes
@@ -44,6 +47,11 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
         mlx_lm_compat.run_server_main(argv, run)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def refuse_salt(body: dict[str, Any]) -> None:
+    if body.get("cache_salt") is not None:
+        raise ValueError("a distributed server shares one cache, and cannot honour cache_salt")
 
 
 class Provider(mlx_lm_compat.ModelProvider):
@@ -85,10 +93,20 @@ class Generator(mlx_lm_compat.ResponseGenerator):
         request.cached = self.cache.open_request(
             prompt, key, request.cache_salt, args.num_draft_tokens, alone=self.is_serving_alone
         )
+        if vocab_size := request.cached.runner.vocab_size:
+            _rehearse_sampling(args, self.model_provider.tokenizer, vocab_size)
+
+    def stop_and_join(self) -> None:
+        self.cache.is_stopping = True
+        super().stop_and_join()
 
     def generate(self, request: Any, *args: Any, **keywords: Any) -> tuple[Any, Iterator[Any]]:
         """A queued request is restored later than mlx-lm expects, so its count is set late too."""
-        context, responses = super().generate(request, *args, **keywords)
+        try:
+            context, responses = super().generate(request, *args, **keywords)
+        except InputError:
+            request.is_invalid = True
+            raise
 
         def counted() -> Iterator[Any]:
             for response in responses:
@@ -98,14 +116,35 @@ class Generator(mlx_lm_compat.ResponseGenerator):
         return context, counted()
 
 
+def _rehearse_sampling(args: Any, tokenizer: Any, vocab_size: int) -> None:
+    """A parameter that fails only inside a batch would end the generation thread for everyone."""
+    if not all(0 <= token < vocab_size for token in args.logits.logit_bias or ()):
+        raise InputError(f"logit_bias takes token ids from 0 to {vocab_size - 1}")
+    try:
+        processors, sampler = mlx_lm_compat.sampling_steps(args, tokenizer)
+        logits = mx.zeros((1, vocab_size))  # nothing is evaluated
+        for processor in processors:
+            logits = processor(mx.array([0]), logits)
+        sampler(logits)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(str(error)) from error
+
+
 class _Handler(server.APIHandler):
+    _completion: Any = None
+
+    def send_response(self, code: int, message: str | None = None) -> None:
+        """mlx-lm answers every request that cannot start with 404."""
+        is_invalid = getattr(self._completion, "is_invalid", False)
+        super().send_response(HTTPStatus.BAD_REQUEST if is_invalid else code, message)
+
     def validate_model_parameters(self) -> None:
         super().validate_model_parameters()
         if not isinstance(self.body.get("cache_salt"), str | None):
             raise ValueError("cache_salt must be a string")
 
     def handle_completion(self, request: Any, stop_words: list[str]) -> None:
-        request.cache_salt = self.body.get("cache_salt")
+        self._completion, request.cache_salt = request, self.body.get("cache_salt")
         super().handle_completion(request, stop_words)
 
     def do_GET(self) -> None:

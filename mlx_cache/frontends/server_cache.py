@@ -9,6 +9,7 @@ from mlx_cache import mlx_lm_compat
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.errors import CacheError
 from mlx_cache.frontends import generation
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.frontends.prompt_cache import PromptCache
@@ -19,6 +20,7 @@ class ServerCache(PromptCache):
     """The server starts requests one at a time. ``open_request`` makes each, and the call that
     starts it takes it from here, so a call that has no request of its own fails."""
 
+    is_stopping = False  # a request that is served alone then ends at its next step
     _opened: tuple[CachedRequest[MLXRunner], bool] | None = None
     _batch: "weakref.ref[CachedBatch] | None" = None
 
@@ -41,6 +43,7 @@ class ServerCache(PromptCache):
         if key is not prompt:
             request.inputs = as_tokens(prompt)
             request.bypass_if("a draft model cannot see images" if runner.draft else None)
+        request.require_feedable()
         self._opened = request, alone
         return request
 
@@ -77,7 +80,21 @@ class ServerCache(PromptCache):
         request = self.take_request()
         request.embeddings = input_embeddings
         keywords = {k: v for k, v in given.items() if k not in ("model", "prompt", "prompt_cache")}
-        return generation.resumed_responses(request, tokenizer, keywords)
+        report = keywords["prompt_progress_callback"]
+
+        def on_step(done: int, total: int) -> None:
+            if self.is_stopping:
+                raise CacheError("the server is stopping")
+            report(done, total)
+
+        keywords["prompt_progress_callback"] = on_step
+        with contextlib.closing(
+            generation.resumed_responses(request, tokenizer, keywords)
+        ) as items:
+            for response in items:
+                yield response
+                if self.is_stopping:
+                    raise CacheError("the server is stopping")
 
 
 class _ServerBatch(CachedBatch):

@@ -65,6 +65,7 @@ class TorchEngine(Engine):
         if isinstance(prompt, str) and options.get("num_return_sequences", 1) != 1:
             raise InputError("a text prompt gives one reply: give tokens for num_return_sequences")
         request = self._open(prompt, salt, store)
+        request.require_feedable()
         ids = torch.tensor(request.tokens, device=self._model.device)[None]
         if not request.refusal:
             request.bypass_if(self._conflict(ids, options))

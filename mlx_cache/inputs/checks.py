@@ -2,6 +2,9 @@
 
 import math
 from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
 
 from mlx_cache.errors import InputError
 
@@ -11,6 +14,11 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
         kind = "a positive integer" if minimum == 1 else f"an integer of at least {minimum}"
         raise InputError(f"{name} must be {kind}, not {value!r}")
     return int(value)
+
+
+def plain_integers(options: dict[str, Any]) -> dict[str, Any]:
+    """With Python's integers in place of NumPy's, which neither MLX nor JSON takes."""
+    return {k: int(v) if isinstance(v, np.integer) else v for k, v in options.items()}
 
 
 def boolean(name: str, value: object) -> bool:

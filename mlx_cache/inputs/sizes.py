@@ -16,13 +16,19 @@ _SIZE = re.compile(rf"({_NUMBER})(e\+?\d{{1,2}})?\s*(?:([kmgt])(i?))?(?:b|bytes?
 def parse_size(size: Size, what: str = "the size") -> int:
     """Bytes from a number, or from text such as "4GB" (powers of 1000) or "512MiB" (of 1024)."""
     if isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < float("inf"):
-        return int(size)
+        return _whole_bytes(float(size) if float(size) < 1 else int(size), what)
     found = _SIZE.fullmatch(size.strip().lower()) if isinstance(size, str) else None
     if found is None:
         raise InputError(f"{what} is no size: {size!r}. Give bytes, or text like '4GB' or '512MiB'")
     number, exponent, prefix, binary = found.groups("")
     unit = (1024 if binary else 1000) ** (" kmgt".index(prefix) if prefix else 0)
-    return int(Decimal(number.replace(",", "") + exponent) * unit)
+    return _whole_bytes(Decimal(number.replace(",", "") + exponent) * unit, what)
+
+
+def _whole_bytes(nbytes: float | Decimal, what: str) -> int:
+    if 0 < nbytes < 1:
+        raise InputError(f"{what} is less than a byte. Give it a unit, as in '{nbytes}GB'")
+    return int(nbytes)
 
 
 def parse_disk_size(size: Size, what: str) -> int:

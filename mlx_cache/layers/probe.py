@@ -28,6 +28,7 @@ from mlx_cache.layers.segments import Path
 from mlx_cache.layers.windows import WindowHandler
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
+_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 
 
 class SplitLimit(NamedTuple):
@@ -46,6 +47,7 @@ class Layout:
     split_limit: SplitLimit | None = None
     refusal: str | None = None  # why the state cannot be stored at all
     has_adapter: bool = False
+    vocab_size: int | None = None
     window: int = 0  # if set, all layers that are not sliceable are windows, stored as rows
     window_rows: Specs | None = None  # of one token
     checkpoint_nbytes: int = 0  # once every window is full
@@ -125,9 +127,21 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         for name, spec in early.items()
         if name in late
     }
+    # A model may embed more ids than it predicts. A smaller table is one of positions.
+    tables = [m.weight.shape[0] for m in modules if isinstance(m, _EMBEDDINGS)]
+    vocab_size = min(
+        (size for size in tables if size >= logits.shape[-1]), default=logits.shape[-1]
+    )
     lowest = min(limits, default=None)
     layout = Layout(
-        config, needs_checkpoint, with_rows(rows, 1), checkpoint, lowest, refusal, has_adapter
+        config,
+        needs_checkpoint,
+        with_rows(rows, 1),
+        checkpoint,
+        lowest,
+        refusal,
+        has_adapter,
+        vocab_size,
     )
     return _with_storage(model, layout, state.checkpointed(cache), late) if late else layout
 

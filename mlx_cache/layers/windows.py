@@ -59,7 +59,9 @@ class RotatingKVCacheHandler(WindowHandler):
         set_next_slot(layer, state.meta["next_slot"])
 
     def first_row(self, layer: Any) -> int:
-        return max(0, int(layer.offset - layer.keys.shape[2]))
+        size = layer.keys.shape[2]
+        # A full ring's next slot is out of the window, and an undone step may have written it.
+        return max(0, int(layer.offset - size) + (next_slot(layer) < size))
 
     def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
         size = layer.keys.shape[2]

@@ -42,7 +42,7 @@ class Identity:
         self._settings: list[Any] = []
         self._weights: list[weakref.ref[mx.array]] = []
         self._handles: dict[int, mx.array] = {}
-        self._nbytes = 0
+        self.nbytes = 0
 
     def digest(self, model: Any) -> str:
         settings: list[Any] = []
@@ -61,8 +61,8 @@ class Identity:
         return (
             len(weights) == len(self._weights)
             and all(map(operator.is_, weights, map(operator.call, self._weights)))
-            and mx.get_array_buffer_size(weights) == self._nbytes
-            and mx.get_array_buffer_size(weights, list(self._handles.values())) == self._nbytes
+            and mx.get_array_buffer_size(weights) == self.nbytes
+            and mx.get_array_buffer_size(weights, list(self._handles.values())) == self.nbytes
         )
 
     def _watch(self, settings: list[Any], weights: list[mx.array]) -> None:
@@ -72,13 +72,14 @@ class Identity:
             weakref.ref(weight, functools.partial(handles.pop, id(weight))) for weight in weights
         ]
         self._settings, self._handles = settings, handles
-        self._nbytes = mx.get_array_buffer_size(weights)
+        self.nbytes = mx.get_array_buffer_size(weights)
 
     def _hash(self, settings: list[Any], weights: list[mx.array]) -> str:
         digest = xxhash.xxh3_128(repr(settings).encode())
-        for weight in weights:
+        on_host = self._backend.to_host({str(idx): weight for idx, weight in enumerate(weights)})
+        for weight, bits in zip(weights, on_host.values(), strict=True):
             digest.update(str(self._backend.spec(weight)).encode())
-            for part in sample(self._backend.to_host({"": weight})[""]):
+            for part in sample(bits):
                 digest.update(np.ascontiguousarray(part).reshape(-1).data)
         return digest.hexdigest()
 

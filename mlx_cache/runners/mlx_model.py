@@ -25,6 +25,7 @@ class Snapshot:
     model: Any
     digest: str
     layout: Layout
+    nbytes: int  # of the weights
     is_current: Callable[[], bool]  # False once the model has been seen to change
 
 
@@ -74,7 +75,7 @@ class TrackedModel:
         def is_current() -> bool:
             return self._identity.digest(model) == digest and self._identity.changes == changes
 
-        return Snapshot(model, digest, layout, is_current)
+        return Snapshot(model, digest, layout, self._identity.nbytes, is_current)
 
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
         """With whether it is the ``model_id``, which stands for the base model without adapters."""

@@ -1,10 +1,11 @@
 """The options of a request that bear on the cache."""
 
 import inspect
+import math
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Self
 
-import numpy as np
 from mlx_lm.generate import generate_step, speculative_generate_step
 
 from mlx_cache.engine.keys import Salt, salt_digits
@@ -42,6 +43,10 @@ class Options:
         """A caller's options as these, and as the keywords for mlx-lm, with mlx-lm's defaults."""
         if unknown := given.keys() - _ACCEPTED:
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        given = checks.plain_integers(given)
+        limit = given.get("max_tokens")  # mlx-lm only compares with it, so it would never stop
+        if limit not in (None, math.inf) and not (isinstance(limit, Real) and limit % 1 == 0):
+            raise InputError(f"max_tokens must be an integer, not {limit!r}")
         if not getattr(given.get("compressor"), "enabled", True):
             given = given | {"compressor": None}
         in_use = {name for name, value in given.items() if value is not None and value is not False}
@@ -49,7 +54,6 @@ class Options:
             if {ours, other} <= in_use:
                 raise InputError(f"{ours} cannot be combined with {other}")
         known = {f.name: given[f.name] for f in fields(cls) if f.name in given}
-        known |= {k: int(v) for k, v in known.items() if isinstance(v, np.integer)}
         if "draft_model" in in_use:
             known.setdefault("prefill_step_size", _SPECULATIVE["prefill_step_size"].default)
             known.pop("max_kv_size", None)  # as mlx-lm does
@@ -60,6 +64,12 @@ class Options:
         checks.whole("prefill_step_size", self.prefill_step_size)
         if self.max_kv_size is not None:
             checks.whole("max_kv_size", self.max_kv_size)
+        if self.kv_bits is not None:
+            checks.whole("kv_bits", self.kv_bits)
+            checks.whole("kv_group_size", self.kv_group_size)
+            checks.whole("quantized_kv_start", self.quantized_kv_start, minimum=0)
+        if self.draft_model is not None:
+            checks.whole("num_draft_tokens", self.num_draft_tokens, minimum=0)
         checks.boolean("store", self.store)
         checks.boolean("compiled", self.compiled)
         if self.compiled and self.max_kv_size is not None and self.max_kv_size <= _KEPT_TOKENS:

@@ -44,6 +44,10 @@ class MLXRunner(ModelRunner):
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
         self.window, self.window_specs = layout.window, layout.window_rows
+        self.vocab_size, self.weights_nbytes = (
+            layout.vocab_size,
+            sum(m.nbytes for m in self._models),
+        )
         self.token_nbytes = total_nbytes(layout.rows or {})
         self.checkpoint_nbytes = layout.checkpoint_nbytes
         self.captures_inside = bool(layout.segmented) and (

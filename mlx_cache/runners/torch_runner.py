@@ -79,6 +79,7 @@ class TorchRunner(ModelRunner):
         self.is_claimed = self.identity == tracked.claimed
         # memory_limit is no measure of a GPU's memory.
         self.keeps_residents = tracked.backend.device.type == "cpu"
+        self.vocab_size = tracked.model.get_input_embeddings().weight.shape[0]
         config, limit = tracked.model.config.get_text_config(), None
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") in ("dynamic", "longrope"):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Payload, total_nbytes, with_rows
+from mlx_cache.backends.tensors import Bits, Payload, Specs, is_poisoned, total_nbytes, with_rows
+from mlx_cache.errors import NonFiniteError
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import pack
 from mlx_cache.store.lookup import checkpoints_on
@@ -61,6 +62,7 @@ class Committer:
 
     def run(self) -> None:
         commit, memory, chain = self._commit, self._memory, self._commit.chain
+        self._require_finite_end()
         if commit.resident:
             memory.drop_continued_residents(chain)
         blocks = self._lease_path(list(chain.blocks()))
@@ -74,6 +76,16 @@ class Committer:
             self._save(blocks, others)
         if commit.resident:
             memory.admit(self._resident())
+
+    def _require_finite_end(self) -> None:
+        """An overflow anywhere reaches the last token's state, so such a request stores nothing.
+        Each entry is checked again as it is copied."""
+        commit, backend, end = self._commit, self._backend, self._commit.chain.num_tokens
+        last_rows = backend.to_host(commit.rows, slice(end - 1, end))
+        _require_finite(backend.specs(commit.rows), last_rows, is_checkpoint=False)
+        if last := commit.checkpoints.get(end):
+            bits = backend.to_host(last.arrays)
+            _require_finite(backend.specs(last.arrays), bits, is_checkpoint=True)
 
     def _lease_path(self, entries: list[Entry]) -> list[Entry]:
         """The entries, with a longer block in place of the last if memory has one."""
@@ -97,7 +109,7 @@ class Committer:
         wanted = {e for at in likely if at <= end for e in chain.windows_behind(at, commit.window)}
         self._memory.acquire(self._lease, wanted)
         starts = {entry.start for entry in wanted}
-        passed = chain.windows_behind(min(retention.turn_start or 0, end), commit.window)
+        passed = chain.windows_behind(min(retention.resumed, end), commit.window)
         self.spare_windows = [e for e in {*entries, *passed} if e.start not in starts]
         return entries
 
@@ -111,7 +123,7 @@ class Committer:
         if end < max(points, default=0):
             end, needed = _usable_prefix(blocks, points, self._added_nbytes, memory.share_nbytes())
         stored = next((n for n, entry in enumerate(needed) if not self._insert(entry)), len(needed))
-        spare = set(self.spare_windows)
+        spare = set(self.spare_windows if end >= max(points, default=0) else others)
         for entry in sorted(others, key=lambda entry: -entry.end) if stored == len(needed) else ():
             if entry.start >= end or (entry.kind is Kind.CHECKPOINT and entry.end > end):
                 continue
@@ -210,7 +222,10 @@ class Committer:
             payload = self._windows.build(entry)
         elif checkpoint := self._commit.checkpoints.get(entry.end):
             payload = pack(self._backend, checkpoint.arrays, checkpoint.meta)
-        self._copied_nbytes += payload.nbytes if payload else 0
+        if payload:
+            is_checkpoint = entry.kind is Kind.CHECKPOINT
+            _require_finite(payload.specs, payload.views(), is_checkpoint=is_checkpoint)
+            self._copied_nbytes += payload.nbytes
         return payload
 
     def _resident(self) -> Resident:
@@ -221,6 +236,12 @@ class Committer:
             live, nbytes = Checkpoint(arrays, live.meta), nbytes + live_nbytes
         nbytes += len(chain.tokens)
         return Resident(chain.namespace, chain.tokens, rows, live, nbytes, self._lease.used)
+
+
+def _require_finite(specs: Specs, tensors: Mapping[str, Bits], *, is_checkpoint: bool) -> None:
+    for name, bits in tensors.items():
+        if is_poisoned(specs[name].dtype, bits, is_checkpoint=is_checkpoint):
+            raise NonFiniteError(f"layer {name} holds NaN or infinity")
 
 
 def _usable_prefix(

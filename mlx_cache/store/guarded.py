@@ -38,9 +38,9 @@ class GuardedTier(Catalog):
     def evicted(self, block: Entry) -> bool:
         return self.attempt(lambda: self.tier.evicted(block), False)
 
-    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
+    def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
         """Empty if the tier cannot be reached."""
-        return self.attempt(lambda: self.tier.open(entries), [])
+        return self.attempt(lambda: self.tier.open(entries, token_nbytes), [])
 
     def discard(self, entry: Entry, *, keep_file: bool) -> None:
         self.attempt(lambda: self.tier.discard(entry, keep_file=keep_file), None)

@@ -107,7 +107,10 @@ def _deepest_window(query: Query, reach: int, places: Sequence[Catalog]) -> tupl
             positions = range(min(reach, stored[idx][0]), idx * size, -1)
             position = next(filter(query.accepts, positions), 0)
             needed = range(max(0, position - query.window) // size, idx + 1)
-            if position and all(each in stored for each in needed):
+            # Every block but the last must match to its end.
+            if position and all(
+                stored.get(n, [0])[0] >= min(position, (n + 1) * size) for n in needed
+            ):
                 return position, [stored[each][1] for each in needed]
         return 0, []
 

@@ -46,11 +46,11 @@ class Restorer:
         self._backend, self._lease = backend, lease
         self._openers: dict[Found, Callable[[], BinaryIO]] = {}
 
-    def fetch(self, parts: Sequence[Found]) -> bool:
+    def fetch(self, parts: Sequence[Found], token_nbytes: int = 0) -> bool:
         """Get ready to read the parts, in one call to each tier. False if a tier fails."""
         for tier in {part.place for part in parts if isinstance(part.place, GuardedTier)}:
             own = [part for part in parts if part.place is tier]
-            if not (openers := tier.open([part.entry for part in own])):
+            if not (openers := tier.open([part.entry for part in own], token_nbytes)):
                 return False
             self._openers.update(zip(own, openers, strict=True))
         return True

@@ -41,7 +41,7 @@ class Retention:
     memory_only: Collection[int] = ()  # saves too few tokens to be worth a write
     keep: Collection[int] = ()  # the last checkpoint at or before each of these stays
     passed: int = 0  # other checkpoints before this stay only as rungs of the ladder
-    turn_start: int | None = None  # the previous reply's end, near which one checkpoint stays
+    resumed: int = 0  # mostly the previous reply's end, near which one checkpoint stays
     rung_tokens: int = 0  # see ``ladder``
     # If set, rungs are worth their bytes under pressure too. The new ones lie at these positions.
     cheap_rungs: Collection[int] | None = None
@@ -53,9 +53,8 @@ class Retention:
         kept = {at for at in positions if at >= self.passed or at in self.forks}
         for position in self.keep:
             kept.update(positions[: bisect.bisect_right(positions, position)][-1:])
-        if (start := self.turn_start) is not None:
-            # The earliest of the previous reply's last few is the one that was written.
-            kept.update([at for at in positions if start - REWRITE_TOKENS <= at <= start][:1])
+        # The earliest of the previous reply's last few is the one that was written.
+        kept.update([at for at in positions if 0 <= self.resumed - at <= REWRITE_TOKENS][:1])
         return kept, set(ladder(positions, end, self.rung_tokens, kept)) - kept
 
 
@@ -102,6 +101,14 @@ class Conversations:
         if is_near_the_end and is_alone and shared and turn.user_end is None:
             return Predecessor(turn, shared, is_certain=False)
         return None
+
+    def knows(self, prompt: Chain, num_tokens: int) -> bool:
+        """Whether a recent turn began with that many of the prompt's tokens."""
+        prefix = prompt.tokens[: num_tokens * TOKEN_NBYTES]
+        with self._lock:
+            return any(
+                t.namespace == prompt.namespace and t.tokens.startswith(prefix) for t in self._turns
+            )
 
     def advance(self, turn: Turn, predecessor: Predecessor | None) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import Specs, difference, with_rows
+from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
 from mlx_cache.store.guarded import GuardedTier
@@ -30,6 +30,7 @@ from mlx_cache.tiers.format import NewerFormatError
 logger = logging.getLogger("mlx_cache")
 
 _MAX_ATTEMPTS = 8
+_TYPICAL_TOKEN_NBYTES = 32 << 10
 
 
 class PrefixStore:
@@ -54,16 +55,18 @@ class PrefixStore:
 
     def continuation(self, query: Query, match: Match, num_tokens: int) -> bytes:
         """How the nearest stored prompt goes on after the match, across a block's end too."""
-        size, tokens = query.chain.block_size, match.departure
-        known = query.chain.tokens[: match.matched_tokens * TOKEN_NBYTES]
+        chain, tokens = query.chain, match.departure
+        if tokens:
+            block = chain.block(min(match.matched_tokens // chain.block_size, chain.num_blocks - 1))
+            shared = block.tokens[: (match.matched_tokens - block.start) * TOKEN_NBYTES]
+            block = block.sibling(shared + tokens)
+        places = [self.memory, *(w for w in self.writers if w.is_local or query.asks_remote)]
         while tokens and len(tokens) < num_tokens * TOKEN_NBYTES:
-            chain = Chain(query.chain.namespace, known + tokens, size)
-            last = chain.block(chain.num_blocks - 1)
-            probe = Entry(Kind.BLOCK, last.key, b"", last.end)
-            following = [t for place in self._places for t in place.neighbours(probe)]
+            probe = Entry(Kind.BLOCK, block.key, b"", block.end)
+            following = [t for place in places for t in place.neighbours(probe)]
             if not following or not following[0] or len(following[0]) % TOKEN_NBYTES:
                 break
-            tokens += following[0]
+            block, tokens = probe.sibling(following[0]), tokens + following[0]
         return tokens[: num_tokens * TOKEN_NBYTES]
 
     def restore(
@@ -89,7 +92,15 @@ class PrefixStore:
                 restorer = Restorer(self.backend, lease)
                 if take_resident:
                     self._take_resident(query, specs, restored)
-                if self._read(restorer, restored, query.window, specs, window_specs, spare_tokens):
+                try:
+                    is_whole = self._read(
+                        restorer, restored, query.window, specs, window_specs, spare_tokens
+                    )
+                except (MemoryError, RuntimeError) as error:  # how MLX and torch run out of memory
+                    fault = Cause.UNREADABLE.of("the stored state", str(error) or "out of memory")
+                    logger.warning("a cache miss, %s", fault)
+                    break
+                if is_whole:
                     self._count_hit(parts, lease)
                     return restored
             fault = self._discard(restorer.failures) or fault
@@ -237,7 +248,8 @@ class PrefixStore:
         checkpoint = None if restored.checkpoint else match.checkpoint
         windows = [] if restored.checkpoint else match.windows
         parts = [*blocks, *windows, *filter(None, [checkpoint])]
-        if not restorer.fetch(parts):
+        known = [total_nbytes(each or {}) for each in (specs, window_specs)]
+        if not restorer.fetch(parts, _TYPICAL_TOKEN_NBYTES if specs is None else max(known)):
             return False
         if blocks:
             restored.rows = restorer.rows(blocks, range(end), spare_tokens, specs)
@@ -260,10 +272,14 @@ class PrefixStore:
                 faults.append(Cause.UNREADABLE.of(what, str(error)))  # no fault of the file's
             elif isinstance(place, GuardedTier):
                 is_missing = isinstance(error, FileNotFoundError)
-                faults.append(Cause.DAMAGED.of(what, "it is missing" if is_missing else str(error)))
-                self.damaged += 1
+                if is_missing and not place.holds([entry.key]):  # evicted since the lookup
+                    faults.append(Cause.EVICTED.of(entry.start))
+                else:
+                    why = "it is missing" if is_missing else str(error)
+                    faults.append(Cause.DAMAGED.of(what, why))
+                    self.damaged += 1
                 place.discard(entry, keep_file=isinstance(error, NewerFormatError))
-        if faults:
+        if faults and faults[0].cause is not Cause.EVICTED:
             logger.warning("a cache miss, %s", faults[0])
         refusals = [fault for fault in faults if fault.cause is Cause.REFUSED]
         return next(iter(refusals or faults), None)

@@ -27,7 +27,10 @@ class Thinner:
         behind = [entry for at in forks for entry in chain.windows_behind(at, commit.window)]
         self._apply("mark_forks", [*map(chain.checkpoint, forks), *behind])
         self._apply("supersede", spare_windows)
-        if retention.passed and commit.checkpoints:
+        made = [chain.checkpoint(at) for at in commit.checkpoints if at > retention.resumed]
+        for disk in self._disks if made else ():
+            disk.later(functools.partial(disk.tier.mark_transient, made))
+        if commit.checkpoints and (retention.turn or retention.passed):
             found = self._checkpoints(chain, 0)
             kept, rungs = retention.sort_out(sorted(found), chain.num_tokens)
             self._apply("touch", [found[at] for at in kept | rungs], self._used)
@@ -52,18 +55,17 @@ class Thinner:
         self._apply("supersede", [entry_at(idx) for entry_at in kinds for idx in indices])
 
     def _checkpoints(self, chain: Chain, start: int) -> dict[int, Entry]:
-        return {
-            entry.end: entry
-            for place in (self._memory, *self._disks)
-            for entry in checkpoints_on(chain, place, start, chain.num_tokens)
-        }
+        """By position, less those that only wait to be dropped."""
+        found = checkpoints_on(chain, self._memory, start, chain.num_tokens)
+        for disk in self._disks:
+            found += disk.undropped(checkpoints_on(chain, disk, start, chain.num_tokens))
+        return {entry.end: entry for entry in found}
 
     def _drop(self, entries: list[Entry]) -> None:
         spared = self._memory.drop(entries)
         dropped = [entry for entry in entries if entry.key not in spared]
         for disk in self._disks if dropped else ():
-            disk.cancel(dropped)
-            disk.later(functools.partial(disk.tier.drop, dropped))
+            disk.drop(dropped)
 
     def _apply(self, method: str, entries: list[Entry], *args: Any) -> None:
         """Call a method that ``Memory`` and ``Tier`` both have."""

@@ -45,6 +45,8 @@ class TierWriter(GuardedTier):
         # By key, each with its time of use. Memory holds all of these, so they cost no bytes.
         self._deferred: dict[bytes, tuple[Record, int]] = {}
         self._afterwards: list[Callable[[], object]] = []
+        self._drops: dict[bytes, Entry] = {}
+        self._has_lost_write = False  # since the last drops
         self._due: float | None = None  # when the deferred work is queued
         self._is_failing = False
         self._changed = threading.Condition()
@@ -53,6 +55,7 @@ class TierWriter(GuardedTier):
     def save(self, records: Sequence[Record], used: int) -> None:
         """Write those of a path's records that the tier lacks, and touch the others."""
         if records:
+            self.keep(record.entry for record in records)
             self._submit(_Job(functools.partial(self._save, records, used), records, used))
 
     def submit(self, run: Callable[[], object]) -> None:
@@ -62,6 +65,7 @@ class TierWriter(GuardedTier):
         """Write it after the delay, at a flush or an exit, or when memory evicts it."""
         with self._changed:
             self._deferred[record.entry.key] = record, used
+            self.keep([record.entry])
             self._start_delay()
 
     def later(self, run: Callable[[], object]) -> None:
@@ -69,6 +73,22 @@ class TierWriter(GuardedTier):
         with self._changed:
             self._afterwards.append(run)
             self._start_delay()
+
+    def drop(self, entries: Sequence[Entry]) -> None:
+        """Remove them once the deferred writes, which replace them, have succeeded."""
+        with self._changed:
+            self.cancel(entries)
+            self._drops |= {entry.key: entry for entry in entries}
+            self._start_delay()
+
+    def keep(self, entries: Iterable[Entry]) -> None:
+        """They are wanted again, so a drop that is still waiting is called off."""
+        with self._changed:
+            for entry in entries:
+                self._drops.pop(entry.key, None)
+
+    def undropped(self, entries: Iterable[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry.key not in self._drops]
 
     def cancel(self, entries: Iterable[Entry]) -> None:
         with self._changed:
@@ -118,7 +138,13 @@ class TierWriter(GuardedTier):
     def _queue_deferred(self) -> None:
         self._queue(list(self._deferred.values()))
         self._jobs.extend(map(_Job, self._afterwards))
-        self._deferred, self._afterwards, self._due = {}, [], None
+        if self._drops:
+            self._jobs.append(_Job(functools.partial(self._drop, list(self._drops.values()))))
+        self._deferred, self._afterwards, self._drops, self._due = {}, [], {}, None
+
+    def _drop(self, entries: list[Entry]) -> None:
+        is_replaced, self._has_lost_write = not self._has_lost_write, False
+        (self.tier.drop if is_replaced else self.tier.supersede)(entries)
 
     def _queue(self, items: list[tuple[Record, int]]) -> None:
         """The latest first, since a block was last used no earlier than what depends on it."""
@@ -128,7 +154,7 @@ class TierWriter(GuardedTier):
             self._jobs.append(_Job(functools.partial(self._save, records, used), records, used))
 
     def _save(self, records: Sequence[Record], used: int) -> None:
-        tier = self.tier
+        tier, had_lost_write, self._has_lost_write = self.tier, self._has_lost_write, True
         held = tier.holds([record.entry.key for record in records])
         stored = [record.entry for record in records if record.entry.key in held]
         lacking = [record for record in records if record.entry.key not in held]
@@ -145,6 +171,13 @@ class TierWriter(GuardedTier):
             if record is lacking[-1] or sum(r.payload.nbytes for r in batch) >= BATCH_NBYTES:
                 self.written_nbytes += tier.put(batch, used)
                 batch = []
+        # A full disk takes what fits, and raises nothing.
+        checked = {
+            r.entry.key for r in lacking if tier.is_local and r.entry.kind is Kind.CHECKPOINT
+        }
+        self._has_lost_write = had_lost_write or bool(
+            checked and checked - tier.holds(list(checked))
+        )
 
     def _ensure_thread(self) -> None:
         if self._jobs:

@@ -70,8 +70,9 @@ class Tier(Catalog):
     capacity_nbytes: int | None = None  # the most that one path may take, if that is known
 
     @abstractmethod
-    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
-        """For each entry, a call that opens its file, or raises ``OSError``."""
+    def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
+        """For each entry, a call that opens its file, or raises ``OSError``. ``token_nbytes`` is
+        about what a block takes for each token."""
 
     @abstractmethod
     def put(self, records: Sequence[Record], used: int) -> int:
@@ -98,7 +99,11 @@ class Tier(Catalog):
         return
 
     def drop(self, entries: Sequence[Entry]) -> None:
-        """Remove entries that are neither forks nor pinned."""
+        """Remove those that are transient and not pinned, and supersede the others."""
+        return
+
+    def mark_transient(self, entries: Sequence[Entry]) -> None:
+        """A turn made these checkpoints for the next one, so a later turn may drop them."""
         return
 
     def mark_forks(self, entries: Sequence[Entry]) -> None:

@@ -11,9 +11,11 @@ from typing import Protocol
 
 from mlx_cache.tiers.entry import Entry
 
-# Only blocks count their hits. A checkpoint or window block is given this many to mark it as a
-# fork, which is never superseded or dropped.
+# Only blocks count their hits. For other entries that number is a mark: a fork is never superseded
+# or dropped, and only a transient checkpoint is dropped from the disk. One without a mark may be
+# from the first release, or from a rebuilt index.
 FORK_HITS = 2
+TRANSIENT_HITS = -1
 
 # Each term as a column of the disk index, as a value in Python, and whether larger goes first.
 _TERMS = (

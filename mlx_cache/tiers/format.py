@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from mlx_cache.backends.tensors import DTYPES, Bits, Spec, total_nbytes
+from mlx_cache.backends.tensors import DTYPES, Bits, Spec, is_poisoned, total_nbytes
 from mlx_cache.tiers.base import Label, Record
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.header import RawHeader, load_json, read_header
@@ -105,11 +105,17 @@ class Reader:
         """
         specs = self.header.specs
         scratch = np.empty(max((spec.nbytes for spec in specs.values()), default=0), np.uint8)
+        poisoned, is_checkpoint = None, self.header.entry.kind is Kind.CHECKPOINT
         for name, spec in specs.items():
             self._read_into(scratch[: spec.nbytes].data)
-            yield name, spec.view(scratch)
+            bits = spec.view(scratch)
+            if is_poisoned(spec.dtype, bits, is_checkpoint=is_checkpoint):
+                poisoned = poisoned or name
+            yield name, bits
         if self._checksum.hexdigest().encode() != self._expected:
             raise DamagedError("its checksum is wrong")
+        if poisoned:  # the first release stored such state
+            raise DamagedError(f"it holds NaN or infinity, in layer {poisoned:.40}")
 
     def verify(self) -> Header:
         for _ in self.tensors():

@@ -22,6 +22,7 @@ _TTL_S = 7 * 24 * 3600
 _TIMEOUT_S = 2.0
 _PROMPT_S = 0.25  # a round trip within this time is not late
 _PAUSE_S = 30.0
+_IN_FLIGHT_NBYTES = 1 << 20
 _SLOWEST_BYTES_PER_S = 2e6
 _MAX_VALUE_NBYTES = 512 << 20  # the server's own default limit
 
@@ -45,7 +46,8 @@ class RemoteTier(Tier):
                 url.strip().replace("valkey", "redis", parts.scheme.startswith("valkey")),
                 socket_timeout=_TIMEOUT_S,
                 socket_connect_timeout=_TIMEOUT_S,
-                retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0),
+                # Once more, in case the server has closed an idle connection.
+                retry=redis.retry.Retry(redis.backoff.NoBackoff(), 1, (redis.ConnectionError,)),
                 protocol=2,
             )
             self._address = f"{parts.hostname or parts.path}:{parts.port or 6379}"
@@ -57,7 +59,8 @@ class RemoteTier(Tier):
             ) from None
         arguments = self.client.connection_pool.connection_kwargs
         self._secrets = [arguments.get("password"), *parse_qs(parts.query).get("ssl_password", ())]
-        self._paused_until = self._late_s = 0.0
+        self._paused_until = self._read_only_until = self._late_s = 0.0
+        self._refusals = (redis.ReadOnlyError, redis.exceptions.NoPermissionError)
         pool = self.client.connection_pool
         pool.connection_class = _paced(pool.connection_class)
 
@@ -85,46 +88,56 @@ class RemoteTier(Tier):
             for parent, reply in zip(parents, replies, strict=True)
         }
 
-    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
-        with self._round_trip() as (pipe, replies):
-            for entry in entries:
-                pipe.get(file_name(entry.key))
-        return [functools.partial(_stream, reply) for reply in replies]
+    def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
+        """Replies that wait to be sent count towards the server's ``maxmemory``, so too many at
+        once would evict the very keys that are being read."""
+        count = max(1, _IN_FLIGHT_NBYTES // max(1, token_nbytes * entries[0].num_tokens))
+        files = []
+        for first in range(0, len(entries), count):
+            with self._round_trip() as (pipe, replies):
+                for entry in entries[first : first + count]:
+                    pipe.get(file_name(entry.key))
+            files += replies
+        return [functools.partial(_stream, file) for file in files]
 
     def put(self, records: Sequence[Record], used: int) -> int:
         records = [r for r in records if r.payload.nbytes < _MAX_VALUE_NBYTES - (8 << 20)]
         files = [b"".join(encode(record)) for record in records]
         blocks = [record.entry for record in records if record.entry.kind is not Kind.CHECKPOINT]
-        with self._round_trip(sum(map(len, files))) as (pipe, replies):
+        with self._round_trip(sum(map(len, files)), True) as (pipe, replies):
             for block in blocks:
                 pipe.zrevrangebylex(_set_of(block), b"(" + block.tokens, b"-", 0, 1)
             for record, file in zip(records, files, strict=True):
                 pipe.set(file_name(record.entry.key), memoryview(file), ex=_TTL_S)
                 _list(pipe, record.entry)
-        with self._round_trip() as (pipe, _):
+        with self._round_trip(0, True) as (pipe, _):
             for block, before in zip(blocks, replies, strict=False):
                 for shorter in block.replaces(_members(before)):
                     _remove(pipe, shorter)
         return sum(map(len, files))
 
     def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
-        with self._round_trip() as (pipe, _):
+        with self._round_trip(0, True) as (pipe, _):
             for entry in entries:
                 pipe.expire(file_name(entry.key), _TTL_S)
                 _list(pipe, entry)  # again, in case the set vanished and the file did not
 
     def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
-        with self._round_trip() as (pipe, _):
+        with self._round_trip(0, True) as (pipe, _):
             _remove(pipe, entry, keep_file=keep_file)
 
     def close(self) -> None:
         self.client.close()
 
     @contextlib.contextmanager
-    def _round_trip(self, sent_nbytes: int = 0) -> Iterator[tuple[Any, list[Any]]]:
+    def _round_trip(
+        self, sent_nbytes: int = 0, writes: bool = False
+    ) -> Iterator[tuple[Any, list[Any]]]:
         """Gives a pipeline to fill, and a list that holds its replies after the block."""
         if time.monotonic() < self._paused_until:
             raise TierError(f"{self._address} failed a moment ago")
+        if writes and time.monotonic() < self._read_only_until:
+            raise TierError(f"{self._address} refused a write a moment ago")
         pipe = self.client.pipeline(transaction=False)
         replies: list[Any] = []
         yield pipe, replies
@@ -135,6 +148,9 @@ class RemoteTier(Tier):
             raise self._pause(error) from None
         # A key of the wrong type reads as missing; any other refusal is the server's fault.
         for reply in replies:
+            if writes and isinstance(reply, self._refusals):  # it still serves reads
+                self._read_only_until = time.monotonic() + _PAUSE_S
+                raise TierError(f"{self._address} is read-only for us, so it gets no writes")
             if isinstance(reply, Exception) and not str(reply).startswith("WRONGTYPE"):
                 raise self._pause(reply)
         # A request makes several round trips, so one slow one after another adds up.

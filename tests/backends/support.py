@@ -49,7 +49,8 @@ def side(name):
     return TorchSide(name) if name in TORCH_DEVICES else MLXSide(in_place=name == "mlx")
 
 
-def random_bits(seed, shape, dtype):
-    """Any pattern at all, NaNs included: a cache must not care."""
+def random_bits(seed, shape, dtype, finite=False):
+    """Any pattern at all, NaNs included unless ``finite``: a backend must not care."""
     width = DTYPES[dtype][1]
-    return np.random.default_rng(seed).integers(0, 1 << 8 * width, shape, f"u{width}")
+    bits = np.random.default_rng(seed).integers(0, 1 << 8 * width, shape, f"u{width}")
+    return bits & ~bits.dtype.type(1 << 8 * width - 2) if finite else bits

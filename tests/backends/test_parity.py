@@ -31,7 +31,7 @@ def true_rows(layout, tokens):
     return {
         name: np.concatenate(
             [
-                random_bits([width, n, *tokens[:n]], (1, 2, 1, width), dtype)
+                random_bits([width, n, *tokens[:n]], (1, 2, 1, width), dtype, finite=True)
                 for n in range(1, len(tokens) + 1)
             ],
             2,
@@ -57,7 +57,9 @@ def play(sides, folder, layout, checkpointed):
         elif action == "commit":
             rows = {n: ours.array(b, layout[n][0]) for n, b in true_rows(layout, tokens).items()}
             at = draw.randint(1, len(tokens))
-            recurrent = ours.array(random_bits([at, *tokens[:at]], (1, 3, 5), "float32"), "float32")
+            recurrent = ours.array(
+                random_bits([at, *tokens[:at]], (1, 3, 5), "float32", finite=True), "float32"
+            )
             checkpoints = {at: Checkpoint({"1.0": recurrent}, {"at": at})} if checkpointed else {}
             store.commit(Commit(chain(tokens), rows, checkpoints))
         elif action == "fetch":
@@ -68,7 +70,7 @@ def play(sides, folder, layout, checkpointed):
                 assert ours.backend.spec(got.rows[name]).dtype == layout[name][0]
                 assert np.array_equal(ours.bits(got.rows[name]), bits)
             if at and checkpointed:
-                expected = random_bits([at, *tokens[:at]], (1, 3, 5), "float32")
+                expected = random_bits([at, *tokens[:at]], (1, 3, 5), "float32", finite=True)
                 assert np.array_equal(ours.bits(got.checkpoint.arrays["1.0"]), expected)
         else:
             store.flush()

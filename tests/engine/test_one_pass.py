@@ -8,7 +8,7 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.layers import segments
 from mlx_cache.mlx_lm_compat import counting_passes
-from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
+from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens
 
 HYBRIDS = [
     name
@@ -130,3 +130,28 @@ def test_a_callers_cache_whose_ring_has_wrapped_is_stored_whole():
     engine._manager.store.memory.residents.all.clear()
     assert ask(engine, model, [*held, 5, 6])[1].cached_tokens == len(held)
     assert engine.stats()["memory_checkpoints"] >= 1
+
+
+@pytest.mark.parametrize("other_length", [10, 100])
+def test_another_prompts_window_block_is_never_part_of_a_window(other_length, monkeypatch):
+    monkeypatch.setattr("mlx_cache.engine.plan._KEPT_WINDOW_TOKENS", 48)
+    model, prompt = shared("gemma3_text"), tokens(130, 2)
+    engine = CacheEngine(model, block_size=64)
+    for each in (tokens(other_length, 1), prompt):  # the second keeps no rows of its first block
+        ask(engine, model, each)
+    assert ask(engine, model, [*prompt[:70], 1, 1])[1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("length", [20, 36])
+def test_a_ring_whose_last_step_was_undone_gives_no_wrong_row(length):
+    """The first release kept such a checkpoint from before a reply's end token."""
+    model, prompt = shared("gemma3_text"), tokens(length)
+    engine, cache = CacheEngine(model, block_size=16), prefilled(model, prompt)
+    engine.prefill(prompt[: length - 20] or [1])
+    model(mx.array([[9]]), cache=cache)
+    for layer in cache:
+        layer.trim(1)
+    engine.commit(prompt, cache)
+    for kept in range(length - 4, length + 1):
+        ask(engine, model, [*prompt[:kept], 1, 1], store=False)
+    assert engine.last_reuse.cached_tokens == length

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import CHATML
 from mlx_cache.store import ladder
-from tests.support import ask, run, shared, tokenizer, tokens
+from mlx_cache.tiers.base import TierError
+from mlx_cache.tiers.disk import DiskTier
+from tests.support import ask, entry_files, prefilled, run, shared, tokenizer, tokens
 
 # Like Qwen's: a tool's result is a user message, and thinking before the last real one is dropped.
 THINKING = (
@@ -26,6 +28,10 @@ def lost(engine, prompt, max_tokens=2, **options):
     run(engine.generate_step(prompt, max_tokens=max_tokens, **options))
     reuse = engine.last_reuse
     return min(reuse.matched_tokens, len(prompt) - 1) - reuse.cached_tokens
+
+
+def checkpoints_in(folder):
+    return sum(b'"kind":"checkpoint"' in path.read_bytes()[:200] for path in entry_files(folder))
 
 
 def render(messages, template=CHATML):
@@ -105,8 +111,9 @@ def test_a_template_that_rewrites_back_to_the_last_user_message(name, restarts, 
             if restarts:
                 engine.close()
                 engine = start()
-        held.append(engine.stats()["memory_checkpoints"])
-    assert max(held) <= 8
+        held.append(engine.stats()["memory_checkpoints"] + checkpoints_in(tmp_path))
+    # After a restart, one of the branches that a rewrite abandons is found, and not all of them.
+    assert all(count <= 8 + 4 * task * restarts for task, count in enumerate(held))
 
 
 def with_clock(time):
@@ -173,3 +180,51 @@ def test_with_cheap_checkpoints_a_partly_evicted_prompt_still_resumes(name):
     lost(engine, prompt)
     engine._manager.store.shrink(1100 * (engine._open(prompt, {}).runner.token_nbytes + 8))
     assert ask(engine, model, prompt[:1100], max_tokens=2)[1].cached_tokens == 1024
+
+
+def go_on(engine, history, turns=3):
+    for turn in range(turns):
+        history = history + tokens(40, 50 + turn)
+        history += run(engine.generate_step(history, max_tokens=2))[0]
+
+
+def after_restart(model, folder, prompt):
+    return CacheEngine(model, cache_dir=folder).explain(prompt).reuse.cached_tokens
+
+
+@pytest.mark.parametrize("again", ["generate", "pin"])
+def test_a_passed_checkpoint_that_is_stored_again_stays_on_disk(again, tmp_path):
+    model, prompt = shared("lfm2"), tokens(100)
+    with CacheEngine(model, cache_dir=tmp_path) as engine:
+        go_on(engine, prompt + ask(engine, model, prompt)[0])
+        engine.prefill(prompt, pin=True) if again == "pin" else ask(engine, model, prompt)
+    assert after_restart(model, tmp_path, prompt) == 99
+    assert bool(list(tmp_path.rglob("*.pin"))) == (again == "pin")
+
+
+@pytest.mark.parametrize("raises", [True, False], ids=["fault", "no room"])
+def test_the_disk_drops_nothing_that_it_could_not_replace(raises, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        if raises:
+            raise TierError("no space left")
+        return 0
+
+    model, prompt = shared("lfm2"), tokens(100)
+    with CacheEngine(model, cache_dir=tmp_path) as engine:
+        reply, _ = ask(engine, model, prompt)
+        engine.flush()
+        monkeypatch.setattr(DiskTier, "put", refuse)
+        go_on(engine, prompt + reply)
+    assert after_restart(model, tmp_path, [*prompt, *reply, 1]) == 104
+
+
+def test_no_conversation_drops_what_was_committed_or_what_the_first_release_wrote(tmp_path):
+    model, old, committed = shared("lfm2"), tokens(100, 1), tokens(100, 2)
+    with CacheEngine(model, cache_dir=tmp_path) as engine:
+        engine.prefill(old)
+    (tmp_path / "blocks-v1/index.sqlite").unlink()  # so that it has no marks, as then
+    with CacheEngine(model, cache_dir=tmp_path) as engine:
+        engine.commit(committed, prefilled(model, committed))
+        for document in (old, committed):
+            go_on(engine, document)
+    assert [after_restart(model, tmp_path, [*each, 1]) for each in (old, committed)] == [100, 100]

@@ -7,15 +7,19 @@ import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
 import openai
 import pytest
 from mlx.utils import tree_flatten
+from mlx_lm import server as stock
 from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from mlx_cache import mlx_lm_compat
+from mlx_cache.frontends.server import refuse_salt
 from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
 from tests.support import build, save_model
@@ -151,3 +155,36 @@ def test_a_hybrid_in_batches_and_alone_and_switching_weights_at_one_path(tmp_pat
             urllib.request.urlopen(f"{server.url}/v1/completions", b'{"prompt": ""}')
         assert b"prompt is empty" in raised.value.read()
         assert server.chat(question)[1] == 1
+
+
+@pytest.mark.slow
+def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path):
+    folder, question = save_model("llama", tmp_path / "model"), asking("Why?")
+    with serving(folder, tmp_path / "cache") as server:
+        for alone in ({}, {"seed": 1}):
+            for bad in ({"top_k": 9999, "temperature": 1.0}, {"logit_bias": {"9999": 1}}):
+                body = json.dumps({"messages": question, **bad, **alone}).encode()
+                with pytest.raises(urllib.error.HTTPError, match="400") as raised:
+                    urllib.request.urlopen(f"{server.url}/v1/chat/completions", body)
+                assert next(iter(bad)) in raised.value.read().decode()
+        assert server.chat(question) == expected(mlx_lm.load(folder), question)
+        with urllib.request.urlopen(f"{server.url}/metrics") as response:
+            names = {line.split()[0] for line in response.read().decode().splitlines()}
+        assert {"mlx_cache_disk_limit", "mlx_cache_disk_limit_bytes"} < names
+        assert {"mlx_cache_disk_bytes_written_total", "mlx_cache_disk_written_bytes_total"} < names
+        endless = {"max_tokens": 10**9, "seed": 1, "logit_bias": {"2": -99}, "stream": True}
+        stream = server.create(asking("Go on for ever."), **endless)
+        next(iter(stream))
+    with serving(folder, tmp_path / "cache") as server:
+        assert server.chat(asking("Go on for ever."))[1] == 1
+
+
+def test_a_distributed_server_refuses_a_salt():
+    validate = stock.APIHandler.validate_model_parameters
+    with mlx_lm_compat.stock_server_checking(refuse_salt):
+        handler = SimpleNamespace(_validate=lambda *a, **k: None, logit_bias=None, body={})
+        stock.APIHandler.validate_model_parameters(handler)
+        handler.body = {"cache_salt": "a"}
+        with pytest.raises(ValueError, match="cannot honour cache_salt"):
+            stock.APIHandler.validate_model_parameters(handler)
+    assert stock.APIHandler.validate_model_parameters is validate

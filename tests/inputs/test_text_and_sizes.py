@@ -55,3 +55,9 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             read_text(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("size", [0.5, "0.5", ".9"])
+def test_a_fraction_is_not_taken_for_no_bytes(size):
+    with pytest.raises(InputError, match="Give it a unit"):
+        parse_size(size)

@@ -9,6 +9,7 @@ import pytest
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier, files, upkeep
+from mlx_cache.tiers.disk.index import Index
 from tests.store.support import cached, chain, commit, fetch, new_store
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
 from tests.tiers.test_format import reseal
@@ -332,3 +333,63 @@ def test_a_file_that_vanishes_during_a_repair_is_one_more_problem(tmp_path, monk
     (problem,) = tier.check(repair=True)
     assert victim.name in problem
     assert tier.check() == []
+
+
+def test_a_process_forked_during_a_write_does_not_keep_the_lock(tmp_path):
+    folder, (wait, release) = files.Files(tmp_path), os.pipe()
+    with folder.locked():
+        if (child := os.fork()) == 0:
+            os.read(wait, 1)
+            os._exit(0)
+    try:
+        assert not folder.is_locked()
+    finally:
+        os.write(release, b"x")
+        os.waitpid(child, 0)
+
+
+def test_a_full_folder_whose_times_lie_in_the_future_still_takes_new_entries(tmp_path):
+    save(tmp_path, [1, *range(100, 699)])
+    folder = DiskTier(tmp_path).folder
+    store = opened(tmp_path, limit=folder.read(folder.nbytes) + 20_000)
+    store.writers[0].tier.folder.change(lambda index: index.backdate(0, 1 << 62))
+    commit(store, [2, *range(100, 159)])
+    store.close()
+    assert cached(opened(tmp_path), [2, *range(100, 159)]) == 60
+
+
+def test_an_eviction_between_lookup_and_read_is_no_damage(tmp_path, monkeypatch):
+    save(tmp_path, A)
+    store = opened(tmp_path)
+    tier, open_files = store.writers[0].tier, DiskTier.open
+    monkeypatch.setattr(tier, "open", lambda *a: upkeep.clear(tier.folder) and open_files(tier, *a))
+    assert str(fetch(store, A).fault).startswith("evicted")
+    assert store.stats()["damaged"] == 0
+
+
+@pytest.mark.parametrize("action", ["pin", "unpin"])
+def test_an_interrupted_pin_or_unpin_leaves_a_sound_folder(action, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    store = opened(tmp_path)
+    commit(store, A)
+    if action == "unpin":
+        store.pin(chain(A))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            *((Index, "set_pinned") if action == "pin" else (files.Files, "remove")), interrupt
+        )
+        with pytest.raises(KeyboardInterrupt):
+            getattr(store, action)(chain(A))
+    assert store.check() == []
+
+
+def test_a_dry_run_of_prune_names_what_prune_removes(tmp_path):
+    save(tmp_path, [1, *range(100, 159)])
+    folder = DiskTier(tmp_path).folder
+    limit = {"max_nbytes": folder.read(folder.nbytes) - 4000}
+    planned = upkeep.prune(folder, dry_run=True, **limit)
+    assert len(entry_files(tmp_path)) == 15
+    assert upkeep.prune(folder, **limit) == planned
+    assert 0 < len(entry_files(tmp_path)) == 15 - len(planned) < 15

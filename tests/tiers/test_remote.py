@@ -6,9 +6,12 @@ import subprocess
 import threading
 import time
 
+import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache import CacheEngine, InputError
+from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.tiers import remote
 from tests.servers import RedisServer, free_port
 from tests.support import LAYOUTS, ask, shared, tokens
@@ -149,3 +152,40 @@ def test_a_server_that_trickles_is_left_alone(caplog, monkeypatch):
         threading.Thread(target=trickle, daemon=True).start()
         assert_left_alone(f"redis://127.0.0.1:{listener.getsockname()[1]}", caplog, monkeypatch)
         assert not finished.is_set()
+
+
+def test_a_read_near_maxmemory_evicts_none_of_its_own_blocks(redis_server):
+    model, prompt = tiny_model("llama+life"), tokens(2048)
+    cache = make_prompt_cache(model)
+    for layer in cache:
+        layer.update_and_fetch(*[mx.ones((1, 8, 2048, 128))] * 2)
+    with CacheEngine(model, remote=redis_server.url, block_size=16) as engine:
+        engine.commit(prompt, cache)
+    client = redis_server.client()
+    client.config_set("maxmemory-policy", "allkeys-lru")
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + (4 << 20))
+    engine = CacheEngine(model, remote=redis_server.url, block_size=16)
+    assert engine.fetch(prompt).reuse.cached_tokens == 2047
+    assert client.info("stats")["evicted_keys"] == 0
+
+
+def test_a_connection_that_the_server_has_closed_is_made_again(redis_server):
+    warm(machine(redis_server.url))
+    engine = machine(redis_server.url, memory_limit=0)
+    for _ in range(2):
+        assert warm(engine).tier == "remote"
+        assert redis_server.client().client_kill_filter(_type="normal") > 0
+    assert engine.stats()["remote_faults"] == 0
+
+
+@pytest.mark.parametrize("how", ["user", "replica"])
+def test_a_server_that_takes_no_writes_still_serves(how, redis_server):
+    warm(machine(redis_server.url))
+    if how == "user":
+        redis_server.client().execute_command("ACL", "SETUSER", "default", "-@write")
+    else:
+        redis_server.client().replicaof("127.0.0.1", free_port())
+    engine = machine(redis_server.url, memory_limit=0)
+    assert [warm(engine).cached_tokens for _ in range(3)] == [59] * 3
+    assert warm(engine, prompt=tokens(40, 1)).cached_tokens == 0
+    assert warm(engine).cached_tokens == 59

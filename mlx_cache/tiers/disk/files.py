@@ -120,6 +120,7 @@ class Files:
             yield
         finally:
             self._lock_fd = None
+            fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not do it, if a fork has the fd too
             os.close(fd)
 
     def is_locked(self) -> bool:

@@ -112,6 +112,9 @@ class Folder:
             self.files.remove_leftover()
             index.remove(list(set(unsettled) - {r.key for r in self._rows_of(unsettled)}))
             index.add(list(self._rows_of(sorted(set(unsettled) - index.holds(unsettled)))))
+            pinned = {key for key in unsettled if os.path.lexists(self.files.path(key, PIN))}
+            index.set_pinned(list(pinned), True)
+            index.set_pinned(list(set(unsettled) - pinned), False)
             self.files.settle()
         result = action(index)
         self.files.settle()

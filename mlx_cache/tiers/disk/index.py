@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
-from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY
+from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY, TRANSIENT_HITS
 
 _MAX_TRACES = 256
 _MAX_PARAMETERS = 500
@@ -141,6 +141,13 @@ class Index:
 
     def supersede(self, keys: Sequence[bytes]) -> None:
         self._update("superseded = hits < ?", keys, FORK_HITS)
+
+    def backdate(self, later_than: int, used: int) -> None:
+        with self._transaction():
+            self._run("UPDATE entries SET used = ? WHERE used > ?", used, later_than)
+
+    def mark_transient(self, keys: Sequence[bytes]) -> None:
+        self._update("hits = CASE hits WHEN 0 THEN ? ELSE hits END", keys, TRANSIENT_HITS)
 
     def mark_forks(self, keys: Sequence[bytes]) -> None:
         self._update("hits = max(hits, ?), superseded = 0", keys, FORK_HITS)

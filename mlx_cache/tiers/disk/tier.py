@@ -13,7 +13,7 @@ from mlx_cache.tiers.disk.files import ENTRY, PIN
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
 from mlx_cache.tiers.entry import Entry, Kind
-from mlx_cache.tiers.eviction import FORK_HITS
+from mlx_cache.tiers.eviction import TRANSIENT_HITS
 from mlx_cache.tiers.format import encode
 
 _MAX_DEFAULT_LIMIT = 100 * 10**9
@@ -52,7 +52,7 @@ class DiskTier(Tier):
     def evicted(self, block: Entry) -> bool:
         return self.folder.read(lambda index: index.has_trace(block.trace()))
 
-    def open(self, entries: Sequence[Entry]) -> list[Callable[[], BinaryIO]]:
+    def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
         return [functools.partial(self.folder.files.open, entry.key) for entry in entries]
 
     def put(self, records: Sequence[Record], used: int) -> int:
@@ -67,10 +67,14 @@ class DiskTier(Tier):
     def mark_forks(self, entries: Sequence[Entry]) -> None:
         self.folder.change(lambda index: index.mark_forks(_keys(entries)))
 
+    def mark_transient(self, entries: Sequence[Entry]) -> None:
+        self.folder.change(lambda index: index.mark_transient(_keys(entries)))
+
     def drop(self, entries: Sequence[Entry]) -> None:
         def drop(index: Index) -> None:
-            rows = index.rows(_keys(entries))
-            self.folder.remove(index, [r for r in rows if r.hits < FORK_HITS and not r.pinned])
+            rows = [row for row in index.rows(_keys(entries)) if row.hits == TRANSIENT_HITS]
+            self.folder.remove(index, [row for row in rows if not row.pinned])
+            index.supersede(_keys(entries))
 
         self.folder.change(drop)
 
@@ -91,6 +95,7 @@ class DiskTier(Tier):
             keys = _keys(entries)
             if index.holds(keys) != set(keys):
                 return False
+            self.folder.files.announce(keys)
             for key in keys:
                 self.folder.files.add_pins(key, {pin})
             index.set_pinned(keys, True)
@@ -102,6 +107,7 @@ class DiskTier(Tier):
         def release(index: Index) -> bool:
             files = self.folder.files
             needed = {key: pins for key in files.scan(PIN) if pin in (pins := files.pins(key))}
+            files.announce(needed)
             for key, pins in needed.items():
                 if others := pins - {pin}:
                     files.write(key, sorted(others), PIN)
@@ -173,7 +179,12 @@ class DiskTier(Tier):
         limit = self._limit_now(index)
         if nbytes > limit:
             return False
-        return upkeep.evict(self.folder, index, limit - _headroom(limit) - nbytes, used)
+        target = limit - _headroom(limit) - nbytes
+        if upkeep.evict(self.folder, index, target, used):
+            return True
+        # Entries from before a clock was set back would otherwise count as in use for good.
+        index.backdate(max(used, time.time_ns()), used - 1)
+        return upkeep.evict(self.folder, index, target, used)
 
     def _limit_now(self, index: Index) -> int:
         if self._limit is not None:

@@ -76,25 +76,29 @@ def prune(
     max_age_s: float | None = None,
     model: str | None = None,
     pinned_too: bool = False,
+    dry_run: bool = False,
 ) -> list[Row]:
     """Remove the entries of that model and over that age, and then evict down to that size."""
 
-    def prune(index: Index) -> list[Row]:
-        before = index.rows()
-        if max_age_s is not None or model is not None:
-            cutoff = float("inf") if max_age_s is None else time.time_ns() - max_age_s * 1e9
-            chosen = [row for row in before if row.used < cutoff and model in (None, row.model)]
-            folder.remove(index, [row for row in chosen if pinned_too or not row.pinned])
-            index.compact()
-        if max_nbytes is not None and not evict(folder, index, max_nbytes, 1 << 62) and pinned_too:
-            for row in sorted(index.rows(), key=eviction_rank):
-                if folder.nbytes(index) > max_nbytes:
-                    folder.remove(index, [row])
-                    index.compact()
-        kept = index.holds([row.key for row in before])
-        return [row for row in before if row.key not in kept]
+    def choose(index: Index) -> list[Row]:
+        rows = [row for row in index.rows() if pinned_too or not row.pinned]
+        rows.sort(key=lambda row: (row.pinned, eviction_rank(row)))
+        cutoff = float("inf") if max_age_s is None else time.time_ns() - max_age_s * 1e9
+        is_filtered = max_age_s is not None or model is not None
+        chosen = {
+            r.key: r for r in rows if is_filtered and r.used < cutoff and model in (None, r.model)
+        }
+        nbytes = folder.nbytes(index) - sum(row.nbytes for row in chosen.values())
+        for row in rows if max_nbytes is not None else ():
+            if row.key not in chosen and nbytes > (max_nbytes or 0):
+                chosen[row.key], nbytes = row, nbytes - row.nbytes
+        return list(chosen.values())
 
-    return folder.change(prune)
+    def remove(index: Index) -> list[Row]:
+        folder.remove(index, rows := choose(index), evicted=max_nbytes is not None)
+        return rows
+
+    return folder.read(choose) if dry_run else folder.change(remove)
 
 
 def clear(folder: Folder) -> list[Row]:
