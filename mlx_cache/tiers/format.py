@@ -97,19 +97,25 @@ class Reader:
         if self.header.entry.key != key:
             raise DamagedError("it holds another entry")
 
-    def tensors(self) -> Iterator[tuple[str, Bits]]:
+    def tensors(self, *, thorough: bool = False) -> Iterator[tuple[str, Bits]]:
         """Each tensor, valid until the next. Trust none before the iteration has ended.
 
         They pass through one small buffer, which stays in the CPU's cache while it is
-        hashed and copied on.
+        hashed and copied on. A token's NaN stays in its residual stream, so in a block only the
+        deepest layer is searched for one, unless ``thorough``.
         """
         specs = self.header.specs
         scratch = np.empty(max((spec.nbytes for spec in specs.values()), default=0), np.uint8)
         poisoned, is_checkpoint = None, self.header.entry.kind is Kind.CHECKPOINT
+        layers = {name.partition(".")[0] for name in specs}
+        if not thorough and not is_checkpoint:
+            layers = {max(layers, key=lambda layer: (len(layer), layer), default="")}
         for name, spec in specs.items():
             self._read_into(scratch[: spec.nbytes].data)
             bits = spec.view(scratch)
-            if is_poisoned(spec.dtype, bits, is_checkpoint=is_checkpoint):
+            if name.partition(".")[0] in layers and is_poisoned(
+                spec.dtype, bits, is_checkpoint=is_checkpoint
+            ):
                 poisoned = poisoned or name
             yield name, bits
         if self._checksum.hexdigest().encode() != self._expected:
@@ -118,7 +124,7 @@ class Reader:
             raise DamagedError(f"it holds NaN or infinity, in layer {poisoned:.40}")
 
     def verify(self) -> Header:
-        for _ in self.tensors():
+        for _ in self.tensors(thorough=True):
             pass
         return self.header
 
