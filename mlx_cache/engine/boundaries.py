@@ -89,7 +89,10 @@ def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     to_reply = tuple(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     from_tool = after_last_text([user, calling, result], add_generation_prompt=True)
     starts = _occurrences(np.array(from_tool), to_reply) if to_reply else []
-    return to_reply, from_tool[: starts[-1] + len(to_reply)] if starts else ()
+    if not starts:
+        return to_reply, ()
+    # Its first token may merge with the result's own text, so it is left out if others remain.
+    return to_reply, from_tool[int(starts[-1] > 1) : starts[-1] + len(to_reply)]
 
 
 def _marker(tokenizer: Any, separator: str) -> tuple[int, ...]:

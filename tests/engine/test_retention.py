@@ -1,14 +1,18 @@
 """Which checkpoints and window rows a conversation leaves behind."""
 
 import pytest
+import transformers
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import CHATML
+from mlx_cache.engine.boundaries import ChatMarkers
+from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.store import ladder
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
+from tests.conftest import SMOLLM2
 from tests.support import ask, entry_files, prefilled, run, shared, tokenizer, tokens
 
 # Like Qwen's: a tool's result is a user message, and thinking before the last real one is dropped.
@@ -228,3 +232,21 @@ def test_no_conversation_drops_what_was_committed_or_what_the_first_release_wrot
         for document in (old, committed):
             go_on(engine, document)
     assert [after_restart(model, tmp_path, [*each, 1]) for each in (old, committed)] == [100, 100]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("result", ["", "Done.", "{}\n"])
+def test_a_tools_result_is_no_user_message_however_its_end_is_tokenized(result):
+    chat = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    template = THINKING.replace("[{{ m.content }}]", "<result>\n{{ m.content }}\n</result>")
+    chat.chat_template = template.replace("<|start|>", "<|im_start|>").replace(
+        "<|end|>", "<|im_end|>"
+    )
+    messages = [{"role": role, "content": "Go on."} for role in ("user", "assistant")]
+    messages.append({"role": "tool", "content": result})
+    prompt = chat.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    user_end = ChatMarkers(chat).find(as_tokens(prompt)).user_end
+    assert (
+        chat.decode(prompt[:user_end])
+        == "<|im_start|>user\nGo on.<|im_end|>\n<|im_start|>assistant\n"
+    )
