@@ -10,6 +10,8 @@ from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.cli import main
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Héllo"}]
 
 
@@ -19,7 +21,6 @@ def bench(tmp_path, *words):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3_text"])
-@pytest.mark.slow
 def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_restart(tmp_path, arch):
     flags = ["--prompt-tokens", 100, "--misses", 1, "--plot", tmp_path / "plot.png"]
     repeated, _, workloads = bench(tmp_path, "--tiny", arch, *flags)
@@ -164,7 +165,6 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
     assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
 
 
-@pytest.mark.slow
 def test_the_server_takes_load_within_its_limit(tmp_path):
     (rows,) = bench(tmp_path, "serve", "--only", "load", "--requests", 24)
     assert [row["errors"] for row in rows] == [0] * 4

@@ -6,6 +6,8 @@ from mlx_cache.bench import compress, decode
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def parse(benchmark, *argv):
     parser = argparse.ArgumentParser()

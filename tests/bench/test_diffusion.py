@@ -11,6 +11,8 @@ from mlx_cache.bench.diffusion.roberta import NAME, load_roberta
 from mlx_cache.diffusion import FeatureCache, MaskedDenoiser
 from mlx_cache.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 def run(*arguments):
     parser = argparse.ArgumentParser()
@@ -25,7 +27,6 @@ def roberta():
     mx.enable_compile()
 
 
-@pytest.mark.slow
 def test_the_stand_in_gives_transformers_logits_with_and_without_padding(roberta):
     torch = pytest.importorskip("torch")
     from transformers import RobertaForMaskedLM
@@ -70,7 +71,6 @@ def test_the_flow_model_learns():
     assert trained < 0.6 * untrained
 
 
-@pytest.mark.slow
 def test_the_flow_table_gives_fewer_steps_the_same_work(monkeypatch):
     monkeypatch.setattr(flow, "STEPS", 12)
     (table,) = run("--only", "outputs", "--seeds", "1", "--train-steps", "30", "--threshold", "0.3")

@@ -177,6 +177,7 @@ def test_a_prompt_that_does_not_fit_keeps_its_longest_usable_prefix(name, limit,
     assert engine.check() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lfm2", "gemma3_text"])
 def test_with_cheap_checkpoints_a_partly_evicted_prompt_still_resumes(name):
     model, prompt = shared(name), tokens(1400)

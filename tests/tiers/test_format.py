@@ -201,3 +201,16 @@ QUANTIZED = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 8, "prefil
 def test_namespaces_are_those_of_the_first_release(name, options, released):
     request = CacheEngine(shared(name), model_id="m")._open(tokens(40), options)
     assert request.keys.prompt_chain().namespace.hex()[:16] == released
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_folder_of_format_version_2_opens_whole(tmp_path, with_index):
+    shutil.copytree(FIXTURE.with_name("format-v2"), tmp_path / "cache")
+    if not with_index:
+        (tmp_path / "cache/blocks-v1/index.sqlite").unlink()
+    model, prompt = shared("gemma3_text"), tokens(40)
+    engine = CacheEngine(model, cache_dir=tmp_path / "cache", block_size=16, model_id="gemma3_text")
+    assert engine.check() == []
+    for length in (9, 30, 40):
+        assert ask(engine, model, [*prompt[:length], 1], store=False)[1].cached_tokens == length
+    assert engine.unpin(prompt)
