@@ -19,3 +19,8 @@ class DtypeError(InputError):
 
 class NonFiniteError(CacheError):
     """State that holds NaN or infinity, which is never stored."""
+
+
+def first_line(error: BaseException) -> str:
+    """What one of our messages quotes of another library's, which may run to many lines."""
+    return str(error).strip().partition("\n")[0]

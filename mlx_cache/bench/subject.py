@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import interleaved
-from mlx_cache.errors import InputError
+from mlx_cache.errors import InputError, first_line
 from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
 
@@ -62,7 +62,7 @@ def _real_tokenizer(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name)
     except Exception as error:  # the hub and transformers each raise their own kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"cannot load the tokenizer {name!r}: {cause}") from error
 
 

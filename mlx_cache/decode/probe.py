@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlx_cache.errors import UnsupportedError
+from mlx_cache.errors import UnsupportedError, first_line
 
 
 class Uncounted(mx.array):
@@ -28,5 +28,5 @@ def failing_as(problem: str) -> Iterator[None]:
     except UnsupportedError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UnsupportedError(f"{problem} ({type(error).__name__}: {cause})") from error

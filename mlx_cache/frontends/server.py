@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlx_lm import server
 
 from mlx_cache import mlx_lm_compat
-from mlx_cache.errors import InputError
+from mlx_cache.errors import InputError, first_line
 from mlx_cache.frontends.metrics import render_metrics
 from mlx_cache.frontends.server_cache import ServerCache
 from mlx_cache.loading.models import set_dtype
@@ -72,7 +72,7 @@ class Provider(mlx_lm_compat.ModelProvider):
     def await_default(self) -> None:
         self._loaded.wait()
         if self._error is not None:
-            cause = str(self._error).strip().partition("\n")[0]
+            cause = first_line(self._error)
             raise InputError(f"cannot load the model {self.cli_args.model!r}: {cause}")
 
     def on_load(self) -> None:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.errors import InputError
+from mlx_cache.errors import InputError, first_line
 from mlx_cache.loading.openblas import load_openblas
 from mlx_cache.loading.packages import mlx_lm_version
 
@@ -52,7 +52,7 @@ def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any
     try:
         model, tokenizer = load(str(path) if path.exists() else name, **options)
     except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error) or type(error).__name__
         where = "" if path.exists() else "it is no folder, and the Hugging Face Hub says: "
         raise InputError(f"cannot load the model {name!r}: {where}{cause}") from error
     set_dtype(model, dtype)

@@ -254,8 +254,9 @@ def _usable_prefix(
     points, every prefix of the blocks is usable."""
     if not points:
         return blocks[-1].end, blocks
+    deepest = max(points)
     for position in sorted(points, reverse=True):
-        is_last = position == max(points)
+        is_last = position == deepest
         needed = [*(b for b in blocks if is_last or b.start < position), *points[position]]
         if sum(map(nbytes, needed)) <= room:
             return position, needed

@@ -93,9 +93,8 @@ class Conversations:
             return None  # the same prompt again, for another reply
         after_user = shared - turn.user_end if turn.user_end is not None else -1
         is_near_the_end = shared >= turn.prompt_tokens - REWRITE_TOKENS
-        if shared >= turn.prompt_tokens or 0 <= after_user <= 2 * REWRITE_TOKENS:
-            return Predecessor(turn, shared, is_certain=True)
-        if is_near_the_end and after_user > 0:
+        is_rewrite = 0 <= after_user <= 2 * REWRITE_TOKENS or (is_near_the_end and after_user > 0)
+        if shared >= turn.prompt_tokens or is_rewrite:
             return Predecessor(turn, shared, is_certain=True)
         is_alone = sum(length == shared for length, _ in turns) == 1
         if is_near_the_end and is_alone and shared and turn.user_end is None:

@@ -56,7 +56,7 @@ class TierWriter(GuardedTier):
         """Write those of a path's records that the tier lacks, and touch the others."""
         if records:
             self.keep(record.entry for record in records)
-            self._submit(_Job(functools.partial(self._save, records, used), records, used))
+            self._submit(self._save_job(records, used))
 
     def submit(self, run: Callable[[], object]) -> None:
         self._submit(_Job(run))
@@ -150,8 +150,10 @@ class TierWriter(GuardedTier):
         """The latest first, since a block was last used no earlier than what depends on it."""
         items.sort(key=lambda item: (-item[1], path_order(item[0].entry)))
         for used, group in itertools.groupby(items, key=lambda item: item[1]):
-            records = [record for record, _ in group]
-            self._jobs.append(_Job(functools.partial(self._save, records, used), records, used))
+            self._jobs.append(self._save_job([record for record, _ in group], used))
+
+    def _save_job(self, records: Sequence[Record], used: int) -> _Job:
+        return _Job(functools.partial(self._save, records, used), records, used)
 
     def _save(self, records: Sequence[Record], used: int) -> None:
         tier, had_lost_write, self._has_lost_write = self.tier, self._has_lost_write, True
@@ -256,14 +258,11 @@ def await_budget(memory: Memory, writers: Sequence[TierWriter]) -> None:
         queued = queue_nbytes(memory, writers)
         if not queued or memory.nbytes + queued <= memory.limit:
             return
-        if (
-            may_evict
-            and queued <= memory.limit // 4
-            and not any(w.is_local and w.queued() for w in writers)
-        ):
+        busy_disks = [writer for writer in writers if writer.is_local and writer.queued()]
+        if may_evict and queued <= memory.limit // 4 and not busy_disks:
             # A remote may have stalled, so a little eviction is better than a wait for it.
             may_evict = False
             memory.shrink(memory.limit - queued)
             continue
-        for writer in [w for w in writers if w.is_local and w.queued()] or writers:
+        for writer in busy_disks or writers:
             writer.wait(one_job=True)

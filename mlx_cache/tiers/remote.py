@@ -104,26 +104,26 @@ class RemoteTier(Tier):
         records = [r for r in records if r.payload.nbytes < _MAX_VALUE_NBYTES - (8 << 20)]
         files = [b"".join(encode(record)) for record in records]
         blocks = [record.entry for record in records if record.entry.kind is not Kind.CHECKPOINT]
-        with self._round_trip(sum(map(len, files)), True) as (pipe, replies):
+        with self._round_trip(sum(map(len, files)), writes=True) as (pipe, replies):
             for block in blocks:
                 pipe.zrevrangebylex(_set_of(block), b"(" + block.tokens, b"-", 0, 1)
             for record, file in zip(records, files, strict=True):
                 pipe.set(file_name(record.entry.key), memoryview(file), ex=_TTL_S)
                 _list(pipe, record.entry)
-        with self._round_trip(0, True) as (pipe, _):
+        with self._round_trip(writes=True) as (pipe, _):
             for block, before in zip(blocks, replies, strict=False):
                 for shorter in block.replaces(_members(before)):
                     _remove(pipe, shorter)
         return sum(map(len, files))
 
     def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
-        with self._round_trip(0, True) as (pipe, _):
+        with self._round_trip(writes=True) as (pipe, _):
             for entry in entries:
                 pipe.expire(file_name(entry.key), _TTL_S)
                 _list(pipe, entry)  # again, in case the set vanished and the file did not
 
     def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
-        with self._round_trip(0, True) as (pipe, _):
+        with self._round_trip(writes=True) as (pipe, _):
             _remove(pipe, entry, keep_file=keep_file)
 
     def close(self) -> None:
@@ -131,7 +131,7 @@ class RemoteTier(Tier):
 
     @contextlib.contextmanager
     def _round_trip(
-        self, sent_nbytes: int = 0, writes: bool = False
+        self, sent_nbytes: int = 0, *, writes: bool = False
     ) -> Iterator[tuple[Any, list[Any]]]:
         """Gives a pipeline to fill, and a list that holds its replies after the block."""
         if time.monotonic() < self._paused_until:

@@ -56,10 +56,10 @@ def test_a_prompt_in_memory_waits_for_no_paused_remote(redis_server, monkeypatch
     engine.flush()
     askers, is_waiting, round_trip = set(), threading.Event(), remote.RemoteTier._round_trip
 
-    def noting(*arguments):
+    def noting(*arguments, **keywords):
         askers.add(threading.current_thread())
         is_waiting.set()
-        return round_trip(*arguments)
+        return round_trip(*arguments, **keywords)
 
     monkeypatch.setattr(remote, "_TIMEOUT_S", 600)
     monkeypatch.setattr(remote.RemoteTier, "_round_trip", noting)

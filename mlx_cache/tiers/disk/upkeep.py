@@ -88,10 +88,11 @@ def prune(
         chosen = {
             r.key: r for r in rows if is_filtered and r.used < cutoff and model in (None, r.model)
         }
-        nbytes = folder.nbytes(index) - sum(row.nbytes for row in chosen.values())
-        for row in rows if max_nbytes is not None else ():
-            if row.key not in chosen and nbytes > (max_nbytes or 0):
-                chosen[row.key], nbytes = row, nbytes - row.nbytes
+        if max_nbytes is not None:
+            nbytes = folder.nbytes(index) - sum(row.nbytes for row in chosen.values())
+            for row in rows:
+                if row.key not in chosen and nbytes > max_nbytes:
+                    chosen[row.key], nbytes = row, nbytes - row.nbytes
         return list(chosen.values())
 
     def remove(index: Index) -> list[Row]:
