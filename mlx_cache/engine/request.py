@@ -183,10 +183,12 @@ class CachedRequest(Generic[Runner]):
         self._recorder.commit_prefill(self._current_cache)
 
     def commit_prefill_for(self, other: "CachedRequest[Any]") -> None:
-        """Store the prefill early if that saves a waiting request a block or more."""
+        """Store the prefill early if that saves a waiting request a block or more, or if the
+        reply has begun and that request needs all of it, as a retry does."""
         recorder = self._recorder
         shared = common_prefix(self.tokens[: recorder.prefilled].tobytes(), other.tokens.tobytes())
-        if shared - recorder.committed >= self._manager.block_size:
+        is_retry = bool(self._reply) and shared == recorder.prefilled
+        if is_retry or shared - recorder.committed >= self._manager.block_size:
             recorder.commit_prefill(self._current_cache)
 
     # Decoding

@@ -1,3 +1,4 @@
+import contextlib
 import random
 
 import mlx_lm
@@ -6,6 +7,7 @@ import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
+from mlx_cache.frontends.batching import CachedBatch
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
 SHARED = tokens(40)
@@ -148,3 +150,22 @@ def test_a_prompt_is_restored_only_when_the_batch_has_room_for_it():
     sizes = {"prefill_batch_size": 2, "completion_batch_size": 2}
     engine.batch_generate([tokens(9, n) for n in range(6)], max_tokens=2, sampler=sample, **sizes)
     assert sorted(set(restored)) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
+@pytest.mark.parametrize("delay", [1, 25])
+def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name, delay):
+    model, prompt, replies = shared(name), tokens(40), [[], []]
+    engine = CacheEngine(model)
+    first, again = (engine._open(prompt, {}) for _ in range(2))
+    with contextlib.closing(CachedBatch(model)) as batch:
+        batch.add(first, max_tokens=[30])
+        while any(reports := batch.next()):
+            for response in reports[1]:
+                replies[response.uid].append(response.token)
+                if response.uid == 0 and len(replies[0]) == delay:
+                    batch.add(again, max_tokens=[30])
+    assert again.reuse.cached_tokens == 39
+    assert replies == [cold(model, prompt, max_tokens=30)[0]] * 2
+    assert ask(engine, model, [*prompt, *replies[0], 5])[1].cached_tokens == 70
+    assert engine.check() == []
