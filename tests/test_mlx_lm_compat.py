@@ -12,6 +12,7 @@ from mlx_lm.models.cache import BatchRotatingKVCache, RotatingKVCache
 
 from mlx_cache import UnsupportedError
 from mlx_cache import mlx_lm_compat as compat
+from mlx_cache.mlx_lm_compat import server as server_compat
 from tests.support import ROOT, shared
 
 NAMES = [(purpose, *pair) for purpose, pairs in compat.PRIVATE_NAMES.items() for pair in pairs]
@@ -35,12 +36,12 @@ def test_a_missing_name_is_named_with_what_to_install(purpose, owner, name, monk
 def test_no_other_module_uses_one_of_these_names():
     private = {name for *_, name in NAMES if name.startswith("_")}
     users = {
-        path.name
+        path.parent.name
         for path in (ROOT / "mlx_cache").rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if getattr(node, "attr", None) in private
     }
-    assert users == {"mlx_lm_compat.py"}
+    assert users == {"mlx_lm_compat"}
 
 
 def test_the_next_slot_is_where_a_ring_writes():
@@ -100,7 +101,7 @@ def test_the_server_looks_up_each_hook_when_it_calls_it(function, names):
 
 def test_the_hooks_have_the_servers_signatures():
     for name in ("_tokenize", "_serve_single", "_run_generate"):
-        ours, theirs = (getattr(m.ResponseGenerator, name) for m in (compat, server))
+        ours, theirs = (getattr(m.ResponseGenerator, name) for m in (server_compat, server))
         assert list(inspect.signature(ours).parameters) == list(
             inspect.signature(theirs).parameters
         )
@@ -109,6 +110,6 @@ def test_the_hooks_have_the_servers_signatures():
 
 def test_the_replacements_come_off_again():
     stock = server.run, server.BatchGenerator, server.stream_generate
-    with compat.server_generating_with(None, None):
-        compat.run_server_main([], lambda *_: None)
+    with server_compat.server_generating_with(None, None):
+        server_compat.run_server_main([], lambda *_: None)
     assert (server.run, server.BatchGenerator, server.stream_generate) == stock

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum
 
 from mlx_cache.engine.plan import Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
@@ -16,6 +17,13 @@ Salt = str | bytes | None
 _NAMESPACE_VERSION = 1  # a change here strands everything that is stored
 
 
+class Images(Enum):
+    """How the negative tokens that stand for a prompt's pictures were made."""
+
+    BY_CONTENT = "from the pixels and their preprocessing"
+    BY_URL = "from an address, which may show another picture later"
+
+
 class PromptKeys:
     def __init__(
         self,
@@ -24,11 +32,11 @@ class PromptKeys:
         salt: Salt,
         block_size: int,
         *,
-        has_images: bool,
+        images: Images | None,
         sees_prefill: bool,
     ) -> None:
         self.stages = plan_stages(len(tokens), runner.schedule, sees_prefill=sees_prefill)
-        self.has_images = has_images  # negative tokens stand for pictures
+        self.has_images, self.may_persist = images is not None, images is not Images.BY_URL
         self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self._namespaces: dict[Stage, bytes] = {}
@@ -40,7 +48,8 @@ class PromptKeys:
     def chain(self, stage: Stage, tokens: Tokens) -> Chain:
         if stage not in self._namespaces:
             runner = self._runner
-            conditions = runner.conditions(stage, self.prompt) | {"images": self.has_images or None}
+            conditions = runner.conditions(stage, self.prompt)
+            conditions |= {} if self.may_persist else {"images": True}
             given = {name: value for name, value in conditions.items() if value is not None}
             parts = [_NAMESPACE_VERSION, self._block_size, runner.identity, self._salt, given]
             text = json.dumps(parts, sort_keys=True)

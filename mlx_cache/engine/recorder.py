@@ -225,7 +225,7 @@ class Recorder:
                 resumed=self.resumed,
                 cheap_rungs=self._cheap_rungs,
             ),
-            persist=not self._keys.has_images,
+            persist=self._keys.may_persist,
             defer=True,
         )
 

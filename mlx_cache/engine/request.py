@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mlx_cache.engine.keys import PromptKeys, Salt
+from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.plan import plan_passes
 from mlx_cache.engine.recorder import Recorder
@@ -39,7 +39,7 @@ class CachedRequest(Generic[Runner]):
         *,
         salt: Salt = None,
         store: bool = True,
-        has_images: bool = False,
+        images: Images | None = None,
         sees_prefill: bool = True,
     ) -> None:
         """``sees_prefill`` is False if the caller prefills on its own, and reports no steps."""
@@ -51,7 +51,7 @@ class CachedRequest(Generic[Runner]):
             tokens,
             salt,
             manager.block_size,
-            has_images=has_images,
+            images=images,
             sees_prefill=sees_prefill,
         )
         self.cache: Cache = None
@@ -66,7 +66,6 @@ class CachedRequest(Generic[Runner]):
         self._reply: list[int] = []
         self._is_counted = self._is_hidden = False
         self.bypass_if(runner.refusal(len(tokens)))
-        manager.fit_memory(runner.weights_nbytes)
 
     # Restoring
 
@@ -86,6 +85,7 @@ class CachedRequest(Generic[Runner]):
     def restore(self) -> None:
         """Make ``cache`` hold the longest usable prefix, and count the request."""
         runner, length = self.runner, len(self.tokens)
+        self._manager.fit_memory(runner.weights_nbytes)
         if self.refusal:
             self.cache = runner.restore(Restored(Match()), self.keys.stages[0])
             self.report(self.refusal)
@@ -269,6 +269,7 @@ class CachedRequest(Generic[Runner]):
         if self.keys.stage_at(len(tokens)) is None:
             return False
         first, runner = self.keys.stages[0], self.runner
+        self._manager.fit_memory(runner.weights_nbytes)
         if runner.is_claimed:  # another model may have stored this prompt's start under our id
             query = Query(self.keys.chain(first, self.tokens[:1]), 1)
             self.refusal = self._store.misfit(query, runner.row_specs(first))

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.nn as nn
 
 from mlx_cache.backends.mlx import MLXBackend
-from mlx_cache.engine.keys import Salt
+from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.tokens import as_tokens
@@ -156,9 +156,9 @@ class PromptCache(Engine):
 
     def _open(self, runner: MLXRunner, tokens: Any, salt: Salt) -> CachedRequest[MLXRunner]:
         ids = as_tokens(tokens)
-        has_images = bool((ids < 0).any())
+        images = Images.BY_URL if (ids < 0).any() else None
         request = CachedRequest(
-            self._manager, runner, ids, salt=salt, has_images=has_images, sees_prefill=False
+            self._manager, runner, ids, salt=salt, images=images, sees_prefill=False
         )
         request.bypass_if(runner.batch_refusal())  # the caller may batch, for all we know
         return request

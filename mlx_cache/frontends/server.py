@@ -10,11 +10,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import server
 
-from mlx_cache import mlx_lm_compat
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.frontends.metrics import render_metrics
 from mlx_cache.frontends.server_cache import ServerCache
 from mlx_cache.loading.models import set_dtype
+from mlx_cache.mlx_lm_compat import server as compat
 
 logger = logging.getLogger("mlx_cache")
 
@@ -27,7 +27,7 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
         provider = Provider(stock_provider.cli_args, dtype)
         if provider.is_distributed:
             logger.warning("every rank must skip the same tokens, so mlx-lm's own cache is used")
-            with mlx_lm_compat.stock_server_checking(refuse_salt):
+            with compat.stock_server_checking(refuse_salt):
                 stock_run(host, port, provider)
             return
         if cache_options["memory_limit"] is None:
@@ -36,7 +36,7 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
             generator = Generator(provider, cache)
             try:
                 provider.await_default()
-                mlx_lm_compat.serve_http(host, port, generator, _Handler)
+                compat.serve_http(host, port, generator, _Handler)
             except OSError as error:
                 raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
             finally:
@@ -44,7 +44,7 @@ def serve(argv: Sequence[str], dtype: str, **cache_options: Any) -> None:
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        mlx_lm_compat.run_server_main(argv, run)
+        compat.run_server_main(argv, run)
     finally:
         signal.signal(signal.SIGTERM, previous)
 
@@ -54,7 +54,7 @@ def refuse_salt(body: dict[str, Any]) -> None:
         raise ValueError("a distributed server shares one cache, and cannot honour cache_salt")
 
 
-class Provider(mlx_lm_compat.ModelProvider):
+class Provider(compat.ModelProvider):
     def __init__(self, cli_args: Any, dtype: str) -> None:
         super().__init__(cli_args)
         self.cache: ServerCache | None = None
@@ -84,7 +84,7 @@ class Provider(mlx_lm_compat.ModelProvider):
             self.is_batchable = False
 
 
-class Generator(mlx_lm_compat.ResponseGenerator):
+class Generator(compat.ResponseGenerator):
     def __init__(self, provider: Provider, cache: ServerCache) -> None:
         self.cache = provider.cache = cache
         super().__init__(provider, cache)
@@ -121,7 +121,7 @@ def _rehearse_sampling(args: Any, tokenizer: Any, vocab_size: int) -> None:
     if not all(0 <= token < vocab_size for token in args.logits.logit_bias or ()):
         raise InputError(f"logit_bias takes token ids from 0 to {vocab_size - 1}")
     try:
-        processors, sampler = mlx_lm_compat.sampling_steps(args, tokenizer)
+        processors, sampler = compat.sampling_steps(args, tokenizer)
         logits = mx.zeros((1, vocab_size))  # nothing is evaluated
         for processor in processors:
             logits = processor(mx.array([0]), logits)

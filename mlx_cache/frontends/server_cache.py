@@ -5,14 +5,14 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlx_cache import mlx_lm_compat
-from mlx_cache.engine.keys import Salt
+from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import CacheError
 from mlx_cache.frontends import generation
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.frontends.prompt_cache import PromptCache
+from mlx_cache.mlx_lm_compat import server as compat
 from mlx_cache.runners.mlx_runner import MLXRunner
 
 
@@ -25,7 +25,7 @@ class ServerCache(PromptCache):
     _batch: "weakref.ref[CachedBatch] | None" = None
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
-        return mlx_lm_compat.server_generating_with(self._new_batch, self._stream_generate)
+        return compat.server_generating_with(self._new_batch, self._stream_generate)
 
     def can_batch(self) -> bool:
         return self._runner(self._provider.model_key).batch_refusal() is None
@@ -37,9 +37,8 @@ class ServerCache(PromptCache):
         runner = self._runner(
             self._provider.model_key, not alone, num_draft_tokens=num_draft_tokens
         )
-        request = CachedRequest(
-            self._manager, runner, as_tokens(key), salt=salt, has_images=key is not prompt
-        )
+        images = None if key is prompt else Images.BY_URL
+        request = CachedRequest(self._manager, runner, as_tokens(key), salt=salt, images=images)
         if key is not prompt:
             request.inputs = as_tokens(prompt)
             request.bypass_if("a draft model cannot see images" if runner.draft else None)

@@ -140,6 +140,8 @@ def test_memory_is_given_back_when_the_system_runs_short(monkeypatch):
     engine.prefill(PROMPT)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
     engine._manager._next_look = 0
+    for _ in range(2):  # asking evicts nothing
+        assert engine.explain(PROMPT).reuse.cached_tokens == len(PROMPT) - 1
     assert ask(engine, shared("llama"), PROMPT)[1].cached_tokens == 32  # the pin's two blocks
 
 

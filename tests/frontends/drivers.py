@@ -11,10 +11,10 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_cache
-from mlx_cache import mlx_lm_compat
 from mlx_cache.frontends.server import Generator, Provider
 from mlx_cache.frontends.server_cache import ServerCache
 from mlx_cache.integrations import PromptCache
+from mlx_cache.mlx_lm_compat import server as compat
 from tests.support import tokenizer
 
 
@@ -93,7 +93,7 @@ class OwnServer(Steps):
 
 def server_arguments(*flags):
     parsed = []
-    mlx_lm_compat.run_server_main(flags, lambda host, port, provider: parsed.append(provider))
+    compat.run_server_main(flags, lambda host, port, provider: parsed.append(provider))
     return parsed[0].cli_args
 
 

@@ -18,8 +18,8 @@ from mlx_lm import server as stock
 from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlx_cache import mlx_lm_compat
 from mlx_cache.frontends.server import refuse_salt
+from mlx_cache.mlx_lm_compat import server as compat
 from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
 from tests.support import build, save_model
@@ -181,7 +181,7 @@ def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path):
 
 def test_a_distributed_server_refuses_a_salt():
     validate = stock.APIHandler.validate_model_parameters
-    with mlx_lm_compat.stock_server_checking(refuse_salt):
+    with compat.stock_server_checking(refuse_salt):
         handler = SimpleNamespace(_validate=lambda *a, **k: None, logit_bias=None, body={})
         stock.APIHandler.validate_model_parameters(handler)
         handler.body = {"cache_salt": "a"}
