@@ -1,5 +1,6 @@
 """What mlx-cache assumes of mlx-lm's private names. The server's hooks run in tests/frontends."""
 
+import argparse
 import ast
 import inspect
 
@@ -88,10 +89,13 @@ def test_a_models_attention_is_looked_up_in_its_module_and_put_back():
 @pytest.mark.parametrize(
     ("function", "names"),
     [
-        (server.main, "run"),
+        (server.main, "run argparse"),
         (server.ModelProvider.load, "_load"),
         (server.ResponseGenerator.__init__, "_run_generate"),
-        (server.ResponseGenerator._generate, "_tokenize _serve_single BatchGenerator"),
+        (
+            server.ResponseGenerator._generate,
+            "_tokenize _serve_single _log_cache_stats BatchGenerator",
+        ),
         (server.ResponseGenerator._serve_single, "_tokenize stream_generate"),
     ],
 )
@@ -100,7 +104,7 @@ def test_the_server_looks_up_each_hook_when_it_calls_it(function, names):
 
 
 def test_the_hooks_have_the_servers_signatures():
-    for name in ("_tokenize", "_serve_single", "_run_generate"):
+    for name in ("_tokenize", "_serve_single", "_run_generate", "_next_request"):
         ours, theirs = (getattr(m.ResponseGenerator, name) for m in (server_compat, server))
         assert list(inspect.signature(ours).parameters) == list(
             inspect.signature(theirs).parameters
@@ -111,5 +115,5 @@ def test_the_hooks_have_the_servers_signatures():
 def test_the_replacements_come_off_again():
     stock = server.run, server.BatchGenerator, server.stream_generate
     with server_compat.server_generating_with(None, None):
-        server_compat.run_server_main([], lambda *_: None)
+        server_compat.run_server_main(argparse.ArgumentParser(), [], lambda *_: None)
     assert (server.run, server.BatchGenerator, server.stream_generate) == stock

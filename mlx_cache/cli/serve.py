@@ -1,22 +1,54 @@
 """``mlx-cache serve``."""
 
 import argparse
+import os
+from typing import Any
 
 from mlx_cache.cli import flags
+from mlx_cache.errors import InputError
+from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import start_mlx
 
 
 def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.allow_abbrev = False
-    parser.epilog = "Every flag of mlx_lm.server is taken too:\n"
     flags.add_cache(parser)
-    if {"-h", "--help"} & set(argv):
-        parser.print_help()
-    args, others = parser.parse_known_args([word for word in argv if word not in ("-h", "--help")])
-    if urls := [word for word in others if "://" in word and "@" in word]:
-        parser.error(f"{urls[0]} is not the value of --remote")  # mlx-lm's parser would repeat it
-    options = flags.cache_options(args)
+    add = parser.add_argument
+    add("--no-disk", action="store_true", help="write nothing to the cache folder")
+    add("--system-prompt-file", metavar="FILE", help="warm and pin this system prompt at the start")
+    add("--prefill-ahead", action="store_true", help="when idle, prefill what the next turn needs")
+    add("--record", metavar="FILE", help="add each chat request to a file for bench --trace")
+    add(
+        "--admin-key",
+        metavar="KEY",
+        default=os.environ.get("MLX_CACHE_ADMIN_KEY") or None,
+        help="for the /cache routes, which need one off loopback (default: MLX_CACHE_ADMIN_KEY)",
+    )
     start_mlx()
-    from mlx_cache.frontends.server import serve
+    from mlx_cache.mlx_lm_compat.server import run_server_main
 
-    serve(["--help"] if {"-h", "--help"} & set(argv) else others, args.dtype, **options)
+    has_limit = any(word.startswith("--max-t") for word in argv)
+    run_server_main(parser, argv, lambda host, port, provider: _serve(provider.cli_args, has_limit))
+
+
+def _serve(args: Any, has_token_limit: bool) -> None:
+    from mlx_cache.serving.handler import Settings
+    from mlx_cache.serving.recording import Recording
+    from mlx_cache.serving.server import serve
+
+    if args.no_disk and args.disk_limit is not None:
+        raise InputError("--no-disk cannot be combined with --disk-limit")
+    if args.admin_key is not None and not args.admin_key.strip():
+        raise InputError("--admin-key is empty")
+    options = flags.cache_options(args) | ({"cache_dir": None} if args.no_disk else {})
+    if options["memory_limit"] is None:
+        options["memory_limit"] = args.prompt_cache_bytes
+    system_prompt = None if args.system_prompt_file is None else read_text(args.system_prompt_file)
+    if system_prompt is not None and not system_prompt.strip():
+        raise InputError(f"{args.system_prompt_file} is empty")
+    settings = Settings(
+        args.admin_key,
+        None if args.record is None else Recording(args.record),
+        args.prefill_ahead,
+        args.max_tokens if has_token_limit else Settings.max_tokens,
+    )
+    serve(args, settings, system_prompt, options)

@@ -1,20 +1,31 @@
 """The private names of mlx-lm's server, and what is replaced inside it."""
 
+import argparse
 import contextlib
+import gc
+import logging
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from queue import Queue
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm import server
 
+from mlx_cache.errors import first_line
 from mlx_cache.mlx_lm_compat import PRIVATE_NAMES, replaced, require_names
 
+logger = logging.getLogger("mlx_cache")
+
+_GENERATOR_HOOKS = ("_run_generate", "_next_request", "_tokenize", "_serve_single")
 PRIVATE_NAMES["the server"] = [
     (server.ModelProvider, "_load"),
-    *((server.ResponseGenerator, n) for n in ("_run_generate", "_tokenize", "_serve_single")),
+    (server.APIHandler, "_set_cors_headers"),
+    *((server.ResponseGenerator, n) for n in (*_GENERATOR_HOOKS, "_log_cache_stats")),
     *((server, n) for n in ("_run_http_server", "run", "BatchGenerator", "stream_generate")),
-    *((server, n) for n in ("_make_sampler", "_make_logits_processors")),
+    *((server, n) for n in ("_make_sampler", "_make_logits_processors", "argparse")),
 ]
 
 
@@ -33,31 +44,72 @@ class ResponseGenerator(server.ResponseGenerator):
 
     is_serving_alone = False
 
-    def on_tokenized(self, request: Any, args: Any, prompt: list[int], key: list[int]) -> None:
-        """``key`` is the prompt, with a negative id in place of each image token."""
+    def __init__(self, *args: Any) -> None:
+        self._taken: weakref.WeakSet[Queue[Any]] = weakref.WeakSet()  # where requests' replies go
+        super().__init__(*args)
+
+    def between_steps(self, *, is_idle: bool) -> None:
+        """Called on the generation thread, each time before it looks for a request."""
+
+    def tokenize(self, request: Any, args: Any) -> tuple[list[int], str, Any]:
+        """The prompt, the state in which the reply's text begins, and the images if it has any."""
+        tokenizer = self.model_provider.tokenizer
+        prompt, _, _, initial_state, vision = super()._tokenize(tokenizer, request, args)
+        return prompt, initial_state, vision
+
+    def open(self, request: Any, args: Any) -> tuple[list[int], str, Any]:
+        """Called for each request that is about to start, in place of ``tokenize``."""
+        return self.tokenize(request, args)
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
-        prompt, _, _, initial_state, vision = super()._tokenize(tokenizer, request, args)
-        self.on_tokenized(request, args, prompt, prompt if vision is None else vision.cache_key)
+        prompt, initial_state, vision = self.open(request, args)
         # With no segment types, the server extracts no cache of its own during a prefill.
         return prompt, [prompt], [], initial_state, vision
+
+    def _next_request(self, timeout: float | None = None) -> Any:
+        self.between_steps(is_idle=timeout is not None)
+        if taken := super()._next_request(timeout):
+            self._taken.add(taken[0])
+        return taken
 
     def _serve_single(self, request: Any, stream: Any) -> None:
         with replaced(self, "is_serving_alone", True):
             super()._serve_single(request, stream)
 
+    def _log_cache_stats(self) -> None:
+        """Each request gets one line of ours instead."""
+
     def _run_generate(self) -> None:
-        super()._run_generate()
+        """An exception in a batch ends mlx-lm's loop. Its requests fail, and it starts again."""
+        while not self._stop:
+            try:
+                self._generate()
+            except Exception as error:
+                logger.exception("a batch failed")
+                for replies in list(self._taken):
+                    replies.put(RuntimeError(first_line(error)))
+            gc.collect()
         # Otherwise MLX frees this thread's state after join() has returned, and aborts the
         # process if Python is exiting by then.
         mx.clear_streams()
 
 
-def run_server_main(argv: Sequence[str], run: Callable[[str, int, Any], None]) -> None:
-    """Call ``run`` in place of the server's own, with the host, port and provider of these flags.
-    The parser is built inside ``main``, which is therefore the only way to have all its flags."""
+class APIHandler(server.APIHandler):
+    def send_cors_headers(self) -> None:
+        self._set_cors_headers()
+
+
+def run_server_main(
+    parser: argparse.ArgumentParser, argv: Sequence[str], run: Callable[[str, int, Any], None]
+) -> None:
+    """Add the server's flags to the parser, and call ``run`` in place of the server's own, with the
+    host, port and provider. The flags are defined inside ``main``, so there is no other way."""
     require_names("the server")
-    with replaced(server, "run", run), replaced(sys, "argv", ["mlx-cache serve", *argv]):
+    with (
+        replaced(server, "argparse", SimpleNamespace(ArgumentParser=lambda **_: parser)),
+        replaced(server, "run", run),
+        replaced(sys, "argv", [parser.prog, *argv]),
+    ):
         server.main()
 
 
@@ -88,5 +140,5 @@ def stock_server_checking(check: Callable[[Any], None]) -> Iterator[None]:
         yield
 
 
-def serve_http(host: str, port: int, generator: Any, handler_class: type) -> None:
+def serve_http(host: str, port: int, generator: Any, handler_class: Callable[..., Any]) -> None:
     server._run_http_server(host, port, generator, handler_class=handler_class)

@@ -1,5 +1,6 @@
 """Every frontend behind one method, so that one suite can hold them all to the same contract."""
 
+import argparse
 import contextlib
 import itertools
 from typing import NamedTuple
@@ -11,10 +12,13 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_cache
-from mlx_cache.frontends.server import Generator, Provider
-from mlx_cache.frontends.server_cache import ServerCache
+from mlx_cache.chats.chat import Chat
 from mlx_cache.integrations import PromptCache
 from mlx_cache.mlx_lm_compat import server as compat
+from mlx_cache.serving.cache import ServerCache
+from mlx_cache.serving.generator import Generator
+from mlx_cache.serving.job import Job
+from mlx_cache.serving.provider import Provider
 from tests.support import tokenizer
 
 
@@ -93,7 +97,8 @@ class OwnServer(Steps):
 
 def server_arguments(*flags):
     parsed = []
-    compat.run_server_main(flags, lambda host, port, provider: parsed.append(provider))
+    parser = argparse.ArgumentParser()
+    compat.run_server_main(parser, flags, lambda host, port, provider: parsed.append(provider))
     return parsed[0].cli_args
 
 
@@ -120,14 +125,15 @@ class Server(Steps):
         self.provider.await_default()
         self._tokenizer = tokenizer()
 
-    def ask(self, prompt, max_tokens, read=None, salt=None):
+    def ask(self, prompt, max_tokens, read=None, salt=None, store=True):
         self.provider.tokenizer = self._tokenizer  # transformers would load its own for Qwen
         text = self.provider.tokenizer.decode(prompt)
         request = server.CompletionRequest("text", text, [], None, None)
-        return self.send(request, max_tokens, read, salt)
+        return self.send(request, max_tokens, read, salt, store)
 
-    def send(self, request, max_tokens, read=None, salt=None):
-        request.cache_salt = salt
+    def send(self, request, max_tokens, read=None, salt=None, store=True):
+        chat = Chat.of(vars(request)) if request.messages else None
+        request.job = Job("/test", chat, salt, store)
         arguments = generation_arguments(max_tokens, self.seed)
         context, responses = self.generator.generate(request, arguments)
         seen = list(itertools.islice(responses, read))

@@ -111,8 +111,6 @@ def test_salts_keep_requests_apart(frontend):
 @pytest.mark.slow
 def test_no_store_reads_and_leaves_nothing(frontend):
     frontend.start()
-    if frontend.kind.startswith("Server"):
-        pytest.skip("the server has no way to ask for it")
     reply, _ = frontend.ask(PROMPT)
     longer = PROMPT + reply + tokens(30, 1)
     assert [frontend.ask(longer, store=False)[1] for _ in range(2)] == [53 - frontend.unfed] * 2

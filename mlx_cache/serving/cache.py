@@ -1,12 +1,14 @@
 """Stand-ins for the server's cache, its ``BatchGenerator`` and ``stream_generate``."""
 
 import contextlib
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.reuse import Explanation, Reuse
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import CacheError
 from mlx_cache.frontends import generation
@@ -14,37 +16,82 @@ from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.frontends.prompt_cache import PromptCache
 from mlx_cache.mlx_lm_compat import server as compat
 from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.serving.speed import PrefillSpeed
+from mlx_cache.store import Cause, PrefixStore, Reason
+
+
+class ServedRequest(CachedRequest[MLXRunner]):
+    """It notes what the server reports of a restore."""
+
+    speed: PrefillSpeed
+    restore_s = restored_at = 0.0
+    shows_text = False
+    parting: Explanation | None = None  # where it left a stored prompt, if it may show text
+
+    def restore(self) -> None:
+        started = time.perf_counter()
+        super().restore()
+        if self.shows_text and any(reason.cause is Cause.PARTED for reason in self.reasons):
+            self.parting = self.explain()
+        self.restored_at = time.perf_counter()
+        self.restore_s = self.restored_at - started
+
+
+class UncountedRequest(CachedRequest[MLXRunner]):
+    """A prefill for which no client waits, and which is therefore neither a hit nor a miss."""
+
+    def report(self, *reasons: Reason, reuse: Reuse | None = None) -> None:
+        self.reasons, self.reuse = list(reasons), (reuse or self.reuse).because(reasons)
 
 
 class ServerCache(PromptCache):
     """The server starts requests one at a time. ``open_request`` makes each, and the call that
     starts it takes it from here, so a call that has no request of its own fails."""
 
-    is_stopping = False  # a request that is served alone then ends at its next step
+    is_stopping = False  # work that is not batched then ends at its next step
+    speed: PrefillSpeed  # the loaded model's
     _opened: tuple[CachedRequest[MLXRunner], bool] | None = None
     _batch: "weakref.ref[CachedBatch] | None" = None
+
+    @property
+    def store(self) -> PrefixStore:
+        return self._manager.store
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return compat.server_generating_with(self._new_batch, self._stream_generate)
 
-    def can_batch(self) -> bool:
-        return self._runner(self._provider.model_key).batch_refusal() is None
+    def on_load(self) -> bool:
+        """Get ready for the provider's new model. False if a batch would change its state."""
+        runner = self._runner(self._provider.model_key)
+        self._manager.fit_memory(runner.weights_nbytes)
+        self.speed = PrefillSpeed(runner)
+        return runner.batch_refusal() is None
+
+    def require_running(self, *progress: int) -> None:
+        if self.is_stopping:
+            raise CacheError("the server is stopping")
 
     def open_request(
-        self, prompt: list[int], key: list[int], salt: Salt, num_draft_tokens: int, *, alone: bool
-    ) -> CachedRequest[MLXRunner]:
+        self, prompt: list[int], key: list[int], *, alone: bool, num_draft_tokens: int, **how: Any
+    ) -> ServedRequest:
+        """``key`` is the prompt itself, or has a negative id in place of each image token."""
         self._opened = None
         runner = self._runner(
             self._provider.model_key, not alone, num_draft_tokens=num_draft_tokens
         )
-        images = None if key is prompt else Images.BY_URL
-        request = CachedRequest(self._manager, runner, as_tokens(key), salt=salt, images=images)
-        if key is not prompt:
+        images = None if key is prompt else Images.BY_CONTENT
+        request = ServedRequest(self._manager, runner, as_tokens(key), images=images, **how)
+        if images:
             request.inputs = as_tokens(prompt)
             request.bypass_if("a draft model cannot see images" if runner.draft else None)
         request.require_feedable()
-        self._opened = request, alone
+        request.speed, self._opened = self.speed, (request, alone)
         return request
+
+    def open_uncounted(self, prompt: list[int], salt: Salt) -> UncountedRequest:
+        drafted = self._provider.cli_args.num_draft_tokens
+        runner = self._runner(self._provider.model_key, num_draft_tokens=drafted)
+        return UncountedRequest(self._manager, runner, as_tokens(prompt), salt=salt)
 
     def take_request(self) -> CachedRequest[MLXRunner]:
         opened, self._opened = self._opened, None
@@ -82,8 +129,7 @@ class ServerCache(PromptCache):
         report = keywords["prompt_progress_callback"]
 
         def on_step(done: int, total: int) -> None:
-            if self.is_stopping:
-                raise CacheError("the server is stopping")
+            self.require_running()
             report(done, total)
 
         keywords["prompt_progress_callback"] = on_step
@@ -92,8 +138,7 @@ class ServerCache(PromptCache):
         ) as items:
             for response in items:
                 yield response
-                if self.is_stopping:
-                    raise CacheError("the server is stopping")
+                self.require_running()
 
 
 class _ServerBatch(CachedBatch):

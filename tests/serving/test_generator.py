@@ -15,6 +15,7 @@ from PIL import Image
 
 from mlx_cache.bench.tiny import tiny_tokenizer
 from tests.frontends import drivers
+from tests.serving.support import running, user
 from tests.support import cold, save_model, shared, tokens
 
 TEMPLATE = (
@@ -43,12 +44,13 @@ def vision_model(tmp_path, monkeypatch):
     return folder
 
 
-def about(seed, question):
+def about(seed, question, earlier=(), kind="png"):
     pixels, file = np.random.default_rng(seed).integers(0, 255, (84, 84, 3), np.uint8), io.BytesIO()
-    Image.fromarray(pixels).save(file, "png")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    Image.fromarray(pixels).save(file, kind)
+    url = f"data:image/{kind};base64," + base64.b64encode(file.getvalue()).decode()
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
-    return server.CompletionRequest("chat", "", [{"role": "user", "content": parts}], None, None)
+    messages = [*earlier, {"role": "user", "content": parts}]
+    return server.CompletionRequest("chat", "", messages, None, None)
 
 
 def test_an_image_request_is_reused_like_any_other_and_answered_as_by_mlx_lm(vision_model):
@@ -76,6 +78,28 @@ def test_an_image_request_is_reused_like_any_other_and_answered_as_by_mlx_lm(vis
     assert (first, repeat) == (0, 44)
     assert reworded == 37
     assert other_picture <= 2
+
+
+def test_a_picture_keeps_the_text_before_it_and_is_known_by_its_pixels(vision_model, tmp_path):
+    text = [{"role": "user", "content": "Some words to begin with. " * 4}]
+    with running(vision_model, cache_dir=tmp_path / "cache") as server:
+        length = server.chat(text, max_tokens=1)["prompt_tokens"]
+        first = server.chat(about(0, "And this?", text).messages, max_tokens=1)
+        assert first["cached_tokens"] >= length
+    url = about(0, "", kind="bmp").messages[0]["content"][0]["image_url"]["url"]
+    source = {"type": "base64", "media_type": "image/bmp", "data": url.partition(",")[2]}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "And this?"}]
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "And this?"}]
+    with running(vision_model, cache_dir=tmp_path / "cache") as server:
+        message = server.anthropic.messages.create(
+            model="x", max_tokens=1, system=text[0]["content"], messages=[user(blocks)]
+        )
+        response = server.openai.responses.create(
+            model="x", max_output_tokens=1, instructions=text[0]["content"], input=[user(parts)]
+        )
+    assert message.cache["tier"] == "disk"
+    for again in (message, response):
+        assert again.cache["cached_tokens"] == first["prompt_tokens"] - 1
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])

@@ -1,4 +1,4 @@
-"""The openai client against ``mlx-cache serve``."""
+"""``mlx-cache serve`` as a process."""
 
 import contextlib
 import json
@@ -18,22 +18,20 @@ from mlx_lm import server as stock
 from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlx_cache.frontends.server import refuse_salt
+from mlx_cache.bench.traces import read_trace
 from mlx_cache.mlx_lm_compat import server as compat
+from mlx_cache.serving.server import refuse_cache_fields
 from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
+from tests.serving.support import Clients
 from tests.support import build, save_model
 
 SYSTEM = {"role": "system", "content": "You are terse, and you never guess."}
 
 
-class Server:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
+class Server(Clients):
     def create(self, messages, model="default_model", stream=False, max_tokens=4, **body):
-        return self.client.chat.completions.create(
+        return self.openai.chat.completions.create(
             model=model, messages=messages, max_tokens=max_tokens, stream=stream, extra_body=body
         )
 
@@ -74,7 +72,7 @@ def expected(loaded, messages, **options):
 
 
 @pytest.mark.slow
-def test_smollm2_through_a_chat_a_disconnect_two_salts_and_a_restart(smollm2, tmp_path):
+def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(smollm2, tmp_path):
     first = asking("Name a colour.")
     reply, length = expected(smollm2, first)
     second = [
@@ -98,11 +96,15 @@ def test_smollm2_through_a_chat_a_disconnect_two_salts_and_a_restart(smollm2, tm
         assert server.chat(second) == (next_reply, 1)
         chunks = server.create(first, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply
-        with urllib.request.urlopen(f"{server.url}/metrics") as response:
-            assert (
-                f"mlx_cache_cached_tokens_total {next_length + length - 2}.0"
-                in response.read().decode()
-            )
+        metrics = server.http("GET", "/metrics").text
+        assert f"mlx_cache_cached_tokens_total {next_length + length - 2}.0" in metrics
+        message = server.anthropic.messages.create(
+            model="claude", system=SYSTEM["content"], messages=second[1:], max_tokens=4
+        )
+        response = server.openai.responses.create(model="gpt", input=second, max_output_tokens=4)
+        assert message.content[0].text == response.output_text == next_reply
+        assert message.usage.cache_read_input_tokens == next_length - 1
+        assert response.cache["seconds_saved"] > 0
 
 
 @pytest.mark.slow
@@ -158,7 +160,7 @@ def test_a_hybrid_in_batches_and_alone_and_switching_weights_at_one_path(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path):
+def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path, capfd):
     folder, question = save_model("llama", tmp_path / "model"), asking("Why?")
     with serving(folder, tmp_path / "cache") as server:
         for alone in ({}, {"seed": 1}):
@@ -177,14 +179,35 @@ def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path):
         next(iter(stream))
     with serving(folder, tmp_path / "cache") as server:
         assert server.chat(asking("Go on for ever."))[1] == 1
+    assert f"writing chats to {tmp_path / 'cache'}, up to " in capfd.readouterr().err
 
 
-def test_a_distributed_server_refuses_a_salt():
+@pytest.mark.slow
+def test_the_flags_for_a_system_prompt_a_recording_a_key_and_no_disk(scripted, tmp_path, capfd):
+    text, record = tmp_path / "system.txt", tmp_path / "record.jsonl"
+    text.write_text(f"{SYSTEM['content']}\r\nNever.", "utf-16")
+    messages = [SYSTEM | {"content": f"{SYSTEM['content']}\nNever."}, asking("Why?")[1]]
+    flags = ["--system-prompt-file", text, "--record", record, "--admin-key", "k", "--no-disk"]
+    with serving(scripted, tmp_path / "cache", *flags) as server:
+        assert server.chat(messages)[1] == len("Why?") + 2
+        server.chat(asking("Secret?"), cache_salt="a")
+        server.chat(asking("Secret?"), cache_store=False)
+        assert server.http("GET", "/cache/stats").status == 401
+        stats = server.http("GET", "/cache/stats", headers={"Authorization": "Bearer k"})
+        assert len(json.loads(stats.text)["pins"]) == 1
+    assert "nothing on disk" in capfd.readouterr().err
+    assert not (tmp_path / "cache").exists()
+    assert [turn.messages for turn in read_trace(str(record))] == [messages]
+    assert record.stat().st_mode & 0o077 == 0
+
+
+def test_a_distributed_server_refuses_what_it_cannot_honour():
     validate = stock.APIHandler.validate_model_parameters
-    with compat.stock_server_checking(refuse_salt):
+    with compat.stock_server_checking(refuse_cache_fields):
         handler = SimpleNamespace(_validate=lambda *a, **k: None, logit_bias=None, body={})
         stock.APIHandler.validate_model_parameters(handler)
-        handler.body = {"cache_salt": "a"}
-        with pytest.raises(ValueError, match="cannot honour cache_salt"):
-            stock.APIHandler.validate_model_parameters(handler)
+        for name, value in {"cache_salt": "a", "cache_store": False}.items():
+            handler.body = {name: value}
+            with pytest.raises(ValueError, match=f"cannot honour {name}"):
+                stock.APIHandler.validate_model_parameters(handler)
     assert stock.APIHandler.validate_model_parameters is validate

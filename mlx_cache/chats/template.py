@@ -1,0 +1,165 @@
+"""Putting a chat into the form that a model's template reads, and finding places in its tokens."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from mlx_cache.chats.chat import MARK, Chat, Json, function_tool, paragraphs, text_part, tool_call
+from mlx_cache.errors import InputError, first_line
+
+_THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_PROBE = "Xq7probe"
+_MAX_MARKS = 4  # Anthropic's own limit
+
+
+class ChatTemplate:
+    """It learns what the template accepts by rendering a few short chats. ``settings`` are the
+    template's own arguments, such as ``enable_thinking``."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._shows_in_order = functools.cache(self._try_roles)
+        # Marks in a system prompt lie after the same text in every request.
+        self._encode_opening = functools.lru_cache(2 * _MAX_MARKS)(self._encode)
+
+    def adapt(self, chat: Chat) -> Chat:
+        """The same conversation, such that each turn's tokens begin with the previous turn's."""
+        if not self._shows_in_order("user"):  # there is no template
+            return chat
+        messages = list(map(self._as_generated, chat.messages))
+        return Chat(self._place_system_messages(messages), chat.tools)
+
+    def tokens(self, chat: Chat, settings: Json) -> list[int]:
+        """The prompt of a chat that awaits a reply. Of any other, such as a system prompt alone,
+        the tokens with which every continuation begins."""
+        last: Json = chat.messages[-1] if chat.messages else {"role": "system"}
+        if last["role"] not in ("system", "assistant"):
+            return self._encode(self._render(chat, settings))
+
+        def continued(text: str) -> list[int]:
+            said = {"content": [text_part(text)]}
+            results = [
+                {"role": "tool", "tool_call_id": call.get("id"), **_name_of(call), **said}
+                for call in last.get("tool_calls") or ()
+            ]
+            messages = [*chat.messages, *(results or [{"role": "user", **said}])]
+            return self._encode(self._render(Chat(messages, chat.tools), settings))
+
+        return _shared_start(continued("A"), continued("z"))
+
+    def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
+        """The positions in the chat's prompt of its first few marks."""
+        positions = []
+        for _, variant in zip(range(_MAX_MARKS), _with_probe_at_marks(chat), strict=False):
+            try:
+                before, found, _ = self._render(variant, settings).partition(_PROBE)
+            except InputError:
+                continue
+            if found:
+                positions.append(len(_shared_start(self._encode_opening(before), prompt)))
+        return positions
+
+    def _as_generated(self, message: Json) -> Json:
+        """A reply that the client hands back, as the model had produced it."""
+        if message["role"] != "assistant":
+            return message
+        message = dict(message)
+        thinking = [message[n] for n in _THINKING_NAMES if isinstance(message.get(n), str)]
+        if self._thinking_name and any(thinking):
+            message[self._thinking_name] = next(filter(None, thinking))
+        if message.get("tool_calls"):  # the template adds again what stood before the first call
+            parts = list(message["content"])
+            for idx in reversed(range(len(parts))):
+                if parts[idx]["type"] == "text":
+                    parts[idx] = parts[idx] | {"text": parts[idx]["text"].rstrip()}
+                if parts[idx].get("text") != "":
+                    break
+            message["content"] = parts
+        return message
+
+    def _place_system_messages(self, messages: list[Json]) -> list[Json]:
+        """One that the template would refuse, drop or move to the top joins a neighbour."""
+        if self._shows_in_order("system", "user", "assistant", "system", "user"):
+            return messages
+        placed: list[Json] = []
+        is_open = False  # the last message was a system message, and a user's may join it
+        for message in messages:
+            role, parts = message["role"], message["content"]
+            last_role = placed[-1]["role"] if placed else "system"
+            if role == "system" and not (last_role == role and self._shows_in_order(role, "user")):
+                parts = [text_part("<system>\n"), *parts, text_part("\n</system>")]
+                joins = last_role in ("user", "tool")
+                message, is_open = {"role": "user", "content": parts}, is_open or not joins
+            else:
+                joins = bool(placed) and role == last_role and (role == "system" or is_open)
+                is_open = False
+            if joins:
+                placed[-1] = placed[-1] | {"content": paragraphs(placed[-1]["content"], parts)}
+            else:
+                placed.append(message)
+        return placed
+
+    @functools.cached_property
+    def _thinking_name(self) -> str | None:
+        call = tool_call("call00001", "f", {})
+        result = {"role": "tool", "content": "c", "tool_call_id": call["id"], "name": "f"}
+        for name in _THINKING_NAMES:
+            reply = {"role": "assistant", "content": "b", name: _PROBE}
+            for rest in ([reply | {"tool_calls": [call]}, result], [reply]):
+                if _PROBE in self._try([{"role": "user", "content": "a"}, *rest]):
+                    return name
+        return None
+
+    def _try_roles(self, *roles: str) -> bool:
+        """Whether the template takes messages of these roles, and shows each in its place."""
+        texts = [f"{_PROBE}{idx}" for idx in range(len(roles))]
+        found = self._try([{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)])
+        places = [found.find(text) for text in texts]
+        return min(places) >= 0 and places == sorted(places)
+
+    def _try(self, messages: list[Json]) -> str:
+        try:
+            return self._render(Chat.of({"messages": messages}), {})
+        except InputError:
+            return ""
+
+    def _render(self, chat: Chat, settings: Json) -> str:
+        request = chat.request()
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                request["messages"],
+                tools=request["tools"],
+                tokenize=False,
+                add_generation_prompt=True,
+                **settings,
+            )
+        except Exception as error:  # a template raises whatever it likes
+            cause = first_line(error)
+            raise InputError(f"the model's chat template refuses the chat: {cause}") from error
+        return text
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _name_of(call: Json) -> Json:
+    return {"name": call.get("function", call).get("name")}
+
+
+def _shared_start(a: list[int], b: list[int]) -> list[int]:
+    pairs = enumerate(zip(a, b, strict=False))
+    return a[: next((at for at, (x, y) in pairs if x != y), len(b))]
+
+
+def _with_probe_at_marks(chat: Chat) -> Iterator[Chat]:
+    """For each mark, the chat with a known text just after it. The prompt's end needs none."""
+    messages, tools = chat.messages, chat.tools
+    for end in (idx + 1 for idx, tool in enumerate(tools) if MARK in tool):
+        probe = function_tool(_PROBE, "", {"type": "object", "properties": {}})
+        yield Chat(messages, [*tools[:end], probe, *tools[end:]])
+    for at, message in enumerate(messages):
+        parts = message["content"]
+        for end in (idx + 1 for idx, part in enumerate(parts) if MARK in part):
+            if at + 1 < len(messages) or end < len(parts):
+                marked = message | {"content": [*parts[:end], text_part(_PROBE), *parts[end:]]}
+                yield Chat([*messages[:at], marked, *messages[at + 1 :]], tools)

@@ -1,0 +1,34 @@
+"""Some clients list the same tools in another order each time, which would change the prompt."""
+
+import json
+from collections import OrderedDict
+
+import xxhash
+
+from mlx_cache.chats.chat import Chat, Json, unmarked
+
+_MAX_SETS = 64
+
+
+class ToolOrders:
+    """A set of tools keeps the order, and the order of keys, in which it first came. Sorting
+    would need no memory, but would change the prompt of every client whose order is stable."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[tuple[str | None, str], list[Json]] = OrderedDict()
+
+    def stable(self, chat: Chat, salt: str | None, *, remember: bool) -> Chat:
+        if not chat.tools:
+            return chat
+        texts = sorted(json.dumps(unmarked(tool), sort_keys=True) for tool in chat.tools)
+        key = salt, xxhash.xxh3_128_hexdigest("".join(texts).encode())
+        tools = self._known.get(key, chat.tools)
+        if remember:
+            self._known[key] = tools
+            self._known.move_to_end(key)
+            if len(self._known) > _MAX_SETS:
+                self._known.popitem(last=False)
+        return Chat(chat.messages, tools)
+
+    def clear(self) -> None:
+        self._known.clear()

@@ -1,0 +1,75 @@
+"""``/metrics``, in Prometheus's text format. The only label is a cause, so none is users' text."""
+
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from types import SimpleNamespace
+
+from mlx_cache.engine.reuse import Reuse
+from mlx_cache.errors import UnsupportedError
+from mlx_cache.loading.packages import require
+from mlx_cache.store import Cause, Reason
+
+_GAUGES = ("_bytes", "_limit", "_blocks", "_checkpoints", "_files", "residents")
+# Prometheus wants a name to end in its unit, so these keys are given under a second name too.
+_WITH_UNIT = {"_limit": "_limit_bytes", "_bytes_written": "_written_bytes"}
+_SHARES = (0.01, 0.1, 0.5, 0.9, 0.99)
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    """Without the ``serve`` extra it counts nothing, and ``render`` says what to install."""
+
+    def __init__(self) -> None:
+        self._missing: UnsupportedError | None = None
+        try:
+            client = self._client = require("prometheus_client", extra="serve", purpose="/metrics")
+        except UnsupportedError as error:
+            self._missing = error
+            return
+        self._registry = client.CollectorRegistry()
+        own = {"namespace": "mlx_cache", "registry": self._registry}
+        self._misses = client.Counter(
+            "misses_by_reason", "requests that skipped less than half", ["reason"], **own
+        )
+        self._prefilled = client.Counter(
+            "prefilled_tokens", "tokens that were not skipped", ["reason"], **own
+        )
+        self._saved = client.Counter("saved_seconds", "estimated prefill time saved", **own)
+        self._share = client.Histogram(
+            "cached_ratio", "the share of a prompt that was skipped", buckets=_SHARES, **own
+        )
+        self._first_token = client.Histogram(
+            "time_to_first_token_seconds", "from a request's arrival", buckets=_SECONDS, **own
+        )
+
+    def observe(
+        self,
+        reuse: Reuse,
+        reasons: Sequence[Reason],
+        is_hit: bool,
+        first_token_s: float,
+        saved_s: float,
+    ) -> None:
+        if self._missing:
+            return
+        # The last reason is the one that set the position.
+        cause = (reasons[-1].cause if reasons else Cause.LAST_TOKEN).name.lower()
+        self._misses.labels(cause).inc(not is_hit)
+        self._prefilled.labels(cause).inc(reuse.prompt_tokens - reuse.cached_tokens)
+        self._saved.inc(saved_s)
+        self._share.observe(reuse.cached_tokens / reuse.prompt_tokens)
+        self._first_token.observe(first_token_s)
+
+    def render(self, stats: Mapping[str, int]) -> tuple[int, str, bytes]:
+        """An HTTP status, a content type and a body."""
+        if self._missing:
+            return HTTPStatus.NOT_IMPLEMENTED, "text/plain", f"{self._missing}\n".encode()
+        kinds, families = self._client.metrics_core, list(self._registry.collect())
+        for key, value in stats.items():
+            kind = kinds.GaugeMetricFamily if key.endswith(_GAUGES) else kinds.CounterMetricFamily
+            names = [key.removesuffix(a) + b for a, b in _WITH_UNIT.items() if key.endswith(a)]
+            families += [
+                kind(f"mlx_cache_{n}", key.replace("_", " "), value=value) for n in (key, *names)
+            ]
+        body = self._client.generate_latest(SimpleNamespace(collect=lambda: families))
+        return HTTPStatus.OK, self._client.CONTENT_TYPE_LATEST, body

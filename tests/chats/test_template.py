@@ -1,0 +1,111 @@
+"""A conversation renders to tokens that begin with those of its previous turn."""
+
+import itertools
+
+import pytest
+
+from mlx_cache.bench.tiny import CHATML
+from mlx_cache.chats import anthropic, responses
+from mlx_cache.chats.chat import Chat
+from mlx_cache.chats.template import ChatTemplate
+from mlx_cache.chats.tool_order import ToolOrders
+from tests.support import tokenizer
+
+EACH = "{% for m in messages %}BODY{% endfor %}>"
+SHOW = "[{{ m.role }}:{{ m.content }}]"
+REFUSE = "{{ raise_exception('no') }}"
+ALTERNATING = "{% if not loop.first and m.role == loop.previtem.role %}" + REFUSE + "{% endif %}"
+TEMPLATES = {
+    "refuses a late one": "{% if m.role == 'system' and not loop.first %}" + REFUSE + "{% endif %}",
+    "refuses any": "{% if m.role == 'system' %}" + REFUSE + "{% endif %}",
+    "drops a late one": "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+}
+MARK = {"cache_control": {"type": "ephemeral"}}
+
+
+def chat_of(roles):
+    names = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
+    messages = [{"role": names[role], "content": f"text{idx}"} for idx, role in enumerate(roles)]
+    return Chat.of({"messages": messages})
+
+
+def rendered(source, chat):
+    template = ChatTemplate(tokenizer(source))
+    return template.tokenizer.decode(template.tokens(template.adapt(chat), {}))
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_system_message_is_shown_in_its_place_whatever_the_template_takes(kind):
+    source, roles = EACH.replace("BODY", TEMPLATES[kind] + ALTERNATING + SHOW), "sdusatsassuau"
+    turns = [rendered(source, chat_of(roles[:end])) for end in (4, 7, 11, 13)]
+    for earlier, later in itertools.pairwise(turns):
+        assert later.startswith(earlier.removesuffix(">"))
+    places = [turns[-1].index(f"text{idx}") for idx in range(len(roles))]
+    assert places == sorted(places)
+
+
+def test_a_template_that_takes_a_late_system_message_gets_it_unchanged():
+    chat = chat_of("suasu")
+    assert ChatTemplate(tokenizer(CHATML)).adapt(chat) == chat
+
+
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking", "reasoning"])
+@pytest.mark.parametrize("given", ["reasoning_content", "thinking", "reasoning"])
+def test_thinking_is_handed_back_under_the_name_that_the_template_reads(read, given):
+    chat = chat_of("uau")
+    chat.messages[1][given] = "hm"
+    assert "(hm)[assistant" in rendered(EACH.replace("BODY", f"({{{{ m.{read} }}}}){SHOW}"), chat)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        "x-anthropic-billing-header: cch=1;\nBe brief.",
+        [{"type": "text", "text": t} for t in ("x-anthropic-billing-header: cch=2;", "Be brief.")],
+    ],
+)
+def test_the_billing_header_is_dropped_in_each_form(system):
+    message = {"role": "system", "content": system}
+    for chat in (
+        Chat.of({"messages": [message]}),
+        anthropic.read_chat({"system": system, "messages": []}),
+    ):
+        assert chat.request()["messages"] == [{"role": "system", "content": "Be brief."}]
+
+
+def test_marks_are_found_after_a_tool_and_inside_and_at_the_end_of_a_message():
+    tools = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
+    template = ChatTemplate(tokenizer(tools + EACH.replace("BODY", SHOW)))
+    a, b, c = ({"type": "text", "text": text, **MARK} for text in "abc")
+    chat = anthropic.read_chat(
+        {
+            "tools": [{"name": "f", "input_schema": {}, **MARK}],
+            "system": [a, b],
+            "messages": [{"role": "user", "content": [c]}],
+        }
+    )
+    prompt = template.tokens(chat, {})
+    found = [template.tokenizer.decode(prompt[:at]) for at in template.marks(chat, prompt, {})]
+    assert found == ["f;", "f;[system:a", "f;[system:a\n\nb"]
+    assert "cache_control" not in str(chat.request())
+
+
+def test_tools_keep_their_first_order_within_a_salt():
+    orders, one, two = ToolOrders(), {"name": "z", "x": 1}, {"name": "a"}
+    first, shuffled = Chat([], [one, two]), Chat([], [two, {"x": 1, "name": "z"}])
+    orders.stable(shuffled, None, remember=False)
+    assert orders.stable(first, None, remember=True) == first
+    assert str(orders.stable(shuffled, None, remember=True)) == str(first)
+    assert orders.stable(shuffled, "other", remember=True) == shuffled
+
+
+def test_a_namespaces_tools_and_calls_get_the_same_full_name():
+    tools = [
+        {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]}
+    ]
+    call = {"type": "function_call", "call_id": "1", "namespace": "files", "name": "read"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "ok"}
+    chat = responses.read_chat({"tools": tools, "input": [call, result]})
+    called, answered = chat.messages
+    assert called["tool_calls"][0]["function"] == {"name": "files__read", "arguments": {}}
+    assert chat.tools[0]["function"]["name"] == answered["name"] == "files__read"

@@ -1,0 +1,173 @@
+"""Seeing and steering the cache through the server, and who may."""
+
+import base64
+import logging
+import threading
+
+import pytest
+
+from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.serving import ahead
+from mlx_cache.serving.handler import Settings
+from tests.serving.support import ANSWER, ROUTES, SYSTEM, THOUGHT, running, system, user
+from tests.support import entry_files
+
+ROUTES_OF_CACHE = [
+    *(("GET", f"/cache{path}") for path in ("", "/stats", "/requests")),
+    *(("POST", f"/cache/{name}") for name in ("warm", "explain", "unpin")),
+    ("DELETE", "/cache"),
+]
+
+
+def statuses(server, **headers):
+    body = {"messages": [system()]}
+    responses = [server.http(*route, body, headers) for route in ROUTES_OF_CACHE]
+    responses.append(server.http("OPTIONS", "/cache", headers=headers))
+    assert not any("access-control" in str(response.headers).lower() for response in responses)
+    return {response.status for response in responses[:-1]}
+
+
+def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(server, caplog):
+    server.chat([system(f"It is 9:41. {SYSTEM}"), user("Hi")])
+    with caplog.at_level(logging.INFO, "mlx_cache"):
+        miss = server.chat([system(f"It is 9:57. {SYSTEM}"), user("Hi")])
+    hit = server.chat([system(f"It is 9:57. {SYSTEM}"), user("Hi")])
+    assert (miss["matched_tokens"], miss["reason"][:18]) == (16, "parted at token 16")
+    assert (hit["tier"], hit["reason"]) == ("memory", None)
+    (line,) = caplog.messages
+    assert f"miss: cached 0 of {miss['prompt_tokens']} tokens, matched 16" in line
+    assert miss["reason"] in line
+    newest, parted, _ = server.call("GET", "/cache/requests")["requests"]
+    assert (newest["outcome"], parted["outcome"]) == ("hit", "miss")
+    assert [text[:3] for text in parted["parting"].values()] == ["<|s", "57.", "41."]
+    metrics = server.http("GET", "/metrics").text
+    for expected in (
+        'misses_by_reason_total{reason="nothing_stored"} 1.0',
+        'misses_by_reason_total{reason="no_checkpoint"} 1.0',
+        'cached_ratio_bucket{le="0.5"} 2.0',
+        "time_to_first_token_seconds_count 3.0",
+        "saved_seconds_total ",
+    ):
+        assert f"mlx_cache_{expected}" in metrics
+
+
+def test_a_few_tokens_of_a_long_prompt_are_a_miss(server):
+    server.call("POST", "/cache/warm", {"messages": [system("Be brief.")]})
+    assert server.chat([system("Be brief."), user("a" * 200)])["cached_tokens"] > 0
+    assert server.call("GET", "/cache/requests")["requests"][0]["outcome"] == "miss"
+
+
+def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(scripted, tmp_path):
+    with running(scripted, cache_dir=tmp_path, settings=Settings(prefills_ahead=True)) as server:
+        for _ in range(2):
+            assert server.chat([user("A secret")], cache_store=False)["matched_tokens"] == 0
+        server.generator.cache.flush()
+        assert (server.call("GET", "/cache/stats")["memory_bytes"], entry_files(tmp_path)) == (
+            0,
+            [],
+        )
+        for options, first in [({"cache_salt": "s"},) * 2, ({"cache_store": False}, {})]:
+            server.chat([user("A secret")], **first)
+            assert "parted" in server.chat([user("A sermon")], **options)["reason"]
+            found = server.call("POST", "/cache/explain", {"messages": [user("A sea")], **options})
+            assert "shared" not in found
+        assert "A se" not in server.http("GET", "/cache/requests").text
+
+
+def test_a_warmed_system_message_serves_every_chat_until_the_cache_is_cleared(scripted, tmp_path):
+    body = {"messages": [system()], "tools": [{"name": "t"}], "cache_salt": "s"}
+    with running(scripted, cache_dir=tmp_path) as server:
+        warmed = server.call("POST", "/cache/warm", body | {"pin": True})
+        assert warmed["stored_tokens"] == warmed["prompt_tokens"] > len(SYSTEM)
+    with running(scripted, cache_dir=tmp_path) as server:
+        for question in ("Why?", "And how?"):
+            asked = body | {"messages": [system(), user(question)]}
+            assert server.call("POST", "/cache/explain", asked)["cached_tokens"] > len(SYSTEM)
+            assert server.chat(**asked)["cached_tokens"] == warmed["prompt_tokens"]
+        stats = server.call("GET", "/cache/stats")
+        assert (stats["requests"], len(stats["pins"])) == (2, 1)
+        assert [server.call("POST", "/cache/unpin", body)["unpinned"] for _ in "ab"] == [
+            True,
+            False,
+        ]
+        server.call("POST", "/cache/warm", body | {"pin": True})
+        server.call("DELETE", "/cache")
+        stats = server.call("GET", "/cache/stats")
+        assert (stats["memory_bytes"], stats["pins"], entry_files(tmp_path)) == (0, [], [])
+        assert server.call("GET", "/cache/requests") == {"requests": []}
+        assert server.chat(**asked)["matched_tokens"] == 0
+
+
+def test_the_cache_routes_refuse_other_sites(server):
+    assert statuses(server) == statuses(server, Origin=server.url) == {200}
+    assert statuses(server, Host=f"localhost:{server.port}") == {200}
+    for foreign in ("pages.example", "localhost.pages.example", "192.0.2.1", "[", ""):
+        assert statuses(server, Host=foreign) == {403}
+    for foreign in ("http://pages.example", "null", "http://127.0.0.1:1"):
+        assert statuses(server, Origin=foreign) == {403}
+
+
+def test_off_loopback_the_cache_routes_need_a_key(scripted):
+    with running(scripted, host="0.0.0.0") as server:
+        assert statuses(server, Authorization="Bearer None") == {403}
+        assert server.chat([user("Hi")])["prompt_tokens"]
+    with running(scripted, host="0.0.0.0", settings=Settings(admin_key="kéy")) as server:
+        password = base64.b64encode("anyone:kéy".encode()).decode()
+        assert statuses(server) == statuses(server, Authorization="Bearer key") == {401}
+        assert statuses(server, Authorization="Bearer kéy".encode(), Host="192.0.2.1") == {200}
+        assert statuses(server, Authorization=f"Basic {password}") == {200}
+        assert statuses(server, Authorization=f"Basic {password}", Host="pages.example") == {403}
+
+
+def finish_a_tool_loop(server):
+    """The conversation, whose thinking the template drops at the next question."""
+    call = {"id": "1", "function": {"name": "weather", "arguments": "{}"}}
+    messages = [
+        user("Weather?"),
+        {"role": "assistant", "reasoning": THOUGHT, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "sun, " * 60},
+    ]
+    server.chat(messages)
+    return [*messages, {"role": "assistant", "content": ANSWER}, user("Thanks")]
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_prefill_ahead_leaves_only_the_next_question_to_run(scripted, is_on):
+    with running(scripted, settings=Settings(prefills_ahead=is_on)) as server:
+        messages = finish_a_tool_loop(server)
+        server.generator.run(lambda: server.generator.ahead.work(lambda: False))
+        body = {"messages": messages, "logprobs": True}
+        ours, cold = (
+            server.call("POST", ROUTES["chat"], body | salt) for salt in ({}, {"cache_salt": "s"})
+        )
+        uncached = ours["cache"]["prompt_tokens"] - ours["cache"]["cached_tokens"]
+        assert uncached == len("Thanks") + 2 if is_on else uncached > 300
+        assert ours["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
+        assert server.call("GET", "/cache/stats")["requests"] == 3
+
+
+def test_prefill_ahead_gives_way_after_one_short_step_and_keeps_its_work(scripted, monkeypatch):
+    feed, widths, answers = MLXRunner.feed, [], []
+
+    def feed_as_a_request_arrives(runner, cache, tokens, *rest):
+        widths.append(len(tokens))
+        if len(widths) == 3:
+            client.start()
+            while server.generator.requests.empty():
+                client.join(0.01)
+        return feed(runner, cache, tokens, *rest)
+
+    monkeypatch.setattr(ahead, "_STEP_S", 1e-9)
+    with running(scripted, settings=Settings(prefills_ahead=True)) as server:
+        ready = threading.Event()
+        client = threading.Thread(
+            target=lambda: (answers.append(server.chat(messages, max_tokens=1)), ready.set())
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(server.generator.ahead, "work", lambda must_give_way: None)
+            messages = finish_a_tool_loop(server)
+            start = server.call("POST", "/cache/explain", {"messages": messages})["cached_tokens"]
+            monkeypatch.setattr(MLXRunner, "feed", feed_as_a_request_arrives)
+        assert ready.wait(60)
+    assert widths[:3] == [16] * 3
+    assert answers[0]["cached_tokens"] == start + 48
