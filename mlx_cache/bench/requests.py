@@ -7,7 +7,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.subject import add_model_arguments, load_subject, positive, tight_budget
+from mlx_cache.bench.subject import (
+    add_model_arguments,
+    add_template_arguments,
+    load_subject,
+    positive,
+    tight_budget,
+)
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.bench.workloads import WORKLOADS, Turn, Workload, play, prose
 from mlx_cache.errors import InputError
@@ -26,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block-tokens", type=positive, default=2, help="tokens for each of a trace's hash_ids")
     add("--room", type=positive, metavar="N", help="limit memory to N of a trace's conversations")
     add("--sample", type=positive, default=20, help="how many of a trace's requests to check")
-    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
-    add("--tokenizer", metavar="NAME", help="with --tiny: a real tokenizer, for real lengths")
+    add_template_arguments(parser)
     add("--scale", type=positive, default=1, help="make the workloads' documents this much longer")
     add("--prompt-tokens", type=positive, default=2000, help="the repeated prompt's length")
     add("--misses", type=positive, default=4, help="how many misses to time")
@@ -36,8 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     if args.room and not args.trace:
         raise InputError("--room needs a --trace")
-    if args.tokenizer and not args.tiny:
-        raise InputError("--tokenizer needs --tiny, since a real model has its own")
     trace = read_trace(args.trace, args.block_tokens) if args.trace else None
     model, tokenizer = load_subject(args)
     if not tokenizer.has_chat_template and not (trace and all(turn.tokens for turn in trace)):

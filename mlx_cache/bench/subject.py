@@ -28,7 +28,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
 
 
+def add_template_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's")
+    add("--tokenizer", metavar="NAME", help="with --tiny: a real tokenizer, for real lengths")
+
+
 def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
+    name = getattr(args, "tokenizer", None)
+    if name and not args.tiny:
+        raise InputError("--tokenizer needs --tiny, since a real model has its own")
     path = getattr(args, "chat_template", None)
     template = read_text(path) if path else None
     if not args.tiny:
@@ -37,7 +46,6 @@ def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
     start_mlx()
     from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-    name = getattr(args, "tokenizer", None)
     tokenizer = _real_tokenizer(name) if name else tiny_tokenizer()
     if template:  # its own tokenizer would have each of these as one token
         tokenizer.chat_template = template

@@ -121,9 +121,9 @@ def _message(given: Any) -> Json:
     message: Json = given | {"role": "system" if role == "developer" else role, "content": parts}
     if message["role"] == "system":
         message["content"] = without_billing_header(parts)
-    if calls := field(given, "tool_calls", list, []):
-        message["tool_calls"] = list(map(_call, calls))
-    return message
+    message.pop("tool_calls", None)  # some templates only ask whether the field is there
+    calls = list(map(_call, field(given, "tool_calls", list, [])))
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _part(part: Any) -> Json:

@@ -19,6 +19,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._shows_in_order = functools.cache(self._try_roles)
+        self._shows_thinking = functools.cache(self._try_thinking)
         # Marks in a system prompt lie after the same text in every request.
         self._encode_opening = functools.lru_cache(2 * _MAX_MARKS)(self._encode)
 
@@ -63,19 +64,15 @@ class ChatTemplate:
         """A reply that the client hands back, as the model had produced it."""
         if message["role"] != "assistant":
             return message
-        message = dict(message)
-        thinking = [message[n] for n in _THINKING_NAMES if isinstance(message.get(n), str)]
-        if self._thinking_name and any(thinking):
-            message[self._thinking_name] = next(filter(None, thinking))
+        parts, names = message["content"], _THINKING_NAMES
+        thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
         if message.get("tool_calls"):  # the template adds again what stood before the first call
-            parts = list(message["content"])
-            for idx in reversed(range(len(parts))):
-                if parts[idx]["type"] == "text":
-                    parts[idx] = parts[idx] | {"text": parts[idx]["text"].rstrip()}
-                if parts[idx].get("text") != "":
-                    break
-            message["content"] = parts
-        return message
+            parts = _without_trailing_space(parts)
+        if not thinking or self._thinking_name is None:
+            return message | {"content": parts}
+        if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
+            thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
+        return message | {"content": parts, self._thinking_name: thinking}
 
     def _place_system_messages(self, messages: list[Json]) -> list[Json]:
         """One that the template would refuse, drop or move to the top joins a neighbour."""
@@ -101,14 +98,15 @@ class ChatTemplate:
 
     @functools.cached_property
     def _thinking_name(self) -> str | None:
+        return next((name for name in _THINKING_NAMES if self._shows_thinking(name, "")), None)
+
+    def _try_thinking(self, name: str, content: str) -> bool:
+        """Whether the template shows that field of a tool call's message. That of gpt-oss takes
+        it only if the message has no content."""
         call = tool_call("call00001", "f", {})
+        reply = {"role": "assistant", "content": content, "tool_calls": [call], name: _PROBE}
         result = {"role": "tool", "content": "c", "tool_call_id": call["id"], "name": "f"}
-        for name in _THINKING_NAMES:
-            reply = {"role": "assistant", "content": "b", name: _PROBE}
-            for rest in ([reply | {"tool_calls": [call]}, result], [reply]):
-                if _PROBE in self._try([{"role": "user", "content": "a"}, *rest]):
-                    return name
-        return None
+        return _PROBE in self._try([{"role": "user", "content": "a"}, reply, result])
 
     def _try_roles(self, *roles: str) -> bool:
         """Whether the template takes messages of these roles, and shows each in its place."""
@@ -119,7 +117,7 @@ class ChatTemplate:
 
     def _try(self, messages: list[Json]) -> str:
         try:
-            return self._render(Chat.of({"messages": messages}), {})
+            return self._render(Chat.of({"messages": messages}), {"enable_thinking": True})
         except InputError:
             return ""
 
@@ -140,6 +138,14 @@ class ChatTemplate:
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _without_trailing_space(parts: list[Json]) -> list[Json]:
+    if not parts or parts[-1]["type"] != "text":
+        return parts
+    *earlier, last = parts
+    text = last["text"].rstrip()
+    return [*(earlier if text else _without_trailing_space(earlier)), last | {"text": text}]
 
 
 def _name_of(call: Json) -> Json:

@@ -6,8 +6,12 @@ import pytest
 
 from mlx_cache import InputError
 from mlx_cache.bench.long_chat import long_chat
+from mlx_cache.bench.serve import agents
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
+from mlx_cache.bench.workloads import Turn
+from mlx_cache.chats import anthropic, responses
+from mlx_cache.chats.chat import Chat, tool_call
 from mlx_cache.cli import main
 
 pytestmark = pytest.mark.slow
@@ -186,3 +190,18 @@ def test_the_torch_benchmark_times_a_takeover_and_a_copy_of_the_whole_cache(tmp_
     nbytes = 2 * 8 * 300 * 128 * 2
     rates = [row["GB/s"] * row["ms"]["median"] * 1e6 for row in rows]
     assert rates == pytest.approx([nbytes] * 4)
+
+
+def test_a_trace_is_the_same_chat_in_each_protocol():
+    function = {"name": "f", "description": "d", "parameters": {"type": "object"}}
+    calling = {
+        "role": "assistant",
+        "content": "On it.",
+        "tool_calls": [tool_call("1", "f", {"a": 1})],
+    }
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}, calling]
+    messages.append({"role": "tool", "content": "r", "tool_call_id": "1", "name": "f"})
+    turn = Turn(messages, tools=[{"type": "function", "function": function}])
+    readers = Chat.of, anthropic.read_chat, responses.read_chat
+    for read, translate in zip(readers, agents.PROTOCOLS.values(), strict=True):
+        assert read(translate(turn)).request() == {"messages": messages, "tools": turn.tools}

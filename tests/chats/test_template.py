@@ -109,3 +109,10 @@ def test_a_namespaces_tools_and_calls_get_the_same_full_name():
     called, answered = chat.messages
     assert called["tool_calls"][0]["function"] == {"name": "files__read", "arguments": {}}
     assert chat.tools[0]["function"]["name"] == answered["name"] == "files__read"
+
+
+def test_text_before_a_call_joins_the_thinking_if_the_template_takes_only_one_of_them():
+    body = "{% if m.content and m.thinking %}" + REFUSE + "{% endif %}({{ m.thinking }})" + SHOW
+    chat = chat_of("uat")
+    chat.messages[1] |= {"reasoning": "hm ", "tool_calls": [{"id": "1"}]}
+    assert "(hm text1)[assistant:]" in rendered(EACH.replace("BODY", body), chat)

@@ -1,20 +1,22 @@
 """mlx-cache serve beside plain mlx_lm.server, with the same clients, and then under load."""
 
 import argparse
-import contextlib
-import dataclasses
 import functools
-import json
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.serve.servers import Answer, Server
-from mlx_cache.bench.subject import add_model_arguments, load_subject, positive, tight_budget
+from mlx_cache.bench.serve import agents
+from mlx_cache.bench.serve.servers import Answer, Server, running, save_model
+from mlx_cache.bench.subject import (
+    add_model_arguments,
+    add_template_arguments,
+    load_subject,
+    positive,
+    tight_budget,
+)
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
 from mlx_cache.errors import CacheError
@@ -33,13 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scale", type=positive, default=1, help="make the documents this much longer"
     )
     parser.add_argument("--requests", type=positive, default=1000, help="in the load test")
-    parser.add_argument("--only", choices=["workloads", "load"])
+    parser.add_argument("--only", choices=["workloads", "ahead", "load"])
+    parser.add_argument("--trace", metavar="FILE", help="only replay it, through each protocol")
+    add_template_arguments(parser)
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     require("prometheus_client", extra="serve", purpose="This benchmark")
-    parts = {"workloads": _workloads, "load": _load}
+    parts = {"workloads": _workloads, "ahead": agents.prefill_ahead, "load": _load}
     with tempfile.TemporaryDirectory() as folder:
+        if args.trace:
+            return [agents.replay_trace(args, Path(folder), progress)]
         return [
             part(args, Path(folder, name), progress)
             for name, part in parts.items()
@@ -47,34 +53,9 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         ]
 
 
-def _save(model: Any, tokenizer: Any, folder: Path) -> Path:
-    """Both servers load this copy, and so run in the same dtype."""
-    tokenizer.save_pretrained(folder)
-    model.save_weights(str(folder / "model.safetensors"))
-    config = dataclasses.asdict(model.args)
-    for module in model.modules():
-        if hasattr(module, "bits"):
-            config["quantization"] = {"bits": module.bits, "group_size": module.group_size}
-    (folder / "config.json").write_text(
-        json.dumps({k: v for k, v in config.items() if v is not None})
-    )
-    return folder
-
-
-@contextlib.contextmanager
-def _running(*servers: Server) -> Iterator[tuple[Server, ...]]:
-    with contextlib.ExitStack() as stack:
-        for server in servers:
-            server.start()
-            stack.callback(server.stop)
-        for server in servers:
-            server.await_ready()
-        yield servers
-
-
 def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
     model, tokenizer = load_subject(args)
-    saved = _save(model, tokenizer, folder / "model")
+    saved = save_model(model, tokenizer, folder / "model")
     table = Table(
         f"Serving {args.tiny or args.model}",
         note="Throughput is generated tokens over the measured requests' whole time. The agent "
@@ -85,7 +66,7 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
         tight_budget(model, tokenizer, args.scale): ["interleaved"],
     }
     for budget, names in groups.items():
-        with _running(
+        with running(
             Server(saved, None, budget), Server(saved, folder / f"cache-{budget}", budget)
         ) as servers:
             for name in names:
@@ -153,13 +134,13 @@ def _concurrent(servers: tuple[Server, ...], scale: int) -> list[_Run]:
 
 
 def _load(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
-    saved = _save(tiny_model("llama"), tiny_tokenizer(), folder / "model")
+    saved = save_model(tiny_model("llama"), tiny_tokenizer(), folder / "model")
     table = Table(
         f"{args.requests:,} requests from {_CLIENTS} clients on a tiny llama",
         note=f"The memory limit is {_LOAD_LIMIT / 1e6:.0f} MB.",
     )
     with (
-        _running(Server(saved, folder / "cache", _LOAD_LIMIT)) as (server,),
+        running(Server(saved, folder / "cache", _LOAD_LIMIT)) as (server,),
         ThreadPoolExecutor(_CLIENTS) as pool,
     ):
 

@@ -1,11 +1,14 @@
 """The two servers, as child processes on loopback, and a client for them."""
 
+import contextlib
+import dataclasses
 import http.client
 import json
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +31,11 @@ class Answer(NamedTuple):
 
 class Server:
     def __init__(
-        self, model: Path, cache_dir: Path | None, budget_nbytes: int | None = None
+        self,
+        model: Path,
+        cache_dir: Path | None,
+        budget_nbytes: int | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
         ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
@@ -37,6 +44,7 @@ class Server:
             *(ours if cache_dir else ["-c", _STOCK]),
             "--model",
             str(model),
+            *flags,
         ]
         self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
 
@@ -84,6 +92,12 @@ class Server:
             usage["completion_tokens"],
         )
 
+    def post(self, path: str, body: Any) -> Any:
+        with self._request("POST", path, body) as response:
+            if response.status != http.client.OK:
+                raise CacheError(f"{self.name} refused a request: {response.read(500)!r}")
+            return json.load(response)
+
     def metric(self, name: str) -> float:
         with self._request("GET", "/metrics") as response:
             values = [line.split()[1] for line in response if line.startswith(f"{name} ".encode())]
@@ -98,3 +112,28 @@ class Server:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
         connection.request(method, path, None if body is None else json.dumps(body))
         return connection.getresponse()
+
+
+def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
+    """Both servers load this copy, and so run in the same dtype."""
+    tokenizer.save_pretrained(folder)
+    model.save_weights(str(folder / "model.safetensors"))
+    config = dataclasses.asdict(model.args)
+    for module in model.modules():
+        if hasattr(module, "bits"):
+            config["quantization"] = {"bits": module.bits, "group_size": module.group_size}
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if v is not None})
+    )
+    return folder
+
+
+@contextlib.contextmanager
+def running(*servers: Server) -> Iterator[tuple[Server, ...]]:
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            server.start()
+            stack.callback(server.stop)
+        for server in servers:
+            server.await_ready()
+        yield servers
