@@ -1,10 +1,10 @@
 """The commands that look after a cache folder. They load no model, and create no folder."""
 
 import argparse
+import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,50 +12,50 @@ from mlx_cache.cli import flags
 from mlx_cache.cli.output import print_json, print_table, printable
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size, parse_disk_size
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.disk import upkeep
+from mlx_cache.tiers.base import Origin, TierError
+from mlx_cache.tiers.disk import listing, upkeep, verifying
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Row
 from mlx_cache.tiers.entry import Kind
 
 T = TypeVar("T")
+_Lines = list[dict[str, Any]]
+_Contents = tuple[list[Row], listing.PinnedPaths]
 
+_NOTHING: _Contents = [], {}
+_MIN_ID_DIGITS = 4
+_DTYPES = ("bfloat16", "float16", "float32")
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
 
 def run_ls(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv)
-    rows = _on_folder(args, lambda folder: folder.read(lambda index: index.rows()), list[Row]())
-    prompts = upkeep.stored_prompts(rows)
-    models: list[dict[str, Any]] = []
-    for name in dict.fromkeys(prompt.model for prompt in prompts):
-        own = [prompt for prompt in prompts if prompt.model == name]
-        nbytes = sum(row.nbytes for row in rows if row.model == name)
-        use = {"age_s": own[0].age_s, "hits": sum(prompt.hits for prompt in own)}
-        models.append({"model": name, "prompts": len(own), "bytes": nbytes, **use})
+    models, prompts = _on_folder(args, _list, (_Lines(), _Lines()))
     if args.json:
-        print_json({"models": models, "prompts": [asdict(prompt) for prompt in prompts]})
-    elif not prompts:
+        print_json({"models": models, "prompts": prompts})
+        return
+    if not prompts:
         print(f"Nothing is stored in {printable(args.cache_dir)}.")
-    else:
-        print_table("Models", map(_readable, models))
-        print_table(
-            "Prompts", (_readable(asdict(p)) for p in prompts), "Sizes include shared blocks."
-        )
+        return
+    stale = "What is stale was made with another version of its library: see prune --stale."
+    print_table("Models", map(_readable, models), stale if any(m["stale"] for m in models) else "")
+    for prompt in prompts:
+        del prompt["library"]
+        prompt |= {"begins": prompt.pop("opening"), "ends": prompt.pop("preview")}
+    print_table("Prompts", map(_readable, prompts), "Sizes include shared blocks.")
 
 
 def run_stats(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv)
-    rows, nbytes = _on_folder(
-        args, lambda f: f.read(lambda i: (i.rows(), f.nbytes(i))), (list[Row](), 0)
-    )
+    rows, pins = _on_folder(args, _contents, _NOTHING)
+    nbytes = _on_folder(args, lambda folder: folder.read(folder.nbytes), 0)
     blocks = [row for row in rows if row.kind == Kind.BLOCK]
     totals = {
         "cache_dir": args.cache_dir,
         "bytes": nbytes,
         "pinned_bytes": sum(row.nbytes for row in rows if row.pinned),
         "models": len({row.model for row in rows}),
-        "prompts": len(upkeep.stored_prompts(rows)),
+        "prompts": len(listing.stored_prompts(rows, pins)),
         "tokens": sum(row.entry.num_tokens for row in blocks),
         "blocks": sum(row.kind != Kind.CHECKPOINT for row in rows),
         "checkpoints": sum(row.kind == Kind.CHECKPOINT for row in rows),
@@ -77,7 +77,7 @@ def run_verify(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if not Folder(args.cache_dir).files.root.is_dir():
         raise InputError(f"there is no cache in {printable(args.cache_dir)}")
     problems = _on_folder(
-        args, lambda folder: upkeep.verify(folder, repair=args.repair), list[str]()
+        args, lambda folder: verifying.verify(folder, repair=args.repair), list[str]()
     )
     if args.json:
         print_json(
@@ -99,30 +99,54 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         "--model",
         help="remove this model's entries (with --older-than, its old ones), as ls names it",
     )
+    add("--dtype", choices=_DTYPES, help="remove the entries of this dtype")
+    add(
+        "--stale",
+        action="store_true",
+        help="remove what another version of mlx-lm or transformers made, pinned or not",
+    )
+    add("--id", help="remove what only this prompt needs, by its id in ls")
     add("--pinned", action="store_true", help="remove pinned entries too")
     add("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     args = _parse(parser, argv)
-    if args.max_size is None and args.older_than is None and args.model is None:
-        raise InputError("say what to prune: --max-size, --older-than or --model")
-    if args.max_size is not None and args.model is not None:
+    names = ("max_size", "older_than", "model", "dtype", "stale", "id")
+    given = [f"--{n.replace('_', '-')}" for n in names if getattr(args, n) not in (None, False)]
+    if not given:
         raise InputError(
-            "--max-size is for the whole folder, so it cannot be combined with --model"
+            "say what to prune: --max-size, --older-than, --model, --dtype, --stale or --id"
         )
+    if "--max-size" in given and (others := [f for f in given[1:] if f != "--older-than"]):
+        raise InputError(
+            f"--max-size is for the whole folder, so it cannot be combined with {others[0]}"
+        )
+    if "--id" in given[1:]:
+        raise InputError(f"--id names one prompt, so it cannot be combined with {given[0]}")
     max_nbytes = None if args.max_size is None else parse_disk_size(args.max_size, "--max-size")
     max_age_s = None if args.older_than is None else _parse_age(args.older_than)
 
     def prune(folder: Folder) -> list[Row]:
-        model = args.model and _stored_name(folder, args.model)
         return upkeep.prune(
             folder,
             max_nbytes=max_nbytes,
             max_age_s=max_age_s,
-            model=model,
-            pinned_too=args.pinned,
+            model=args.model and _stored_name(folder, args.model),
+            among=_keys_by_origin(folder, args) if args.stale or args.dtype else None,
+            pinned_too=args.pinned or args.stale,
             dry_run=args.dry_run,
         )
 
-    _report_removal(args, _on_folder(args, prune, []))
+    if args.id is None:
+        _report_removal(args, _on_folder(args, prune, []))
+    else:
+        _prune_prompt(args)
+
+
+def unpin_by_id(args: argparse.Namespace) -> int:
+    """Returns the prompt's length."""
+    prompt = _prompt_by_id(args)[0]
+    if not _on_folder(args, lambda folder: upkeep.unpin(folder, prompt.key), False):
+        raise InputError(f"the prompt {prompt.id} is not pinned")
+    return prompt.tokens
 
 
 def run_clear(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -145,6 +169,83 @@ def _on_folder(args: argparse.Namespace, action: Callable[[Folder], T], if_absen
         raise CacheError(str(error)) from error
     finally:
         folder.close()
+
+
+def _contents(folder: Folder) -> _Contents:
+    return folder.read(lambda index: (index.rows(), listing.pinned_paths(folder, index)))
+
+
+def _list(folder: Folder) -> tuple[_Lines, _Lines]:
+    """A line for each model in each library and dtype, and one for each prompt."""
+    rows, pins = _contents(folder)
+    origins, is_stale = listing.origins(folder, rows), functools.cache(listing.is_stale)
+
+    def owner(row: Row) -> tuple[str, str, str]:
+        return row.model, *origins.get(row.key, Origin())[:2]
+
+    models: dict[tuple[str, str, str], dict[str, Any]] = {}
+    prompts = []
+    for prompt in listing.stored_prompts(rows, pins):
+        last, label = prompt.last, folder.label(prompt.last.key)
+        model, library, dtype = owner(last)
+        made = {"model": model, "library": library, "dtype": dtype, "stale": is_stale(library)}
+        totals = {"prompts": 0, "bytes": 0, "pinned_bytes": 0, "age_s": prompt.age_s, "hits": 0}
+        totals = models.setdefault(owner(last), made | totals)
+        totals["prompts"] += 1
+        totals["hits"] += last.hits
+        size = {"tokens": prompt.tokens, "bytes": prompt.nbytes}
+        use = {"age_s": prompt.age_s, "hits": last.hits, "pinned": prompt.pinned}
+        text = {"opening": label.opening if label else "", "preview": last.preview}
+        prompts.append({"id": prompt.id} | made | size | use | text)
+    for row in rows:
+        if owner(row) in models:
+            models[owner(row)]["bytes"] += row.nbytes
+            models[owner(row)]["pinned_bytes"] += row.nbytes * row.pinned
+    return list(models.values()), prompts
+
+
+def _keys_by_origin(folder: Folder, args: argparse.Namespace) -> set[bytes]:
+    is_stale = functools.cache(listing.is_stale)
+    return {
+        key
+        for key, origin in listing.origins(folder, _contents(folder)[0]).items()
+        if args.dtype in (None, origin.dtype) and (not args.stale or is_stale(origin.library))
+    }
+
+
+def _prompt_by_id(
+    args: argparse.Namespace,
+) -> tuple[listing.StoredPrompt, list[Row], listing.PinnedPaths]:
+    """With all that the folder holds."""
+    digits = args.id.strip().lower()
+    if not re.fullmatch(f"[0-9a-f]{{{_MIN_ID_DIGITS},64}}", digits):
+        raise InputError(
+            f"--id is no id: {args.id!r}. Give one that ls shows, or its first "
+            f"{_MIN_ID_DIGITS} or more digits"
+        )
+    rows, pins = _on_folder(args, _contents, _NOTHING)
+    found = [p for p in listing.stored_prompts(rows, pins) if p.key.hex().startswith(digits)]
+    if not found:
+        raise InputError(f"no prompt has the id {digits}. An id changes as its conversation grows")
+    if len(found) > 1:
+        raise InputError(f"{len(found)} prompts have an id that begins with {digits}: give more")
+    return found[0], rows, pins
+
+
+def _prune_prompt(args: argparse.Namespace) -> None:
+    prompt, rows, pins = _prompt_by_id(args)
+    if prompt.pinned and not args.pinned:
+        raise InputError(f"the prompt {prompt.id} is pinned: add --pinned to remove it")
+    keys = listing.own_keys(prompt, rows, pins)
+
+    def prune(folder: Folder) -> list[Row]:
+        if prompt.pinned and not args.dry_run:
+            upkeep.unpin(folder, prompt.key)
+        return upkeep.prune(folder, among=keys, pinned_too=args.dry_run, dry_run=args.dry_run)
+
+    _report_removal(args, _on_folder(args, prune, []))
+    if prompt.last.key not in keys and not args.json:
+        print("Its tokens stay, since a longer or a pinned prompt needs their blocks.")
 
 
 def _stored_name(folder: Folder, given: str) -> str:

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mlx_cache.cli import flags
+from mlx_cache.cli import flags, folder
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
 from mlx_cache.errors import CacheError, DtypeError, InputError
 from mlx_cache.inputs.sizes import format_size
@@ -48,16 +48,26 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--id", help="the prompt's id in ls, in place of a model and a prompt")
     args = _parse_with_text_file(parser, argv)
+    if args.id is not None and (args.prompt is not None or args.prompt_file is not None):
+        raise InputError("--id names the prompt, so it cannot be combined with another")
+    num_tokens = _unpin_prompt(args) if args.id is None else folder.unpin_by_id(args)
+    if args.json:
+        print_json({"prompt_tokens": num_tokens})
+    else:
+        print(f"Unpinned {num_tokens:,} tokens.")
+
+
+def _unpin_prompt(args: argparse.Namespace) -> int:
     engine, tokenizer, tokens = flags.open_engine(args)
     with engine:
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         if not engine.unpin(tokens, **options):
-            raise InputError("that prompt is not pinned. Give the flags that warm was given")
-    if args.json:
-        print_json({"prompt_tokens": len(tokens)})
-    else:
-        print(f"Unpinned {len(tokens):,} tokens.")
+            raise InputError(
+                "that prompt is not pinned. Give the flags that warm was given, or its --id from ls"
+            )
+    return len(tokens)
 
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
 
+from mlx_cache.engine.origins import origin_of
 from mlx_cache.engine.plan import Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.engine.tokens import Tokens
@@ -39,26 +40,28 @@ class PromptKeys:
         self.has_images, self.may_persist = images is not None, images is not Images.BY_URL
         self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
-        self._namespaces: dict[Stage, bytes] = {}
+        self.origin = origin_of(runner, self._salt)
+        self._namespaces: dict[tuple[Stage, bool], bytes] = {}
 
     def stage_at(self, position: int) -> Stage | None:
         """None if a cold run might not reach the state that this request has there."""
         return next((stage for stage in self.stages if stage.start < position <= stage.end), None)
 
-    def chain(self, stage: Stage, tokens: Tokens) -> Chain:
-        if stage not in self._namespaces:
-            runner = self._runner
-            conditions = runner.conditions(stage, self.prompt)
-            conditions |= {} if self.may_persist else {"images": True}
-            given = {name: value for name, value in conditions.items() if value is not None}
-            parts = [_NAMESPACE_VERSION, self._block_size, runner.identity, self._salt, given]
-            text = json.dumps(parts, sort_keys=True)
-            self._namespaces[stage] = hashlib.sha256(text.encode()).digest()
-        return Chain(self._namespaces[stage], tokens.tobytes(), self._block_size)
+    def chain(self, stage: Stage, tokens: Tokens, *, earlier: bool = False) -> Chain:
+        """``earlier`` asks for the first release's namespace, which is read but never written."""
+        if (stage, earlier) not in self._namespaces:
+            self._namespaces[stage, earlier] = self._namespace(stage, earlier)
+        return Chain(self._namespaces[stage, earlier], tokens.tobytes(), self._block_size)
 
-    def prompt_chain(self) -> Chain:
+    def prompt_chain(self, *, earlier: bool = False) -> Chain:
         """As much of the prompt as may be stored."""
-        return self.chain(self.stages[-1], self.prompt[: max(1, self.stages[-1].end)])
+        stage = self.stages[-1]
+        return self.chain(stage, self.prompt[: max(1, stage.end)], earlier=earlier)
+
+    def readable_chains(self) -> list[Chain]:
+        """The prompt's chain, and the first release's if that is another."""
+        earlier = [self.prompt_chain(earlier=True)] if self._runner.earlier_digests else []
+        return [self.prompt_chain(), *earlier]
 
     def query(self, stage: Stage) -> Query:
         tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
@@ -80,7 +83,7 @@ class PromptKeys:
         self, store: PrefixStore, find: Callable[[Stage, Query], Restored]
     ) -> tuple[Stage, Restored]:
         """Later stages lie deeper, so the last one that has anything has the most."""
-        misses, queries = [], {stage: self.query(stage) for stage in self.stages}
+        misses, queries = [], {stage: self._best_query(store, stage) for stage in self.stages}
         if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
             local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
             cached = max(store.peek(query).match.cached_tokens for query in local.values())
@@ -92,6 +95,29 @@ class PromptKeys:
                 return stage, restored
             misses.append(restored)
         return self.stages[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
+
+    def _best_query(self, store: PrefixStore, stage: Stage) -> Query:
+        """In the first release's namespace, if more can be resumed from there."""
+        query = self.query(stage)
+        if self._runner.earlier_digests:
+            earlier = replace(query, chain=self.chain(stage, self.prompt, earlier=True))
+            if earlier.chain.namespace != query.chain.namespace and store.has_earlier(
+                earlier.chain.namespace
+            ):
+                return max(query, earlier, key=lambda each: store.peek(each).match.cached_tokens)
+        return query
+
+    def _namespace(self, stage: Stage, earlier: bool) -> bytes:
+        runner = self._runner
+        conditions = runner.conditions(stage, self.prompt)
+        conditions |= {} if self.may_persist else {"images": True}
+        given = {name: value for name, value in conditions.items() if value is not None}
+        identity = runner.identity
+        for digest, old in runner.earlier_digests.items() if earlier else ():
+            identity = identity.replace(digest, old)
+            given = {name: old if value == digest else value for name, value in given.items()}
+        parts = [_NAMESPACE_VERSION, self._block_size, identity, self._salt, given]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).digest()
 
 
 def salt_digits(salt: Salt) -> str | None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlx_cache.store import REWRITE_TOKENS, ladder
 from mlx_cache.tiers.entry import TOKEN_NBYTES
@@ -189,6 +189,35 @@ def plan_request(
         frozenset(rungs),
         found.user_end,
         max(resumed, num_tokens - _KEPT_WINDOW_TOKENS),
+    )
+
+
+def with_marks(
+    plan: Plan,
+    marks: Iterable[int],
+    num_tokens: int,
+    resumed: int,
+    schedule: Schedule,
+    *,
+    in_one_pass: bool = True,
+) -> Plan:
+    """The plan with a checkpoint at, or just before, each position where the client expects to
+    resume. A mark is no fork: its checkpoint stays for as long as each turn sends it again."""
+    free = [stage for stage in plan_stages(num_tokens, schedule) if not stage.fixed_splits]
+    known = {resumed, *plan.checkpoints, *plan.cheap_rungs}
+    added, keep = set[int](), set[int]()
+    for mark in sorted(int(at) for at in marks if 0 < at <= num_tokens):
+        near = [at for at in known | added if 0 <= mark - at <= REWRITE_TOKENS]
+        keep |= {mark, max(near, default=mark)}
+        is_free = any(stage.start < mark <= stage.end for stage in free)
+        if not near and is_free and resumed < mark < num_tokens:
+            added.add(mark)
+    return replace(
+        plan,
+        cuts=plan.cuts if in_one_pass else tuple(sorted({*plan.cuts, *added})),
+        checkpoints=plan.checkpoints | added,
+        memory_only=plan.memory_only - keep,
+        keep=plan.keep | keep,
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from mlx_cache.engine.plan import (
     has_cheap_checkpoints,
     plan_passes,
     plan_request,
+    with_marks,
 )
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.engine.tokens import Tokens, label
@@ -52,12 +53,14 @@ class Recorder:
         match: Match | None,
         *,
         is_on: bool,
+        marks: Collection[int] = (),
     ) -> None:
         self.is_on = is_on
         self.resumed = self.prefilled = self.committed = match.cached_tokens if match else 0
         self.captures = Captures(runner, manager.block_size, self.resumed)
         self._manager, self._store, self._runner = manager, manager.store, runner
         self._keys, self._prompt, self._match = keys, keys.prompt, match
+        self._marks = tuple(marks)
         self._is_cheap = has_cheap_checkpoints(runner.token_nbytes, runner.checkpoint_nbytes)
         self._sealed: list[Commit] = []  # earlier stages, waiting for the first token
 
@@ -78,15 +81,19 @@ class Recorder:
             runner.window,
             self._manager.block_size,
         )
-        return plan_request(
+        in_one_pass = runner.captures_inside or runner.window > 0
+        plan = plan_request(
             length,
             self.resumed,
             runner.schedule,
             runner.boundaries(self._prompt),
             fork=match.matched_tokens if is_fork else None,
             fitting=[fitting_position(nbytes, *sizes) for nbytes in self._store.capacities()],
-            in_one_pass=runner.captures_inside or runner.window > 0,
+            in_one_pass=in_one_pass,
             is_cheap=self._is_cheap,
+        )
+        return with_marks(
+            plan, self._marks, length, self.resumed, runner.schedule, in_one_pass=in_one_pass
         )
 
     def mark_fork(self) -> None:
@@ -215,7 +222,7 @@ class Recorder:
             self._keys.chain(stage, tokens),
             runner.rows(cache),
             checkpoints,
-            label(runner.name, runner.tokenizer, self._prompt),
+            label(runner.name, runner.tokenizer, self._prompt, self._keys.origin),
             runner.window,
             rows,
             Retention(

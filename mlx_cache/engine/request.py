@@ -6,18 +6,19 @@ place of ``finish`` if the request ends early.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.origins import other_origin
 from mlx_cache.engine.plan import plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.engine.tokens import Tokens, require_in_vocabulary
+from mlx_cache.engine.tokens import Tokens, label_name, require_in_vocabulary
 from mlx_cache.errors import CacheError
 from mlx_cache.store import REWRITE_TOKENS, Cause, Match, Query, Reason, Restored
 from mlx_cache.tiers.entry import common_prefix
@@ -46,6 +47,8 @@ class CachedRequest(Generic[Runner]):
         self.runner, self.tokens, self.stores = runner, tokens, store
         self.inputs = tokens  # what the model is fed; differs where tokens stand for pictures
         self.embeddings: Any = None  # if set, those of the prompt's last tokens
+        # Positions at which the client expects to resume later. Set them before ``restore``.
+        self.marks: Collection[int] = ()
         self.keys = PromptKeys(
             runner,
             tokens,
@@ -104,8 +107,12 @@ class CachedRequest(Generic[Runner]):
         if restored.fault and restored.fault.cause is Cause.REFUSED:
             self.refusal = restored.fault  # or our blocks would replace the other model's
         self._resume(restored.match, runner.restore(restored, stage))
-        is_worth_copying = restored.match.checkpoint and (
-            restored.tier != "memory" or runner.window
+        blocks = restored.match.blocks
+        is_earlier = (
+            blocks and blocks[0].entry.parent != self.keys.chain(stage, self.tokens[:1]).namespace
+        )
+        is_worth_copying = (is_earlier and runner.needs_checkpoint) or (
+            restored.match.checkpoint and (restored.tier != "memory" or runner.window)
         )
         if self._recorder.is_on and is_worth_copying:
             with self._recorder.guard():
@@ -285,7 +292,8 @@ class CachedRequest(Generic[Runner]):
         if self.runner.needs_checkpoint:
             near = [*self.runner.boundaries(self.tokens).system_ends, length - REWRITE_TOKENS]
         chain, exactly = self.keys.prompt_chain(), ends if near else []
-        if self.refusal or not (ends and self._store.pin(chain, exactly, near, self.runner.window)):
+        window, model = self.runner.window, label_name(self.runner.name)
+        if self.refusal or not (ends and self._store.pin(chain, exactly, near, window, model)):
             why = self.refusal or (
                 f"its {length} tokens do not fit within memory_limit or disk_limit, "
                 "beside what is pinned already"
@@ -293,11 +301,14 @@ class CachedRequest(Generic[Runner]):
             raise CacheError(f"cannot pin the prompt: {why}")
 
     def unpin(self) -> bool:
-        return self._store.unpin(self.keys.prompt_chain())
+        released = [self._store.unpin(chain) for chain in self.keys.readable_chains()]
+        return any(released)
 
     def _resume(self, match: Match, cache: Cache) -> None:
         is_on = self.stores and self.refusal is None
-        self._recorder = Recorder(self._manager, self.runner, self.keys, match, is_on=is_on)
+        self._recorder = Recorder(
+            self._manager, self.runner, self.keys, match, is_on=is_on, marks=self.marks
+        )
         self.cache, self.position = cache, match.cached_tokens
 
     def _close(self) -> None:
@@ -313,7 +324,14 @@ class CachedRequest(Generic[Runner]):
             limit = Cause.SPLIT_DEPENDENT.of(schedule.split_limit, self.runner.split_cause)
         elif schedule.quantize_from is not None and schedule.quantize_from < length:
             limit = Cause.QUANTIZED.of()
-        return reasons_for(restored, length, limit)
+        reasons, matched = reasons_for(restored, length, limit), restored.match.matched_tokens
+        if reasons and matched < length - 1 and not restored.fault:
+            chains, model = self.keys.readable_chains(), label_name(self.runner.name)
+            if other := other_origin(self._store, chains, matched, model, self.keys.origin):
+                # It takes the place of saying that nothing is stored, unless it is only a hint.
+                is_hint = other.cause is Cause.EARLIER_ORIGIN or reasons[0].cause is Cause.EVICTED
+                reasons = [*reasons, other] if is_hint else [other, *reasons[1:]]
+        return reasons
 
     def _report_progress(self, on_step: OnStep, done: int) -> None:
         try:

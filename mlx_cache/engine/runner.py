@@ -22,6 +22,9 @@ class ModelRunner(ABC):
     identity: str  # stands for the weights and the library
     is_claimed: bool  # the identity is the caller's model_id, and may be another model's too
     schedule: Schedule
+    dtype = ""  # of the state, for people
+    # For a digest in the identity or the conditions, what the first release had in its place.
+    earlier_digests: Mapping[str, str] = {}
     vocab_size: int | None = None
     split_cause = ""  # why the schedule has a split limit
     needs_checkpoint = False  # some layers cannot be sliced by token

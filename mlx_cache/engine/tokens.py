@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlx_cache.errors import InputError
-from mlx_cache.tiers.base import Label
+from mlx_cache.tiers.base import Label, Origin
 from mlx_cache.tiers.entry import TOKEN_DTYPE
 
 Tokens = np.ndarray[Any, np.dtype[np.int64]]
@@ -66,12 +66,21 @@ def checked_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def label(model_name: str, tokenizer: Any, tokens: Tokens) -> Label:
-    """What ``mlx-cache ls`` shows of a prompt: its end, since that is where prompts differ."""
-    tail = [token for token in tokens[-_PREVIEW_TOKENS:].tolist() if token >= 0]
+def label(model_name: str, tokenizer: Any, tokens: Tokens, origin: Origin) -> Label:
+    """What ``mlx-cache ls`` shows of a prompt: its end, where prompts differ, and its beginning."""
+    preview = _as_line(tokenizer, tokens[-_PREVIEW_TOKENS:])[-200:]
+    opening = _as_line(tokenizer, tokens[:_PREVIEW_TOKENS])[:200]
+    return Label(label_name(model_name), preview, opening, origin)
+
+
+def label_name(model_name: str) -> str:
+    return model_name.encode(errors="replace").decode()[:200]
+
+
+def _as_line(tokenizer: Any, tokens: Tokens) -> str:
+    ids = [token for token in tokens.tolist() if token >= 0]
     try:
-        text = tokenizer.decode(tail)
+        text = str(tokenizer.decode(ids))
     except Exception:  # no tokenizer, or tokens that are not its own
-        text = " ".join(map(str, tail[-12:]))
-    name, preview = (t.encode(errors="replace").decode() for t in (model_name, str(text)))
-    return Label(name[:200], " ".join(preview.split())[-200:])
+        text = " ".join(map(str, ids))
+    return " ".join(text.encode(errors="replace").decode().split())

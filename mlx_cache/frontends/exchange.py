@@ -52,7 +52,8 @@ def import_file(request: CachedRequest[MLXRunner], path: Path) -> state.Cache:
     stamp = _stamp(request)
     if metadata.get(_PROMPT_KEY, stamp[_PROMPT_KEY]) != stamp[_PROMPT_KEY]:
         raise InputError(f"{path} does not fit the prompt: it was exported for other tokens")
-    if metadata.get(_MODEL_KEY, stamp[_MODEL_KEY]) != stamp[_MODEL_KEY]:
+    target = request.runner.target
+    if metadata.get(_MODEL_KEY, target.digest) not in (target.digest, target.earlier_digest):
         raise InputError(f"{path} does not fit the model: it was exported from other weights")
     # mlx-lm's own files name neither tokens nor weights, so some of the state is computed again.
     checks = (

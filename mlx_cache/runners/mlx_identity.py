@@ -9,7 +9,8 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import mlx.core as mx
@@ -19,12 +20,56 @@ import xxhash
 
 from mlx_cache.backends import Backend
 from mlx_cache.layers.probe import DROPOUTS
+from mlx_cache.runners.mlx_derived import derived_arrays
 from mlx_cache.runners.weights import sample, without_paths
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _BRANCHES = (dict, list, tuple)
 # By id: each object, kept so that its id is not used again, and what stands for it on a next visit.
 _Seen = dict[int, tuple[Any, int | str]]
+_Containers = tuple[list[dict[Any, Any]], list[list[Any]]]
+
+
+class Outline:
+    """A model's settings and weights, from one walk through it. It keeps them alive, so it should
+    last no longer than a request."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._walk()
+
+    def refresh(self) -> None:
+        """Walk the model again, unless each of its containers holds the very objects that it did.
+        That comparison runs no Python for a module, and so costs a fraction of a walk."""
+        then, now = _contents(self._copies), _contents(self._containers)
+        if not (
+            then[0] == now[0]
+            and all(map(operator.is_, then[1], now[1]))
+            and list(map(type, self._containers[0])) == self._types
+            and all(_describe(v) == text and not _captured(v) for v, text in self._described)
+        ):
+            self._walk()
+
+    def _walk(self) -> None:
+        self.settings: list[Any] = []
+        self.weights: list[mx.array] = []
+        self._containers: _Containers = [], []
+        self._copies: _Containers = [], []
+        self._types: list[type] = []
+        seen: _Seen = {}
+        _walk(self.model, self.settings, self.weights, seen, self._note)
+        self._described = [item for item in seen.values() if isinstance(item[1], str)]
+
+    def _note(self, node: Any) -> None:
+        """Called before the node is read, so that no later change can go unnoticed."""
+        if isinstance(node, list):
+            self._containers[1].append(node)
+            self._copies[1].append(list.copy(node))
+            return
+        for each in (node, node.__dict__) if isinstance(node, nn.Module) else (node,):
+            self._containers[0].append(each)
+            self._copies[0].append(dict(dict.items(each)))
+            self._types.append(type(each))
 
 
 class Identity:
@@ -37,7 +82,7 @@ class Identity:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
-        self._digest = ""
+        self._digests: tuple[str, str | None] = "", None
         self.changes = 0  # how often the digest has been seen to change
         self._settings: list[Any] = []
         self._weights: list[weakref.ref[mx.array]] = []
@@ -45,17 +90,19 @@ class Identity:
         self.nbytes = 0
 
     def digest(self, model: Any) -> str:
-        settings: list[Any] = []
-        weights: list[mx.array] = []
-        _walk(model, settings, weights, {})
+        return self.digests(Outline(model))[0]
+
+    def digests(self, outline: Outline) -> tuple[str, str | None]:
+        """The digest, and the first release's if that was another."""
+        settings, weights = outline.settings, outline.weights
         mx.eval(weights)
         with self._lock:
             if settings != self._settings or not self._has_same(weights):
-                digest = self._hash(settings, weights)
-                self.changes += digest != self._digest
-                self._digest = digest
+                digests = self._hash(settings, weights, derived_arrays(outline.model, weights))
+                self.changes += digests[0] != self._digests[0]
+                self._digests = digests
                 self._watch(settings, weights)
-            return self._digest
+            return self._digests
 
     def _has_same(self, weights: list[mx.array]) -> bool:
         return (
@@ -74,23 +121,43 @@ class Identity:
         self._settings, self._handles = settings, handles
         self.nbytes = mx.get_array_buffer_size(weights)
 
-    def _hash(self, settings: list[Any], weights: list[mx.array]) -> str:
-        digest = xxhash.xxh3_128(repr(settings).encode())
+    def _hash(
+        self, settings: list[Any], weights: list[mx.array], derived: dict[int, str]
+    ) -> tuple[str, str | None]:
+        """A derived array counts by its description. The first release hashed its bits."""
+        digest, earlier = (xxhash.xxh3_128(repr(settings).encode()) for _ in range(2))
         on_host = self._backend.to_host({str(idx): weight for idx, weight in enumerate(weights)})
         for weight, bits in zip(weights, on_host.values(), strict=True):
-            digest.update(str(self._backend.spec(weight)).encode())
-            for part in sample(bits):
-                digest.update(np.ascontiguousarray(part).reshape(-1).data)
-        return digest.hexdigest()
+            parts: list[Any] = [str(self._backend.spec(weight)).encode()]
+            parts += (np.ascontiguousarray(part).reshape(-1).data for part in sample(bits))
+            for part in parts if derived else ():
+                earlier.update(part)
+            for part in [derived[id(weight)].encode()] if id(weight) in derived else parts:
+                digest.update(part)
+        return digest.hexdigest(), earlier.hexdigest() if derived else None
 
 
-def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: _Seen) -> None:
+def _contents(containers: _Containers) -> tuple[list[int], Iterable[Any]]:
+    """Each one's length, and all their keys and values in a row."""
+    dicts, lists = containers
+    everything: Iterable[Any] = chain(map(dict.keys, dicts), map(dict.values, dicts), lists)
+    return list(map(len, chain(dicts, lists))), chain.from_iterable(everything)
+
+
+def _walk(
+    node: Any,
+    settings: list[Any],
+    weights: list[mx.array],
+    seen: _Seen,
+    note: Callable[[Any], None],
+) -> None:
     """Flatten a tree of modules. It runs before every request, so it builds no paths."""
     if id(node) in seen:
         settings.append(seen[id(node)][1])
         return
     if not isinstance(node, tuple):  # whether equal tuples are one object is Python's choice
         seen[id(node)] = node, len(settings)
+        note(node)
     items: Iterable[tuple[Any, Any]]
     if isinstance(node, nn.Module):
         owner: type = type(node)
@@ -109,11 +176,11 @@ def _walk(node: Any, settings: list[Any], weights: list[mx.array], seen: _Seen) 
                 settings += key, value
         elif isinstance(value, _BRANCHES):
             settings.append(key)
-            _walk(value, settings, weights, seen)
+            _walk(value, settings, weights, seen, note)
         else:
             if id(value) not in seen:
                 seen[id(value)] = value, _describe(value)
-                _walk(_captured(value), settings, weights, seen)
+                _walk(_captured(value), settings, weights, seen, note)
             settings += key, seen[id(value)][1]
     settings.append(())
 

@@ -15,7 +15,7 @@ from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 from mlx_cache.layers.segment_trial import segments_agree_in_batches
 from mlx_cache.loading.packages import mlx_lm_version
-from mlx_cache.runners.mlx_identity import Identity
+from mlx_cache.runners.mlx_identity import Identity, Outline
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Snapshot:
     layout: Layout
     nbytes: int  # of the weights
     is_current: Callable[[], bool]  # False once the model has been seen to change
+    earlier_digest: str | None = None  # the first release's, if that was another
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class TrackedModel:
 
     def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
         model = self.model()
-        digest = self._identity.digest(model)
+        outline = Outline(model)
+        digest, earlier = self._identity.digests(outline)
         layout = self._layouts.get((digest, max_kv_size))
         if layout is None or layout.refusal:  # a handler may have been registered since
             layout = probe(model, max_kv_size, self.backend)
@@ -73,9 +75,12 @@ class TrackedModel:
         changes = self._identity.changes
 
         def is_current() -> bool:
-            return self._identity.digest(model) == digest and self._identity.changes == changes
+            outline.refresh()
+            return (
+                self._identity.digests(outline)[0] == digest and self._identity.changes == changes
+            )
 
-        return Snapshot(model, digest, layout, self._identity.nbytes, is_current)
+        return Snapshot(model, digest, layout, self._identity.nbytes, is_current, earlier)
 
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
         """With whether it is the ``model_id``, which stands for the base model without adapters."""

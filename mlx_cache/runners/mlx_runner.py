@@ -19,6 +19,7 @@ from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.store import Checkpoint, Restored, WindowRows
+from mlx_cache.tiers.format import state_dtype
 
 
 class MLXRunner(ModelRunner):
@@ -40,6 +41,9 @@ class MLXRunner(ModelRunner):
         self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
         self._models = [self.target, *filter(None, [self.draft])]
         self.identity, self.is_claimed = tracked.identity(self.target)
+        self.earlier_digests = {
+            m.digest: m.earlier_digest for m in self._models if m.earlier_digest
+        }
         layouts = [snapshot.layout for snapshot in self._models]
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
@@ -48,6 +52,7 @@ class MLXRunner(ModelRunner):
             layout.vocab_size,
             sum(m.nbytes for m in self._models),
         )
+        self.dtype = state_dtype({**(layout.rows or {}), **layout.checkpoint})
         self.token_nbytes = total_nbytes(layout.rows or {})
         self.checkpoint_nbytes = layout.checkpoint_nbytes
         self.captures_inside = bool(layout.segmented) and (

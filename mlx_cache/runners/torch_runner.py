@@ -14,6 +14,7 @@ from mlx_cache.engine.tokens import Tokens, checked_tokenizer
 from mlx_cache.runners import torch_cache
 from mlx_cache.runners.torch_identity import TorchIdentity, unkeyed
 from mlx_cache.store import Restored
+from mlx_cache.tiers.format import state_dtype
 
 _PREFILL_STEP = 2048
 
@@ -77,6 +78,7 @@ class TorchRunner(ModelRunner):
         self.name, self.tokenizer, self._tracked = tracked.name, tracked.tokenizer, tracked
         self.identity, self._rows, self._refusal = self._snapshot = tracked.snapshot()
         self.is_claimed = self.identity == tracked.claimed
+        self.dtype = state_dtype(self._rows)
         # memory_limit is no measure of a GPU's memory.
         self.keeps_residents = tracked.backend.device.type == "cpu"
         self.vocab_size = tracked.model.get_input_embeddings().weight.shape[0]

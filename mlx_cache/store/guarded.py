@@ -32,8 +32,8 @@ class GuardedTier(Catalog):
     def neighbours(self, block: Entry) -> list[bytes]:
         return self.attempt(lambda: self.tier.neighbours(block), [])
 
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
-        return self.attempt(lambda: self.tier.checkpoint_lengths(parents), {})
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        return self.attempt(lambda: self.tier.checkpoint_lengths(blocks), {})
 
     def evicted(self, block: Entry) -> bool:
         return self.attempt(lambda: self.tier.evicted(block), False)

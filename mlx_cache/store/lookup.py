@@ -58,7 +58,7 @@ def checkpoints_on(chain: Chain, place: Catalog, start: int, end: int) -> list[E
     """The place's checkpoints on this chain at positions in ``(start, end]``, in order."""
     size = chain.block_size
     blocks = [chain.block(idx) for idx in range(start // size, -(-end // size))]
-    lengths = place.checkpoint_lengths([block.parent for block in blocks]) if end > start else {}
+    lengths = place.checkpoint_lengths(blocks) if end > start else {}
     candidates = [
         chain.checkpoint(block.start + length)
         for block in blocks

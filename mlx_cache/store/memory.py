@@ -16,6 +16,7 @@ from mlx_cache.backends.tensors import Payload
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.residents import Resident, Residents
 from mlx_cache.store.tree import Node, Tree
+from mlx_cache.tiers.base import Pin, prompt_id
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.eviction import FORK_HITS, eviction_rank
 
@@ -51,6 +52,7 @@ class Memory(Tree):
         super().__init__()
         self.limit = limit
         self.residents = Residents()
+        self.pins: dict[bytes, Pin] = {}
         self.evictions = 0
         self._clock = 0
         self._tree_nbytes = 0
@@ -197,11 +199,13 @@ class Memory(Tree):
                 return
 
     @_locked
-    def pin(self, pin: bytes, path: list[Entry]) -> bool:
+    def pin(self, chain: Chain, path: list[Entry], model: str) -> bool:
         if not all(entry.key in self.nodes for entry in path):
             return False
+        nbytes = sum(self.nodes[entry.key].nbytes for entry in path)
+        self.pins[chain.key] = Pin(prompt_id(chain.key), model, chain.num_tokens, nbytes)
         for entry in path:
-            self.nodes[entry.key].pins |= {pin}
+            self.nodes[entry.key].pins |= {chain.key}
             self._dequeue(self.nodes[entry.key])
         return True
 
@@ -210,8 +214,16 @@ class Memory(Tree):
         path = [node for node in self.nodes.values() if pin in node.pins]
         for node in path:
             node.pins -= {pin}
+        self.pins.pop(pin, None)
         self.touch([node.entry for node in path], self.now())
         return bool(path)
+
+    @_locked
+    def clear(self) -> None:
+        """Drop everything. A lease keeps its own references to the nodes that it is using."""
+        self.nodes, self.pins, self.residents.all, self._evicted = {}, {}, [], []
+        self._traces.clear()
+        self.mend()
 
     def evicted(self, block: Entry) -> bool:
         return block.trace() in self._traces
@@ -228,6 +240,7 @@ class Memory(Tree):
         with self.lock:
             self._leases = {lease for lease in self._leases if lease.is_open}
             self._children, self._heap, self._tickets, self._evictable_nbytes = {}, [], {}, 0
+            self.counts.clear()
             for node in sorted(self.nodes.values(), key=lambda node: -node.entry.start):
                 node.leases = sum(lease.nodes.get(node.entry.key) is node for lease in self._leases)
                 if parent := self.nodes.get(node.entry.parent):

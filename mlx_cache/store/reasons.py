@@ -8,6 +8,8 @@ class Cause(Enum):
     """Each value is the wording, with a place for each detail."""
 
     NOTHING_STORED = "nothing stored begins like this prompt"
+    OTHER_ORIGIN = "its first {} tokens are stored, but {}"
+    EARLIER_ORIGIN = "an earlier mlx-cache stored prompts for this model {}"
     NOTHING_BEYOND = "nothing stored beyond token {}"
     PARTED = "parted at token {} from the nearest stored prompt"
     LAST_TOKEN = "the last token is always run"

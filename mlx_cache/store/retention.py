@@ -109,6 +109,10 @@ class Conversations:
                 t.namespace == prompt.namespace and t.tokens.startswith(prefix) for t in self._turns
             )
 
+    def clear(self) -> None:
+        with self._lock:
+            self._turns.clear()
+
     def advance(self, turn: Turn, predecessor: Predecessor | None) -> None:
         with self._lock:
             if predecessor and predecessor.is_certain and predecessor.turn in self._turns:

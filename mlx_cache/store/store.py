@@ -8,11 +8,11 @@ import contextlib
 import errno
 import functools
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlx_cache.backends import Backend
 from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_rows
+from mlx_cache.errors import CacheError
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
 from mlx_cache.store.guarded import GuardedTier
@@ -23,13 +23,14 @@ from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.retention import Conversations
 from mlx_cache.store.thinning import Thinner
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
-from mlx_cache.tiers.base import Catalog, Tier
+from mlx_cache.tiers.base import Catalog, Origin, Pin, Tier, TierError
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.format import NewerFormatError
 
 logger = logging.getLogger("mlx_cache")
 
 _MAX_ATTEMPTS = 8
+_MAX_EMPTY_NAMESPACES = 4096
 _TYPICAL_TOKEN_NBYTES = 32 << 10
 
 
@@ -40,6 +41,7 @@ class PrefixStore:
         self.writers = [TierWriter(tier, self.memory) for tier in tiers]
         self.conversations = Conversations()
         self.damaged = 0
+        self._empty_namespaces: set[bytes] = set()
         for writer in self.writers:
             writer.attempt(writer.tier.start, None)
 
@@ -52,6 +54,28 @@ class PrefixStore:
         """What ``restore`` would find, without reading or touching it."""
         match = lookup(query, self._places)
         return Restored(match, tier=self._slowest(match.parts) if match.parts else None)
+
+    def has_earlier(self, namespace: bytes) -> bool:
+        """Whether a tier has anything in a namespace to which only an earlier release wrote.
+        Nothing new arrives there, so the tiers are asked only until they have none."""
+        if namespace in self._empty_namespaces:
+            return False
+        faults = [writer.faults for writer in self.writers]
+        if any(w.neighbours(Entry(Kind.BLOCK, namespace, b"", 0)) for w in self.writers):
+            return True
+        if len(self._empty_namespaces) >= _MAX_EMPTY_NAMESPACES:
+            self._empty_namespaces.clear()
+        if faults == [writer.faults for writer in self.writers]:
+            self._empty_namespaces.add(namespace)
+        return False
+
+    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
+        """A few of the namespaces that a model of that name has on disk under that salt."""
+        found: dict[bytes, Origin] = {}
+        for writer in self.writers:
+            ask = functools.partial(writer.tier.origins, model, salt_hash)
+            found |= writer.attempt(ask, dict[bytes, Origin]())
+        return found
 
     def continuation(self, query: Query, match: Match, num_tokens: int) -> bytes:
         """How the nearest stored prompt goes on after the match, across a block's end too."""
@@ -131,7 +155,12 @@ class PrefixStore:
         await_budget(self.memory, self.writers)
 
     def pin(
-        self, chain: Chain, exactly: Sequence[int] = (), near: Sequence[int] = (), window: int = 0
+        self,
+        chain: Chain,
+        exactly: Sequence[int] = (),
+        near: Sequence[int] = (),
+        window: int = 0,
+        model: str = "",
     ) -> bool:
         """Keep a committed chain for good, in each tier that has all of it. False if none has.
         With it stays what a request needs to resume ``exactly`` at those positions, and at or
@@ -149,7 +178,7 @@ class PrefixStore:
 
         self.flush()
         with self.memory.lock:
-            pinned = self.memory.pin(chain.key, path(self.memory))
+            pinned = self.memory.pin(chain, path(self.memory), model)
         for writer in self.writers:
             pin = functools.partial(writer.tier.pin, chain.key, path(writer))
             pinned |= writer.attempt(pin, False)
@@ -162,6 +191,27 @@ class PrefixStore:
         for writer in self.writers:
             found |= writer.attempt(functools.partial(writer.tier.unpin, chain.key), False)
         return found
+
+    def pins(self) -> list[Pin]:
+        """The pinned prompts, in memory or on disk. It reads only the pins' own small files."""
+        with self.memory.lock:
+            found = list(self.memory.pins.values())
+        for writer in self.writers:
+            found += writer.attempt(writer.tier.pins, list[Pin]())
+        return list({pin.id: pin for pin in found}.values())
+
+    def clear(self) -> None:
+        """Drop all that memory, the write queues and the disk hold, pins too. A remote keeps what
+        it has. A request that is running goes on, and may store its state afterwards."""
+        self.memory.clear()
+        self.conversations.clear()
+        for writer in self.writers:
+            writer.cancel_all()
+        try:
+            for writer in self.writers:
+                writer.tier.clear()
+        except TierError as error:
+            raise CacheError(f"the disk cache was not cleared: {error}") from error
 
     def shrink(self, nbytes: int) -> None:
         self.memory.shrink(nbytes)
@@ -183,7 +233,7 @@ class PrefixStore:
         memory = self.memory
         queued_nbytes = queue_nbytes(memory, self.writers)
         with memory.lock:
-            kinds = Counter(node.entry.kind for node in memory.nodes.values())
+            kinds = memory.counts
             stats = {
                 "memory_bytes": memory.nbytes + queued_nbytes,
                 "memory_limit": memory.limit,

@@ -1,13 +1,15 @@
 """The radix tree of the entries in memory."""
 
 import bisect
+import functools
 import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.base import Catalog
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,7 @@ class Tree(Catalog):
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.nodes: dict[bytes, Node] = {}
+        self.counts: Counter[Kind] = Counter()
         self._children: dict[tuple[bytes, Kind], list[bytes]] = {}
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
@@ -53,21 +56,23 @@ class Tree(Catalog):
             at = bisect.bisect_left(siblings, block.tokens)
             return siblings[max(0, at - 1) : at + 1]
 
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
         with self.lock:
             return {
-                parent: {len(tokens) // TOKEN_NBYTES for tokens in checkpoints}
-                for parent in parents
-                if (checkpoints := self._children.get((parent, Kind.CHECKPOINT)))
+                block.parent: stored_prefixes(block.tokens, functools.partial(_at_or_before, known))
+                for block in blocks
+                if (known := self._children.get((block.parent, Kind.CHECKPOINT)))
             }
 
     def link(self, node: Node) -> None:
         entry = node.entry
         self.nodes[entry.key] = node
+        self.counts[entry.kind] += 1
         bisect.insort(self._children.setdefault((entry.parent, entry.kind), []), entry.tokens)
 
     def unlink(self, entry: Entry) -> None:
         del self.nodes[entry.key]
+        self.counts[entry.kind] -= 1
         siblings = self._children[entry.parent, entry.kind]
         del siblings[bisect.bisect_left(siblings, entry.tokens)]
         if not siblings:
@@ -82,4 +87,11 @@ class Tree(Catalog):
         problems = [f"memory: {k.hex()} is half in the tree" for k in listed ^ self.nodes.keys()]
         if any(siblings != sorted(siblings) for siblings in self._children.values()):
             problems.append("memory: the tree is out of order")
+        if self.counts != Counter(node.entry.kind for node in self.nodes.values()):
+            problems.append("memory: its count of entries is wrong")
         return problems
+
+
+def _at_or_before(siblings: list[bytes], tokens: bytes) -> bytes | None:
+    at = bisect.bisect_right(siblings, tokens)
+    return siblings[at - 1] if at else None

@@ -109,6 +109,15 @@ class TierWriter(GuardedTier):
             self._queue_deferred()
             self.wait()
 
+    def cancel_all(self) -> None:
+        """Give up all the work that has not begun, and wait for the job that has."""
+        with self._changed:
+            while len(self._jobs) > 1:
+                self._jobs.pop()
+            self._deferred, self._afterwards, self._drops, self._due = {}, [], {}, None
+            self._changed.notify_all()
+            self.wait()
+
     def close(self) -> None:
         """After a flush, only what the tier has refused is left."""
         with self._changed:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, ClassVar
+from dataclasses import dataclass, field
+from typing import BinaryIO, ClassVar, NamedTuple
 
 from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.entry import Entry
@@ -13,12 +13,40 @@ class TierError(Exception):
     """The tier cannot be used just now. The store makes it a counted miss."""
 
 
+UNKNOWN = "unknown"  # the first release recorded neither a library nor a salt
+
+
+class Origin(NamedTuple):
+    """The part of a namespace that can be put into words."""
+
+    library: str = UNKNOWN  # such as "mlx-lm 0.32.2"; empty under a model_id, which covers none
+    dtype: str = ""  # of the state
+    salt_hash: str = UNKNOWN  # empty without a salt
+
+
 @dataclass(frozen=True)
 class Label:
     """Where an entry came from, for people who list or prune a cache. It is in no key."""
 
     model: str = ""
-    preview: str = ""
+    preview: str = ""  # the prompt's end
+    opening: str = ""  # and its beginning
+    origin: Origin = field(default_factory=Origin)
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A pinned prompt. ``bytes`` counts what it shares with others too."""
+
+    id: str
+    model: str
+    tokens: int
+    bytes: int
+
+
+def prompt_id(key: bytes) -> str:
+    """What people call the prompt whose last block has this key."""
+    return key.hex()[:12]
 
 
 @dataclass(frozen=True)
@@ -52,8 +80,8 @@ class Catalog(ABC):
         or just after, this one's. No other block shares a longer prefix with it."""
 
     @abstractmethod
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
-        """How many tokens the checkpoints under each parent have."""
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        """By each block's parent: after how many of the block's tokens a checkpoint may lie."""
 
     def evicted(self, block: Entry) -> bool:
         """Whether a block that began like this one was evicted lately."""
@@ -118,6 +146,17 @@ class Tier(Catalog):
     def unpin(self, pin: bytes) -> bool:
         """Whether there was such a pin."""
         return False
+
+    def pins(self) -> list[Pin]:
+        return []
+
+    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
+        """A few of the namespaces that a model of that name has here under that salt."""
+        return {}
+
+    def clear(self) -> None:
+        """Remove every entry, unless other machines share the tier."""
+        return
 
     def check(self, *, repair: bool = False) -> list[str]:
         """What is wrong in the tier, a line each."""

@@ -1,7 +1,7 @@
 """The address of a block or checkpoint."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -60,6 +60,20 @@ class Entry:
 def path_order(entry: Entry) -> tuple[int, ...]:
     """Sorts the entries of one path so that each comes after all that it depends on."""
     return entry.start, entry.kind, entry.num_tokens
+
+
+def stored_prefixes(tokens: bytes, at_or_before: Callable[[bytes], bytes | None]) -> list[int]:
+    """The lengths of the stored sequences that ``tokens`` begins with. ``at_or_before`` gives the
+    last stored one that sorts no later than its argument, and is called once for each of those
+    and for each place where the stored ones branch, however many there are."""
+    lengths = []
+    while tokens and (found := at_or_before(tokens)):
+        shared = common_prefix(found, tokens)
+        if tokens.startswith(found):
+            lengths.append(shared)
+            shared -= 1
+        tokens = tokens[: max(0, min(shared * TOKEN_NBYTES, len(tokens) - TOKEN_NBYTES))]
+    return lengths
 
 
 def common_prefix(a: bytes, b: bytes) -> int:

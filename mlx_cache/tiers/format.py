@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from mlx_cache.backends.tensors import DTYPES, Bits, Spec, is_poisoned, total_nbytes
-from mlx_cache.tiers.base import Label, Record
+from mlx_cache.backends.tensors import DTYPES, Bits, Spec, Specs, is_poisoned, total_nbytes
+from mlx_cache.tiers.base import Label, Origin, Record
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 from mlx_cache.tiers.header import RawHeader, load_json, read_header
 
@@ -64,6 +64,8 @@ def encode(record: Record) -> tuple[bytes, memoryview]:
             "meta": json.dumps(payload.meta),
             "model": record.label.model,
             "preview": record.label.preview,
+            "opening": record.label.opening,
+            **record.label.origin._asdict(),
         }
     }
     offset = 0
@@ -150,10 +152,12 @@ class Reader:
             raise DamagedError("its tokens are not 64-bit")
         kind = Kind[metadata["kind"].upper()]
         entry = Entry(kind, bytes.fromhex(metadata["parent"]), tokens, start)
-        model, preview = (
-            metadata[k].encode(errors="replace").decode() for k in ("model", "preview")
+        texts = {"opening": "", **Origin(dtype=state_dtype(specs))._asdict(), **metadata}
+        model, preview, opening, *origin = (
+            texts[name].encode(errors="replace").decode()
+            for name in ("model", "preview", "opening", *Origin._fields)
         )
-        return Header(entry, specs, dict(meta), Label(model, preview))
+        return Header(entry, specs, dict(meta), Label(model, preview, opening, Origin(*origin)))
 
     def _is_altered_version(self, text: bytes, version: int) -> bool:
         """Whether this is a file of our version in which just the version's digit is damaged."""
@@ -167,6 +171,12 @@ class Reader:
         if self._stream.readinto(buffer) != buffer.nbytes:  # type: ignore[attr-defined]
             raise DamagedError("it is cut short")
         self._checksum.update(buffer)
+
+
+def state_dtype(specs: Specs) -> str:
+    """The model's dtype, as its state shows it: some layers keep float32 whatever that is."""
+    dtypes = {spec.dtype for spec in specs.values()}
+    return next((name for name in ("bfloat16", "float16", "float32") if name in dtypes), "")
 
 
 def _parse_spec(field: dict[str, Any]) -> Spec:

@@ -77,7 +77,8 @@ class RemoteTier(Tier):
             pipe.zrangebylex(name, b"[" + block.tokens, b"+", 0, 1)
         return [tokens for reply in replies for tokens in _members(reply)]
 
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        parents = [block.parent for block in blocks]
         with self._round_trip() as (pipe, replies):
             for parent in parents:
                 pipe.smembers(_name(_SETS[Kind.CHECKPOINT], parent))

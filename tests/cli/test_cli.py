@@ -6,6 +6,7 @@ import mlx_lm
 import pytest
 
 from mlx_cache.cli import COMMANDS, main
+from mlx_cache.tiers.disk.files import Files
 from tests.conftest import SMOLLM2
 from tests.support import entry_files, flip_bit, folder_nbytes, save_model
 
@@ -152,16 +153,16 @@ def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):
     cli("warm", "--model", model, "-p", "[bold]pinned[/x]", "--pin")
     for text in ("a" * 300, "b" * 300, "b" * 300):
         cli("warm", "--model", model, "-p", text, "--ignore-chat-template")
-    outside = tmp_path / "outside.safetensors"
+    outside, root = tmp_path / "outside.safetensors", Files(folder).root
     mine = [
         outside,
         folder / "model.safetensors",
-        folder / "blocks-v1/notes.txt",
+        root / "notes.txt",
         folder / "blocks-v2",
     ]
     for path in mine:
         path.write_text("mine")
-    link = folder / "blocks-v1" / f"{'0' * 64}.safetensors"
+    link = root / f"{'0' * 64}.safetensors"
     link.symlink_to(outside)
 
     def prompts():
@@ -178,7 +179,7 @@ def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):
     assert cli("prune", "--model", model, "--json")["removed_files"] == 2
     assert prompts() == [(35, 0, True)]
 
-    (stored,) = [path for path in entry_files(folder / "blocks-v1") if path != link]
+    (stored,) = [path for path in entry_files(root) if path != link]
     assert cli("verify", "--json")["ok"]
     flip_bit(stored, -1)
     assert "checksum" in cli("verify", status=1)
@@ -186,7 +187,7 @@ def test_the_folder_commands_touch_only_what_we_wrote(cli, model, tmp_path):
     cli("warm", "--model", model, "-p", "secret", "--pin")
     assert cli("clear", "--json")["removed_files"] == 1
     assert prompts() == []
-    assert b"secret" not in (folder / "blocks-v1/index.sqlite").read_bytes()
+    assert b"secret" not in (root / "index.sqlite").read_bytes()
     assert [path.read_text() for path in [*mine, link]] == ["mine"] * 5
 
 

@@ -12,6 +12,7 @@ from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.store import ladder
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.tiers.disk.files import Files
 from tests.conftest import SMOLLM2
 from tests.support import ask, entry_files, prefilled, run, shared, tokenizer, tokens
 
@@ -227,7 +228,7 @@ def test_no_conversation_drops_what_was_committed_or_what_the_first_release_wrot
     model, old, committed = shared("lfm2"), tokens(100, 1), tokens(100, 2)
     with CacheEngine(model, cache_dir=tmp_path) as engine:
         engine.prefill(old)
-    (tmp_path / "blocks-v1/index.sqlite").unlink()  # so that it has no marks, as then
+    Files(tmp_path).index.unlink()  # so that it has no marks, as then
     with CacheEngine(model, cache_dir=tmp_path) as engine:
         engine.commit(committed, prefilled(model, committed))
         for document in (old, committed):

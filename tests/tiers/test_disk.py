@@ -34,7 +34,7 @@ def save(folder, tokens, checkpoints=(), limit=None):
 
 
 def file_of(folder, entry):
-    return folder / "blocks-v1" / f"{entry.key.hex()}.safetensors"
+    return files.Files(folder).root / f"{entry.key.hex()}.safetensors"
 
 
 def replace_with(make):
@@ -85,7 +85,7 @@ def test_a_lost_index_is_rebuilt_from_the_files_with_their_pins(tmp_path, how):
     commit(store, A, [11])
     store.pin(chain(A), [11])
     store.close()
-    index = tmp_path / "blocks-v1/index.sqlite"
+    index = files.Files(tmp_path).index
     data = index.read_bytes()
     index.unlink()
     if how != "deleted":
@@ -99,10 +99,10 @@ def test_a_lost_index_is_rebuilt_from_the_files_with_their_pins(tmp_path, how):
 @pytest.mark.slow
 def test_no_flipped_bit_in_the_index_gives_a_wrong_hit_or_outlasts_a_repair(tmp_path):
     save(tmp_path / "sound", A, [3, 11])
-    data = (tmp_path / "sound/blocks-v1/index.sqlite").read_bytes()
+    data = files.Files(tmp_path / "sound").index.read_bytes()
     for offset in random.Random(0).sample([at for at, byte in enumerate(data) if byte], 150):
         folder = shutil.copytree(tmp_path / "sound", tmp_path / str(offset))
-        flip_bit(folder / "blocks-v1/index.sqlite", offset)
+        flip_bit(files.Files(folder).index, offset)
         store = opened(folder)
         fetch(store, [*A[:10], 1])
         fetch(store, A, True)
@@ -280,7 +280,7 @@ def test_only_the_owner_can_read_the_folder(tmp_path):
 def test_verify_reconciles_files_and_index(tmp_path):
     save(tmp_path, A)
     save(tmp_path / "other", [7, 8])
-    shutil.copy(entry_files(tmp_path / "other")[0], tmp_path / "blocks-v1")
+    shutil.copy(entry_files(tmp_path / "other")[0], files.Files(tmp_path).root)
     shutil.rmtree(tmp_path / "other")
     file_of(tmp_path, chain(A).block(1)).unlink()
     disk = DiskTier(tmp_path)
@@ -317,7 +317,7 @@ def test_a_stuck_writer_costs_one_wait_and_no_hit(tmp_path, monkeypatch):
 
 def test_verify_reports_an_index_that_it_had_to_rebuild(tmp_path):
     save(tmp_path, A)
-    (tmp_path / "blocks-v1/index.sqlite").unlink()
+    files.Files(tmp_path).index.unlink()
     assert ["rebuilt" in problem for problem in DiskTier(tmp_path).check()] == [True]
 
 

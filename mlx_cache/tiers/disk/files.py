@@ -6,19 +6,23 @@ import fcntl
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from mlx_cache.errors import InputError
+from mlx_cache.tiers.disk import backups
 from mlx_cache.tiers.entry import LAYOUT_VERSION
 
 ENTRY, PIN = ".safetensors", ".pin"
 _NAME = re.compile(r"([0-9a-f]{64})(\.safetensors|\.pin)")
+LOCK_POLL_S = 0.002
 _LOCK_TIMEOUT_S = 10.0
 _KEY_NBYTES = 32
 _MAX_PINS = 1 << 17
+_IS_MAC = sys.platform == "darwin"
 
 
 class Files:
@@ -26,9 +30,11 @@ class Files:
         if not os.fspath(cache_dir).strip():
             raise InputError("the cache folder's name is empty")
         self.cache_dir = Path(cache_dir).expanduser().absolute()
-        self.root = self.cache_dir / f"blocks-v{LAYOUT_VERSION}"
+        self.root = _root_in(self.cache_dir)
         self.index = self.root / "index.sqlite"
         self._incoming = self.root / "incoming.tmp"
+        self._tag = self.root / backups.TAG_NAME
+        self._is_marked = False
         self._lock_fd: int | None = None
         self._patience_s = _LOCK_TIMEOUT_S  # none after a wait in vain, until the lock is had
         for path in (self.root, *self.root.parents):
@@ -47,18 +53,16 @@ class Files:
         return open(path, "rb", opener=lambda path, mode: os.open(path, mode | flags))
 
     def write(self, key: bytes, pieces: Iterable[bytes | memoryview], suffix: str = ENTRY) -> None:
-        """The file appears whole or not at all. Needs the lock.
+        self._write(self.path(key, suffix), pieces)
 
-        There is no fsync: on a Mac it does not reach the drive anyway, and the checksum
-        catches what a power cut leaves.
-        """
+    def stamp(self, key: bytes) -> tuple[int, ...] | None:
+        """Changes when the entry's file does. None unless there is a regular file."""
         try:
-            with open(_create(self._incoming, os.O_WRONLY | os.O_TRUNC), "wb") as file:
-                file.writelines(pieces)
-            os.replace(self._incoming, self.path(key, suffix))
-        except OSError:
-            self.remove_leftover()
-            raise
+            status = os.lstat(self.path(key))
+        except FileNotFoundError:
+            return None
+        is_file = stat.S_ISREG(status.st_mode)
+        return (status.st_ino, status.st_size, status.st_mtime_ns) if is_file else None
 
     def pins(self, key: bytes) -> set[bytes]:
         """The pinned prompts that need the entry."""
@@ -91,8 +95,9 @@ class Files:
             return None
         return status.st_ino if stat.S_ISREG(status.st_mode) else None
 
-    def index_nbytes(self) -> int:
-        nbytes = 0
+    def overhead_nbytes(self) -> int:
+        """The index and the tag."""
+        nbytes = len(backups.TAG)
         for path in self._index_files():
             with contextlib.suppress(FileNotFoundError):
                 nbytes += os.lstat(path).st_size
@@ -115,8 +120,9 @@ class Files:
                 if time.monotonic() > deadline:
                     self._patience_s = 0.0
                     raise OSError(errno.EBUSY, "another process does not release the folder's lock")
-                time.sleep(0.002)
+                time.sleep(LOCK_POLL_S)
             self._lock_fd, self._patience_s = fd, _LOCK_TIMEOUT_S
+            self._keep_out_of_backups()
             yield
         finally:
             self._lock_fd = None
@@ -145,8 +151,41 @@ class Files:
         os.ftruncate(self._lock_fd, 0)
         os.lseek(self._lock_fd, 0, os.SEEK_SET)
 
+    def _write(self, path: str | Path, pieces: Iterable[bytes | memoryview]) -> None:
+        """The file appears whole or not at all. Needs the lock.
+
+        There is no fsync: on a Mac it does not reach the drive anyway, and the checksum
+        catches what a power cut leaves.
+        """
+        try:
+            with open(_create(self._incoming, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+                file.writelines(pieces)
+            os.replace(self._incoming, path)
+        except OSError:
+            self.remove_leftover()
+            raise
+
+    def _keep_out_of_backups(self) -> None:
+        """Only ``root`` is marked: ``cache_dir`` may hold the user's own files too."""
+        is_tagged = os.path.lexists(self._tag)
+        if _IS_MAC and not (is_tagged and self._is_marked):
+            backups.exclude_from_time_machine(self.root)
+        self._is_marked = True
+        if not is_tagged:
+            with contextlib.suppress(OSError):  # a full disk must not keep anyone from pruning
+                self._write(self._tag, [backups.TAG])
+
     def _index_files(self) -> list[str]:
         return [f"{self.index}{suffix}" for suffix in ("", "-wal", "-shm", "-journal")]
+
+
+def _root_in(cache_dir: Path) -> Path:
+    """Spotlight skips a folder for its name alone: it honours ``.metadata_never_index`` only at
+    the top of a volume. A folder that exists keeps its name, since a process may be using it."""
+    plain = cache_dir / f"blocks-v{LAYOUT_VERSION}"
+    unindexed = plain.with_suffix(".noindex")
+    is_new_on_mac = _IS_MAC and not os.path.lexists(plain)
+    return unindexed if is_new_on_mac or os.path.lexists(unindexed) else plain
 
 
 def _split_keys(data: bytes) -> list[bytes]:

@@ -6,17 +6,21 @@ import logging
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from mlx_cache.tiers.base import Label, TierError
-from mlx_cache.tiers.disk.files import ENTRY, PIN, Files
+from mlx_cache.tiers.disk.files import ENTRY, LOCK_POLL_S, PIN, Files
 from mlx_cache.tiers.disk.index import Index, Row, is_damage
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader
 
 logger = logging.getLogger("mlx_cache")
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+_BATCH_SIZE = 128
 
 
 class Folder:
@@ -58,11 +62,29 @@ class Folder:
             cause = getattr(error, "strerror", None) or error
             raise TierError(f"cannot use {self.files.cache_dir}: {cause}") from error
 
-    def rebuild(self, *, quiet: bool = False) -> Index:
-        """Index the files anew from their headers. Only inside ``change``."""
+    def change_in_batches(
+        self, items: Sequence[Item], action: Callable[[Index, Sequence[Item]], list[T]]
+    ) -> list[T]:
+        """Run ``action`` on a few of the items at a time, and let other writers in between."""
+        results: list[T] = []
+        for at in range(0, len(items), _BATCH_SIZE):
+            if at:
+                self.give_way()
+            batch = items[at : at + _BATCH_SIZE]
+            results += self.change(lambda index: action(index, batch))  # noqa: B023
+        return results
+
+    def give_way(self) -> None:
+        """``flock`` has no queue, so whoever waits for it must be given time to try again."""
+        time.sleep(2 * LOCK_POLL_S)
+
+    def rebuild(self, *, quiet: bool = False, known: Mapping[bytes, Row] | None = None) -> Index:
+        """Index the files anew, from their headers unless their rows are ``known``. Only inside
+        ``change``."""
         was_open = self._index is not None
-        keys = sorted(self.files.scan(ENTRY))
-        rows = {row.key: row for row in self._rows_of(keys)}
+        keys = self.files.scan(ENTRY)
+        rows = {key: row for key, row in (known or {}).items() if key in keys}
+        rows |= {row.key: row for row in self._rows_of(sorted(keys - rows.keys()))}
         if (keys or was_open) and not quiet:
             self.rebuilds += 1
             logger.warning(
@@ -81,7 +103,23 @@ class Folder:
             index = Index(self.files.index)
             index.fill(rows.values())
             self._index, self._identity = index, self.files.index_identity()
+        self.add_origins(index, index.roots_without_origin())
         return index
+
+    def add_origins(self, index: Index, roots: Sequence[Row]) -> list[Row]:
+        """Index what these first blocks say of their namespaces. Only inside ``change``."""
+        for row in roots:
+            if label := self.label(row.key):
+                index.add_origin(row.parent, label)
+        return list(roots)
+
+    def label(self, key: bytes) -> Label | None:
+        """From the file's header, if that can be read."""
+        try:
+            with self.files.open(key) as stream:
+                return Reader(stream, key).header.label
+        except (DamagedError, OSError):
+            return None
 
     def remove(self, index: Index, rows: Sequence[Row], *, evicted: bool = False) -> None:
         """Remove entries for good. Only inside ``change``."""
@@ -100,7 +138,7 @@ class Folder:
         return Row(*place, *use, label.model, label.preview, entry.tokens)
 
     def nbytes(self, index: Index) -> int:
-        return index.total()[1] + self.files.index_nbytes()
+        return index.total()[1] + self.files.overhead_nbytes()
 
     def close(self) -> None:
         index, self._index = self._index, None
@@ -108,6 +146,7 @@ class Folder:
             index.close()
 
     def _apply(self, index: Index, action: Callable[[Index], T]) -> T:
+        index.upgrade()
         if unsettled := self.files.announced():  # the last writer died or failed midway
             self.files.remove_leftover()
             index.remove(list(set(unsettled) - {r.key for r in self._rows_of(unsettled)}))

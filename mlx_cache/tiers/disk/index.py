@@ -1,17 +1,20 @@
 """The SQLite index of a cache folder."""
 
 import contextlib
+import functools
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.base import Label, Origin
+from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
 from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY, TRANSIENT_HITS
 
 _MAX_TRACES = 256
 _MAX_PARAMETERS = 500
+_MAX_ORIGINS = 16
 
 _SCHEMA = f"""
 PRAGMA page_size = 1024;
@@ -31,6 +34,19 @@ CREATE TRIGGER added AFTER INSERT ON entries
     BEGIN UPDATE total SET count = count + 1, nbytes = nbytes + new.nbytes; END;
 CREATE TRIGGER removed AFTER DELETE ON entries
     BEGIN UPDATE total SET count = count - 1, nbytes = nbytes - old.nbytes; END;
+"""
+# What the first release's index lacks. That release can go on using an index that has it.
+_ADDITIONS = """
+BEGIN IMMEDIATE;
+CREATE INDEX pins ON entries (key) WHERE pinned;
+CREATE TABLE origins (
+    namespace BLOB PRIMARY KEY, model TEXT, library TEXT, dtype TEXT, salt_hash TEXT
+) STRICT, WITHOUT ROWID;
+CREATE INDEX owners ON origins (model, salt_hash);
+CREATE TRIGGER emptied AFTER DELETE ON entries
+    WHEN old.start = 0 AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = old.parent)
+    BEGIN DELETE FROM origins WHERE namespace = old.parent; END;
+COMMIT;
 """
 
 
@@ -66,20 +82,28 @@ class Index:
         )
         self._db.text_factory = lambda raw: raw.decode(errors="replace")
         self._lock = threading.RLock()
+        self._has_additions = False
         self._run("PRAGMA synchronous = OFF")  # it can be rebuilt
 
     def fill(self, rows: Iterable[Row]) -> None:
         """Turn an empty database into an index, which counts as complete only at the very end."""
         self._db.executescript(_SCHEMA)
         self.add(rows)
+        self.upgrade()
         self._run("PRAGMA user_version = 1")
+
+    def upgrade(self) -> None:
+        if not self._is_upgraded():
+            with self._lock, self._db:
+                self._db.executescript(_ADDITIONS)
 
     def is_complete(self) -> bool:
         return self._run("PRAGMA user_version") == [(1,)]
 
     def is_sound(self) -> bool:
-        counted = self._run("SELECT count(*), coalesce(sum(nbytes), 0) FROM entries")
-        return self._run("PRAGMA integrity_check") == [("ok",)] and counted == [self.total()]
+        miscount = """SELECT count(*) - (SELECT count FROM total),
+            coalesce(sum(nbytes), 0) - (SELECT nbytes FROM total) FROM entries"""
+        return self._run("PRAGMA integrity_check") == [("ok",)] and self._run(miscount) == [(0, 0)]
 
     def total(self) -> tuple[int, int]:
         """How many files there are, and their bytes."""
@@ -100,14 +124,32 @@ class Index:
         _expect(all(type(tokens) is bytes for tokens in found))
         return found
 
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
-        query = (
-            "SELECT DISTINCT parent, length(tokens) FROM entries WHERE parent IN ({}) AND kind = 1"
-        )
-        lengths: dict[bytes, list[int]] = {}
-        for parent, nbytes in self._run_in(query, parents):
-            lengths.setdefault(parent, []).append((nbytes or 0) // TOKEN_NBYTES)
-        return dict(lengths)
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        query = """SELECT column1 FROM (VALUES {})
+            WHERE EXISTS (SELECT 1 FROM entries WHERE parent = column1 AND kind = 1)"""
+        parents = {key for (key,) in self._run_in(query, [b.parent for b in blocks], mark="(?)")}
+        return {
+            b.parent: stored_prefixes(b.tokens, functools.partial(self._last_checkpoint, b.parent))
+            for b in blocks
+            if b.parent in parents
+        }
+
+    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
+        query = """SELECT namespace, library, dtype FROM origins
+            WHERE model = ? AND salt_hash = ? LIMIT ?"""
+        rows = self._run(query, model, salt_hash, _MAX_ORIGINS) if self._is_upgraded() else []
+        _expect(all(tuple(map(type, row)) == (bytes, str, str) for row in rows))
+        return {namespace: Origin(library, dtype, salt_hash) for namespace, library, dtype in rows}
+
+    def roots_without_origin(self) -> list[Row]:
+        """A first block of each namespace that ``origins`` does not know."""
+        query = """SELECT * FROM entries WHERE start = 0 AND kind = 0
+            AND parent NOT IN (SELECT namespace FROM origins) GROUP BY +parent"""
+        return _typed(self._run(query)) if self._is_upgraded() else []
+
+    def add_origin(self, namespace: bytes, label: Label) -> None:
+        values = namespace, label.model, *label.origin
+        self._run("INSERT OR REPLACE INTO origins VALUES (?, ?, ?, ?, ?)", *values)
 
     def has_trace(self, trace: bytes) -> bool:
         return bool(self._run("SELECT 1 FROM traces WHERE trace = ?", trace))
@@ -116,6 +158,9 @@ class Index:
         if keys is None:
             return _typed(self._run("SELECT * FROM entries"))
         return _typed(self._run_in("SELECT * FROM entries WHERE key IN ({})", keys))
+
+    def pinned_rows(self) -> list[Row]:
+        return _typed(self._run("SELECT * FROM entries WHERE pinned"))
 
     def victims(self, used_before: int) -> list[Row]:
         """The next few entries to evict, in order."""
@@ -163,6 +208,18 @@ class Index:
         with self._lock:
             self._db.close()
 
+    def _is_upgraded(self) -> bool:
+        query = "SELECT 1 FROM sqlite_master WHERE name = 'origins'"
+        self._has_additions = self._has_additions or bool(self._run(query))
+        return self._has_additions
+
+    def _last_checkpoint(self, parent: bytes, at_most: bytes) -> bytes | None:
+        query = """SELECT tokens FROM entries WHERE parent = ? AND kind = 1 AND tokens <= ?
+            ORDER BY tokens DESC LIMIT 1"""
+        tokens: bytes | None = next(iter(self._run(query, parent, at_most)), [None])[0]
+        _expect(tokens is None or type(tokens) is bytes)
+        return tokens
+
     def _update(self, changes: str, keys: Sequence[bytes], *values: int) -> None:
         with self._transaction():
             self._run_in(f"UPDATE entries SET {changes} WHERE key IN ({{}})", keys, *values)
@@ -180,11 +237,13 @@ class Index:
             except (UnicodeDecodeError, MemoryError) as error:  # a damaged schema or length
                 raise sqlite3.DatabaseError("the index holds nonsense") from error
 
-    def _run_in(self, sql: str, keys: Sequence[bytes], *first: object) -> list[Any]:
+    def _run_in(
+        self, sql: str, keys: Sequence[bytes], *first: object, mark: str = "?"
+    ) -> list[Any]:
         rows = []
         for at in range(0, len(keys), _MAX_PARAMETERS):
             batch = keys[at : at + _MAX_PARAMETERS]
-            rows += self._run(sql.format(", ".join("?" * len(batch))), *first, *batch)
+            rows += self._run(sql.format(", ".join([mark] * len(batch))), *first, *batch)
         return rows
 
 

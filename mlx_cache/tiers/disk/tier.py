@@ -1,23 +1,28 @@
 """The disk tier as the store sees it."""
 
 import functools
+import logging
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO
 
-from mlx_cache.tiers.base import Record, Tier, file_overhead_nbytes
-from mlx_cache.tiers.disk import upkeep
-from mlx_cache.tiers.disk.files import ENTRY, PIN
+from mlx_cache.inputs.sizes import format_size
+from mlx_cache.tiers.base import Origin, Pin, Record, Tier, TierError, file_overhead_nbytes
+from mlx_cache.tiers.disk import listing, upkeep, verifying
+from mlx_cache.tiers.disk.files import ENTRY
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.eviction import TRANSIENT_HITS
 from mlx_cache.tiers.format import encode
 
+logger = logging.getLogger("mlx_cache")
+
 _MAX_DEFAULT_LIMIT = 100 * 10**9
-_EMPTY_INDEX_NBYTES = 48_000
+_EMPTY_INDEX_NBYTES = 52_000
 
 
 class DiskTier(Tier):
@@ -34,11 +39,34 @@ class DiskTier(Tier):
 
     def start(self) -> None:
         """Open the folder, clear up after a crash, and come down to a limit that was given."""
-        if self.folder.files.is_locked():  # its holder does as much, and may be slow to let go
+        folder, limit = self.folder, self._limit
+        if folder.files.is_locked():  # its holder does as much, and may be slow to let go
             return
-        self.folder.change(lambda index: None)
-        if self._limit is not None and self.folder.read(self.folder.nbytes) > self._limit:
-            self.folder.change(lambda index: self._make_room(index, 0, time.time_ns()))
+        folder.change(lambda index: None)
+        folder.change_in_batches(folder.read(Index.roots_without_origin), folder.add_origins)
+        if limit is not None and folder.read(folder.nbytes) > limit:
+            if warning := self.limit_warning():
+                logger.warning("%s", warning)
+            upkeep.shrink(folder, limit - _headroom(limit))
+            folder.change(lambda index: self._make_room(index, 0, time.time_ns()))
+
+    def limit_warning(self) -> str | None:
+        """What ``start`` would remove, if the folder is more than a tenth over the limit."""
+        folder, limit = self.folder, self._limit
+        if limit is None or not folder.files.root.is_dir():
+            return None
+        if (held := folder.read(folder.nbytes)) <= limit * 1.1:
+            return None
+        lost: Counter[str] = Counter()
+        for row in upkeep.prune(folder, max_nbytes=limit - _headroom(limit), dry_run=True):
+            lost[row.model] += row.nbytes
+        whose = ", ".join(f"{format_size(n)} of {model!r}" for model, n in lost.most_common())
+        warning = (
+            f"{folder.files.cache_dir} holds {format_size(held)}, and the disk limit of "
+            f"{format_size(limit)} is for all models together, so opening it removes about "
+            f"{format_size(lost.total())}: {whose}"
+        )
+        return warning if lost else None
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         return self.folder.read(lambda index: index.holds(keys))
@@ -46,8 +74,8 @@ class DiskTier(Tier):
     def neighbours(self, block: Entry) -> list[bytes]:
         return self.folder.read(lambda index: index.neighbours(block))
 
-    def checkpoint_lengths(self, parents: Sequence[bytes]) -> dict[bytes, Iterable[int]]:
-        return self.folder.read(lambda index: index.checkpoint_lengths(parents))
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        return self.folder.read(lambda index: index.checkpoint_lengths(blocks))
 
     def evicted(self, block: Entry) -> bool:
         return self.folder.read(lambda index: index.has_trace(block.trace()))
@@ -104,22 +132,20 @@ class DiskTier(Tier):
         return self.folder.change(add)
 
     def unpin(self, pin: bytes) -> bool:
-        def release(index: Index) -> bool:
-            files = self.folder.files
-            needed = {key: pins for key in files.scan(PIN) if pin in (pins := files.pins(key))}
-            files.announce(needed)
-            for key, pins in needed.items():
-                if others := pins - {pin}:
-                    files.write(key, sorted(others), PIN)
-                else:
-                    index.set_pinned([key], False)
-                    files.remove(key, PIN)
-            return bool(needed)
+        return upkeep.unpin(self.folder, pin)
 
-        return self.folder.change(release)
+    def pins(self) -> list[Pin]:
+        paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
+        return [listing.describe_pin(pin, path) for pin, path in paths.items()]
+
+    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
+        return self.folder.read(lambda index: index.origins(model, salt_hash))
+
+    def clear(self) -> None:
+        upkeep.clear(self.folder)
 
     def check(self, *, repair: bool = False) -> list[str]:
-        return upkeep.verify(self.folder, repair=repair)
+        return verifying.verify(self.folder, repair=repair)
 
     def usage(self) -> dict[str, int]:
         return self.folder.read(
@@ -154,6 +180,8 @@ class DiskTier(Tier):
             files.announce([entry.key])
             files.write(entry.key, (head, body))
             rows.append(self.folder.row_of(entry, record.label, used))
+            if not entry.start:
+                index.add_origin(entry.parent, record.label)
             held.add(entry.key)
             unindexed_nbytes += nbytes
         index.add(rows)
@@ -191,6 +219,18 @@ class DiskTier(Tier):
             return self._limit
         available = shutil.disk_usage(self.folder.files.root).free + index.total()[1]
         return min(available // 4, _MAX_DEFAULT_LIMIT)
+
+
+def limit_warning(cache_dir: str | os.PathLike[str], limit: int | None) -> str | None:
+    """The warning that opening the folder with this limit would log. It removes nothing, creates
+    no folder, and reads one row of the index unless there is something to say."""
+    tier = DiskTier(cache_dir, limit)
+    try:
+        return tier.limit_warning()
+    except TierError:  # which opening it will report
+        return None
+    finally:
+        tier.close()
 
 
 def _headroom(limit: int) -> int:
