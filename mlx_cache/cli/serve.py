@@ -1,13 +1,20 @@
 """``mlx-cache serve``."""
 
 import argparse
+import logging
 import os
+import sys
+import time
 from typing import Any
 
 from mlx_cache.cli import flags
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.sizes import parse_size
 from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import start_mlx
+from mlx_cache.tiers.disk import limit_warning
+
+_PAUSE_S = 10
 
 
 def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -51,4 +58,17 @@ def _serve(args: Any, has_token_limit: bool) -> None:
         args.prefill_ahead,
         args.max_tokens if has_token_limit else Settings.max_tokens,
     )
+    if args.disk_limit is not None:
+        _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
     serve(args, settings, system_prompt, options)
+
+
+def _warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:
+    """Opening the folder logs this too, but at a level that may be hidden, and with no pause."""
+    is_watched = sys.stderr.isatty()
+    is_logged = logging.getLogger("mlx_cache").isEnabledFor(logging.WARNING)
+    if (is_watched or not is_logged) and (warning := limit_warning(cache_dir, limit_nbytes)):
+        print(f"mlx-cache: {warning}", file=sys.stderr)
+        if is_watched:
+            print(f"To keep them, press Ctrl-C within {_PAUSE_S} seconds.", file=sys.stderr)
+            time.sleep(_PAUSE_S)

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -18,13 +19,15 @@ from mlx_lm import server as stock
 from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from mlx_cache import CacheEngine
 from mlx_cache.bench.traces import read_trace
+from mlx_cache.cli import main
 from mlx_cache.mlx_lm_compat import server as compat
 from mlx_cache.serving.server import refuse_cache_fields
 from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
 from tests.serving.support import Clients
-from tests.support import build, save_model
+from tests.support import build, entry_files, save_model, shared, tokens
 
 SYSTEM = {"role": "system", "content": "You are terse, and you never guess."}
 
@@ -211,3 +214,17 @@ def test_a_distributed_server_refuses_what_it_cannot_honour():
             with pytest.raises(ValueError, match=f"cannot honour {name}"):
                 stock.APIHandler.validate_model_parameters(handler)
     assert stock.APIHandler.validate_model_parameters is validate
+
+
+def test_a_small_disk_limit_is_announced_in_time_for_ctrl_c(tmp_path, monkeypatch, capsys):
+    def press_ctrl_c(seconds):
+        raise KeyboardInterrupt
+
+    with CacheEngine(shared("llama"), cache_dir=tmp_path) as engine:
+        engine.prefill(tokens(600))
+    files = entry_files(tmp_path)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(time, "sleep", press_ctrl_c)
+    assert main(["serve", "--cache-dir", str(tmp_path), "--disk-limit", "100kB"]) == 130
+    assert "of 'llama'" in capsys.readouterr().err
+    assert entry_files(tmp_path) == files
