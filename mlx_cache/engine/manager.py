@@ -48,11 +48,7 @@ class StoreManager:
         if memory_limit is None:
             memory_limit = self._default_limit(0)
         memory_nbytes = parse_size(memory_limit, "memory_limit")
-        disk_nbytes = None if disk_limit is None else parse_disk_size(disk_limit, "disk_limit")
-        if disk_limit is not None and cache_dir is None:
-            raise InputError("disk_limit needs a cache_dir")
-        tiers: list[Tier] = [] if cache_dir is None else [DiskTier(cache_dir, disk_nbytes)]
-        tiers += [] if remote is None else [RemoteTier(remote)]
+        tiers = open_tiers(cache_dir, disk_limit, remote)
         self.block_size = block_size
         self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
         self._lock = threading.RLock()
@@ -109,6 +105,16 @@ class StoreManager:
             self._final_stats = store.stats()
             self._store = None
             store.close()
+
+
+def open_tiers(
+    cache_dir: PathLike | None, disk_limit: Size | None, remote: str | None
+) -> list[Tier]:
+    disk_nbytes = None if disk_limit is None else parse_disk_size(disk_limit, "disk_limit")
+    if disk_limit is not None and cache_dir is None:
+        raise InputError("disk_limit needs a cache_dir")
+    tiers: list[Tier] = [] if cache_dir is None else [DiskTier(cache_dir, disk_nbytes)]
+    return tiers if remote is None else [*tiers, RemoteTier(remote)]
 
 
 def _counts(reuse: Reuse) -> dict[str, int]:

@@ -285,15 +285,19 @@ class CachedRequest(Generic[Runner]):
                 self._recorder.commit_cache(tokens, cache, resident=resident)
         return True
 
+    def resume_positions(self) -> tuple[list[int], list[int]]:
+        """Where this prompt needs a checkpoint, and at or before where a variation of it does."""
+        if not self.runner.needs_checkpoint:
+            return [], []
+        length = len(self.tokens)
+        near = [*self.runner.boundaries(self.tokens).system_ends, length - REWRITE_TOKENS]
+        return self._storable_ends(), [position for position in near if position > 0]
+
     def pin(self) -> None:
         """Pin the prompt, with the checkpoints that it or a variation of it would resume from."""
-        length, near = len(self.tokens), []
-        ends = [end for end in (length - 1, length) if self.keys.stage_at(end)]
-        if self.runner.needs_checkpoint:
-            near = [*self.runner.boundaries(self.tokens).system_ends, length - REWRITE_TOKENS]
-        chain, exactly = self.keys.prompt_chain(), ends if near else []
-        window, model = self.runner.window, label_name(self.runner.name)
-        if self.refusal or not (ends and self._store.pin(chain, exactly, near, window, model)):
+        length, chain = len(self.tokens), self.keys.prompt_chain()
+        how = *self.resume_positions(), self.runner.window, label_name(self.runner.name)
+        if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
                 f"its {length} tokens do not fit within memory_limit or disk_limit, "
                 "beside what is pinned already"
@@ -303,6 +307,10 @@ class CachedRequest(Generic[Runner]):
     def unpin(self) -> bool:
         released = [self._store.unpin(chain) for chain in self.keys.readable_chains()]
         return any(released)
+
+    def _storable_ends(self) -> list[int]:
+        length = len(self.tokens)
+        return [end for end in (length - 1, length) if self.keys.stage_at(end)]
 
     def _resume(self, match: Match, cache: Cache) -> None:
         is_on = self.stores and self.refusal is None

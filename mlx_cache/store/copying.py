@@ -45,6 +45,16 @@ def new_payload(specs: Specs, meta: Mapping[str, Any]) -> Payload:
     return Payload(specs, np.empty(total_nbytes(specs), np.uint8), meta)
 
 
+def filled_payload(
+    specs: Specs, meta: Mapping[str, Any], tensors: Iterable[tuple[str, Bits]]
+) -> Payload:
+    payload = new_payload(specs, meta)
+    views = payload.views()
+    for name, tensor in tensors:
+        views[name][...] = tensor
+    return payload
+
+
 def pack(
     backend: Backend, arrays: Arrays, meta: Mapping[str, Any], rows: slice | None = None
 ) -> Payload:

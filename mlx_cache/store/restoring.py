@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Bits, Payload, Specs, difference, total_nbytes, with_rows
-from mlx_cache.store.copying import in_parallel, new_payload, place_rows
+from mlx_cache.store.copying import filled_payload, in_parallel, place_rows
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.lookup import Found, Match
 from mlx_cache.store.memory import Lease, Memory
@@ -91,11 +91,7 @@ class Restorer:
             return node.payload if node else None
         if self.fetch([part]):
             with self._noting_failure(part), self._open(part) as source:
-                payload = new_payload(source.specs, source.meta)
-                views = payload.views()
-                for name, tensor in source.tensors:
-                    views[name][...] = tensor
-                return payload
+                return filled_payload(*source)
         return None
 
     def _specs_of(self, block: Found) -> Specs:

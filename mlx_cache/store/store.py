@@ -46,13 +46,13 @@ class PrefixStore:
             writer.attempt(writer.tier.start, None)
 
     @property
-    def _places(self) -> list[Catalog]:
+    def places(self) -> list[Catalog]:
         """The fastest first."""
         return [self.memory, *self.writers]
 
     def peek(self, query: Query) -> Restored:
         """What ``restore`` would find, without reading or touching it."""
-        match = lookup(query, self._places)
+        match = lookup(query, self.places)
         return Restored(match, tier=self._slowest(match.parts) if match.parts else None)
 
     def has_earlier(self, namespace: bytes) -> bool:
@@ -106,7 +106,7 @@ class PrefixStore:
         room for ``spare_tokens`` more. The specs are one token's rows, if they are known."""
         fault = None
         for _ in range(_MAX_ATTEMPTS):
-            restored = Restored(lookup(query, self._places), fault=fault)
+            restored = Restored(lookup(query, self.places), fault=fault)
             if not (parts := restored.match.parts):
                 return restored
             with self._leasing() as lease:
@@ -134,7 +134,7 @@ class PrefixStore:
 
     def misfit(self, query: Query, specs: Specs | None) -> Reason | None:
         """How the first stored block of the match differs from those specs, if it does."""
-        blocks = lookup(query, self._places).blocks[:1]
+        blocks = lookup(query, self.places).blocks[:1]
         payload = Restorer(self.backend, Lease(0)).payload(blocks[0]) if blocks and specs else None
         found = payload and difference(with_rows(payload.specs, 1), specs or {})
         return Cause.REFUSED.of("what is stored", found) if found else None
@@ -271,7 +271,7 @@ class PrefixStore:
 
     def _slowest(self, parts: list[Found]) -> str:
         places = (part.place for part in parts)
-        return max(places, key=self._places.index, default=self.memory).name
+        return max(places, key=self.places.index, default=self.memory).name
 
     def _take_resident(self, query: Query, specs: Specs | None, restored: Restored) -> None:
         end = restored.match.cached_tokens

@@ -1,0 +1,58 @@
+"""Carrying a prompt's state to another machine, in one file."""
+
+from pathlib import Path
+from typing import Any
+
+from mlx_cache.engine.manager import PathLike, open_tiers
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.tokens import label
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.inputs import checks
+from mlx_cache.inputs.sizes import Size
+from mlx_cache.store import PrefixStore
+from mlx_cache.store.bundling import prompt_records, store_bundle
+from mlx_cache.tiers.base import TierError
+from mlx_cache.tiers.bundle import Bundle, write_bundle
+
+
+def export_bundle(store: PrefixStore, request: CachedRequest[Any], path: PathLike) -> None:
+    """The request has been warmed."""
+    if request.refusal:
+        raise CacheError(f"cannot export the prompt: {request.refusal}")
+    runner, keys = request.runner, request.keys
+    exactly, near = request.resume_positions()
+    store.flush()
+    records = prompt_records(
+        store.places,
+        store.backend,
+        keys.prompt_chain(),
+        [*exactly, *near],
+        runner.window,
+        label(runner.name, runner.tokenizer, request.tokens, keys.origin),
+    )
+    write_bundle(Path(path).expanduser(), records, runner.identity)
+
+
+def import_bundle(
+    path: PathLike,
+    cache_dir: PathLike,
+    *,
+    disk_limit: Size | None = None,
+    remote: str | None = None,
+    pin: bool = False,
+) -> int:
+    """Store what ``CacheEngine.export_bundle`` wrote in a cache folder, and on the ``remote`` if
+    one is given. It needs no model, and returns the prompt's length in tokens."""
+    checks.boolean("pin", pin)
+    if cache_dir is None:
+        raise InputError("import_bundle needs a cache_dir")
+    bundle = Bundle(Path(path).expanduser())
+    for tier in open_tiers(cache_dir, disk_limit, remote):
+        try:
+            tier.start()
+            store_bundle(bundle, tier, pin=pin)
+        except TierError as error:
+            raise CacheError(f"cannot import {path}: {error}") from error
+        finally:
+            tier.close()
+    return bundle.last_block.entry.end
