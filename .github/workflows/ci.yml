@@ -23,3 +23,6 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: bash .ci/run
+      - name: Check the cache on Metal, with real 16-bit weights
+        if: runner.os == 'macOS' && !cancelled()
+        run: .venv/bin/mlx-cache doctor --model HuggingFaceTB/SmolLM2-135M-Instruct

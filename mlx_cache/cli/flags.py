@@ -47,6 +47,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
+    add_tiers(parser)
+    add_dtype(parser)
+
+
+def add_tiers(parser: argparse.ArgumentParser) -> None:
     add_folder(parser)
     add = parser.add_argument
     add("--memory-limit", metavar="SIZE", help="e.g. 4GB or 512MiB (default: a quarter of memory)")
@@ -56,7 +61,10 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         help="for the whole folder (default: a quarter of free space)",
     )
     add("--remote", metavar="URL", help="a Redis or Valkey server that machines share: redis://…")
-    add(
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--dtype",
         choices=DTYPE_CHOICES,
         default="auto",

@@ -1,0 +1,63 @@
+"""``mlx-cache doctor``."""
+
+import argparse
+import math
+from dataclasses import asdict
+from typing import Any
+
+from mlx_cache.cli import flags
+from mlx_cache.cli.output import print_json, print_table, printable
+from mlx_cache.doctor.finding import Finding
+from mlx_cache.inputs import checks
+
+_LEAST_TOKENS = 64
+
+
+def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    flags.add_model(parser, {"model", "adapter_path", "trust_remote_code", "quantize_activations"})
+    flags.add_dtype(parser)
+    parser.add_argument(
+        "--prompt-tokens",
+        type=int,
+        metavar="N",
+        help="the test prompt's length (default: 300, or enough to fill a window of up to 1,024)",
+    )
+    args = parser.parse_args(argv)
+    if args.prompt_tokens is not None:
+        checks.whole("--prompt-tokens", args.prompt_tokens, _LEAST_TOKENS)
+
+    from mlx_cache.doctor.examination import examine
+
+    report = examine(*flags.load(args), args.prompt_tokens)
+    failures, findings = report.failures, report.findings.items()
+    if args.json:
+        listed = [{"check": name, **_plain(finding)} for name, finding in findings]
+        figures = {"noise": report.noise, "tolerance": report.tolerance}
+        print_json({**report.setting, **figures, "checks": listed, "passed": not failures})
+    else:
+        for name, value in report.setting.items():
+            print(f"{name:<13}{printable(value)}")
+        print_table("", ({"check": name, **_cells(finding)} for name, finding in findings))
+        print(
+            f"Differences are in log-probability, and may be up to {report.tolerance:.1e}. With "
+            f"the prefill split elsewhere, mlx-lm differs from itself by {report.noise:.1e}."
+        )
+        print(f"FAIL: {'; '.join(failures)}." if failures else "PASS")
+    return int(bool(failures))
+
+
+def _plain(finding: Finding) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    is_finite = math.isfinite(finding.difference or 0)
+    return asdict(finding) | ({} if is_finite else {"difference": None})
+
+
+def _cells(finding: Finding) -> dict[str, str]:
+    has_prompt = finding.prompt_tokens is not None
+    return {
+        "result": finding.result,
+        "reused": f"{finding.cached_tokens} of {finding.prompt_tokens}" if has_prompt else "",
+        "largest difference": f"{finding.difference:.1e}" if has_prompt else "",
+        "speed-up": f"{finding.speedup:.1f}×" if finding.speedup else "",
+        "note": finding.note,
+    }
