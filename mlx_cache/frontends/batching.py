@@ -47,6 +47,7 @@ class CachedBatch:
             CachedRequest[MLXRunner]
         ] = []  # those that gave a token in the last step
         self._finished: list[CachedRequest[MLXRunner]] = []
+        self._has_admitted = False  # in this step
 
     def add(self, request: CachedRequest[MLXRunner], **settings: list[Any]) -> int:
         uid = next(self._uids)
@@ -73,7 +74,7 @@ class CachedBatch:
         with mx.stream(self.generator.stream):
             while self._finished:
                 request = self._finished.pop(0)
-                request.finish()
+                request.finish(resident=self._wants_residents())
                 request.cache = None
 
     def remove(self, uids: Iterable[int]) -> None:
@@ -94,16 +95,22 @@ class CachedBatch:
         self.commit_finished()
         self.generator.close()
 
+    def _wants_residents(self) -> bool:
+        return True
+
     def _admit(self) -> None:
         generator, running = self.generator, self._running.values()
         decoding = sum(each.is_decoding for each in running)
         prefilling = len(running) - decoding
         room = min(generator.prefill_batch_size, generator.completion_batch_size - decoding)
-        for uid in list(itertools.islice(self._waiting, max(0, room - prefilling))):
+        admitted = list(itertools.islice(self._waiting, max(0, room - prefilling)))
+        self._has_admitted = bool(admitted)
+        for uid in admitted:
             sequence = self._waiting.pop(uid)
             request = sequence.request
             for other in running:
                 other.request.commit_prefill_for(request)
+            request.runner.spare_tokens = 0  # the batch copies the rows into arrays of its own
             request.restore()
             if self._on_restore:
                 self._on_restore(request)
@@ -120,6 +127,8 @@ class CachedBatch:
 
     def _forward(self, tokens: mx.array, cache: Any) -> Any:
         """The model, as the generator sees it. A prefill step captures checkpoints on the way."""
+        if self._has_admitted:
+            mlx_lm_compat.make_room(cache, tokens.shape[1])
         batch = mlx_lm_compat.prefill_batch(self.generator)
         rows = [self._running[uid] for uid in batch.uids] if cache is batch.prompt_cache else []
         wanted = []

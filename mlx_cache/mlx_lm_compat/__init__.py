@@ -21,7 +21,7 @@ mlx_lm_version()  # before the imports, which another version would break less c
 
 import mlx.core as mx  # noqa: E402
 from mlx_lm.generate import BatchGenerator  # noqa: E402
-from mlx_lm.models.cache import BatchRotatingKVCache, CacheList, RotatingKVCache  # noqa: E402
+from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache, CacheList, RotatingKVCache  # noqa: E402
 
 PRIVATE_NAMES: dict[str, list[tuple[Any, str]]] = {
     "windows": [(RotatingKVCache, "_idx")],
@@ -75,6 +75,21 @@ def unwind_rings(batch_cache: Sequence[Any]) -> None:
             unwind_rings(layer.caches)
         elif isinstance(layer, BatchRotatingKVCache):
             layer._temporal_order()
+
+
+def make_room(batch_cache: Sequence[Any], num_tokens: int) -> None:
+    """Grow a batch's rows, for that many more, to the size that a cold run's would have.
+
+    mlx-lm adds 256 to the rows that it has merged, which can double those of short prompts.
+    """
+    for layer in batch_cache:
+        if isinstance(layer, CacheList):
+            make_room(layer.caches, num_tokens)
+        elif type(layer) is BatchKVCache and layer.keys is not None:
+            needed, held = layer.size() + num_tokens, layer.keys.shape[2]
+            if needed > held:
+                more = [(0, 0), (0, 0), (0, needed + -needed % layer.step - held), (0, 0)]
+                layer.keys, layer.values = mx.pad(layer.keys, more), mx.pad(layer.values, more)
 
 
 def attention_modules(model: Any) -> list[Any]:
