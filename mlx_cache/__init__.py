@@ -9,7 +9,8 @@ from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 if TYPE_CHECKING:
     from mlx_cache.engine.reuse import Explanation, Hit, Reuse
     from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.frontends.dropin import batch_generate, generate, stream_generate
+    from mlx_cache.frontends.dropin import batch_generate, generate, generate_step, stream_generate
+    from mlx_cache.frontends.installing import install
     from mlx_cache.frontends.torch_engine import TorchEngine as TorchEngine
     from mlx_cache.layers import (
         CacheType,
@@ -41,6 +42,8 @@ __all__ = [
     "batch_generate",
     "create_default_kvcache_config",
     "generate",
+    "generate_step",
+    "install",
     "stream_generate",
 ]
 
@@ -49,9 +52,10 @@ _WITHOUT_MLX = {
     "Hit": "engine.reuse",
     "Reuse": "engine.reuse",
     "TorchEngine": "frontends.torch_engine",
+    "install": "frontends.installing",
 }
 _ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(
-    ("generate", "stream_generate", "batch_generate"), "frontends.dropin"
+    ("generate", "generate_step", "stream_generate", "batch_generate"), "frontends.dropin"
 )
 
 

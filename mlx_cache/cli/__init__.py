@@ -15,6 +15,8 @@ from mlx_cache.errors import CacheError
 # Each command is a function of that name, given its parser and its arguments.
 COMMANDS = {
     "generate": ("generate", "generate text as mlx_lm.generate does, through the cache"),
+    "chat": ("chat", "chat as mlx_lm.chat does, and go on with it another day"),
+    "run": ("run", "run a Python program with the cache behind its calls of mlx-lm"),
     "serve": ("serve", "run mlx-lm's OpenAI-compatible server on the cache"),
     "warm": ("prompts", "prefill a prompt or file into the cache"),
     "unpin": ("prompts", "let a prompt that warm pinned be evicted again"),

@@ -1,12 +1,13 @@
 """``batch_generate``, in the shape that mlx-lm gives it."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mlx_lm.generate import BatchResponse
-from mlx_lm.generate import batch_generate as uncached_batch_generate
+from mlx_lm.generate import batch_generate as stock_batch_generate
 
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import StoreManager
@@ -15,8 +16,10 @@ from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
+from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.inputs import checks
+from mlx_cache.mlx_lm_compat.entry_points import uncached
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -28,6 +31,24 @@ class CachedBatchResponse(BatchResponse):
     """mlx-lm's response, with one ``Reuse`` a prompt."""
 
     reuse: list[Reuse] = field(default_factory=list)
+
+
+class _Batch(CachedBatch):
+    """Beside the running sequences it holds few others, so that its peak stays near mlx-lm's."""
+
+    def __init__(self, model: Any, requests: Sequence[CachedRequest[Any]], **keywords: Any) -> None:
+        super().__init__(model, **keywords)
+        size = self.generator.completion_batch_size
+        self._on_restore = _FewPrefixes(requests, max(1, size // 4)).share
+
+    def _wants_residents(self) -> bool:
+        return not self._waiting
+
+
+class _FewPrefixes(SharedPrefixes):
+    def __init__(self, requests: Sequence[CachedRequest[Any]], max_held: int) -> None:
+        super().__init__(requests)
+        self._held = deque(maxlen=min(max_held, self._held.maxlen or max_held))
 
 
 def batch_generate(
@@ -69,12 +90,12 @@ def batch_generate(
         raise InputError(f"max_tokens must be one number for all, or one a prompt: {max_tokens}")
     model = runner.target.model
 
-    refusal = "the caller gave prompt_caches of their own" if prompt_caches else None
+    refusal = _why_unusable(prompt_caches, len(requests), runner)
     if not requests or (refusal := refusal or runner.batch_refusal()):
         lists = [request.tokens.tolist() for request in requests]
         flags = (verbose, return_prompt_caches, return_token_ids, return_logprobs)
-        plain = uncached_batch_generate(
-            model, tokenizer, lists, prompt_caches, limits, *flags, **keywords
+        plain = uncached(
+            stock_batch_generate, model, tokenizer, lists, prompt_caches, limits, *flags, **keywords
         )
         for request in requests:
             request.report(Cause.BYPASSED.of(refusal))
@@ -84,7 +105,7 @@ def batch_generate(
     logprobs: list[list[float]] = [[] for _ in requests]
     caches: list[Any] = [None] * len(requests)
     stops = [[token] for token in tokenizer.eos_token_ids]
-    batch = CachedBatch(model, SharedPrefixes(requests).share, stop_tokens=stops, **keywords)
+    batch = _Batch(model, requests, stop_tokens=stops, **keywords)
     with contextlib.closing(batch), batch.generator.stats() as stats:
         for request, limit in zip(requests, limits, strict=True):
             batch.add(request, max_tokens=[limit])
@@ -112,3 +133,11 @@ def batch_generate(
         logprobs if return_logprobs else None,
         reuse,
     )
+
+
+def _why_unusable(caches: Any, num_prompts: int, runner: MLXRunner) -> str | None:
+    """mlx-lm never writes to a batch's ``prompt_caches``, so empty ones are as good as none."""
+    if caches and len(caches) != num_prompts:
+        return "there is not one of the caller's prompt_caches a prompt"
+    causes = (own_cache.why_unusable(cache, runner) for cache in caches or () if cache is not None)
+    return next(filter(None, causes), None)

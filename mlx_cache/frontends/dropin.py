@@ -1,4 +1,5 @@
-"""mlx-lm's three functions, each model with an engine of its own that dies with it."""
+"""mlx-lm's functions. Each model has an engine of its own that dies with it, unless ``install``
+has given all of them one store."""
 
 import os
 import threading
@@ -10,13 +11,15 @@ from mlx_lm.generate import generation_stream
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.errors import InputError
+from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
 from mlx_cache.frontends import batch, generation
 from mlx_cache.frontends.cache_engine import CacheEngine, Prompt
+from mlx_cache.frontends.installing import installed_manager
 from mlx_cache.runners.mlx_model import TrackedModel
 
-# By id, because a module is a dict and cannot be a key. Neither part keeps its model alive.
-_defaults: dict[int, tuple[StoreManager, TrackedModel]] = {}
+# By id, because a module is a dict and cannot be a key. Neither keeps its model alive.
+_managers: dict[int, StoreManager] = {}
+_tracked: dict[int, TrackedModel] = {}
 _lock = threading.Lock()
 
 
@@ -45,6 +48,20 @@ def stream_generate(
     )
 
 
+def generate_step(
+    prompt: Prompt,
+    model: Any,
+    stream: Any = generation_stream,
+    *,
+    engine: CacheEngine | None = None,
+    **options: Any,
+) -> Generator[tuple[int, Any], None, None]:
+    """``mlx_lm.generate.generate_step``, cached."""
+    return generation.steps(
+        *_engine_parts(model, None, engine), prompt, options | {"stream": stream}
+    )
+
+
 def batch_generate(
     model: Any,
     tokenizer: Any,
@@ -66,9 +83,23 @@ def _engine_parts(
         if not isinstance(engine, CacheEngine) or engine._model is not model:
             raise InputError("engine= must be a CacheEngine made for this very model")
         return engine._manager, engine._tracked
+    key, manager = id(model), installed_manager()
     with _lock:
-        if id(model) not in _defaults:
-            manager = StoreManager(MLXBackend(), cache_dir=os.environ.get("MLX_CACHE_DIR") or None)
-            _defaults[id(model)] = manager, TrackedModel(model, manager.store.backend, tokenizer)
-            weakref.finalize(model, _defaults.pop, id(model), None)
-        return _defaults[id(model)]
+        if key not in _tracked:
+            _tracked[key] = _track(model, tokenizer)
+            for table in (_tracked, _managers):
+                weakref.finalize(model, table.pop, key, None)
+        if manager is None and key not in _managers:
+            folder = os.environ.get("MLX_CACHE_DIR") or None
+            _managers[key] = StoreManager(MLXBackend(), cache_dir=folder)
+        return manager or _managers[key], _tracked[key]
+
+
+def _track(model: Any, tokenizer: Any) -> TrackedModel:
+    try:
+        return TrackedModel(model, MLXBackend(), tokenizer)
+    except CacheError:
+        raise
+    except Exception as error:  # from the model's own code
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise UnsupportedError(f"cannot learn what this model caches: {cause}") from error

@@ -15,6 +15,7 @@ from mlx_lm.generate import (
     generation_stream,
     stream_generate,
 )
+from mlx_lm.models.cache import KVCache
 
 from mlx_cache.decode.compression import check_compressible
 from mlx_cache.engine.manager import StoreManager
@@ -22,7 +23,9 @@ from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import Start, resume
+from mlx_cache.mlx_lm_compat.entry_points import uncached
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
@@ -95,11 +98,11 @@ def collect(stream: Iterator[CachedResponse], verbose: bool) -> str:
 
 
 def _start_steps(model: Any, rest: mx.array, **keywords: Any) -> Any:
-    return generate_step(rest, model, **keywords)
+    return uncached(generate_step, rest, model, **keywords)
 
 
 def _start_responses(tokenizer: Any, model: Any, rest: mx.array, **keywords: Any) -> Any:
-    return stream_generate(model, tokenizer, rest, **keywords)
+    return uncached(stream_generate, model, tokenizer, rest, **keywords)
 
 
 def _generate(
@@ -119,6 +122,8 @@ def _generate(
 
     def run() -> Items:
         runner = MLXRunner(tracked, options, tokenizer)
+        if options.kv_bits is not None:
+            runner.spare_tokens = KVCache.step  # they may be restored only to be quantized
         stores = options.store and options.compressor is None
         request = CachedRequest(manager, runner, tokens, salt=options.salt, store=stores)
         if embeddings is None:
@@ -129,8 +134,8 @@ def _generate(
                 raise UnsupportedError(f"cannot compress this model's cache: {refusal}")
         if embeddings is not None:
             request.bypass_if("input_embeddings are not tokens, so they have no key")
-        elif keywords.get("prompt_cache") is not None:
-            request.bypass_if("the caller gave a prompt_cache of their own")
+        elif keywords.get("prompt_cache") is not None and not request.refusal:
+            request.bypass_if(own_cache.why_unusable(keywords["prompt_cache"], runner))
         if request.refusal:
             also = [Cause.NOT_COMPILED.of("the cache is bypassed")] if options.compiled else []
             count = len(tokens if embeddings is None else embeddings)

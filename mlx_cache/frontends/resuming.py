@@ -11,6 +11,7 @@ from mlx_lm.generate import generation_stream, wired_limit
 from mlx_cache.decode.compiled import compiled_decoding, why_not_compiled
 from mlx_cache.decode.compression import compressing
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.frontends import own_cache
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.store import Cause
 
@@ -74,7 +75,11 @@ def _prefill(
         return stack.enter_context(compressing(model, request.cache, options.compressor))
     # Held to the reply's end, so that mlx-lm finds the weights wired and leaves them so.
     stack.enter_context(wired_limit(model, [stream]))
+    if (callers_cache := keywords.get("prompt_cache")) is not None:
+        own_cache.move_into(callers_cache, request)
     request.prefill(len(request.tokens) - 1, on_step)
+    if callers_cache is not None:
+        request.salvage()  # store now and no more: from the first token on, its owner may change it
     if options.compiled:
         if (why := why_not_compiled(model, request.cache, digest)) is None:
             request.hide_cache()

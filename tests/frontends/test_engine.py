@@ -338,7 +338,7 @@ def test_the_default_engine_is_a_models_own_and_dies_with_it(tmp_path, monkeypat
             mlx_cache.generate(model, chat, "Hello there", verbose=True, max_tokens=5) == expected
         )
     assert "10 cached" in capsys.readouterr().out
-    core = weakref.ref(dropin._defaults[id(model)][0])
+    core = weakref.ref(dropin._managers[id(model)])
     core().store.flush()
     del model
     gc.collect()

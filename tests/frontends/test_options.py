@@ -5,7 +5,6 @@ import itertools
 import mlx.core as mx
 import mlx_lm
 import pytest
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 import mlx_cache
@@ -118,7 +117,7 @@ def test_a_draft_beside_sliding_windows_is_bypassed():
     assert "speculative" in engine.last_reuse.reason
 
 
-def test_embeddings_and_a_callers_cache_pass_through():
+def test_embeddings_pass_through():
     model = shared("llama")
     engine = CacheEngine(model)
     embeddings = model.model.embed_tokens(mx.array(tokens(70, 1)))
@@ -126,12 +125,6 @@ def test_embeddings_and_a_callers_cache_pass_through():
         assert (
             "input_embeddings" in ask(engine, model, prompt, input_embeddings=embeddings)[1].reason
         )
-    own = make_prompt_cache(model)
-    assert_same(
-        run(engine.generate_step(PROMPT, max_tokens=4, prompt_cache=own)), cold(model, PROMPT)
-    )
-    assert own[0].offset == 74
-    assert "prompt_cache" in engine.last_reuse.reason
     assert engine.stats()["memory_bytes"] == 0
 
 

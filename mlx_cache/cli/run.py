@@ -1,0 +1,82 @@
+"""``mlx-cache run``."""
+
+import argparse
+import atexit
+import importlib.util
+import runpy
+import sys
+import types
+from pathlib import Path
+
+from mlx_cache.cli import flags
+from mlx_cache.cli.output import printable
+from mlx_cache.errors import InputError
+from mlx_cache.frontends.installing import Installation
+from mlx_cache.tiers.remote import RemoteTier
+
+
+def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.allow_abbrev = False  # or one of the program's flags could be taken for an ambiguous one
+    parser.usage = "%(prog)s [cache flags] (SCRIPT | -m MODULE) [ARGS]"
+    flags.add_tiers(parser)
+    rest = argparse.REMAINDER
+    parser.add_argument("-m", dest="module", nargs=rest, help="a module, and its arguments")
+    parser.add_argument("script", nargs=rest, help="a Python file, and its arguments")
+    args = parser.parse_args(argv)
+    words = [*(args.module or ()), *args.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error("give a script to run, or -m and a module")
+    name, is_module = words[0], args.module is not None
+    options = flags.cache_options(args)
+    if args.remote is not None:
+        RemoteTier(args.remote)  # checks the URL, and does not connect
+
+    if not sys.flags.safe_path:
+        sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
+    if is_module and importlib.util.find_spec(name.partition(".")[0]) is None:
+        raise InputError(f"there is no module named {name!r}")
+    source = None if is_module else _read(name)
+    # The first to be registered is the last to run: after the program's threads and handlers.
+    atexit.register(_finish, Installation(**options))
+    sys.argv = words
+    try:
+        if source is None:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            _run_script(source, str(Path(name).absolute()))
+    except Exception as error:  # as Python reports it, with none of our frames
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_globals is globals():
+            trace = trace.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        return 1
+    return 0
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _run_script(source: bytes, path: str) -> None:
+    """Unlike ``runpy``, this leaves the script as ``__main__`` for threads that outlive it."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = path
+    exec(compile(source, path, "exec"), vars(main))
+
+
+def _finish(installation: Installation) -> None:
+    installation.uninstall()
+    if installation._made is None:
+        line = "nothing was generated through mlx-lm in this process"
+    else:
+        counts, last = installation.stats(), installation.last_reuse
+        line = (
+            "reused {cached_tokens:,} of {prompt_tokens:,} prompt tokens in {requests:,} request"
+        ).format(**counts) + "s" * (counts["requests"] != 1)
+        if last and last.reason and not counts["cached_tokens"]:
+            line += f" ({printable(last.reason)})"
+    print(f"mlx-cache: {line}", file=sys.__stderr__)

@@ -1,0 +1,92 @@
+import subprocess
+import sys
+
+import mlx_lm
+import pytest
+
+from mlx_cache.cli import main
+from tests.support import ROOT, save_model
+
+QUESTION = "Which pier did the boats leave from?"
+PLAIN = """
+import atexit, sys, sibling
+assert not {"mlx", "mlx_lm", "transformers"} & set(sys.modules)
+atexit.register(print, "last", file=sys.stderr)
+print(__name__, __file__, sys.argv, sys.path[0])
+sys.exit(3) if sys.argv[1:] else 1 / 0
+"""
+FRAMEWORKS = f"""
+import sys
+from langchain_community.llms.mlx_pipeline import MLXPipeline
+from smolagents import MLXModel
+
+asked = [{{"role": "user", "content": [{{"type": "text", "text": {QUESTION!r}}}]}}]
+print(ascii(MLXModel(sys.argv[1], max_tokens=6)(asked).content))
+pipeline = MLXPipeline.from_model_id(sys.argv[1], pipeline_kwargs={{"max_tokens": 6}})
+print(ascii(pipeline.invoke({QUESTION!r})))
+"""
+
+
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("MLX_CACHE_DIR", str(tmp_path / "cache"))
+
+    def run(*words):
+        command = [sys.executable, *map(str, words)]
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["app/program.py", "-m", "x", "--", "--help", "--cache-dir", "--re", "a b"],
+        ["-m", "program", "-h", "--", "--remote"],
+        ["app/program.py"],
+    ],
+)
+def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_path):
+    folder = tmp_path if words[0] == "-m" else tmp_path / "app"
+    folder.mkdir(exist_ok=True)
+    (folder / "program.py").write_text(PLAIN)
+    (folder / "sibling.py").touch()
+    theirs, ours = python(*words), python("-m", "mlx_cache", "run", "--disk-limit", "1GB", *words)
+    assert theirs.stdout.startswith("__main__")
+    assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+    last_line = "mlx-cache: nothing was generated through mlx-lm in this process\n"
+    assert ours.stderr == theirs.stderr + last_line
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent.py"], "cannot read absent.py"),
+        (["-m", "absent.module"], "no module named 'absent.module'"),
+        (["--memory-limit", "lots", "absent.py"], "--memory-limit"),
+    ],
+)
+def test_a_mistake_is_named(words, cause, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["run", *words]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_smolagents_and_langchain_give_mlx_lms_text_and_hit_in_the_second_process(python, tmp_path):
+    for framework in ("smolagents", "langchain_community"):
+        pytest.importorskip(framework)
+    name = save_model("qwen3_next", tmp_path / "model")
+    model, tokenizer = mlx_lm.load(str(name))
+    asked = [{"role": "user", "content": QUESTION}]
+    prompts = [tokenizer.apply_chat_template(asked, add_generation_prompt=True)]
+    prompts.append(tokenizer.encode(QUESTION))
+    texts = [ascii(mlx_lm.generate(model, tokenizer, prompt, max_tokens=6)) for prompt in prompts]
+    (tmp_path / "agents.py").write_text(FRAMEWORKS)
+    total = sum(map(len, prompts))
+    for cached in (0, total - 2):
+        done = python("-m", "mlx_cache", "run", "agents.py", name)
+        assert done.stdout.splitlines() == texts, done.stderr
+        summary = f"mlx-cache: reused {cached} of {total} prompt tokens in 2 requests"
+        assert done.stderr.splitlines()[-1].startswith(summary)
