@@ -63,7 +63,8 @@ def public(owner):
             "mlx_cache",
             """CacheEngine CacheError CacheType CacheTypeHandler CacheTypeRegistry Explanation
             Hit InputError LayerCacheConfig LayerState ModelCacheConfig Reuse UnsupportedError
-            batch_generate create_default_kvcache_config generate stream_generate""",
+            batch_generate create_default_kvcache_config generate generate_step install
+            stream_generate""",
         ),
         ("mlx_cache.integrations", "PromptCache"),
         (
@@ -108,6 +109,12 @@ FLAGS = {
     "generate": f"""{STATE} --compiled --draft-model --extra-eos-token --kv-budget --max-tokens
         --min-p --min-tokens-to-keep --num-draft-tokens --seed --temp --top-k --top-p --verbose
         --xtc-probability --xtc-threshold""",
+    "chat": f"""{CACHE} --adapter-path --conversation --max-kv-size --max-tokens --model --pipeline
+        --prefill-step-size --resume --seed --system-prompt --temp --top-p --trust-remote-code
+        --xtc-probability --xtc-threshold""",
+    "run": "--cache-dir --disk-limit --memory-limit --remote",
+    "doctor": """--adapter-path --dtype --json --model --prompt-tokens --quantize-activations
+        --trust-remote-code""",
     "serve": CACHE,
     "warm": f"{STATE} --draft-model --num-draft-tokens --pin",
     "unpin": f"{STATE} --draft-model --num-draft-tokens",
