@@ -115,9 +115,14 @@ FLAGS = {
     "run": "--cache-dir --disk-limit --memory-limit --remote",
     "doctor": """--adapter-path --dtype --json --model --prompt-tokens --quantize-activations
         --trust-remote-code""",
-    "serve": CACHE,
+    "serve": f"""{CACHE} --adapter-path --admin-key --allowed-origins --chat-template
+        --chat-template-args --decode-concurrency --draft-model --host --kv-bits --kv-group-size
+        --log-level --max-tokens --min-p --model --no-disk --num-draft-tokens --pipeline --port
+        --prefill-ahead --prefill-step-size --prompt-cache-bytes --prompt-cache-size
+        --prompt-concurrency --quantized-kv-start --record --system-prompt-file --temp --top-k
+        --top-p --trust-remote-code --use-default-chat-template""",
     "warm": f"{STATE} --draft-model --num-draft-tokens --pin",
-    "unpin": f"{STATE} --draft-model --num-draft-tokens",
+    "unpin": f"{STATE} --draft-model --id --num-draft-tokens",
     "explain": f"{STATE} --draft-model --num-draft-tokens",
     "inspect": f"{MODEL} --cache-dir --dtype",
     "export": f"{STATE} --prompt-cache-file",
@@ -125,7 +130,7 @@ FLAGS = {
     "ls": FOLDER,
     "stats": FOLDER,
     "verify": f"{FOLDER} --repair",
-    "prune": f"{FOLDER} --dry-run --max-size --model --older-than --pinned",
+    "prune": f"{FOLDER} --dry-run --dtype --id --max-size --model --older-than --pinned --stale",
     "clear": FOLDER,
     "bench": """--dtype --json --misses --model --plot --prompt-tokens --scale --tiny --trace
         --block-tokens --chat-template --room --sample --tokenizer""",
