@@ -7,6 +7,7 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError
 from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 
 if TYPE_CHECKING:
+    from mlx_cache.engine.bundles import import_bundle
     from mlx_cache.engine.reuse import Explanation, Hit, Reuse
     from mlx_cache.frontends.cache_engine import CacheEngine
     from mlx_cache.frontends.dropin import batch_generate, generate, generate_step, stream_generate
@@ -43,6 +44,7 @@ __all__ = [
     "create_default_kvcache_config",
     "generate",
     "generate_step",
+    "import_bundle",
     "install",
     "stream_generate",
 ]
@@ -52,6 +54,7 @@ _WITHOUT_MLX = {
     "Hit": "engine.reuse",
     "Reuse": "engine.reuse",
     "TorchEngine": "frontends.torch_engine",
+    "import_bundle": "engine.bundles",
     "install": "frontends.installing",
 }
 _ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(

@@ -2,16 +2,15 @@
 
 import argparse
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
+from mlx_cache.cli import prompt_forms
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.sizes import parse_disk_size, parse_size
-from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
 from mlx_cache.tiers.disk.files import Files
 
@@ -83,13 +82,18 @@ def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -
         ):
             parser._add_action(action)
     if wanted is None or "prompt" in wanted:
-        parser.add_argument(
-            "--prompt-file", metavar="FILE", help="read the prompt from a text file"
-        )
+        prompt_forms.add_flags(parser)
         parser.add_argument("--salt", help="share state only with requests that have the same salt")
         parser.add_argument("--model-id", help="a name that stands for the model's content")
         add_cache(parser)
     add_json(parser)
+
+
+def parse_with_model(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
+    """For a command that has no default prompt."""
+    add_model(parser, wanted)
+    parser.set_defaults(prompt=None)
+    return parser.parse_args(argv)
 
 
 def cache_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -146,48 +150,11 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 def open_engine(
     args: argparse.Namespace, *, open_ended: bool = False, **overrides: Any
 ) -> tuple["CacheEngine", Any, list[int]]:
-    """The engine, its tokenizer, and the prompt's tokens. An ``open_ended`` prompt stops inside
-    the user's message, as mlx_lm.cache_prompt's does, so that a question can follow."""
+    """The engine, its tokenizer, and the prompt's tokens."""
     from mlx_cache import CacheEngine
 
-    options, text = cache_options(args) | overrides, _prompt_text(args, escapes=not open_ended)
+    options = cache_options(args) | overrides
+    tokenize = prompt_forms.read_prompt(args, open_ended=open_ended)
     model, tokenizer = load(args)
-    tokens = _prompt_tokens(args, text, tokenizer, open_ended)
+    tokens = tokenize(tokenizer)
     return CacheEngine(model, tokenizer, model_id=args.model_id, **options), tokenizer, tokens
-
-
-def _prompt_text(args: argparse.Namespace, escapes: bool) -> str:
-    if args.prompt_file is not None or args.prompt == "-":
-        text = read_text("-" if args.prompt_file is None else args.prompt_file)
-    elif args.prompt is None:
-        raise InputError("give the prompt, with --prompt or --prompt-file")
-    else:
-        text = args.prompt.replace("\\n", "\n").replace("\\t", "\t") if escapes else args.prompt
-    if not text:
-        raise InputError("the prompt is empty")
-    return str(text)
-
-
-def _prompt_tokens(
-    args: argparse.Namespace, text: str, tokenizer: Any, open_ended: bool
-) -> list[int]:
-    if args.ignore_chat_template or not tokenizer.has_chat_template:
-        return list(tokenizer.encode(text))
-    try:
-        settings = dict(json.loads(args.chat_template_config or "{}"))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--chat-template-config is no JSON object: {error}") from None
-    turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
-    messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
-    goes_on = open_ended or args.prefill_response is not None
-    try:
-        rendered = tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            continue_final_message=goes_on,
-            add_generation_prompt=not goes_on,
-            **settings,
-        )
-    except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"the model's chat template refuses the prompt: {error}") from error
-    return list(tokenizer.encode(rendered, add_special_tokens=False))

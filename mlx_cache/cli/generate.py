@@ -16,7 +16,11 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--kv-budget", type=int, metavar="TOKENS", help="compress attention to this many (lossy)"
     )
+    default_prompt = parser.get_default("prompt")
+    parser.set_defaults(prompt=None)
     args = parser.parse_args(argv)
+    if args.prompt is None and args.messages is None:
+        args.prompt = default_prompt
 
     import mlx.core as mx
 

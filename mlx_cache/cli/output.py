@@ -22,6 +22,11 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
+def visible(text: str) -> str:
+    """For comparing two texts: what would look like a space, or like nothing, is escaped too."""
+    return "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
+
+
 def print_json(value: Mapping[str, Any]) -> None:
     print(json.dumps(value))
 

@@ -1,13 +1,13 @@
 """The commands that load a model, but generate nothing."""
 
 import argparse
-import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mlx_cache.cli import flags, folder
-from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, printable
-from mlx_cache.errors import CacheError, DtypeError, InputError
+from mlx_cache.cli import flags, folder, prompt_forms
+from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, visible
+from mlx_cache.engine.reuse import parting_texts
+from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
 
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
-_FILE_FLAGS = flags.STATE_FLAGS - {
-    "kv_bits",
-    "kv_group_size",
-    "quantized_kv_start",
-    "prefill_step_size",
-}
 
 
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -50,7 +44,7 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--id", help="the prompt's id in ls, in place of a model and a prompt")
     args = _parse_with_text_file(parser, argv)
-    if args.id is not None and (args.prompt is not None or args.prompt_file is not None):
+    if args.id is not None and prompt_forms.is_given(args):
         raise InputError("--id names the prompt, so it cannot be combined with another")
     num_tokens = _unpin_prompt(args) if args.id is None else folder.unpin_by_id(args)
     if args.json:
@@ -71,30 +65,27 @@ def _unpin_prompt(args: argparse.Namespace) -> int:
 
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    args = _parse(parser, argv, _REQUEST_FLAGS)
+    args = flags.parse_with_model(parser, argv, _REQUEST_FLAGS)
     # Opening a folder evicts down to a limit, and this changes nothing.
     engine, tokenizer, tokens = flags.open_engine(args, disk_limit=None)
     with engine:
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         found = engine.explain(tokens, **options)
-    texts = {
-        name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
-        for name in ("shared", "prompt_after", "stored_after")
-    }
+    texts = parting_texts(found, tokenizer)
     if args.json:
         print_json(asdict(found.reuse) | texts)
         return
     print(f"{describe(found.reuse, 'Would reuse')}.")
     if found.prompt_after and found.stored_after:
-        print(f"\nboth end with    …{printable(texts['shared'])}")
-        print(f"then this prompt  {printable(texts['prompt_after'])}…")
-        print(f"then the stored   {printable(texts['stored_after'])}…")
+        print(f"\nboth end with    …{visible(texts['shared'])}")
+        print(f"then this prompt  {visible(texts['prompt_after'])}…")
+        print(f"then the stored   {visible(texts['stored_after'])}…")
 
 
 def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
-    args = _parse(parser, argv, _MODEL_FLAGS)
+    args = flags.parse_with_model(parser, argv, _MODEL_FLAGS)
     from mlx_cache.backends.mlx import MLXBackend
     from mlx_cache.backends.tensors import total_nbytes
     from mlx_cache.layers.probe import checkpoint_nbytes, probe
@@ -135,56 +126,8 @@ def _storage(layout: "Layout") -> str:
     return "checkpoints, each of which cuts the prefill: this model cannot run in segments"
 
 
-def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    args = _parse_with_file(parser, argv, flags.STATE_FLAGS)
-    if not args.prompt_cache_file.endswith(
-        ".safetensors"
-    ):  # mlx-lm reads no other, and adds it too
-        args.prompt_cache_file += ".safetensors"
-    engine, _, tokens = flags.open_engine(args, open_ended=True)
-    metadata = {"model": args.model, "tokenizer_config": json.dumps({})}
-    with engine, flags.naming_refusals(), prefill_bar() as on_step:
-        options = flags.state_options(args) | {"prompt_progress_callback": on_step}
-        engine.export_prompt_cache(args.prompt_cache_file, tokens, metadata=metadata, **options)
-    _report(args, "Exported {:,} tokens to {}.", len(tokens))
-
-
-def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    args = _parse_with_file(parser, argv, _FILE_FLAGS)
-    engine, _, tokens = flags.open_engine(args, open_ended=True, memory_limit=0)
-    with engine:
-        options = flags.state_options(args)
-        try:
-            engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
-        except DtypeError as error:
-            raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
-        engine.flush()
-        if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):
-            raise CacheError(f"only {stored:,} of {len(tokens):,} tokens could be stored")
-    _report(args, "Imported {:,} tokens from {}.", len(tokens))
-
-
-def _parse(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
-    flags.add_model(parser, wanted)
-    parser.set_defaults(prompt=None)
-    return parser.parse_args(argv)
-
-
 def _parse_with_text_file(parser: argparse.ArgumentParser, argv: list[str]) -> Any:
     parser.add_argument("file", nargs="?", help="a text file with the prompt, as for --prompt-file")
-    args = _parse(parser, argv, _REQUEST_FLAGS)
+    args = flags.parse_with_model(parser, argv, _REQUEST_FLAGS)
     args.prompt_file = args.prompt_file or args.file
     return args
-
-
-def _parse_with_file(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
-    parser.epilog = "As in mlx_lm.cache_prompt, the prompt ends inside the user's message."
-    parser.add_argument("--prompt-cache-file", required=True, metavar="FILE", help="mlx-lm's file")
-    return _parse(parser, argv, wanted)
-
-
-def _report(args: argparse.Namespace, sentence: str, num_tokens: int) -> None:
-    if args.json:
-        print_json({"file": args.prompt_cache_file, "prompt_tokens": num_tokens})
-    else:
-        print(sentence.format(num_tokens, printable(args.prompt_cache_file)))

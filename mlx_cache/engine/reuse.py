@@ -42,6 +42,14 @@ class Explanation:
     stored_after: list[int]  # of the nearest stored prompt
 
 
+def parting_texts(found: Explanation, tokenizer: Any) -> dict[str, str]:
+    """Its tokens as text, less those that stand for pictures."""
+    return {
+        name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
+        for name in ("shared", "prompt_after", "stored_after")
+    }
+
+
 def reasons_for(restored: Restored, prompt_tokens: int, limit: Reason | None) -> list[Reason]:
     """``limit`` is what, if anything, keeps this request from using all that matches."""
     match = restored.match

@@ -17,10 +17,10 @@ _MAX_HELD = 8  # older prefixes are found in the store
 class SharedPrefixes:
     """The first prompt to need a shared prefix prefills it alone, and later ones go on from it."""
 
-    def __init__(self, requests: Sequence[CachedRequest[Any]]) -> None:
+    def __init__(self, requests: Sequence[CachedRequest[Any]], max_held: int) -> None:
         lengths = shared_lengths([request.tokens[:-1].tobytes() for request in requests])
         self._lengths = dict(zip(requests, lengths, strict=True))
-        self._held: deque[tuple[bytes, Cache]] = deque(maxlen=_MAX_HELD)
+        self._held: deque[tuple[bytes, Cache]] = deque(maxlen=min(max_held, _MAX_HELD))
 
     def share(self, request: CachedRequest[Any]) -> None:
         """Call it for each request in order, just after its ``restore``."""

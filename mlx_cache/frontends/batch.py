@@ -1,7 +1,6 @@
 """``batch_generate``, in the shape that mlx-lm gives it."""
 
 import contextlib
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,16 +38,10 @@ class _Batch(CachedBatch):
     def __init__(self, model: Any, requests: Sequence[CachedRequest[Any]], **keywords: Any) -> None:
         super().__init__(model, **keywords)
         size = self.generator.completion_batch_size
-        self._on_restore = _FewPrefixes(requests, max(1, size // 4)).share
+        self._on_restore = SharedPrefixes(requests, max_held=max(1, size // 4)).share
 
     def _wants_residents(self) -> bool:
         return not self._waiting
-
-
-class _FewPrefixes(SharedPrefixes):
-    def __init__(self, requests: Sequence[CachedRequest[Any]], max_held: int) -> None:
-        super().__init__(requests)
-        self._held = deque(maxlen=min(max_held, self._held.maxlen or max_held))
 
 
 def batch_generate(

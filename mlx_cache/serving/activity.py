@@ -6,10 +6,9 @@ import threading
 import time
 from collections import deque
 from dataclasses import asdict
-from typing import Any
 
 from mlx_cache.chats.chat import Json
-from mlx_cache.engine.reuse import Explanation
+from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.serving.job import Job
 from mlx_cache.serving.metrics import Metrics
 
@@ -73,10 +72,3 @@ class Activity:
     def forget_requests(self) -> None:
         with self._lock:
             self._latest.clear()
-
-
-def parting_texts(found: Explanation, tokenizer: Any) -> Json:
-    return {
-        name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
-        for name in ("shared", "prompt_after", "stored_after")
-    }

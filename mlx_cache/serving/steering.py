@@ -9,8 +9,8 @@ from typing import TypeVar
 from mlx_lm import server
 
 from mlx_cache.chats.chat import Chat, Json, field
+from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import CacheError, InputError, first_line
-from mlx_cache.serving.activity import parting_texts
 from mlx_cache.serving.cache import UncountedRequest
 from mlx_cache.serving.chat_path import HttpError
 from mlx_cache.serving.generator import Generator

@@ -1,0 +1,84 @@
+"""``export`` and ``import``: a prompt's state as a bundle, or as one of mlx-lm's files."""
+
+import argparse
+import json
+from typing import Any
+
+from mlx_cache.cli import flags, prompt_forms
+from mlx_cache.cli.output import prefill_bar, print_json, printable
+from mlx_cache.engine.bundles import import_bundle
+from mlx_cache.errors import CacheError, DtypeError, InputError
+
+_IMPORT_FLAGS = flags.STATE_FLAGS - {
+    "kv_bits",
+    "kv_group_size",
+    "quantized_kv_start",
+    "prefill_step_size",
+}
+
+
+def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    args = _parse(parser, argv, flags.STATE_FLAGS)
+    path = args.prompt_cache_file
+    if path is not None and not path.endswith(".safetensors"):
+        path += ".safetensors"  # mlx-lm reads no other, and adds it too
+    engine, _, tokens = flags.open_engine(args, open_ended=path is not None)
+    with engine, flags.naming_refusals(), prefill_bar() as on_step:
+        options = flags.state_options(args) | {"prompt_progress_callback": on_step}
+        if path is None:
+            engine.export_bundle(args.bundle, tokens, **options)
+        else:
+            metadata = {"model": args.model, "tokenizer_config": json.dumps({})}
+            engine.export_prompt_cache(path, tokens, metadata=metadata, **options)
+    _report(args, "Exported {:,} tokens to {}.", len(tokens), path or args.bundle)
+
+
+def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("--pin", action="store_true", help="never evict the bundle's prompt")
+    args = _parse(parser, argv, _IMPORT_FLAGS)
+    num_tokens = _import_file(args) if args.bundle is None else _import_bundle(args)
+    _report(
+        args, "Imported {:,} tokens from {}.", num_tokens, args.bundle or args.prompt_cache_file
+    )
+
+
+def _import_bundle(args: argparse.Namespace) -> int:
+    if prompt_forms.is_given(args) or args.salt is not None:
+        raise InputError("a bundle has its own prompt and salt, so give neither")
+    options = flags.cache_options(args)
+    del options["memory_limit"]
+    return import_bundle(args.bundle, **options, pin=args.pin)
+
+
+def _import_file(args: argparse.Namespace) -> int:
+    if args.pin:
+        raise InputError("--pin is for a --bundle")
+    engine, _, tokens = flags.open_engine(args, open_ended=True, memory_limit=0)
+    with engine:
+        options = flags.state_options(args)
+        try:
+            engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
+        except DtypeError as error:
+            raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
+        engine.flush()
+        if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):
+            raise CacheError(f"only {stored:,} of {len(tokens):,} tokens could be stored")
+    return len(tokens)
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--bundle", metavar="FILE", help="with checkpoints; importing it needs no model or prompt")
+    add(
+        "--prompt-cache-file",
+        metavar="FILE",
+        help="mlx-lm's file. As in mlx_lm.cache_prompt, a --prompt ends inside the user's message",
+    )
+    return flags.parse_with_model(parser, argv, wanted)
+
+
+def _report(args: argparse.Namespace, sentence: str, num_tokens: int, path: str) -> None:
+    if args.json:
+        print_json({"file": path, "prompt_tokens": num_tokens})
+    else:
+        print(sentence.format(num_tokens, printable(path)))
