@@ -18,7 +18,7 @@ from mlx_cache.errors import InputError
 from mlx_cache.loading.packages import require
 
 # Each is a module of mlx_cache.bench with `add_arguments` and `run`. The first is the default.
-_BENCHMARKS = ("requests", "store", "serve", "torch", "decode", "compress", "diffusion")
+_BENCHMARKS = ("requests", "store", "serve", "torch", "decode", "compress", "diffusion", "vlm")
 
 
 def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -53,7 +53,8 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         print_table(
             table.title, ({k: _cell(v) for k, v in row.items()} for row in table.rows), table.note
         )
-    versions = {library: metadata.version(library) for library in ("mlx", "mlx-lm")}
+    libraries = ["mlx", "mlx-lm", *(["mlx-vlm"] if name == "vlm" else [])]
+    versions = {library: metadata.version(library) for library in libraries}
     machine = {
         "system": platform.system(),
         "cpu": platform.machine(),

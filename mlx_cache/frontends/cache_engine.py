@@ -1,4 +1,4 @@
-"""``CacheEngine``: the public face of the cache for one mlx-lm model."""
+"""``CacheEngine``: the public face of the cache for one model."""
 
 import logging
 from collections.abc import Callable, Generator, Sequence
@@ -19,6 +19,7 @@ from mlx_cache.frontends import batch, exchange, generation
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.layers import ModelCacheConfig
+from mlx_cache.layers.libraries import is_vlm, require_text_model
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -35,6 +36,9 @@ class CacheEngine(Engine):
     given. Limits are bytes, or text such as "4GB". ``model_id`` stands for the model's content, on
     the caller's word. ``options`` are mlx-lm's, and ``salt``, ``store``, ``compiled`` and
     ``compressor``. Threads may share an engine.
+
+    An engine for one of mlx-vlm's models takes its processor for a tokenizer, and generates through
+    ``mlx_cache.vlm``. Its ``prefill``, ``unpin`` and ``explain`` take ``image=``.
     """
 
     def __init__(
@@ -58,7 +62,12 @@ class CacheEngine(Engine):
             remote=remote,
             block_size=block_size,
         )
-        self._tracked = TrackedModel(model, self._manager.store.backend, tokenizer, model_id)
+        track: type[TrackedModel] = TrackedModel
+        if is_vlm(model):
+            from mlx_cache.runners.vlm_model import TrackedVLM
+
+            track = TrackedVLM
+        self._tracked = track(model, self._manager.store.backend, tokenizer, model_id)
 
     @property
     def config(self) -> ModelCacheConfig:
@@ -71,20 +80,20 @@ class CacheEngine(Engine):
         self, prompt: Prompt, **options: Any
     ) -> Generator[generation.CachedResponse, None, None]:
         return generation.responses(
-            self._manager, self._tracked, self._tracked.tokenizer, prompt, options
+            self._manager, self._text_model, self._tracked.tokenizer, prompt, options
         )
 
     def generate_step(
         self, prompt: Prompt, **options: Any
     ) -> Generator[tuple[int, mx.array], None, None]:
         """Each token with its log-probabilities. It needs no tokenizer."""
-        return generation.steps(self._manager, self._tracked, prompt, options)
+        return generation.steps(self._manager, self._text_model, prompt, options)
 
     def batch_generate(
         self, prompts: Sequence[Prompt], **options: Any
     ) -> batch.CachedBatchResponse:
         return batch.batch_generate(
-            self._manager, self._tracked, self._tracked.tokenizer, prompts, **options
+            self._manager, self._text_model, self._tracked.tokenizer, prompts, **options
         )
 
     def prefill(self, prompt: Prompt, pin: bool = False, **options: Any) -> Reuse:
@@ -93,11 +102,11 @@ class CacheEngine(Engine):
 
     def unpin(self, prompt: Prompt, **options: Any) -> bool:
         """Let a pinned prompt be evicted again. False if it was not pinned."""
-        return self._open(prompt, options).unpin()
+        return self._open_any(prompt, options).unpin()
 
     def explain(self, prompt: Prompt, **options: Any) -> Explanation:
         """What the prompt would reuse. It reads no state, and changes nothing."""
-        return self._open(prompt, options).explain()
+        return self._open_any(prompt, options).explain()
 
     def fetch(self, tokens: Prompt, *, salt: Salt = None, max_kv_size: int | None = None) -> Hit:
         """Stock mlx-lm cache objects that hold the longest usable prefix; empty on a miss."""
@@ -150,12 +159,24 @@ class CacheEngine(Engine):
                 f"cannot import {path}: this model's state depends on how it was prefilled"
             )
 
+    @property
+    def _text_model(self) -> TrackedModel:
+        require_text_model(self._model)
+        return self._tracked
+
+    def _open_any(self, prompt: Prompt, given: dict[str, Any]) -> CachedRequest[Any]:
+        if not is_vlm(self._model):
+            return self._open(prompt, given)
+        from mlx_cache.frontends.vlm import open_request
+
+        return open_request(self._manager, self._tracked, prompt, given)
+
     def _open(self, prompt: Prompt, given: dict[str, Any]) -> CachedRequest[MLXRunner]:
         for name in ("input_embeddings", "prompt_cache"):
             if given.get(name) is not None:
                 raise InputError(f"{name} is only for generating: what it holds has no key")
         tokens, options = as_tokens(prompt, self._tracked.tokenizer), Options.split(given)[0]
-        runner, stores = MLXRunner(self._tracked, options), options.store
+        runner, stores = MLXRunner(self._text_model, options), options.store
         return CachedRequest(self._manager, runner, tokens, salt=options.salt, store=stores)
 
     def _open_supported(self, prompt: Prompt, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
@@ -165,7 +186,7 @@ class CacheEngine(Engine):
         return request
 
     def _warm(self, prompt: Prompt, pin: bool, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
-        request = self._open(prompt, options)
+        request = self._open_any(prompt, options)
         if pin and not request.stores:
             raise InputError("pin cannot be combined with store=False")
         if pin and request.refusal:

@@ -23,12 +23,14 @@ from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
+from mlx_cache.layers.libraries import require_text_model
 from mlx_cache.layers.segment_trial import segmented_modules
 from mlx_cache.layers.segments import Path
 from mlx_cache.layers.windows import WindowHandler
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+_MEMOS = {"_qwen3_5_metadata_revision"}  # mlx-vlm's note about a batch's padding, and no state
 
 
 class SplitLimit(NamedTuple):
@@ -83,6 +85,7 @@ class Layout:
 
 
 def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
+    require_text_model(model)
     cache = make_prompt_cache(model, max_kv_size)
     config = ModelCacheConfig.from_cache_list(cache, ModelCacheConfig.from_model(model).model_name)
     try:
@@ -114,7 +117,8 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     refusal = None
     fresh = state.leaves(make_prompt_cache(model, max_kv_size))
     if any(
-        used.handler.cache_type is not CacheType.CUSTOM and _fields(used.layer) > _fields(new.layer)
+        used.handler.cache_type is not CacheType.CUSTOM
+        and _fields(used.layer) - _MEMOS > _fields(new.layer)
         for used, new in zip(leaves, fresh, strict=True)
     ):
         refusal = "the model adds fields of its own to its cache objects"

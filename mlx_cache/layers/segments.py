@@ -14,9 +14,10 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import ArraysCache, CacheList
+from mlx_lm.models.cache import CacheList
 
-from mlx_cache.layers.handler import LayerState
+from mlx_cache.layers.handler import CacheType, LayerState
+from mlx_cache.layers.registry import CacheTypeRegistry
 from mlx_cache.layers.state import Cache
 
 Path = tuple[Any, ...]  # the keys and indices that lead from the model to one of its modules
@@ -28,7 +29,7 @@ def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[Path]:
     handed: list[Path] = []
 
     def note(path: Path, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(type(value) is ArraysCache for value in (*args, *kwargs.values())):
+        if any(map(_is_recurrent, (*args, *kwargs.values()))):
             handed.append(path)
         return module(*args, **kwargs)
 
@@ -47,7 +48,7 @@ class Segmenter:
 
     def __call__(self, path: Path, module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         given = dict(zip(_parameters(module), args, strict=False)) | kwargs
-        layer = next(value for value in given.values() if type(value) is ArraysCache)
+        layer = next(filter(_is_recurrent, given.values()))
         step_shape, before, outputs = next(iter(given.values())).shape[:2], list(layer.cache), []
         lengths = layer.lengths  # in a padded batch, how many of each row's tokens are real
         for start, end in pairwise([0, *self.states, step_shape[1]]):
@@ -79,7 +80,7 @@ def hooked(node: Any, paths: Sequence[Path], hook: Hook, prefix: Path = ()) -> A
     for path in paths:
         if len(path) > len(prefix):
             below.setdefault(path[len(prefix)], []).append(path)
-    copy = _shallow_copy(node) if below else node
+    copy = shallow_copy(node) if below else node
     for key, own in below.items():
         copy[key] = hooked(node[key], own, hook, (*prefix, key))
     return _Hooked(copy, functools.partial(hook, prefix)) if prefix in paths else copy
@@ -96,7 +97,7 @@ class _Hooked:
         return getattr(self._module, name)
 
 
-def _shallow_copy(node: Any) -> Any:
+def shallow_copy(node: Any) -> Any:
     if not isinstance(node, nn.Module):
         return node.copy()
     copy = dict.__new__(type(node))
@@ -124,8 +125,12 @@ def _recurrent_layers(cache: Sequence[Any], prefix: str) -> Iterator[tuple[int, 
     for idx, layer in enumerate(cache):
         if type(layer) is CacheList:
             yield from _recurrent_layers(layer.caches, f"{prefix}{idx}.")
-        elif type(layer) is ArraysCache:
+        elif _is_recurrent(layer):
             yield id(layer), f"{prefix}{idx}"
+
+
+def _is_recurrent(value: Any) -> bool:
+    return CacheTypeRegistry.detect_cache_type(value) is CacheType.ARRAYS_CACHE
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

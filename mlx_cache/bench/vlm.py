@@ -1,0 +1,127 @@
+"""The first token of a second question about a picture, beside mlx-vlm and its own caches."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.subject import positive
+from mlx_cache.errors import InputError, first_line
+from mlx_cache.loading.models import DTYPE_CHOICES, set_dtype, start_mlx
+from mlx_cache.loading.packages import require
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# No two begin alike, so each shares only the picture with the others.
+_QUESTIONS = (
+    "Describe this picture.",
+    "What colours are there?",
+    "Is it a photograph?",
+    "How bright is it?",
+    "Where is the red?",
+    "Name one shape.",
+    "Does it show people?",
+    "Which side is darker?",
+)
+_REPLY_TOKENS = 4
+
+Stream = Callable[..., Iterator[Any]]  # takes a prompt, a picture and options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
+    add("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
+    add("--tiles", action="store_true", help="let the processor cut the picture into tiles")
+    add("--repeats", type=positive, default=5, choices=range(1, len(_QUESTIONS)), metavar="1..7")
+
+
+def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
+    start_mlx()
+    mlx_vlm = require("mlx_vlm", extra="vlm", purpose="this benchmark")
+    progress(f"Loading {args.model}")
+    try:
+        model, processor = mlx_vlm.load(args.model)
+    except Exception as error:  # the hub, the processor and MLX each raise their own kinds
+        raise InputError(f"cannot load the model {args.model!r}: {first_line(error)}") from error
+    set_dtype(model, args.dtype)
+    if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
+        processor.image_processor.do_image_splitting = args.tiles
+    prompts = [
+        mlx_vlm.apply_chat_template(processor, model.config, question, num_images=1)
+        for question in _QUESTIONS[: args.repeats + 1]
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        return [_race(model, processor, prompts, folder, progress)]
+
+
+def _race(model: Any, processor: Any, prompts: list[str], folder: str, progress: Progress) -> Table:
+    from mlx_vlm import PromptCacheState
+    from mlx_vlm.apc import APCManager
+
+    from mlx_cache import vlm
+    from mlx_cache.frontends.cache_engine import CacheEngine
+    from mlx_cache.runners.vlm_compat import stream_generate
+
+    stock, ours = (partial(f, model, processor) for f in (stream_generate, vlm.stream_generate))
+    picture, opening_ms = _picture(), []
+    progress("The first question")
+    with CacheEngine(model, processor, cache_dir=folder) as engine:
+        _ask(partial(ours, engine=engine), prompts[0], picture)
+    caches: dict[str, Stream] = {
+        "mlx-vlm, apc_manager": partial(stock, apc_manager=APCManager()),
+        "mlx-vlm, prompt_cache_state": partial(stock, prompt_cache_state=PromptCacheState()),
+        "mlx-cache, memory": partial(ours, engine=CacheEngine(model, processor)),
+    }
+    for stream in caches.values():
+        _ask(stream, prompts[0], picture)
+    runs: dict[str, list[tuple[float, Any]]] = {}
+    for number, prompt in enumerate(prompts[1:], 2):
+        progress(f"Question {number} of {len(prompts)}")
+        started = time.perf_counter()
+        with CacheEngine(model, processor, cache_dir=folder) as engine:
+            opening_ms.append((time.perf_counter() - started) * 1e3)
+            from_disk = {"mlx-cache, disk, new engine": partial(ours, engine=engine, store=False)}
+            for name, stream in ({"mlx-vlm, no cache": stock} | caches | from_disk).items():
+                runs.setdefault(name, []).append(_ask(stream, prompt, picture))
+
+    cold = runs["mlx-vlm, no cache"]
+    cold_ms = Spread.of(ms for ms, _ in cold).median
+    table = Table(
+        f"Another question about one picture ({cold[-1][1].prompt_tokens} tokens)",
+        note=f"Each time includes the processor's. A new engine took {Spread.of(opening_ms)} ms "
+        "to make, which is not in its row.",
+    )
+    for name, own in runs.items():
+        times = Spread.of(ms for ms, _ in own)
+        table.rows.append(
+            {
+                "cache": name,
+                "first token ms": times,
+                "× sooner": cold_ms / times.median,
+                "skipped": min(last.cached_tokens for _, last in own),
+                "same tokens": [r.token_ids for _, r in own] == [r.token_ids for _, r in cold],
+            }
+        )
+    return table
+
+
+def _ask(stream: Stream, prompt: str, picture: Any) -> tuple[float, Any]:
+    """The milliseconds to the first token, and the last result."""
+    started = time.perf_counter()
+    results = stream(prompt, [picture], max_tokens=_REPLY_TOKENS, temperature=0.0)
+    first = next(results)
+    ms = (time.perf_counter() - started) * 1e3
+    return ms, [first, *results][-1]
+
+
+def _picture() -> Any:
+    """640 × 480, with red rising to the right and green downwards."""
+    from PIL import Image
+
+    rows, columns = np.mgrid[0:255:480j, 0:255:640j]
+    return Image.fromarray(np.dstack([columns, rows, 255 - columns]).astype(np.uint8))

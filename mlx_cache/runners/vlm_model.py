@@ -1,0 +1,80 @@
+"""Following a live mlx-vlm model."""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_cache.backends import Backend
+from mlx_cache.layers import ModelCacheConfig, state
+from mlx_cache.layers.probe import Layout
+from mlx_cache.layers.segments import shallow_copy
+from mlx_cache.runners import vlm_compat
+from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
+from mlx_cache.runners.vlm_families import family_of
+
+
+class View(nn.Module):
+    """A shallow copy of an mlx-vlm model, which is called as mlx-lm's models are.
+
+    Some models keep a prompt's positions in their own fields. Each request has a view of its own,
+    so those reach neither another request nor the model's identity.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model_type = model.config.model_type
+        self.vlm = shallow_copy(model)
+        vars(self.vlm).pop("model_path", None)
+        self.vlm.language_model = shallow_copy(model.language_model)
+        vlm_compat.forget_positions(self.vlm.language_model)
+
+    def __call__(self, tokens: mx.array, cache: state.Cache, **inputs: Any) -> Any:
+        return self.vlm.language_model(tokens, cache=cache, **inputs).logits
+
+    def make_cache(self) -> Any:
+        return vlm_compat.make_prompt_cache(self.vlm.language_model)
+
+
+class TrackedVLM(TrackedModel):
+    """Its snapshots hold a ``View``. Their digest covers the vision tower too."""
+
+    def __init__(
+        self, model: Any, backend: Backend, processor: Any = None, model_id: str | None = None
+    ) -> None:
+        from mlx_cache.layers.vlm import register_handlers  # once vlm_compat has found mlx-vlm
+
+        register_handlers()
+        self.processor = processor
+        super().__init__(model, backend, getattr(processor, "tokenizer", processor), model_id)
+        self._library = f"mlx-vlm {vlm_compat.VERSION}"
+
+    def original(self) -> Any:
+        return super().model()
+
+    def model(self) -> View:
+        return View(self.original())
+
+    def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
+        model = self.original()
+        if refusal := self.refusal():
+            layout = Layout(ModelCacheConfig(type(model).__name__, []), refusal=refusal)
+            return Snapshot(model, "", layout, 0, lambda: False)
+        taken, identity = super().snapshot(), self._identity
+        changes = identity.changes
+
+        def is_current() -> bool:
+            return identity.digest(View(model)) == taken.digest and identity.changes == changes
+
+        return replace(taken, model=View(model), is_current=is_current)  # one that has not run
+
+    def refusal(self) -> str | None:
+        """Why no request to this model is cached, if none is."""
+        model = self.original()
+        if family_of(model) is None:
+            name = f"{type(model).__module__}.{type(model).__name__}"
+            return f"{name} is not among mlx-vlm's models that are known to resume exactly"
+        if getattr(model, "moe_offload_store", None) is not None:
+            return "the model's experts are offloaded, so its weights cannot be identified"
+        return None
