@@ -16,7 +16,8 @@ from mlx_cache.loading.models import DTYPE_CHOICES, set_dtype, start_mlx
 from mlx_cache.loading.packages import require
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# No two begin alike, so each shares only the picture with the others.
+# mlx-vlm's apc_manager reuses whole blocks of 16 tokens, so it needs shared text after a picture.
+_INSTRUCTION = "Answer the question below in a few words, and use only plain English for it. "
 _QUESTIONS = (
     "Describe this picture.",
     "What colours are there?",
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
         processor.image_processor.do_image_splitting = args.tiles
     prompts = [
-        mlx_vlm.apply_chat_template(processor, model.config, question, num_images=1)
+        mlx_vlm.apply_chat_template(processor, model.config, _INSTRUCTION + question, num_images=1)
         for question in _QUESTIONS[: args.repeats + 1]
     ]
     with tempfile.TemporaryDirectory() as folder:

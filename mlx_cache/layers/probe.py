@@ -23,7 +23,7 @@ from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
-from mlx_cache.layers.libraries import require_text_model
+from mlx_cache.layers.libraries import is_vlm, require_text_model
 from mlx_cache.layers.segment_trial import segmented_modules
 from mlx_cache.layers.segments import Path
 from mlx_cache.layers.windows import WindowHandler
@@ -95,6 +95,8 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     modules = model.modules()
     if any(isinstance(m, DROPOUTS) and m.training and m._p_1 < 1 for m in modules):
         return Layout(config, refusal="dropout makes the state random: call model.eval()")
+    if any(type(m).__name__ == "SuScaledRoPE" and is_vlm(m) for m in modules):
+        return Layout(config, refusal="mlx-vlm's LongRoPE rescales with the length of each pass")
     needs_checkpoint = state.needs_checkpoint(cache)
     has_adapter = any("lora_a" in m for m in modules)
     try:

@@ -92,7 +92,7 @@ class Embedded:
         prompt, features = self._prompt, self._features
         own = slice(start - self._start, end - self._start)
         has_picture = any(span.start < end and start < span.end for span in prompt.spans)
-        inputs = self._positions | {
+        inputs: Inputs = self._positions | {
             "inputs_embeds": features.inputs_embeds[:, own],
             "has_image_tokens": has_picture,
             "logits_to_keep": 1,

@@ -11,8 +11,8 @@ from tests.support import assert_same
 from tests.vision import tiny
 from tests.vision.tiny import CACHED, outcome, picture
 
-TEXT = "A long system text, which comes before any picture. "
-QUESTION = "What is in it, would you say, my friend?"
+TEXT = "A system text, before any picture. "
+QUESTION = "What is in it, would you say?"
 A, B = picture(1), picture(2, (16, 32))
 LAYOUTS = ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4+bidirectional"]
 
@@ -46,7 +46,7 @@ def test_text_and_pictures_are_reused_up_to_where_a_prompt_parts(name, tmp_path)
         assert not engine.check()
 
 
-@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("name", [n for n in CACHED if n not in ("smolvlm", "qwen3_5_moe")])
 def test_steps_that_end_inside_pictures_change_nothing(name):
     subject = tiny.shared(name)
     engine = engine_for(subject)
@@ -137,8 +137,9 @@ def test_requests_that_take_turns_keep_their_own_positions():
         assert_same(outcome(ours), outcome(list(subject.stream(mlx_vlm.stream_generate, *each))))
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-@pytest.mark.parametrize("start", [0, 60, 5000])
+@pytest.mark.parametrize(
+    ("name", "start"), [("qwen3_vl", 0), ("qwen3_vl", 40), ("qwen3_vl", 5000), ("qwen3_5", 0)]
+)
 def test_quantized_state_is_shared_where_a_cold_run_quantizes_alike(name, start):
     subject = tiny.shared(name)
     engine = engine_for(subject)

@@ -149,6 +149,15 @@ def test_the_identity_covers_the_tower_and_not_the_path_or_the_last_prompt(tmp_p
     assert cached(subject) == 0
 
 
+def test_the_kernels_that_a_rope_collects_on_metal_are_no_change_of_the_model():
+    subject = tiny.build("qwen3_vl")
+    rope = subject.model.language_model.layers[0].self_attn.rotary_emb
+    assert hasattr(rope, "_compiled_apply")
+    subject.ask(None, PROMPT, [A])
+    rope._compiled_apply = {2: None, 3: None}
+    assert subject.ask(None, PROMPT, [A]).cached_tokens > PICTURE_END
+
+
 def test_nothing_is_stored_if_the_model_changes_during_the_reply():
     subject = tiny.build("qwen3_vl")
     engine, head = CacheEngine(subject.model, subject.processor), subject.model.language_model
@@ -254,6 +263,14 @@ def test_a_tower_that_would_promote_the_text_is_bypassed():
     subject = tiny.build("qwen2_vl")
     subject.model.language_model.set_dtype(mx.float16)
     assert "dtype" in subject.ask(None, PROMPT, [A]).reuse.reason
+
+
+def test_a_rope_that_depends_on_the_length_of_a_pass_is_bypassed():
+    scaling = {"type": "longrope", "original_max_position_embeddings": 8}
+    scaling |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    with pytest.warns(UserWarning, match="LongRoPE"):
+        reuse = tiny.build("gemma3", rope_scaling=scaling).ask(None, PROMPT, [A]).reuse
+    assert "LongRoPE" in reuse.reason
 
 
 def test_each_library_is_pointed_to_its_own_functions(subject, engine):

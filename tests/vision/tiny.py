@@ -149,10 +149,10 @@ def outcome(results):
     return told, np.array(mx.stack([r.logprobs for r in results]).astype(mx.float32))
 
 
-def build(name):
+def build(name, **changes):
     """A new model, which the test may change."""
     arch, (text, tower) = name.partition("+")[0], copy.deepcopy(CONFIGS[name])
-    text = _TEXT | {"model_type": arch} | text
+    text = _TEXT | {"model_type": arch} | text | changes
     config = (text if arch.startswith("qwen2") else {}) | {
         "model_type": arch,
         "text_config": text,
