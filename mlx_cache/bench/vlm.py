@@ -4,7 +4,9 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ _QUESTIONS = (
 _REPLY_TOKENS = 4
 
 Stream = Callable[..., Iterator[Any]]  # takes a prompt, a picture and options
+Runs = dict[str, list[tuple[float, Any]]]  # by cache, what ``_ask`` gave for each question
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,39 +60,47 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         for question in _QUESTIONS[: args.repeats + 1]
     ]
     with tempfile.TemporaryDirectory() as folder:
-        return [_race(model, processor, prompts, folder, progress)]
+        return [_race(model, processor, prompts, Path(folder), progress)]
 
 
-def _race(model: Any, processor: Any, prompts: list[str], folder: str, progress: Progress) -> Table:
+def _race(
+    model: Any, processor: Any, prompts: list[str], folder: Path, progress: Progress
+) -> Table:
     from mlx_vlm import PromptCacheState
-    from mlx_vlm.apc import APCManager
+    from mlx_vlm.apc import APCManager, DiskBlockStore
 
     from mlx_cache import vlm
     from mlx_cache.frontends.cache_engine import CacheEngine
     from mlx_cache.runners.vlm_compat import stream_generate
 
     stock, ours = (partial(f, model, processor) for f in (stream_generate, vlm.stream_generate))
-    picture, opening_ms = _picture(), []
-    progress("The first question")
-    with CacheEngine(model, processor, cache_dir=folder) as engine:
-        _ask(partial(ours, engine=engine), prompts[0], picture)
-    caches: dict[str, Stream] = {
-        "mlx-vlm, apc_manager": partial(stock, apc_manager=APCManager()),
-        "mlx-vlm, prompt_cache_state": partial(stock, prompt_cache_state=PromptCacheState()),
-        "mlx-cache, memory": partial(ours, engine=CacheEngine(model, processor)),
-    }
-    for stream in caches.values():
-        _ask(stream, prompts[0], picture)
-    runs: dict[str, list[tuple[float, Any]]] = {}
-    for number, prompt in enumerate(prompts[1:], 2):
-        progress(f"Question {number} of {len(prompts)}")
-        started = time.perf_counter()
-        with CacheEngine(model, processor, cache_dir=folder) as engine:
+    picture, state, in_memory = _picture(), PromptCacheState(), CacheEngine(model, processor)
+    runs: Runs = {}
+    opening_ms = []
+    for number, prompt in enumerate(prompts):
+        progress(f"Question {number + 1} of {len(prompts)}")
+        # A new one each time: it serves a picture only from its disk, and only if its memory
+        # does not hold the prompt.
+        apc, started = APCManager(disk=DiskBlockStore(folder / "apc")), time.perf_counter()
+        with CacheEngine(model, processor, cache_dir=folder / "ours") as engine, closing(apc):
             opening_ms.append((time.perf_counter() - started) * 1e3)
-            from_disk = {"mlx-cache, disk, new engine": partial(ours, engine=engine, store=False)}
-            for name, stream in ({"mlx-vlm, no cache": stock} | caches | from_disk).items():
-                runs.setdefault(name, []).append(_ask(stream, prompt, picture))
+            streams: dict[str, Stream] = {"mlx-vlm, no cache": stock} if number else {}
+            streams |= {
+                "mlx-vlm, prompt_cache_state": partial(stock, prompt_cache_state=state),
+                "mlx-vlm, disk, new apc_manager": partial(stock, apc_manager=apc),
+                "mlx-cache, memory": partial(ours, engine=in_memory),
+                "mlx-cache, disk, new engine": partial(ours, engine=engine),
+            }
+            for name, stream in streams.items():
+                run = _ask(stream, prompt, picture)
+                apc.disk.flush()  # so that no writer runs beside the next contestant
+                engine.flush()
+                if number:
+                    runs.setdefault(name, []).append(run)
+    return _table(runs, opening_ms)
 
+
+def _table(runs: Runs, opening_ms: list[float]) -> Table:
     cold = runs["mlx-vlm, no cache"]
     cold_ms = Spread.of(ms for ms, _ in cold).median
     table = Table(

@@ -315,7 +315,7 @@ def test_the_benchmark(subject, monkeypatch, tmp_path):
     rows = json.loads(path.read_text())["tables"][0]["rows"]
     skipped = {row["cache"]: row["skipped"] for row in rows}
     assert skipped["mlx-cache, memory"] == skipped["mlx-cache, disk, new engine"] > 0
-    assert skipped["mlx-vlm, no cache"] == 0
+    assert [name for name, count in skipped.items() if not count] == ["mlx-vlm, no cache"]
 
 
 @pytest.mark.slow
