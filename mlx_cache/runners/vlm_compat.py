@@ -3,6 +3,7 @@
 The functions are bound at import, so they stay mlx-vlm's own whatever is put in their place later.
 """
 
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -20,13 +21,9 @@ if not VERSION.startswith("0.8."):
     )
 
 import mlx.core as mx  # noqa: E402
+from mlx_vlm.generate import dispatch  # noqa: E402
 from mlx_vlm.generate.ar import generate_step  # noqa: E402
 from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  # noqa: E402
-from mlx_vlm.generate.dispatch import (  # noqa: E402
-    _prepare_generation_inputs,
-    generate,
-    stream_generate,
-)
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
 from mlx_vlm.models.cache import make_prompt_cache  # noqa: E402
 
@@ -38,10 +35,18 @@ __all__ = [
     "generation_stream",
     "make_prompt_cache",
     "maybe_quantize_kv_cache",
-    "stream_generate",
 ]
 
 _POSITIONS = ("_rope_deltas", "_position_ids")
+
+
+def _is_stock(function: Any) -> bool:
+    return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith("mlx_vlm."))
+
+
+# ``install`` may have wrapped them before this module is imported. mlx-vlm's own wrappers stay.
+generate = inspect.unwrap(dispatch.generate, stop=_is_stock)
+stream_generate = inspect.unwrap(dispatch.stream_generate, stop=_is_stock)
 
 
 def generate_over(stream: Callable[..., Iterator[Any]]) -> Callable[..., Any]:
@@ -56,7 +61,7 @@ def prepare(
     """The options, with what the processor makes of the prompt and its pictures.
     ``stream_generate`` takes the result in their place, and does not run the processor again."""
     options = dict(options)
-    ids, pixels, mask, _ = _prepare_generation_inputs(
+    ids, pixels, mask, _ = dispatch._prepare_generation_inputs(
         model, processor, prompt, image, None, None, options
     )
     return options | {"input_ids": ids, "pixel_values": pixels, "mask": mask}

@@ -1,10 +1,12 @@
 """``mlx_cache.vlm``: its results, its options, what it bypasses, and its engines."""
 
+import functools
 import gc
 import inspect
 import json
 import os
 import re
+import runpy
 import sys
 import weakref
 from dataclasses import asdict
@@ -220,6 +222,15 @@ def test_mlx_vlms_own_names_may_be_replaced_by_ours(subject, engine, monkeypatch
     assert engine.stats()["requests"] == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_mlx_vlms_functions_are_found_behind_wrappers_that_came_first(monkeypatch):
+    for name in vlm.__all__:
+        wrapper = functools.wraps(getattr(mlx_vlm, name))(lambda: None)
+        monkeypatch.setattr(sys.modules["mlx_vlm.generate.dispatch"], name, wrapper)
+    bound = runpy.run_module("mlx_cache.runners.vlm_compat")
+    assert all(bound[name] is getattr(mlx_vlm, name) for name in vlm.__all__)
+
+
 MASKED = {"input_ids": mx.array([[5, 6, 7]]), "mask": mx.array([[0, 1, 1]])}
 
 
@@ -281,6 +292,7 @@ def test_each_library_is_pointed_to_its_own_functions(subject, engine):
         lambda: mlx_cache.stream_generate(model, processor, "Hi", engine=engine),
         lambda: mlx_cache.batch_generate(model, processor, [[5, 6]]),
         lambda: mlx_cache.generate(model.language_model, processor, "Hi"),
+        lambda: mlx_cache.generate_step([5, 6], model),
         lambda: engine.generate("Hi"),
         lambda: engine.generate_step([5, 6]),
         lambda: engine.batch_generate([[5, 6]]),
