@@ -14,8 +14,9 @@ from tests.conftest import SMOLLM2
 from tests.support import ROOT, save_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# diffusion.md's examples need models of their own, and run beside that package's tests.
-WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text() and p.name != "diffusion.md"]
+# These pages' examples need models of their own, and run beside those packages' tests.
+ELSEWHERE = ("diffusion.md", "vision.md")
+WITH_EXAMPLES = [p for p in PAGES if "```python" in p.read_text() and p.name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
@@ -63,7 +64,8 @@ def public(owner):
             "mlx_cache",
             """CacheEngine CacheError CacheType CacheTypeHandler CacheTypeRegistry Explanation
             Hit InputError LayerCacheConfig LayerState ModelCacheConfig Reuse UnsupportedError
-            batch_generate create_default_kvcache_config generate generate_step install
+            batch_generate create_default_kvcache_config generate generate_step import_bundle
+            install
             stream_generate""",
         ),
         ("mlx_cache.integrations", "PromptCache"),
@@ -89,7 +91,7 @@ def test_the_exported_names(module, names):
 def test_the_engines_members_and_arguments():
     both = "check close commit fetch flush generate last_reuse prefill stats unpin"
     assert public(mlx_cache.CacheEngine) == words(
-        f"""{both} batch_generate config explain export_prompt_cache generate_step
+        f"""{both} batch_generate config explain export_bundle export_prompt_cache generate_step
         import_prompt_cache stream_generate"""
     )
     arguments = "model tokenizer cache_dir memory_limit disk_limit remote block_size model_id"
@@ -103,7 +105,8 @@ FOLDER = "--cache-dir --json"
 CACHE = "--cache-dir --disk-limit --dtype --memory-limit --remote"
 MODEL = "--adapter-path --json --max-kv-size --model --quantize-activations --trust-remote-code"
 PROMPT = f"""{CACHE} {MODEL} --chat-template-config --ignore-chat-template --model-id --prompt
-    --prefill-response --prompt-file --salt --system-prompt --use-default-chat-template"""
+    --messages --prefill-response --prompt-file --salt --system-prompt --system-prompt-file --tools
+    --use-default-chat-template"""
 STATE = f"{PROMPT} --kv-bits --kv-group-size --prefill-step-size --quantized-kv-start"
 FLAGS = {
     "generate": f"""{STATE} --compiled --draft-model --extra-eos-token --kv-budget --max-tokens
@@ -125,8 +128,8 @@ FLAGS = {
     "unpin": f"{STATE} --draft-model --id --num-draft-tokens",
     "explain": f"{STATE} --draft-model --num-draft-tokens",
     "inspect": f"{MODEL} --cache-dir --dtype",
-    "export": f"{STATE} --prompt-cache-file",
-    "import": f"{PROMPT} --prompt-cache-file",
+    "export": f"{STATE} --bundle --prompt-cache-file",
+    "import": f"{PROMPT} --bundle --pin --prompt-cache-file",
     "ls": FOLDER,
     "stats": FOLDER,
     "verify": f"{FOLDER} --repair",

@@ -11,6 +11,7 @@ from mlx_cache.chats.chat import (
     function_tool,
     image_part,
     paragraphs,
+    result_parts,
     text_part,
     tool_call,
     unsupported,
@@ -46,7 +47,8 @@ def _add_block(messages: list[Json], role: str, block: Any) -> None:
         call = tool_call(field(block, "id", str), name, arguments)
         append_message(messages, role, mark, tool_calls=[call])
     elif kind == "tool_result":
-        parts = paragraphs(*map(_parts, _blocks(field(block, "content", (str, list), []))))
+        blocks = _blocks(field(block, "content", (str, list), []))
+        parts = paragraphs(*(result_parts(_parts, each) for each in blocks))
         failure = [text_part("Error: ")] if block.get("is_error") else []
         call_id = field(block, "tool_use_id", str)
         append_message(messages, "tool", failure + parts + mark, tool_call_id=call_id)
@@ -58,6 +60,8 @@ def _parts(block: Any) -> list[Json]:
     kind = field(block, "type", str)
     if kind == "text":
         return [text_part(field(block, "text", str), block.get(MARK))]
+    if kind == "tool_reference":
+        return [text_part(field(block, "tool_name", str))]
     if kind not in ("image", "document"):
         raise unsupported(f"a block of type {kind!r}")
     source = field(block, "source", dict)

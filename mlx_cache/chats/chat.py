@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ class Chat:
     @classmethod
     def of(cls, request: Json) -> Self:
         """From the body of a chat completion request."""
-        tools = field(request, "tools", list, [])
+        tools = field(request, "tools", list) if request.get("tools") else []
         if not all(isinstance(tool, dict) for tool in tools):
             raise InputError("each of tools must be an object")
         return cls([_message(each) for each in field(request, "messages", list)], tools)
@@ -36,6 +36,17 @@ class Chat:
     @property
     def has_images(self) -> bool:
         return any(part["type"] != "text" for m in self.messages for part in m["content"])
+
+    def without_tool_images(self) -> "Chat":
+        """An agent sends a tool's result with every later turn, so refusing it would end the
+        session. A model that takes only text gets a note in place of the picture."""
+        messages = [
+            m | {"content": [p if p["type"] == "text" else omitted("image") for p in m["content"]]}
+            if m["role"] == "tool"
+            else m
+            for m in self.messages
+        ]
+        return Chat(messages, self.tools)
 
     def request(self) -> Json:
         """``messages`` and ``tools`` for a template: plain text where possible, and no marks."""
@@ -61,7 +72,21 @@ def unsupported(what: str) -> InputError:
     return InputError(f"{what:.200} is not supported")
 
 
+def omitted(kind: str) -> Json:
+    return text_part(f"[{kind} omitted: this model cannot read it]")
+
+
+def result_parts(read: Callable[[Any], list[Json]], block: Any) -> list[Json]:
+    """One block of a tool's result, or a note if it is of a kind that ``read`` refuses."""
+    kind = field(block, "type", str)
+    try:
+        return read(block)
+    except InputError:
+        return [omitted(kind)]
+
+
 def text_part(text: str, mark: Any = None) -> Json:
+    text = text.encode(errors="replace").decode()  # a tool's output may be cut inside an emoji
     return {"type": "text", "text": text} | ({MARK: mark} if mark else {})
 
 
@@ -114,16 +139,17 @@ def append_message(messages: list[Json], role: str, parts: list[Json], **rest: A
 
 def _message(given: Any) -> Json:
     role = field(given, "role", str)
-    content = field(given, "content", (str, list, dict) if role == "tool" else (str, list), "")
-    if isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
+    if role == "tool" and not isinstance(given.get("content"), str | list | None):
+        given = given | {"content": json.dumps(given["content"], ensure_ascii=False)}
+    content = field(given, "content", (str, list), "")
     parts = [text_part(content)] if isinstance(content, str) else list(map(_part, content))
     message: Json = given | {"role": "system" if role == "developer" else role, "content": parts}
     if message["role"] == "system":
         message["content"] = without_billing_header(parts)
     message.pop("tool_calls", None)  # some templates only ask whether the field is there
-    calls = list(map(_call, field(given, "tool_calls", list, [])))
-    return message | {"tool_calls": calls} if calls else message
+    if given.get("tool_calls"):
+        message["tool_calls"] = list(map(_call, field(given, "tool_calls", list)))
+    return message
 
 
 def _part(part: Any) -> Json:

@@ -45,5 +45,4 @@ def chat_tokens(chat: Chat, settings: Json, tokenizer: Any) -> list[int]:
     """Those that the server makes of it."""
     if tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
-    template = ChatTemplate(tokenizer)
-    return template.tokens(template.adapt(chat), settings)
+    return ChatTemplate(tokenizer).tokens(chat, settings)

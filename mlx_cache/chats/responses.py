@@ -12,6 +12,7 @@ from mlx_cache.chats.chat import (
     function_tool,
     image_part,
     paragraphs,
+    result_parts,
     text_part,
     tool_call,
     unsupported,
@@ -51,7 +52,7 @@ def read_tools(owner: Json, namespace: str | None = None) -> Iterator[Tool]:
             yield from read_tools(tool, field(tool, "name", str))
         elif kind in ("function", "custom"):
             yield Tool(namespace, tool)
-        else:
+        elif (kind, tool.get("execution")) != ("tool_search", "client"):  # Codex can do without
             raise unsupported(f"the hosted tool {kind!r}")
 
 
@@ -66,8 +67,8 @@ def _add_item(messages: list[Json], item: Any) -> None:
         role = field(item, "role", str)
         if role not in ("user", "assistant", "system", "developer"):
             raise unsupported(f"a message with the role {role!r}")
-        for parts in _contents(field(item, "content", (str, list))):
-            append_message(messages, "system" if role == "developer" else role, parts)
+        for part in _listed(field(item, "content", (str, list))):
+            append_message(messages, "system" if role == "developer" else role, _parts(part))
     elif kind == "reasoning":
         append_message(messages, "assistant", [], reasoning=_thinking(item))
     elif kind in ("function_call", "custom_tool_call"):
@@ -77,24 +78,25 @@ def _add_item(messages: list[Json], item: Any) -> None:
         call = tool_call(field(item, "call_id", str), name, arguments)
         append_message(messages, "assistant", [], tool_calls=[call])
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        parts = paragraphs(*_contents(field(item, "output", (str, list))))
+        output = _listed(field(item, "output", (str, list)))
+        parts = paragraphs(*(result_parts(_parts, part) for part in output))
         append_message(messages, "tool", parts, tool_call_id=field(item, "call_id", str))
     else:
         raise unsupported(f"an input item of type {kind!r}")
 
 
-def _contents(content: str | list[Any]) -> list[list[Json]]:
-    return [[text_part(content)]] if isinstance(content, str) else [[_part(p)] for p in content]
+def _listed(content: str | list[Any]) -> list[Any]:
+    return [text_part(content)] if isinstance(content, str) else content
 
 
-def _part(part: Any) -> Json:
+def _parts(part: Any) -> list[Json]:
     kind = field(part, "type", str)
     if kind in ("input_text", "output_text", "text"):
-        return text_part(field(part, "text", str), part.get("prompt_cache_breakpoint"))
+        return [text_part(field(part, "text", str), part.get("prompt_cache_breakpoint"))]
     if kind == "refusal":
-        return text_part(field(part, "refusal", str))
+        return [text_part(field(part, "refusal", str))]
     if kind == "input_image" and not part.get("file_id"):
-        return image_part(field(part, "image_url", str))
+        return [image_part(field(part, "image_url", str))]
     raise unsupported("file_id" if part.get("file_id") else f"content of type {kind!r}")
 
 

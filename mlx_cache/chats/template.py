@@ -31,11 +31,11 @@ class ChatTemplate:
         return Chat(self._place_system_messages(messages), chat.tools)
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
-        """The prompt of a chat that awaits a reply. Of any other, such as a system prompt alone,
-        the tokens with which every continuation begins."""
-        last: Json = chat.messages[-1] if chat.messages else {"role": "system"}
-        if last["role"] not in ("system", "assistant"):
-            return self._encode(self._render(chat, settings))
+        """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
+        alone, the tokens with which every continuation begins."""
+        last: Json = next((m for m in reversed(chat.messages) if m["role"] != "system"), {})
+        if last.get("role") not in (None, "assistant"):
+            return self._encode(self._render(self.adapt(chat), settings))
 
         def continued(text: str) -> list[int]:
             said = {"content": [text_part(text)]}
@@ -44,14 +44,16 @@ class ChatTemplate:
                 for call in last.get("tool_calls") or ()
             ]
             messages = [*chat.messages, *(results or [{"role": "user", **said}])]
-            return self._encode(self._render(Chat(messages, chat.tools), settings))
+            return self._encode(self._render(self.adapt(Chat(messages, chat.tools)), settings))
 
         return _shared_start(continued("A"), continued("z"))
 
     def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
         """The positions in the chat's prompt of its first few marks."""
         positions = []
-        for _, variant in zip(range(_MAX_MARKS), _with_probe_at_marks(chat), strict=False):
+        for _, variant in zip(
+            range(_MAX_MARKS), _with_probe_at_marks(self.adapt(chat)), strict=False
+        ):
             try:
                 before, found, _ = self._render(variant, settings).partition(_PROBE)
             except InputError:

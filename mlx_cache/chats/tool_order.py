@@ -5,7 +5,7 @@ from collections import OrderedDict
 
 import xxhash
 
-from mlx_cache.chats.chat import Chat, Json, unmarked
+from mlx_cache.chats.chat import MARK, Chat, Json, unmarked
 
 _MAX_SETS = 64
 
@@ -15,20 +15,23 @@ class ToolOrders:
     would need no memory, but would change the prompt of every client whose order is stable."""
 
     def __init__(self) -> None:
-        self._known: OrderedDict[tuple[str | None, str], list[Json]] = OrderedDict()
+        self._known: OrderedDict[tuple[str | None, str], list[tuple[str, Json]]] = OrderedDict()
 
     def stable(self, chat: Chat, salt: str | None, *, remember: bool) -> Chat:
         if not chat.tools:
             return chat
-        texts = sorted(json.dumps(unmarked(tool), sort_keys=True) for tool in chat.tools)
-        key = salt, xxhash.xxh3_128_hexdigest("".join(texts).encode())
-        tools = self._known.get(key, chat.tools)
+        texts = [json.dumps(unmarked(tool), sort_keys=True) for tool in chat.tools]
+        key = salt, xxhash.xxh3_128_hexdigest("".join(sorted(texts)).encode())
+        first = self._known.get(key) or list(zip(texts, map(unmarked, chat.tools), strict=True))
+        marks = {
+            t: {MARK: tool[MARK]} for t, tool in zip(texts, chat.tools, strict=True) if MARK in tool
+        }
         if remember:
-            self._known[key] = tools
+            self._known[key] = first
             self._known.move_to_end(key)
             if len(self._known) > _MAX_SETS:
                 self._known.popitem(last=False)
-        return Chat(chat.messages, tools)
+        return Chat(chat.messages, [tool | marks.get(text, {}) for text, tool in first])
 
     def clear(self) -> None:
         self._known.clear()

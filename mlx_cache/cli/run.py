@@ -71,7 +71,7 @@ def _run_script(source: bytes, path: str) -> None:
 def _finish(installation: Installation) -> None:
     installation.uninstall()
     if installation._made is None:
-        line = "nothing was generated through mlx-lm in this process"
+        line = "nothing was generated through mlx-lm or mlx-vlm in this process"
     else:
         counts, last = installation.stats(), installation.last_reuse
         line = (

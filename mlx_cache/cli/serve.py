@@ -33,8 +33,17 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     start_mlx()
     from mlx_cache.mlx_lm_compat.server import run_server_main
 
-    has_limit = any(word.startswith("--max-t") for word in argv)
-    run_server_main(parser, argv, lambda host, port, provider: _serve(provider.cli_args, has_limit))
+    if {"-h", "--help"} & set(argv):
+        run_server_main(parser, ["--help"], print)  # one usage, with mlx-lm's flags after ours
+    # Apart from mlx-lm's flags, so that ours make none of their abbreviations ambiguous.
+    parser.allow_abbrev = False
+    ours, others = parser.parse_known_args(argv)
+
+    def run(host: str, port: int, provider: Any) -> None:
+        vars(provider.cli_args).update(vars(ours))
+        _serve(provider.cli_args, any(word.startswith("--max") for word in others))
+
+    run_server_main(type(parser)(prog=parser.prog), others, run)
 
 
 def _serve(args: Any, has_token_limit: bool) -> None:

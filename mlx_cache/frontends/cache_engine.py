@@ -9,6 +9,8 @@ import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache.backends.mlx import MLXBackend
+from mlx_cache.chats.prompts import chat_tokens, is_chat, read_chat
+from mlx_cache.engine import bundles
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
@@ -27,6 +29,7 @@ from mlx_cache.runners.mlx_runner import MLXRunner
 logger = logging.getLogger("mlx_cache")
 
 Prompt = str | Sequence[int] | mx.array
+Chat = Sequence[dict[str, Any]] | dict[str, Any] | Path  # messages, a request, or a file of either
 
 
 class CacheEngine(Engine):
@@ -96,15 +99,15 @@ class CacheEngine(Engine):
             self._manager, self._text_model, self._tracked.tokenizer, prompts, **options
         )
 
-    def prefill(self, prompt: Prompt, pin: bool = False, **options: Any) -> Reuse:
+    def prefill(self, prompt: Prompt | Chat, pin: bool = False, **options: Any) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         return self._warm(prompt, pin, options).reuse
 
-    def unpin(self, prompt: Prompt, **options: Any) -> bool:
+    def unpin(self, prompt: Prompt | Chat, **options: Any) -> bool:
         """Let a pinned prompt be evicted again. False if it was not pinned."""
         return self._open_any(prompt, options).unpin()
 
-    def explain(self, prompt: Prompt, **options: Any) -> Explanation:
+    def explain(self, prompt: Prompt | Chat, **options: Any) -> Explanation:
         """What the prompt would reuse. It reads no state, and changes nothing."""
         return self._open_any(prompt, options).explain()
 
@@ -128,6 +131,12 @@ class CacheEngine(Engine):
             exchange.require_fit(request, cache, "the cache")
             if not request.commit_cache(request.tokens, list(cache), resident=True):
                 logger.info("not stored, since this model's state depends on how it was prefilled")
+
+    def export_bundle(self, path: PathLike, prompt: Prompt | Chat, **options: Any) -> None:
+        """Warm the prompt, and write its entries to one file for ``import_bundle``."""
+        if options.get("store") is False:
+            raise InputError("export_bundle cannot be combined with store=False")
+        bundles.export_bundle(self._manager.store, self._warm(prompt, False, options), path)
 
     def export_prompt_cache(
         self,
@@ -164,7 +173,12 @@ class CacheEngine(Engine):
         require_text_model(self._model)
         return self._tracked
 
-    def _open_any(self, prompt: Prompt, given: dict[str, Any]) -> CachedRequest[Any]:
+    def _open_any(self, prompt: Any, given: dict[str, Any]) -> CachedRequest[Any]:
+        tools, given = given.get("tools"), {k: v for k, v in given.items() if k != "tools"}
+        if is_chat(prompt):
+            prompt = chat_tokens(*read_chat(prompt, tools), self._tracked.tokenizer)
+        elif tools is not None:
+            raise InputError("tools go with a list of messages, not with text or tokens")
         if not is_vlm(self._model):
             return self._open(prompt, given)
         from mlx_cache.frontends.vlm import open_request
@@ -185,7 +199,9 @@ class CacheEngine(Engine):
             raise UnsupportedError(refusal)
         return request
 
-    def _warm(self, prompt: Prompt, pin: bool, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
+    def _warm(
+        self, prompt: Prompt | Chat, pin: bool, options: dict[str, Any]
+    ) -> CachedRequest[MLXRunner]:
         request = self._open_any(prompt, options)
         if pin and not request.stores:
             raise InputError("pin cannot be combined with store=False")

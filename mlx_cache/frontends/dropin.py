@@ -15,6 +15,7 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_lin
 from mlx_cache.frontends import batch, generation
 from mlx_cache.frontends.cache_engine import CacheEngine, Prompt
 from mlx_cache.frontends.installing import installed_manager
+from mlx_cache.layers.libraries import require_text_model
 from mlx_cache.runners.mlx_model import TrackedModel
 
 # By id, because a module is a dict and cannot be a key. Neither keeps its model alive.
@@ -77,8 +78,10 @@ def batch_generate(
 
 
 def _engine_parts(
-    model: Any, tokenizer: Any, engine: CacheEngine | None
+    model: Any, tokenizer: Any, engine: CacheEngine | None, kind: type[TrackedModel] = TrackedModel
 ) -> tuple[StoreManager, TrackedModel]:
+    if kind is TrackedModel:
+        require_text_model(model)
     if engine is not None:
         if not isinstance(engine, CacheEngine) or engine._model is not model:
             raise InputError("engine= must be a CacheEngine made for this very model")
@@ -86,7 +89,7 @@ def _engine_parts(
     key, manager = id(model), installed_manager()
     with _lock:
         if key not in _tracked:
-            _tracked[key] = _track(model, tokenizer)
+            _tracked[key] = _track(kind, model, tokenizer)
             for table in (_tracked, _managers):
                 weakref.finalize(model, table.pop, key, None)
         if manager is None and key not in _managers:
@@ -95,9 +98,9 @@ def _engine_parts(
         return manager or _managers[key], _tracked[key]
 
 
-def _track(model: Any, tokenizer: Any) -> TrackedModel:
+def _track(kind: type[TrackedModel], model: Any, tokenizer: Any) -> TrackedModel:
     try:
-        return TrackedModel(model, MLXBackend(), tokenizer)
+        return kind(model, MLXBackend(), tokenizer)
     except CacheError:
         raise
     except Exception as error:  # from the model's own code

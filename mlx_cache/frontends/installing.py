@@ -39,6 +39,9 @@ _LIBRARIES = {
         "mlx_cache.frontends.dropin",
         ("stream_generate", "generate_step", "batch_generate"),
     ),
+    "mlx_vlm": _Library(
+        "mlx_vlm.generate.dispatch", "mlx_cache.vlm", ("generate", "stream_generate")
+    ),
 }
 
 _installations: list["Installation"] = []  # the last one serves
@@ -89,7 +92,7 @@ def install(
     remote: str | None = None,
     block_size: int = 256,
 ) -> Installation:
-    """Cache each call of mlx-lm's generating functions, until the result is told to
+    """Cache each call of mlx-lm's and mlx-vlm's generating functions, until the result is told to
     ``uninstall``, or its ``with`` block ends. ``cache_dir`` defaults to ``MLX_CACHE_DIR``."""
     installation = Installation(
         cache_dir=(os.environ.get("MLX_CACHE_DIR") or None) if cache_dir is None else cache_dir,

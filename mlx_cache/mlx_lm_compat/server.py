@@ -14,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import server
 
-from mlx_cache.errors import first_line
+from mlx_cache.errors import CacheError, first_line
 from mlx_cache.mlx_lm_compat import PRIVATE_NAMES, replaced, require_names
 
 logger = logging.getLogger("mlx_cache")
@@ -27,6 +27,11 @@ PRIVATE_NAMES["the server"] = [
     *((server, n) for n in ("_run_http_server", "run", "BatchGenerator", "stream_generate")),
     *((server, n) for n in ("_make_sampler", "_make_logits_processors", "argparse")),
 ]
+
+
+class ServerStoppingError(CacheError):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping")
 
 
 class ModelProvider(server.ModelProvider):
@@ -43,6 +48,7 @@ class ResponseGenerator(server.ResponseGenerator):
     and then either inserts the request into its batch or calls ``stream_generate``."""
 
     is_serving_alone = False
+    _stop: bool
 
     def __init__(self, *args: Any) -> None:
         self._taken: weakref.WeakSet[Queue[Any]] = weakref.WeakSet()  # where requests' replies go
@@ -80,14 +86,19 @@ class ResponseGenerator(server.ResponseGenerator):
         """Each request gets one line of ours instead."""
 
     def _run_generate(self) -> None:
-        """An exception in a batch ends mlx-lm's loop. Its requests fail, and it starts again."""
+        """An exception ends mlx-lm's loop. The requests that it has taken fail, and unless the
+        server is stopping, the loop starts again."""
         while not self._stop:
             try:
                 self._generate()
             except Exception as error:
-                logger.exception("a batch failed")
+                self._stop = isinstance(error, ServerStoppingError)
+                if not self._stop:
+                    logger.exception("a batch failed")
                 for replies in list(self._taken):
                     replies.put(RuntimeError(first_line(error)))
+            if self._stop:
+                self.model_provider.reset()  # on the thread that made its arrays
             gc.collect()
         # Otherwise MLX frees this thread's state after join() has returned, and aborts the
         # process if Python is exiting by then.

@@ -25,6 +25,7 @@ from mlx_cache.runners.weights import sample, without_paths
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _BRANCHES = (dict, list, tuple)
+_MEMOS = ("_no_grad", "_compiled_apply")  # on Metal, mlx-vlm's RoPE adds kernels to the second
 # By id: each object, kept so that its id is not used again, and what stands for it on a next visit.
 _Seen = dict[int, tuple[Any, int | str]]
 _Containers = tuple[list[dict[Any, Any]], list[list[Any]]]
@@ -193,7 +194,7 @@ def _hashed_fields(kind: type, fields: tuple[str, ...]) -> list[str]:
     return [
         field
         for field in fields
-        if field != "_no_grad"
+        if field not in _MEMOS
         and (
             wants_all
             or field[0] != "_"

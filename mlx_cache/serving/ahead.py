@@ -64,7 +64,7 @@ class PrefillAhead:
         if job.chat is None or job.model_key != self._provider.model_key:
             return True
         template, cache = self._provider.template, self._cache
-        tokens = template.tokens(template.adapt(job.chat), job.template_settings)
+        tokens = template.tokens(job.chat, job.template_settings)
         request = cache.open_uncounted(tokens, job.salt)
         # Short steps would change the state of a model that minds where its prefill is split.
         if request.refusal or request.runner.schedule.split_limit is not None:

@@ -10,7 +10,6 @@ from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Reuse
 from mlx_cache.engine.tokens import as_tokens
-from mlx_cache.errors import CacheError
 from mlx_cache.frontends import generation
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.frontends.prompt_cache import PromptCache
@@ -51,7 +50,7 @@ class ServerCache(PromptCache):
     is_stopping = False  # work that is not batched then ends at its next step
     speed: PrefillSpeed  # the loaded model's
     _opened: tuple[CachedRequest[MLXRunner], bool] | None = None
-    _batch: "weakref.ref[CachedBatch] | None" = None
+    _batch: "weakref.ref[_ServerBatch] | None" = None
 
     @property
     def store(self) -> PrefixStore:
@@ -68,8 +67,11 @@ class ServerCache(PromptCache):
         return runner.batch_refusal() is None
 
     def require_running(self, *progress: int) -> None:
+        """Call on the generation thread. If the server is stopping, the batch's work is stored."""
         if self.is_stopping:
-            raise CacheError("the server is stopping")
+            if batch := self._batch and self._batch():
+                batch.remove_all()
+            raise compat.ServerStoppingError
 
     def open_request(
         self, prompt: list[int], key: list[int], *, alone: bool, num_draft_tokens: int, **how: Any
@@ -149,6 +151,19 @@ class _ServerBatch(CachedBatch):
     def __init__(self, cache: ServerCache, model: Any, **keywords: Any) -> None:
         super().__init__(model, **keywords)
         self._cache = cache
+
+    def next(self) -> tuple[list[Any], list[Any]]:
+        self._cache.require_running()
+        try:
+            return super().next()
+        except BaseException:  # any array may hold garbage now, so nothing of it is stored
+            self._running.clear()
+            self._finished.clear()
+            raise
+
+    def remove_all(self) -> None:
+        self.commit_finished()
+        self.remove([sequence.uid for sequence in self._running.values()])
 
     def insert_segments(self, segments: Any, caches: Any, all_tokens: Any, **settings: Any) -> Any:
         return [self.add(self._cache.take_request(), **settings)]

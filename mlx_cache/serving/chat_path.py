@@ -1,7 +1,9 @@
 """mlx-lm's own request handler, without a socket: it checks parameters, and parses the reply."""
 
+import contextvars
 import io
 import json
+import logging
 from collections.abc import Callable
 from http import HTTPStatus
 from types import SimpleNamespace
@@ -12,6 +14,8 @@ from mlx_lm import server
 from mlx_cache.chats.chat import Json
 from mlx_cache.serving.generator import Generator
 from mlx_cache.serving.job import Job
+
+_is_private = contextvars.ContextVar("mlx_cache.is_private", default=False)
 
 
 class HttpError(Exception):
@@ -52,6 +56,8 @@ class ChatPath(server.APIHandler):
         self._status = HTTPStatus.BAD_REQUEST if self._job.is_invalid else code
 
     def handle(self) -> None:
+        logging.getLogger().addFilter(_may_log)  # once; mlx-lm logs there, and we do not
+        _is_private.set(self._job.is_private)  # for this thread, which serves one request
         try:
             self.do_POST()
         except TypeError as error:
@@ -70,3 +76,8 @@ class ChatPath(server.APIHandler):
             raise HttpError(self._status, json.loads(text)["error"])
         if text != "[DONE]":
             self._on_output(text if text.startswith(":") else json.loads(text))
+
+
+def _may_log(record: logging.LogRecord) -> bool:
+    """mlx-lm logs bodies and replies when debugging, and a tool call that it cannot parse."""
+    return not _is_private.get()

@@ -1,5 +1,6 @@
 """The generation thread: mlx-lm's loop, with each request opened in the cache."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -36,6 +37,7 @@ class Generator(compat.ResponseGenerator):
         """A queued request is restored later than mlx-lm expects, so its count is set late too."""
         job: Job = request.job
         context, responses = super().generate(request, *args, **keywords)
+        context.tool_parser = functools.partial(_parse_whole_calls, context.tool_parser)
 
         def counted() -> Iterator[Any]:
             for response in responses:
@@ -60,9 +62,11 @@ class Generator(compat.ResponseGenerator):
             except TimeoutError:
                 if future.done():
                     raise
-                self.cache.require_running()
+                if not self.generation_available():
+                    raise compat.ServerStoppingError from None
 
     def between_steps(self, *, is_idle: bool) -> None:
+        self.cache.require_running()
         while self._errands:
             errand, future = self._errands.popleft()
             try:
@@ -72,15 +76,17 @@ class Generator(compat.ResponseGenerator):
         if is_idle:
             self.ahead.work(must_give_way=lambda: not self.requests.empty())
 
-    def prepare(self, job: Job, template_settings: Json | None, *, remember: bool) -> Chat:
-        """Put the job's chat into the form that the loaded model's template reads. ``remember``
-        says whether later requests should keep the order of its tools."""
+    def prepare(self, job: Job, template_settings: Json | None, *, remember: bool = False) -> Chat:
+        """The job's chat for the loaded model. ``remember`` says whether later requests should keep
+        the order of its tools."""
         assert job.chat is not None
-        provider = self.provider
-        if job.chat.has_images and provider.processor is None:
-            raise InputError("the request has an image, and this model takes only text")
-        chat = self.tool_orders.stable(job.chat, job.salt, remember=remember)
-        job.chat, job.model_key = provider.template.adapt(chat), provider.model_key
+        provider, chat = self.provider, job.chat
+        if provider.processor is None:
+            chat = chat.without_tool_images()
+            if chat.has_images:
+                raise InputError("the request has an image, and this model takes only text")
+        job.chat = self.tool_orders.stable(chat, job.salt, remember=remember)
+        job.model_key = provider.model_key
         job.template_settings = self.cli_args.chat_template_args | (template_settings or {})
         return job.chat
 
@@ -91,7 +97,7 @@ class Generator(compat.ResponseGenerator):
             # mlx-lm has put each picture's bytes in place of its URL.
             job.chat = Chat(_with_images_of(request.messages, job.chat.messages), job.chat.tools)
             chat = self.prepare(job, args.chat_template_kwargs, remember=job.stores)
-            vars(request).update(chat.request())
+            vars(request).update(self.provider.template.adapt(chat).request())
             self.ahead.forget_earlier_turns(job)
         prompt, initial_state, vision = self.tokenize(request, args)
         cached = job.request = self.cache.open_request(
@@ -111,8 +117,19 @@ class Generator(compat.ResponseGenerator):
         return prompt, initial_state, vision
 
     def stop_and_join(self) -> None:
+        """The thread stops at the model's next step, and stores what it has computed."""
         self.cache.is_stopping = True
-        super().stop_and_join()
+        self.requests.put(None)
+        self.join()
+
+
+def _parse_whole_calls(parser: Any, text: str, tools: Any) -> list[Json]:
+    """mlx-lm passes over a call that raises ``ValueError``, but fails on one that lacks a field."""
+    parsed = parser(text, tools)
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
+        raise ValueError("it names no tool")
+    return [call | {"arguments": call.get("arguments", {})} for call in calls]
 
 
 def _with_images_of(sent: list[Json], messages: list[Json]) -> list[Json]:
@@ -134,7 +151,7 @@ def _key_by_pixels(vision: Any) -> list[int]:
 
 def _rehearse_sampling(args: Any, tokenizer: Any, vocab_size: int) -> None:
     """A parameter that fails only inside a batch would fail every other request of that batch."""
-    if not all(0 <= token < vocab_size for token in args.logits.logit_bias or ()):
+    if not all(-vocab_size <= token < vocab_size for token in args.logits.logit_bias or ()):
         raise InputError(f"logit_bias takes token ids from 0 to {vocab_size - 1}")
     if args.seed is not None and not 0 <= args.seed < 1 << 64:
         raise InputError("seed must be from 0 to 2**64 - 1")

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
-from typing import Any, NoReturn
+from typing import Any
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.errors import CacheError, InputError, first_line
@@ -115,7 +116,7 @@ class Handler(compat.APIHandler):
         if not isinstance(protocol, Completions):
             protocol.request |= generator.provider.choose(body.get("model"))
             protocol.request.setdefault("max_tokens", settings.max_tokens)
-        replying = Replying(protocol, self._open_stream)
+        replying = Replying(protocol, self._open_stream, self._has_client_gone)
         try:
             is_whole = replying.run(generator, self.system_fingerprint)
         finally:
@@ -154,12 +155,18 @@ class Handler(compat.APIHandler):
             limit = f"the body is over the limit of {MAX_BODY_NBYTES:,} bytes"
             raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, limit)
         try:
-            body = json.loads(self.rfile.read(int(length)), parse_constant=_refuse_constant)
+            body = json.loads(self.rfile.read(int(length)), parse_constant=_infinity)
         except (ValueError, RecursionError) as error:
             raise InputError(f"the body is not JSON: {error}") from None
         if not isinstance(body, dict):
             raise InputError("the body must be a JSON object")
         return body
+
+    def _has_client_gone(self) -> bool:
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
 
     def _open_stream(self) -> Callable[[bytes], object]:
         self._send_head(HTTPStatus.OK, "text/event-stream", {"Cache-Control": "no-cache"})
@@ -185,5 +192,8 @@ class Handler(compat.APIHandler):
         self.end_headers()
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is no JSON value")
+def _infinity(name: str) -> float:
+    """Python's clients write a ``logit_bias`` of minus infinity so."""
+    if name == "NaN":
+        raise ValueError("NaN is no JSON value")
+    return float(name)

@@ -16,7 +16,7 @@ class Job:
     stores: bool = True
     arrived: float = field(default_factory=time.perf_counter)
     is_abandoned: bool = False  # the client has gone
-    # Set by the generation thread, which also puts ``chat`` into the template's form.
+    # Set by the generation thread.
     is_invalid: bool = False
     request: ServedRequest | None = None
     model_key: Any = None

@@ -42,8 +42,10 @@ class Provider(compat.ModelProvider):
         return loaded
 
     def load_default(self) -> None:
+        """The generation loop calls it each time that it starts, as after a failed batch."""
         try:
-            super().load_default()
+            if self.model is None:
+                super().load_default()
         except Exception as error:
             self._error = error
         self._has_tried.set()
@@ -75,6 +77,12 @@ class Provider(compat.ModelProvider):
         if loaded["model"] == _DEFAULT and self.cli_args.model is None:
             raise InputError("no model is loaded: start the server with --model")
         return loaded
+
+    def is_loaded(self, name: str | None) -> bool:
+        """Whether the model that the name chooses is the loaded one, however each was spelled."""
+        chosen, loaded = self.choose(name)["model"], self.model_key[0]
+        path = self.cli_args.model if chosen == _DEFAULT else chosen
+        return bool((_local_folder(path) or path) == (_local_folder(loaded) or loaded))
 
 
 def _local_folder(name: str) -> Path | None:

@@ -22,11 +22,15 @@ class Replying:
     """A stream begins with its first event, so that an earlier failure still gets its status."""
 
     def __init__(
-        self, protocol: Protocol, open_stream: Callable[[], Callable[[bytes], object]]
+        self,
+        protocol: Protocol,
+        open_stream: Callable[[], Callable[[bytes], object]],
+        has_client_gone: Callable[[], bool],
     ) -> None:
         self.message: Json = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
         self._protocol, self._open_stream = protocol, open_stream
         self._write: Callable[[bytes], object] | None = None
+        self._has_client_gone = has_client_gone
         self._lock = threading.Lock()
 
     def run(self, generator: Generator, fingerprint: str) -> bool:
@@ -46,6 +50,8 @@ class Replying:
         return True
 
     def _on_output(self, output: Json | str) -> None:
+        if self._protocol.job.is_abandoned:
+            raise ConnectionAbortedError
         if isinstance(output, str):
             self._send(lambda: self._protocol.keep_alive(output))
             return
@@ -58,25 +64,27 @@ class Replying:
 
     @contextlib.contextmanager
     def _keeping_alive(self) -> Iterator[None]:
-        """mlx-lm is silent in a queue, inside a prefill step, and until a tool call is whole."""
+        """mlx-lm is silent in a queue, inside a prefill step, and until a tool call is whole.
+        This also notices a client that has gone meanwhile."""
         is_over = threading.Event()
 
         def keep_alive() -> None:
             try:
                 while not is_over.wait(KEEP_ALIVE_S):
-                    self._send(lambda: self._protocol.keep_alive(": keepalive"))
+                    if self._protocol.is_streamed:
+                        self._send(lambda: self._protocol.keep_alive(": keepalive"))
+                    elif self._has_client_gone():
+                        raise ConnectionAbortedError
             except OSError:
                 self._protocol.job.is_abandoned = True
 
         thread = threading.Thread(target=keep_alive, daemon=True)
-        if self._protocol.is_streamed:
-            thread.start()
+        thread.start()
         try:
             yield
         finally:
             is_over.set()
-            if thread.is_alive():
-                thread.join()
+            thread.join()
 
     def _send(self, make: Callable[[], Events]) -> None:
         with self._lock:

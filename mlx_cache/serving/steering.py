@@ -73,7 +73,7 @@ def count_tokens(generator: Generator, protocol: Protocol) -> Json:
     def run() -> Json:
         _require_model(generator)
         job, given = protocol.job, protocol.request.get("chat_template_kwargs")
-        chat = generator.prepare(job, given, remember=False).request()
+        chat = generator.provider.template.adapt(generator.prepare(job, given)).request()
         request = server.CompletionRequest("chat", "", chat["messages"], chat["tools"], None)
         settings = SimpleNamespace(chat_template_kwargs=job.template_settings)
         try:
@@ -98,7 +98,7 @@ def _on_prompt(
 
     def run() -> T:
         _require_model(generator)
-        if provider.choose(field(body, "model", str, None))["model"] != provider.loaded["model"]:
+        if not provider.is_loaded(field(body, "model", str, None)):
             raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")
         chat = generator.prepare(job, settings, remember=remember)
         tokens = provider.template.tokens(chat, job.template_settings)

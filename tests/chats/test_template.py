@@ -31,7 +31,7 @@ def chat_of(roles):
 
 def rendered(source, chat):
     template = ChatTemplate(tokenizer(source))
-    return template.tokenizer.decode(template.tokens(template.adapt(chat), {}))
+    return template.tokenizer.decode(template.tokens(chat, {}))
 
 
 @pytest.mark.parametrize("kind", TEMPLATES)
@@ -42,6 +42,12 @@ def test_a_system_message_is_shown_in_its_place_whatever_the_template_takes(kind
         assert later.startswith(earlier.removesuffix(">"))
     places = [turns[-1].index(f"text{idx}") for idx in range(len(roles))]
     assert places == sorted(places)
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_a_system_prompt_alone_is_the_start_of_its_conversations(kind):
+    source = EACH.replace("BODY", TEMPLATES[kind] + SHOW)
+    assert rendered(source, chat_of("su")) == rendered(source, chat_of("s")) + "text1]>"
 
 
 def test_a_template_that_takes_a_late_system_message_gets_it_unchanged():
@@ -96,6 +102,8 @@ def test_tools_keep_their_first_order_within_a_salt():
     orders.stable(shuffled, None, remember=False)
     assert orders.stable(first, None, remember=True) == first
     assert str(orders.stable(shuffled, None, remember=True)) == str(first)
+    marked = orders.stable(Chat([], [two | MARK, one]), None, remember=True)
+    assert marked.tools == [one, two | MARK]
     assert orders.stable(shuffled, "other", remember=True) == shuffled
 
 

@@ -5,6 +5,7 @@ import sys
 import mlx_lm
 import pytest
 
+from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.cli import COMMANDS, main
 from mlx_cache.tiers.disk.files import Files
 from tests.conftest import SMOLLM2
@@ -209,3 +210,41 @@ def test_a_misplaced_url_is_not_repeated_with_its_password(words, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([*words, "redis://:s3cret@127.0.0.1:1"])
     assert "s3cret" not in capsys.readouterr().err
+
+
+def test_a_system_prompt_goes_by_bundle_to_a_folder_that_serves_its_chats(cli, tmp_path):
+    model, bundle = ["--model", save_model("falcon_h1", tmp_path / "model")], tmp_path / "bundle"
+    there, chat = ["--cache-dir", tmp_path / "there", "--json"], tmp_path / "chat.json"
+    exported = cli("export", *model, "--system-prompt", TEXT, "--bundle", bundle, "--json")
+    assert cli("import", "--bundle", bundle, "--pin", *there) == exported
+    messages = [{"role": "system", "content": TEXT}, {"role": "user", "content": "Why?"}]
+    chat.write_text(json.dumps(messages))
+    found = cli("explain", *model, "--messages", chat, *there)
+    assert found["cached_tokens"] == exported["prompt_tokens"] > len(TEXT)
+    reply = cli("generate", *model, "--messages", chat, "-m", 4, *there)
+    assert (
+        reply["text"]
+        == cli("generate", *model, "--system-prompt", TEXT, "-p", "Why?", "-m", 4, "--json")["text"]
+    )
+    (tmp_path / "system.txt").write_text(TEXT)
+    cli("unpin", *model, "--system-prompt-file", tmp_path / "system.txt", *there)
+    assert "whole chat" in cli("warm", *model, "--messages", chat, "-p", "Hi", status=2)
+    assert "is not JSON" in cli("warm", *model, "--messages", tmp_path / "system.txt", status=2)
+    assert "is no bundle" in cli("import", "--bundle", chat, status=2)
+
+
+def test_explain_shows_a_no_break_space_and_a_changed_line_end(cli, tmp_path):
+    folder, tokenizer = save_model("llama", tmp_path / "model", vocab_size=258), tiny_tokenizer()
+    tokenizer.add_tokens(["\u00a0", "\r"])
+    tokenizer.save_pretrained(folder)
+    cli("warm", "--model", folder, "--system-prompt", "Be brief.\nNow.")
+    shown = cli("explain", "--model", folder, "--system-prompt", "Be\u00a0brief.\r\nNow.")
+    assert "then this prompt  \\xa0brief.\\r\\nNow." in shown
+    assert "then the stored    brief.\\nNow." in shown
+
+
+def test_serve_prints_one_usage(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    text = capsys.readouterr().out
+    assert (text.count("usage:"), "--no-disk" in text, "--port" in text) == (1, True, True)

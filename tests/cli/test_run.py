@@ -55,7 +55,7 @@ def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_p
     theirs, ours = python(*words), python("-m", "mlx_cache", "run", "--disk-limit", "1GB", *words)
     assert theirs.stdout.startswith("__main__")
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
-    last_line = "mlx-cache: nothing was generated through mlx-lm in this process\n"
+    last_line = "mlx-cache: nothing was generated through mlx-lm or mlx-vlm in this process\n"
     assert ours.stderr == theirs.stderr + last_line
 
 

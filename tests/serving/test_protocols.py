@@ -1,6 +1,8 @@
 """The official clients against each protocol."""
 
 import json
+import logging
+import socket
 import time
 
 import anthropic
@@ -140,6 +142,7 @@ def test_a_chat_has_the_same_tokens_through_each_protocol_and_count_tokens_count
         ({"stop_sequences": ["no", "unny."]}, "It is s", "stop_sequence", "unny."),
         ({"stop_sequences": ["sunset", "day!!"]}, ANSWER, "end_turn", None),
         ({"max_tokens": 2}, "It is sunny. Good", "max_tokens", None),
+        ({"max_tokens": 0}, None, "max_tokens", None),
     ],
 )
 def test_a_message_says_why_it_stopped(server, options, text, reason, sequence):
@@ -148,7 +151,7 @@ def test_a_message_says_why_it_stopped(server, options, text, reason, sequence):
         both = [reply.get_final_message(), server.anthropic.messages.create(**request)]
     for message in both:
         found = [block.text for block in message.content], message.stop_reason
-        assert (*found, message.stop_sequence) == ([text], reason, sequence)
+        assert (*found, message.stop_sequence) == ([text] if text else [], reason, sequence)
 
 
 def test_a_response_that_is_cut_short_is_incomplete(server):
@@ -189,8 +192,7 @@ REFUSED = [
     ("messages", {"messages": [user([{"type": "search_result"}])]}, "search_result"),
     ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
     ("messages", {"max_tokens": None}, "max_tokens is missing"),
-    ("messages", {"max_tokens": 0, "stream": True}, "max_tokens"),
-    ("messages", {"messages": [user("\ud800")]}, "TextEncodeInput|surrogate|TextInputSequence"),
+    ("messages", {"max_tokens": -1, "stream": True}, "max_tokens"),
     ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
     ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
     ("responses", {"text": {"format": {"type": "json_object"}}}, "text.format"),
@@ -218,8 +220,8 @@ def test_a_malformed_body_gets_a_400_and_a_huge_one_a_413(server):
     chat = BODIES["chat"]
     changes = [
         *({"messages": each} for each in (None, "Hi", [], [5], [{}], [user(5)], [user([5])])),
-        *({name: 5} for name in ("tools", "stop", "cache_salt", "cache_store", "stream_options")),
-        *({"stop": [5]}, {"seed": -1}, {"logit_bias": {"1": None}}, {"chat_template_kwargs": []}),
+        *({name: 5} for name in ("tools", "stop", "cache_salt", "cache_store", "draft_model")),
+        *({"stop": [5]}, {"seed": -1}, {"logit_bias": {"1": None}}, {"chat_template_kwargs": [1]}),
     ]
     garbage = [b"", b"{", b"[]", b"\xff\xff{}", b"[" * 10**5, b'{"temperature": NaN}']
     paths = [*ROUTES.values(), "/v1/completions", "/v1/messages/count_tokens", "/cache/warm"]
@@ -244,6 +246,14 @@ def test_a_name_chooses_a_model_only_if_it_is_on_this_machine(server, tmp_path, 
     monkeypatch.setattr("mlx_lm.utils.snapshot_download", lambda *a, **k: pytest.fail("download"))
     names = ["org/unknown", "a b\0", other, "gpt-5", str(tmp_path), "default_model"]
     assert [served_by(name)[:5] for name in names] == ["qwen3"] * 2 + ["llama"] * 3 + ["qwen3"]
+    served_by(other)
+    with monkeypatch.context() as patch:
+        patch.setattr(BatchGenerator, "next", lambda self: 1 / 0)
+        assert server.http("POST", ROUTES["responses"], BODIES["responses"]).status == 500
+    assert served_by("gpt-5") == "llama"
+    for name, status in {f"{other}/": 200, "gpt-5": 200, "default_model": 409}.items():
+        body = {"model": name, "messages": [system()]}
+        assert server.http("POST", "/cache/warm", body).status == status
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -270,3 +280,58 @@ def test_a_stream_is_kept_alive_inside_a_long_step_and_a_failed_batch_costs_one_
         assert last.get("response", last)["error"]["message"] == "out of memory"
         assert (plain.status, "out of memory" in plain.text) == (500, True)
         assert ANSWER in server.http("POST", ROUTES[name], BODIES[name] | NO_THINKING).text
+
+
+def test_what_mlx_lms_own_server_takes_is_taken(server):
+    result = {"role": "tool", "content": 42, "tool_calls": ""}
+    for change in [
+        *({"stop": each} for each in ([""], ["x", ""], False)),
+        *({"tools": {}}, {"chat_template_kwargs": ""}, {"stream_options": {"include_usage": 1}}),
+        *({"logit_bias": {"5": -float("inf"), "-1": 1}}, {"messages": [user("Hi"), result]}),
+    ]:
+        assert server.chat(**BODIES["chat"] | change)["prompt_tokens"]
+
+
+def test_a_tools_result_that_the_model_cannot_read_does_not_end_the_session(server):
+    blocks = [
+        {"type": "image", "source": IMAGE},
+        {"type": "document", "source": IMAGE},
+        {"type": "tool_reference", "tool_name": "weather"},
+        {"type": "text", "text": "cut \ud83d"},
+    ]
+    messages = [user([{"type": "tool_result", "tool_use_id": "1", "content": blocks}])]
+    reply = server.call("POST", ROUTES["messages"], {"messages": messages, "max_tokens": 9})
+    assert reply["content"][0]["text"] == ANSWER
+    notes = "".join(
+        f"[{kind} omitted: this model cannot read it]" for kind in ("image", "document")
+    )
+    assert reply["cache"]["prompt_tokens"] == len(f"tool\n{notes}\n\nweather\n\ncut ?") + 3
+
+
+@pytest.mark.parametrize(("written", "inputs"), [({"name": "f"}, [{}]), ({"arguments": {}}, [])])
+def test_a_tool_call_that_lacks_a_field_is_no_server_error(server, written, inputs):
+    server.generator.provider.tokenizer._tool_parser = lambda text, tools: written
+    message = server.anthropic.messages.create(model="x", max_tokens=20, messages=[user("Hi")])
+    assert [block.input for block in message.content if block.type == "tool_use"] == inputs
+
+
+def test_a_private_requests_text_is_never_logged(server, caplog):
+    with caplog.at_level(logging.DEBUG):
+        server.chat([user("A secret")], cache_salt="pepper")
+        server.chat([user("A secret")], cache_store=False)
+        assert not any(text in caplog.text for text in ("secret", "pepper", THOUGHT))
+        server.chat([user("No secret")])
+        assert "secret" in caplog.text
+
+
+def test_a_client_that_leaves_without_a_stream_ends_its_generation(server, monkeypatch):
+    monkeypatch.setattr(replying, "KEEP_ALIVE_S", 0.02)
+    endless = {"input": "Hi", "seed": 1, "logit_bias": {"5": 1e9}, "max_output_tokens": 10**9}
+    body = json.dumps(endless)
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(
+            f"POST /v1/responses HTTP/1.1\nContent-Length: {len(body)}\n\n{body}".encode()
+        )
+        while not server.generator.activity.latest():
+            time.sleep(0.01)
+    assert server.chat([user("Hi")])["cached_tokens"] == 9

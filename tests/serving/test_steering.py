@@ -5,12 +5,13 @@ import logging
 import threading
 
 import pytest
+from mlx_lm.generate import BatchGenerator
 
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.serving import ahead
 from mlx_cache.serving.handler import Settings
-from tests.serving.support import ANSWER, ROUTES, SYSTEM, THOUGHT, running, system, user
-from tests.support import entry_files
+from tests.serving.support import ROUTES, SYSTEM, TEMPLATE, THOUGHT, running, system, user
+from tests.support import entry_files, save_model
 
 ROUTES_OF_CACHE = [
     *(("GET", f"/cache{path}") for path in ("", "/stats", "/requests")),
@@ -127,23 +128,54 @@ def finish_a_tool_loop(server):
         {"role": "assistant", "reasoning": THOUGHT, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "sun, " * 60},
     ]
-    server.chat(messages)
-    return [*messages, {"role": "assistant", "content": ANSWER}, user("Thanks")]
+    (choice,) = server.call("POST", ROUTES["chat"], {"messages": messages, "max_tokens": 3})[
+        "choices"
+    ]
+    return [*messages, choice["message"], user("Thanks")]
 
 
-@pytest.mark.parametrize("is_on", [False, True])
-def test_prefill_ahead_leaves_only_the_next_question_to_run(scripted, is_on):
-    with running(scripted, settings=Settings(prefills_ahead=is_on)) as server:
+def uncached_tokens(server, messages):
+    """Of a request whose answer is held to that of a cold one."""
+    body = {"messages": messages, "logprobs": True, "max_tokens": 4}
+    ours, cold = (server.call("POST", ROUTES["chat"], body | s) for s in ({}, {"cache_salt": "s"}))
+    found, expected = (
+        [token["logprob"] for token in each["choices"][0]["logprobs"]["content"]]
+        for each in (ours, cold)
+    )
+    assert found == pytest.approx(expected, abs=2e-4)
+    assert max(found) < -0.01  # or any state would give the same
+    return ours["cache"]["prompt_tokens"] - ours["cache"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_on"), [("mamba2", False), ("mamba2", True), ("gemma3_text", True)]
+)
+def test_prefill_ahead_and_warm_leave_only_the_next_question_to_run(name, is_on, tmp_path):
+    flags = save_model(name, tmp_path), "--chat-template", TEMPLATE
+    with running(*flags, settings=Settings(prefills_ahead=is_on)) as server:
         messages = finish_a_tool_loop(server)
         server.generator.run(lambda: server.generator.ahead.work(lambda: False))
-        body = {"messages": messages, "logprobs": True}
-        ours, cold = (
-            server.call("POST", ROUTES["chat"], body | salt) for salt in ({}, {"cache_salt": "s"})
-        )
-        uncached = ours["cache"]["prompt_tokens"] - ours["cache"]["cached_tokens"]
-        assert uncached == len("Thanks") + 2 if is_on else uncached > 300
-        assert ours["choices"][0]["logprobs"] == cold["choices"][0]["logprobs"]
-        assert server.call("GET", "/cache/stats")["requests"] == 3
+        uncached = uncached_tokens(server, messages)
+        assert uncached == len("Thanks<|end|><|answer|>") - 6 if is_on else uncached > 300
+        server.call("POST", "/cache/warm", {"messages": [system()]})
+        assert uncached_tokens(server, [system(), user("Why?")]) == len("Why?<|end|><|answer|>") - 6
+        assert server.call("GET", "/cache/stats")["requests"] == 5
+
+
+def test_a_stop_keeps_the_steps_that_a_batch_has_prefilled(scripted, tmp_path, monkeypatch):
+    step, messages = BatchGenerator.next, [user("a" * 200)]
+
+    def step_and_stop(self):
+        server.generator.cache.is_stopping = True
+        return step(self)
+
+    with running(scripted, "--prefill-step-size", "64", cache_dir=tmp_path) as server:
+        monkeypatch.setattr(BatchGenerator, "next", step_and_stop)
+        response = server.http("POST", ROUTES["chat"], {"messages": messages, "stream": True})
+        assert "the server is stopping" in response.text
+        monkeypatch.undo()
+    with running(scripted, cache_dir=tmp_path) as server:
+        assert server.chat(messages)["cached_tokens"] == 64
 
 
 def test_prefill_ahead_gives_way_after_one_short_step_and_keeps_its_work(scripted, monkeypatch):

@@ -351,3 +351,14 @@ def test_the_manuals_example_on_the_real_model(tmp_path, monkeypatch):
     assert "red" in scope["result"].text.lower()
     theirs = list(mlx_vlm.stream_generate(*asked, max_tokens=3))
     support.assert_same(outcome(ours), outcome(theirs), 2e-3)
+
+
+def test_install_caches_mlx_vlms_own_functions_and_comes_off_again(subject):
+    stock, expected = mlx_vlm.generate, subject.stream(mlx_vlm.generate, PROMPT, [A])
+    with mlx_cache.install() as cache:
+        first = subject.stream(mlx_vlm.generate, PROMPT, [A])
+        *_, again = subject.stream(mlx_vlm.stream_generate, PROMPT, [A])
+        assert first.token_ids == again.token_ids == expected.token_ids
+        assert again.cached_tokens == expected.prompt_tokens - 1
+        assert cache.stats()["requests"] == 2
+    assert mlx_vlm.generate is stock

@@ -65,7 +65,7 @@ class BlockProtocol(Protocol):
         settings = self.request.get("chat_template_kwargs", {})
         self.request["chat_template_kwargs"] = {"enable_thinking": is_on} | settings
 
-    def add(self, output: Json) -> Iterator[Json | str]:
+    def add(self, output: Json) -> Events:
         (choice,) = output["choices"]
         delta, self.is_cut_short = choice["delta"], choice["finish_reason"] == "length"
         if thinking := delta.get("reasoning"):

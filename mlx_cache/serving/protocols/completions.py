@@ -4,21 +4,28 @@ from mlx_cache.chats.chat import Chat, Json, field
 from mlx_cache.errors import InputError
 from mlx_cache.serving.protocols.base import Events, Protocol
 
+_MAY_BE_EMPTY = ("stop", "stream_options", "chat_template_kwargs")  # of any type, for mlx-lm
+
 
 class Completions(Protocol):
     def __init__(self, route: str, body: Json) -> None:
+        body = {name: value for name, value in body.items() if value or name not in _MAY_BE_EMPTY}
         super().__init__(route, body)
         if route == "/v1/completions":
             field(body, "prompt", str)
         else:
             self.job.chat = Chat.of(body)
         stop = field(body, "stop", (str, list), [])
-        if not all(isinstance(word, str) and word for word in stop):
-            raise InputError("stop must be text, or a list of texts that are not empty")
-        options = field(body, "stream_options", dict, {})
-        self._ends_with_usage = field(options, "include_usage", bool, False)
+        stops = [word for word in ([stop] if isinstance(stop, str) else stop) if word != ""]
+        if not all(isinstance(word, str) for word in stops):
+            raise InputError("stop must be text, or a list of texts")
+        field(body, "draft_model", str, None)
+        self._ends_with_usage = bool(field(body, "stream_options", dict, {}).get("include_usage"))
         self.path, self._has_sent_role = route, False
-        self.request = body | {"stream_options": {"include_usage": self._ends_with_usage}}
+        self.request = body | {
+            "stop": stops,
+            "stream_options": {"include_usage": self._ends_with_usage},
+        }
 
     @staticmethod
     def error(status: int, message: str) -> Json:

@@ -43,7 +43,8 @@ class Messages(BlockProtocol):
         if not route.endswith("/count_tokens"):
             if chat.messages and chat.messages[-1]["role"] == "assistant":
                 raise unsupported("continuing a final assistant message")
-            self.request["max_tokens"] = field(body, "max_tokens", int)
+            self.request["max_tokens"] = field(body, "max_tokens", int) or 1
+        self._only_warms = body.get("max_tokens") == 0  # mlx-lm's one token is then dropped
         self.result = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -64,6 +65,10 @@ class Messages(BlockProtocol):
 
     def keep_alive(self, comment: str) -> Events:
         return [{"type": "ping"}]
+
+    def add(self, output: Json) -> Events:
+        self.is_cut_short = self._only_warms
+        return () if self._only_warms else super().add(output)
 
     def opened(self, block: Block) -> Events:
         content = _content(block) | ({"signature": ""} if block.kind == "thinking" else {})
@@ -100,7 +105,7 @@ class Messages(BlockProtocol):
             "input_tokens": self.reuse.prompt_tokens - self.reuse.cached_tokens,
             "cache_read_input_tokens": self.reuse.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.job.reply_tokens,
+            "output_tokens": 0 if self._only_warms else self.job.reply_tokens,
         }
 
 
