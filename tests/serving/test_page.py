@@ -42,7 +42,7 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
     marks = page.locator("details[open] mark")
     expect(marks).to_have_text(["↵ <img·src=x>·You·report·", "·<img·src=x>·You·report·"])
     assert page.locator("img").count() == 0
-    assert page.evaluate("visible('a\\u00a0\\u200b\\r')") == "a⟨U+00A0⟩⟨U+200B⟩␍"
+    assert page.evaluate("visible('a\\u00a0\\u200b\\r')") == "a⟨U+00A0⟩⟨U+200B⟩⟨CR⟩"
 
     server.chat([system(), user("Hi")])
     expect(page.locator("details").first).to_have_class("hit")
