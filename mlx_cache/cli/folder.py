@@ -17,6 +17,7 @@ from mlx_cache.tiers.disk import listing, upkeep, verifying
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Row
 from mlx_cache.tiers.entry import Kind
+from mlx_cache.tiers.eviction import eviction_rank
 
 T = TypeVar("T")
 _Lines = list[dict[str, Any]]
@@ -195,7 +196,8 @@ def _list(folder: Folder) -> tuple[_Lines, _Lines]:
         totals["hits"] += last.hits
         size = {"tokens": prompt.tokens, "bytes": prompt.nbytes}
         use = {"age_s": prompt.age_s, "hits": last.hits, "pinned": prompt.pinned}
-        text = {"opening": label.opening if label else "", "preview": last.preview}
+        is_own = last.entry.end == prompt.tokens  # or a longer prompt's block has taken its place
+        text = {"opening": label.opening if label else "", "preview": last.preview * is_own}
         prompts.append({"id": prompt.id} | made | size | use | text)
     for row in rows:
         if owner(row) in models:
@@ -239,9 +241,12 @@ def _prune_prompt(args: argparse.Namespace) -> None:
     keys = listing.own_keys(prompt, rows, pins)
 
     def prune(folder: Folder) -> list[Row]:
-        if prompt.pinned and not args.dry_run:
+        own = sorted((row for row in rows if row.key in keys), key=eviction_rank)
+        if args.dry_run:
+            return own
+        if prompt.pinned:
             upkeep.unpin(folder, prompt.key)
-        return upkeep.prune(folder, among=keys, pinned_too=args.dry_run, dry_run=args.dry_run)
+        return upkeep.remove_unused(folder, [row._replace(pinned=0) for row in own])
 
     _report_removal(args, _on_folder(args, prune, []))
     if prompt.last.key not in keys and not args.json:

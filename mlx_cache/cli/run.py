@@ -29,6 +29,9 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         parser.error("give a script to run, or -m and a module")
     name, is_module = words[0], args.module is not None
     options = flags.cache_options(args)
+    options["cache_dir"] = Path(args.cache_dir).expanduser().absolute()  # the program may chdir
+    if not is_module and Path(name).is_dir():
+        name = str(Path(name, "__main__.py"))
     if args.remote is not None:
         RemoteTier(args.remote)  # checks the URL, and does not connect
 
@@ -41,7 +44,9 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     atexit.register(_finish, Installation(**options))
     sys.argv = words
     try:
-        if source is None:
+        if is_module and name == "mlx_lm.generate":  # runpy would define its functions anew
+            importlib.import_module(name).main()
+        elif source is None:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             _run_script(source, str(Path(name).absolute()))

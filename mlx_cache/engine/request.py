@@ -18,9 +18,10 @@ from mlx_cache.engine.plan import plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.engine.tokens import Tokens, label_name, require_in_vocabulary
+from mlx_cache.engine.tokens import Tokens, label, label_name, require_in_vocabulary
 from mlx_cache.errors import CacheError
 from mlx_cache.store import REWRITE_TOKENS, Cause, Match, Query, Reason, Restored
+from mlx_cache.tiers.base import prompt_id
 from mlx_cache.tiers.entry import common_prefix
 
 Runner = TypeVar("Runner", bound=ModelRunner)
@@ -295,8 +296,15 @@ class CachedRequest(Generic[Runner]):
 
     def pin(self) -> None:
         """Pin the prompt, with the checkpoints that it or a variation of it would resume from."""
-        length, chain = len(self.tokens), self.keys.prompt_chain()
-        how = *self.resume_positions(), self.runner.window, label_name(self.runner.name)
+        runner, length, (chain, *earlier) = (
+            self.runner,
+            len(self.tokens),
+            self.keys.readable_chains(),
+        )
+        if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:
+            return  # the first release has pinned it, and a second copy would double the pin
+        about = label(runner.name, runner.tokenizer, self.tokens, self.keys.origin)
+        how = *self.resume_positions(), runner.window, about
         if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
                 f"its {length} tokens do not fit within memory_limit or disk_limit, "

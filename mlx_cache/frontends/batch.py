@@ -68,6 +68,8 @@ def batch_generate(
         if keywords.pop(name, None):
             raise InputError(f"{name} cannot be combined with a batch")
     keywords = checks.plain_integers(keywords)
+    for name in keywords.keys() & {"prefill_batch_size", "completion_batch_size"}:
+        checks.whole(name, keywords[name])
     shaping = {k: keywords[k] for k in ("prefill_step_size", "max_kv_size") if k in keywords}
     runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer, batched=True)
     requests = [

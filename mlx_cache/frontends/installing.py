@@ -141,7 +141,7 @@ def _replacement(stock: Callable[..., Any], cached_module: str, name: str) -> Ca
             return uncached(stock, *args, **keywords)
 
         try:
-            _refuse_sharded(*args, *keywords.values())
+            _refuse_unsafe_models(*args, *keywords.values())
             cached = getattr(importlib.import_module(cached_module), name)
             result = uncached(cached, *args, **keywords)
         except CacheError as error:
@@ -164,12 +164,19 @@ def _started_or(
         yield from items
 
 
-def _refuse_sharded(*arguments: Any) -> None:
-    """Each process has a store of its own, and all must make the same passes through the model."""
+def _refuse_unsafe_models(*arguments: Any) -> None:
+    """Nobody has vouched for this program's models, as a caller of our own functions does."""
     import mlx.core as mx
     import mlx.nn as nn
 
+    from mlx_cache.runners.foreign_code import foreign_code
+
     for model in (each for each in arguments if isinstance(each, nn.Module)):
+        if name := foreign_code(model):
+            raise UnsupportedError(
+                f"the model runs {name}, which may depend on more than its input"
+            )
+        # Each process has a store of its own, and all must make the same passes.
         for fields in map(vars, model.modules()):
             sizes = [f.size() for f in fields.values() if isinstance(f, mx.distributed.Group)]
             if max([fields.get("pipeline_size") or 1, *sizes]) > 1:

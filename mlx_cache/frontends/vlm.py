@@ -15,10 +15,11 @@ from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import resume
 from mlx_cache.runners import vlm_compat, vlm_options
 from mlx_cache.runners.mlx_model import TrackedModel
-from mlx_cache.runners.vlm_families import TOKEN_TYPES, family_of
+from mlx_cache.runners.vlm_families import TOKEN_TYPES, Qwen, family_of
 from mlx_cache.runners.vlm_model import TrackedVLM
 from mlx_cache.runners.vlm_prompt import NoKeyError, VisionPrompt
 from mlx_cache.runners.vlm_runner import VLMRunner
@@ -76,6 +77,11 @@ class VisionCall:
         runner = VLMRunner(self._tracked, options, tokenizer, prompt)
         if why := runner.refusal(len(prompt.ids)):
             raise NoKeyError(why)
+        if (cache := self._given.get("prompt_cache")) is not None:
+            if isinstance(prompt.family, Qwen):
+                raise NoKeyError("this model keeps the positions of a caller's prompt_cache itself")
+            if why := own_cache.why_unusable(cache, runner):
+                raise NoKeyError(why)
         request = CachedRequest(
             self._manager,
             runner,
@@ -143,7 +149,9 @@ class VisionCall:
                     else:
                         closing.append(result)
 
-        yield from resume(request, {"stream": vlm_compat.generation_stream}, start)  # type: ignore[arg-type]
+        cache = self._given.get("prompt_cache")
+        keywords = {"stream": vlm_compat.generation_stream, "prompt_cache": cache}
+        yield from resume(request, keywords, start)  # type: ignore[arg-type]
         yield from closing
 
     def _decode(self, request: CachedRequest[VLMRunner]) -> Any:

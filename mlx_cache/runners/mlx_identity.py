@@ -25,7 +25,6 @@ from mlx_cache.runners.weights import sample, without_paths
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _BRANCHES = (dict, list, tuple)
-_MEMOS = ("_no_grad", "_compiled_apply")  # on Metal, mlx-vlm's RoPE adds kernels to the second
 # By id: each object, kept so that its id is not used again, and what stands for it on a next visit.
 _Seen = dict[int, tuple[Any, int | str]]
 _Containers = tuple[list[dict[Any, Any]], list[list[Any]]]
@@ -191,10 +190,12 @@ def _hashed_fields(kind: type, fields: tuple[str, ...]) -> list[str]:
     """In MLX's own libraries, private fields are memos of public ones, except a RoPE's
     frequencies and scale, and a dropout's. In anyone else's class they may be anything."""
     wants_all = issubclass(kind, DROPOUTS) or not _is_stock(kind)
+    # On Metal, mlx-vlm's RoPE adds kernels to the second as it runs.
+    memos = ("_no_grad", "_compiled_apply") if _is_stock(kind) else ("_no_grad",)
     return [
         field
         for field in fields
-        if field not in _MEMOS
+        if field not in memos
         and (
             wants_all
             or field[0] != "_"

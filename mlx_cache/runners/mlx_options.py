@@ -64,9 +64,10 @@ class Options:
         checks.whole("prefill_step_size", self.prefill_step_size)
         if self.max_kv_size is not None:
             checks.whole("max_kv_size", self.max_kv_size)
+        if self.kv_bits is not None or self.kv_group_size is not None:
+            checks.whole("kv_group_size", self.kv_group_size)
         if self.kv_bits is not None:
             checks.whole("kv_bits", self.kv_bits)
-            checks.whole("kv_group_size", self.kv_group_size)
             checks.whole("quantized_kv_start", self.quantized_kv_start, minimum=0)
         if self.draft_model is not None:
             checks.whole("num_draft_tokens", self.num_draft_tokens, minimum=0)

@@ -48,10 +48,8 @@ class MLXRunner(ModelRunner):
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
         self.window, self.window_specs = layout.window, layout.window_rows
-        self.vocab_size, self.weights_nbytes = (
-            layout.vocab_size,
-            sum(m.nbytes for m in self._models),
-        )
+        self.vocab_size = min(filter(None, (each.vocab_size for each in layouts)), default=None)
+        self.weights_nbytes = sum(snapshot.nbytes for snapshot in self._models)
         self.dtype = state_dtype({**(layout.rows or {}), **layout.checkpoint})
         self.token_nbytes = total_nbytes(layout.rows or {})
         self.checkpoint_nbytes = layout.checkpoint_nbytes

@@ -20,13 +20,14 @@ FOR_REPLY = frozenset(
     enable_thinking thinking_budget thinking_start_token thinking_end_token skip_special_tokens
     verbose kv_bits kv_group_size kv_quant_scheme quantized_kv_start""".split()  # noqa: SIM905
 )
-# These act only through the tokens and the pixels, or only together with a bypassed option.
+# These act only through the tokens and the pixels, or together with a bypassed option, or are
+# checked with the request.
 _FOR_INPUTS = frozenset(
     """input_ids pixel_values mask resize_shape min_pixels max_pixels resized_height resized_width
     pad_to_uniform_size padding padding_side truncation max_length prefill_step_size fps
-    draft_kind draft_block_size apc_tenant""".split()  # noqa: SIM905
+    draft_kind draft_block_size apc_tenant prompt_cache""".split()  # noqa: SIM905
 )
-_OWN_CACHES = ("prompt_cache", "prompt_cache_state", "apc_manager", "vision_cache")
+_OWN_CACHES = ("prompt_cache_state", "apc_manager", "vision_cache")
 _STOCK = {
     name: parameter.default
     for name, parameter in inspect.signature(vlm_compat.generate_step).parameters.items()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import Payload, total_nbytes, with_rows
+from mlx_cache.backends.tensors import Payload, with_rows
 from mlx_cache.errors import CacheError
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import filled_payload, new_payload, place_rows
@@ -44,10 +44,17 @@ def prompt_records(
 def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
     """It raises ``TierError`` if the tier cannot be used."""
     entries, used = [header.entry for header in bundle.headers], time.time_ns()
-    nbytes = sum(total_nbytes(h.specs) + file_overhead_nbytes(h.entry) for h in bundle.headers)
-    if tier.capacity_nbytes is not None and nbytes > tier.capacity_nbytes:
-        raise CacheError("cannot import the bundle: it is larger than the disk limit")
-    tier.touch([_as_stored(entry, tier) for entry in entries], used)
+    stored, room = [_as_stored(entry, tier) for entry in entries], tier.room_nbytes()
+    is_new = len(tier.holds([entry.key for entry in stored])) < len(set(stored))
+    if (
+        is_new
+        and room is not None
+        and bundle.nbytes + sum(map(file_overhead_nbytes, entries)) > room
+    ):
+        raise CacheError(
+            "cannot import the bundle: it is larger than the disk limit, less the pins"
+        )
+    tier.touch(stored, used)
     for reader in bundle.readers():
         header = reader.header
         payload = filled_payload(header.specs, header.meta, reader.tensors())

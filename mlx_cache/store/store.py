@@ -23,13 +23,14 @@ from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.retention import Conversations
 from mlx_cache.store.thinning import Thinner
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
-from mlx_cache.tiers.base import Catalog, Origin, Pin, Tier, TierError
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+from mlx_cache.tiers.base import Catalog, Label, Origin, Pin, Record, Tier, TierError
+from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, path_order
 from mlx_cache.tiers.format import NewerFormatError
 
 logger = logging.getLogger("mlx_cache")
 
 _MAX_ATTEMPTS = 8
+_NO_LABEL = Label()
 _MAX_EMPTY_NAMESPACES = 4096
 _TYPICAL_TOKEN_NBYTES = 32 << 10
 
@@ -160,7 +161,7 @@ class PrefixStore:
         exactly: Sequence[int] = (),
         near: Sequence[int] = (),
         window: int = 0,
-        model: str = "",
+        label: Label = _NO_LABEL,
     ) -> bool:
         """Keep a committed chain for good, in each tier that has all of it. False if none has.
         With it stays what a request needs to resume ``exactly`` at those positions, and at or
@@ -178,10 +179,19 @@ class PrefixStore:
 
         self.flush()
         with self.memory.lock:
-            pinned = self.memory.pin(chain, path(self.memory), model)
-        for writer in self.writers:
-            pin = functools.partial(writer.tier.pin, chain.key, path(writer))
-            pinned |= writer.attempt(pin, False)
+            entries = sorted(path(self.memory), key=path_order)
+            pinned = self.memory.pin(chain, entries, label.model)
+            nodes = [self.memory.nodes[entry.key] for entry in entries if pinned]
+        for disk in (writer for writer in self.writers if writer.is_local):
+            # A hit from memory does not write again what the disk has lost since.
+            disk.save(
+                [Record(node.entry, node.payload, label) for node in nodes], self.memory.now()
+            )
+            disk.flush()
+            if disk.attempt(functools.partial(disk.tier.pin, chain.key, path(disk)), False):
+                pinned = True
+            elif pinned:
+                logger.warning("the disk could not take a pin, which will end with this engine")
         return pinned
 
     def unpin(self, chain: Chain) -> bool:

@@ -118,6 +118,10 @@ class Tier(Catalog):
     def close(self) -> None:
         """Let go of files and connections."""
 
+    def room_nbytes(self) -> int | None:
+        """How much would fit after every possible eviction, if that is known."""
+        return None
+
     def start(self) -> None:
         """Called once, before any other method."""
         return

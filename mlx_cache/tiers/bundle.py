@@ -53,6 +53,7 @@ class Bundle:
             self.headers: list[Header] = [
                 _reader(archive, key).verify() for key in manifest["entries"]
             ]
+            self.nbytes = sum(member.file_size for member in archive.infolist())
             _require_one_path([header.entry for header in self.headers])
 
     @property

@@ -226,6 +226,8 @@ def test_a_system_prompt_goes_by_bundle_to_a_folder_that_serves_its_chats(cli, t
         reply["text"]
         == cli("generate", *model, "--system-prompt", TEXT, "-p", "Why?", "-m", 4, "--json")["text"]
     )
+    listed = cli("ls", *there)["prompts"]
+    assert ["Why?" in each["preview"] for each in listed] == [not each["pinned"] for each in listed]
     (tmp_path / "system.txt").write_text(TEXT)
     cli("unpin", *model, "--system-prompt-file", tmp_path / "system.txt", *there)
     assert "whole chat" in cli("warm", *model, "--messages", chat, "-p", "Hi", status=2)

@@ -90,3 +90,14 @@ def test_smolagents_and_langchain_give_mlx_lms_text_and_hit_in_the_second_proces
         assert done.stdout.splitlines() == texts, done.stderr
         summary = f"mlx-cache: reused {cached} of {total} prompt tokens in 2 requests"
         assert done.stderr.splitlines()[-1].startswith(summary)
+
+
+@pytest.mark.slow
+def test_mlx_lms_own_command_is_cached_and_a_relative_folder_stays_put(python, tmp_path):
+    words = ["--model", save_model("llama", tmp_path / "model"), "--prompt", "Hi", "-m", 2]
+    (tmp_path / "app").mkdir()
+    source = "import os\nfrom mlx_lm.generate import main\nos.chdir('app')\nmain()"
+    (tmp_path / "app/__main__.py").write_text(source)
+    for program, cached in [(["app"], 0), (["-m", "mlx_lm.generate"], 20)]:
+        done = python("-m", "mlx_cache", "run", "--cache-dir", "relative", *program, *words)
+        assert f"reused {cached} of 21 prompt tokens" in done.stderr

@@ -14,6 +14,8 @@ from mlx_cache import CacheEngine, InputError
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.backends.tensors import is_poisoned
 from mlx_cache.integrations import PromptCache
+from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.tiers.disk.index import Index
 from tests.support import ask, build, cold, entry_files, prefilled, shared, tokenizer, tokens
 from tests.tiers.test_format import reseal
 
@@ -160,3 +162,37 @@ def test_a_short_hit_allocates_no_rows_for_the_rest_of_the_prompt():
     engine = CacheEngine(shared("llama"))
     engine.prefill(PROMPT)
     assert engine.fetch(PROMPT[:3] + [1] * 4000).cache[0].keys.shape[2] == 3 + 512
+
+
+def test_an_id_that_only_the_draft_model_lacks_is_named():
+    with pytest.raises(InputError, match="ids run from 0 to 127"):
+        CacheEngine(shared("llama")).prefill([5, 250], draft_model=build("llama", vocab_size=128))
+
+
+def test_a_size_of_zero_is_named_even_where_mlx_lm_would_not_read_it():
+    engine = CacheEngine(shared("llama"), tokenizer())
+    with pytest.raises(InputError, match="kv_group_size"):
+        engine.generate(PROMPT, kv_group_size=0)
+    with pytest.raises(InputError, match="prefill_batch_size"):
+        engine.batch_generate([PROMPT], prefill_batch_size=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma3_text"])
+def test_a_pin_reaches_a_disk_that_has_lost_the_prompt(name, tmp_path):
+    with CacheEngine(shared(name), cache_dir=tmp_path, block_size=16) as engine:
+        engine.prefill(PROMPT)
+        engine.flush()
+        DiskTier(tmp_path).clear()
+        engine.prefill(PROMPT, pin=True)
+    with CacheEngine(shared(name), cache_dir=tmp_path, block_size=16) as engine:
+        assert ask(engine, shared(name), PROMPT)[1].cached_tokens == len(PROMPT) - 1
+        assert engine.unpin(PROMPT)
+
+
+def test_a_pin_that_is_made_during_a_repair_stays(tmp_path, monkeypatch):
+    with CacheEngine(shared("llama"), cache_dir=tmp_path, block_size=16) as engine:
+        engine.prefill(PROMPT)
+        engine.flush()
+        monkeypatch.setattr(Index, "is_sound", lambda _: not engine.prefill(PROMPT, pin=True))
+        assert DiskTier(tmp_path).check(repair=True) == ["the index is damaged"]
+    assert len(DiskTier(tmp_path).pins()) == 1

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 from mlx_cache import CacheEngine, CacheError, InputError, import_bundle
-from tests.support import LAYOUTS, ROOT, ask, build, entry_files, shared, tokenizer, tokens
+from tests.support import (
+    LAYOUTS,
+    ROOT,
+    ask,
+    build,
+    entry_files,
+    folder_nbytes,
+    shared,
+    tokenizer,
+    tokens,
+)
 
 SYSTEM = {"role": "system", "content": "You are terse, and you never guess. " * 3}
 CHAT = [SYSTEM, {"role": "user", "content": "Why is the sky blue?"}]
@@ -118,6 +128,18 @@ def test_a_limit_or_a_path_that_will_not_do_is_named(bundle, tmp_path):
     with pytest.raises(CacheError, match="does not fit"):
         engine_for(shared("llama"), memory_limit=0).export_bundle(bundle, tokens(9))
     assert bundle.read_bytes() == before
+
+
+def test_a_bundle_with_no_room_beside_the_pins_changes_nothing(bundle, tmp_path):
+    folder = tmp_path / "cache"
+    with engine_for(shared("falcon_h1"), cache_dir=folder) as engine:
+        engine.prefill(tokens(150), pin=True)
+        engine.prefill(tokens(9, 1))
+    files, limit = entry_files(folder), folder_nbytes(folder) + bundle.stat().st_size // 2
+    import_bundle(bundle, tmp_path / "empty", disk_limit=limit)
+    with pytest.raises(CacheError, match="less the pins"):
+        import_bundle(bundle, folder, disk_limit=limit)
+    assert entry_files(folder) == files
 
 
 def test_a_bundle_reaches_a_remote(bundle, tmp_path, redis_server):

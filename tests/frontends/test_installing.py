@@ -1,8 +1,10 @@
 import copy
+import functools
 import inspect
 import sys
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_cache
 from mlx_cache import CacheEngine, InputError
-from tests.support import assert_same, build, cold, run, shared, tokenizer, tokens
+from mlx_cache.runners.foreign_code import foreign_code
+from tests.support import LAYOUTS, assert_same, build, cold, run, shared, tokenizer, tokens
 
 PROMPT = tokens(40)
 MODULE = sys.modules["mlx_lm.generate"]
@@ -121,7 +124,7 @@ def sharded(model):
         (lambda model: (Wrapper(model), {}), "must be an mlx.nn.Module"),
         (lambda model: (model, {"max_tokens": 8.5}), "max_tokens must be an integer"),
         (lambda model: (model, {"prompt": [-1, *PROMPT]}), "has the id -1"),
-        (unlayered, "cannot learn what this model caches"),
+        (unlayered, "the model runs Unlayered"),
         (sharded, "several processes"),
     ],
 )
@@ -151,3 +154,39 @@ def test_the_programs_own_error_is_raised_once():
     with mlx_cache.install(), pytest.raises(KeyError, match="mine"):
         mlx_lm.generate(shared("llama"), tokenizer(), PROMPT, sampler=sampler)
     assert calls == [1]
+
+
+class Steered(nn.Module):
+    """It stands for a layer that reads a global."""
+
+    strength = 0.0
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __call__(self, x):
+        return self.inner(x) + Steered.strength * mx.arange(x.shape[-1])
+
+
+@pytest.mark.parametrize("how", ["a module", "a function", "a patched class"])
+def test_a_model_with_the_programs_own_code_is_bypassed(how, monkeypatch):
+    model = build("llama")
+    layer, call = model.layers[0], type(model.layers[0].mlp).__call__
+    if how == "a patched class":
+        patched = functools.wraps(call)(lambda self, x: Steered(functools.partial(call, self))(x))
+        monkeypatch.setattr(type(layer.mlp), "__call__", patched)
+    else:
+        steered = Steered(layer.mlp)
+        layer.mlp = steered if how == "a module" else lambda x: steered(x)
+    asked = model, tokenizer(), "A prompt that is sent twice."
+    with mlx_cache.install() as cache:
+        plain = mlx_lm.generate(*asked, max_tokens=4)
+        monkeypatch.setattr(Steered, "strength", 0.3)
+        changed = mlx_lm.generate(*asked, max_tokens=4)
+        assert "may depend on more than its input" in cache.last_reuse.reason
+    assert plain != changed == mlx_lm.generate(*asked, max_tokens=4)
+
+
+def test_none_of_mlx_lms_own_models_is_taken_for_foreign_code():
+    assert {foreign_code(shared(name)) for name in [*LAYOUTS, "mamba2", "gpt_oss"]} == {None}

@@ -1,6 +1,7 @@
 """A digest that is the same on every device, and what the first release stored under its own."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models import rope_utils
@@ -90,7 +91,8 @@ def test_what_lies_under_the_first_releases_digest_is_found_unpinned_and_importe
     with CacheEngine(model, cache_dir=tmp_path, **place) as engine:
         assert ask(engine, model, PROMPT, salt="other")[1].cached_tokens == 0
         assert engine.explain(PROMPT).reuse.cached_tokens == 39
-        reuse = engine.prefill(PROMPT, pin=True)
+        pins, reuse = sorted(tmp_path.rglob("*.pin")), engine.prefill(PROMPT, pin=True)
+        assert sorted(tmp_path.rglob("*.pin")) == pins
         assert (reuse.cached_tokens, reuse.tier) == (39, "disk")
         assert ask(engine, model, [*PROMPT, 5, 6])[1].tier == "memory"
         assert (engine.unpin(PROMPT), engine.check()) == (True, [])
@@ -132,3 +134,12 @@ def test_the_check_before_a_store_notices_all_that_a_walk_does(change):
     assert snapshot.is_current()
     CHANGES[change](model)
     assert not snapshot.is_current()
+
+
+def test_a_field_that_mlx_vlm_uses_as_a_memo_counts_in_a_users_module():
+    class Scaled(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self._compiled_apply = lambda x: x * factor
+
+    assert digests(Scaled(1)) != digests(Scaled(5))

@@ -362,3 +362,18 @@ def test_install_caches_mlx_vlms_own_functions_and_comes_off_again(subject):
         assert again.cached_tokens == expected.prompt_tokens - 1
         assert cache.stats()["requests"] == 2
     assert mlx_vlm.generate is stock
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3"])
+def test_a_callers_new_prompt_cache_hits_and_is_left_as_by_mlx_vlm(name):
+    subject = tiny.shared(name)
+    engine, found = CacheEngine(subject.model, subject.processor), []
+    for generate in (mlx_vlm.generate, *[functools.partial(vlm.generate, engine=engine)] * 2):
+        cache = make_prompt_cache(subject.model.language_model)
+        result = subject.stream(generate, PROMPT, [A], prompt_cache=cache)
+        logits = subject.model.language_model(mx.array([[7]]), cache=cache).logits
+        found.append((result.token_ids, np.array(logits)))
+    assert result.cached_tokens == result.prompt_tokens - 1
+    for tokens, logits in found[1:]:
+        assert tokens == found[0][0]
+        np.testing.assert_allclose(logits, found[0][1], atol=2e-4)

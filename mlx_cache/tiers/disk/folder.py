@@ -83,7 +83,8 @@ class Folder:
         ``change``."""
         was_open = self._index is not None
         keys = self.files.scan(ENTRY)
-        rows = {key: row for key, row in (known or {}).items() if key in keys}
+        pins = self.files.scan(PIN)  # one may have been made since the known rows were read
+        rows = {k: r._replace(pinned=int(k in pins)) for k, r in (known or {}).items() if k in keys}
         rows |= {row.key: row for row in self._rows_of(sorted(keys - rows.keys()))}
         if (keys or was_open) and not quiet:
             self.rebuilds += 1

@@ -68,6 +68,11 @@ class DiskTier(Tier):
         )
         return warning if lost else None
 
+    def room_nbytes(self) -> int:
+        limit, pinned = self.folder.read(lambda i: (self._limit_now(i), i.pinned_rows()))
+        pinned_nbytes = sum(row.nbytes + file_overhead_nbytes(row.entry) for row in pinned)
+        return limit - _headroom(limit) - _EMPTY_INDEX_NBYTES - pinned_nbytes
+
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         return self.folder.read(lambda index: index.holds(keys))
 

@@ -88,7 +88,7 @@ class _Verifier:
         for key in keys:
             row, true, name = rows.get(key), self._true_row(key), f"{key.hex()}{ENTRY}"
             if damage := self._damage(key):
-                problems.append(damage)
+                problems.append(damage + ". A pin needed it" * bool(row and row.pinned))
             elif not isinstance(true, Row):
                 if row is None:
                     continue
