@@ -1,3 +1,4 @@
+import gc
 import os
 
 from mlx_cache.loading.openblas import load_openblas
@@ -10,6 +11,13 @@ HAS_OPENBLAS = load_openblas()
 import pytest  # noqa: E402
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_collector():
+    """Or each full collection would walk all that torch and transformers have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -190,3 +190,8 @@ def test_a_model_with_the_programs_own_code_is_bypassed(how, monkeypatch):
 
 def test_none_of_mlx_lms_own_models_is_taken_for_foreign_code():
     assert {foreign_code(shared(name)) for name in [*LAYOUTS, "mamba2", "gpt_oss"]} == {None}
+
+
+def test_a_model_whose_cache_cannot_be_learnt_is_named_to_a_direct_caller():
+    with pytest.raises(mlx_cache.UnsupportedError, match="cannot learn what this model caches"):
+        mlx_cache.generate(unlayered(shared("llama"))[0], tokenizer(), PROMPT)
