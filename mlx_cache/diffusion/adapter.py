@@ -40,7 +40,10 @@ class LayerAdapter(Protocol):
 
 @runtime_checkable
 class ModelAdapter(Protocol):
-    """A whole model. Pass one wherever a model is asked for."""
+    """A whole model. Pass one wherever a model is asked for.
+
+    One whose output at a position predicts the next token also sets ``shifts_logits = True``.
+    """
 
     mask_id: int
     vocab_size: int

@@ -4,6 +4,9 @@ The canvas is the left-padded prompt followed by the response. The paper also ke
 attention and MLP outputs, and runs the prompt through the first layer at every step. Neither can
 reach the response before the next prompt refresh overwrites it, so between refreshes only the
 response's rows pass through the model, and the prompt is only keys and values.
+
+All of this happens within a window of the canvas. Columns before it are only keys and values too,
+and exact ones.
 """
 
 import math
@@ -12,33 +15,17 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_cache.diffusion.adapter import LayerAdapter, ModelAdapter
+from mlx_cache.diffusion.canvas import Canvas
 from mlx_cache.diffusion.feature_cache import FeatureCache
-
-
-@dataclass(frozen=True)
-class Canvas:
-    """Where each token is, and what it may attend to."""
-
-    positions: mx.array  # (B, L), from 0 at a sequence's first token; padding is at 0 too
-    real: mx.array | None  # (B, L), false at padding; None when there is none
-    causal_block: int | None  # the block length of a block-causal model
-
-    def mask(self, query_positions: mx.array) -> mx.array | None:
-        real = None if self.real is None else self.real[:, None, None]
-        if self.causal_block is None:
-            return real
-        key_blocks = self.positions[:, None, None] // self.causal_block
-        seen = key_blocks <= query_positions[:, None, :, None] // self.causal_block
-        return seen if real is None else seen & real
 
 
 @dataclass
 class _Features:
     """What one layer keeps."""
 
-    keys: mx.array  # (B, H, L, D), of the whole canvas
+    keys: mx.array  # (B, H, L, D), of the canvas up to the window's end
     values: mx.array
-    attention: mx.array  # (B, G, W), of the response
+    attention: mx.array  # (B, G, W), of the response within the window
     mlp: mx.array
 
 
@@ -46,17 +33,29 @@ class Branch:
     def __init__(
         self, model: ModelAdapter, prompt: mx.array, canvas: Canvas, cache: FeatureCache | None
     ) -> None:
-        self._model, self._prompt, self._canvas, self._cache = model, prompt, canvas, cache
-        self._num_response = canvas.positions.shape[1] - prompt.shape[1]
+        self._model, self._prompt, self._whole_canvas, self._cache = model, prompt, canvas, cache
         self._features: dict[int, _Features] = {}  # by layer
         self._next_step = 0
 
+    def move(self, start: int, end: int, num_kept: int, num_response: int) -> None:
+        """Set the window, whose last ``num_response`` columns count as the response.
+
+        The next call computes every column from ``num_kept`` to ``end``.
+        """
+        self._start, self._end, self._num_response = start, end, num_response
+        self._stale_from: int | None = num_kept
+        room = [(0, 0), (0, 0), (0, end - num_kept), (0, 0)]
+        for cached in self._features.values():
+            cached.keys = mx.pad(cached.keys[:, :, :num_kept], room)
+            cached.values = mx.pad(cached.values[:, :, :num_kept], room)
+
     def __call__(self, response: mx.array, step: int) -> mx.array:
-        """The last layer's output ``(B, G, W)`` for the response's tokens ``(B, G)``."""
+        """The last layer's output ``(B, num_response, W)``, given the whole response's tokens."""
         cache = self._cache
-        with_prompt, num_fresh = self._plan(step)
-        tokens = mx.concatenate([self._prompt, response], axis=1) if with_prompt else response
-        positions = self._canvas.positions[:, -tokens.shape[1] :]
+        first, num_fresh = self._plan(step)
+        self._canvas = self._whole_canvas.seen_from(first, self._end)
+        tokens = mx.concatenate([self._prompt, response], axis=1)[:, first : self._end]
+        positions = self._canvas.positions[:, first:]
         x = self._model.embed(tokens, positions)
         for index, layer in enumerate(self._model.layers):
             if cache is None or index == 0 or num_fresh == self._num_response:
@@ -67,21 +66,25 @@ class Branch:
         mx.async_eval([vars(features) for features in self._features.values()])
         return x[:, -self._num_response :]
 
-    def _plan(self, step: int) -> tuple[bool, int]:
-        """Whether to recompute the prompt, and how many of the response's rows."""
+    def _plan(self, step: int) -> tuple[int, int]:
+        """The first column to run, and how many of the response's rows to recompute."""
         cache, num_rows = self._cache, self._num_response
         steps = range(self._next_step, step + 1)  # a branch that sat out a refresh makes up for it
         self._next_step = step + 1
-        if cache is None or not self._features:
-            return True, num_rows
+        stale_from, self._stale_from = self._stale_from, None
+        if stale_from is not None:
+            return stale_from, num_rows
+        if cache is None:
+            return self._start, num_rows
+        first = self._start if any(map(cache.refresh_prompt, steps)) else self._end - num_rows
         if not any(map(cache.refresh_gen, steps)):
             num_rows = math.floor(cache.transfer_ratio * num_rows + 1e-9)  # 0.29 × 100 is 28.99…
-        return any(map(cache.refresh_prompt, steps)), num_rows
+        return first, num_rows
 
     def _refresh(
         self, index: int, layer: LayerAdapter, x: mx.array, positions: mx.array
     ) -> mx.array:
-        """Compute all of ``x``, which is the canvas or only the response."""
+        """Compute all of ``x``, which is the canvas or its last columns."""
         queries, keys, values = layer.project(x, positions)
         if positions.shape != self._canvas.positions.shape:
             cached = self._features[index]
@@ -93,6 +96,7 @@ class Branch:
         mlp = layer.mlp(h)
         if self._cache is not None:
             self._cache.rows_computed += positions.size
+        if self._cache is not None or self._start:
             self._features[index] = _Features(
                 mx.contiguous(keys), mx.contiguous(values), self._keep(attention), self._keep(mlp)
             )

@@ -6,7 +6,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_cache.diffusion.adapter import ModelAdapter
-from mlx_cache.diffusion.branch import Branch, Canvas
+from mlx_cache.diffusion.branch import Branch
+from mlx_cache.diffusion.canvas import Canvas, Window
 from mlx_cache.diffusion.feature_cache import FeatureCache
 from mlx_cache.diffusion.llada2 import LLaDA2Adapter
 from mlx_cache.errors import InputError, UnsupportedError
@@ -24,7 +25,8 @@ def adapt(model: Any) -> ModelAdapter:
     if model_type not in _ADAPTERS:
         raise UnsupportedError(
             f"there is no diffusion adapter for {model_type!r}, only for {', '.join(_ADAPTERS)}. "
-            "Pass an object that implements mlx_cache.diffusion.ModelAdapter in the model's place"
+            "Load LLaDA or Dream with mlx_cache.diffusion.load, or pass an object that "
+            "implements mlx_cache.diffusion.ModelAdapter in the model's place"
         )
     return _ADAPTERS[model_type](model)
 
@@ -67,33 +69,53 @@ class MaskedDenoiser:
         rows = token_rows("prompts", prompts, self._model.vocab_size)
         width = max(map(len, rows))
         self._padding = [width - len(row) for row in rows]
-        self._prompt = mx.array([[0] * (width - len(row)) + row for row in rows], mx.int32)
+        self._padded = [[0] * (width - len(row)) + row for row in rows]
+        self._prompt = mx.array(self._padded, mx.int32)
+        shifts = getattr(self._model, "shifts_logits", False)
+        if shifts and not all(rows):
+            raise InputError("this model predicts from the token before, so no prompt may be empty")
+        self._origin = width - 1 if shifts else width  # the column that predicts the first row
         self._cache = cache if cache is not None and cache.enabled else None
         if cache is not None:
             cache.reset()
         self._step = 0
 
     def __call__(self, response: Batch, rows: mx.array | None = None) -> mx.array:
-        """Logits ``(B, G, vocabulary)`` for a response ``(B, G)``, or only for ``rows (B, N)``."""
-        tokens = self._checked(response, rows)
+        """Logits ``(B, G, vocabulary)`` for a response ``(B, G)``, or only for ``rows (B, N)``.
+
+        Given ``rows``, a block-causal model runs only their blocks, and keeps those before them.
+        """
+        responses = self._checked(response, rows)
+        tokens = mx.array(responses, mx.int32)
         if self._step == 0:
             self._start(tokens.shape[1])
-        step, cache = self._step, self._cache
+        step, cache, window = self._step, self._cache, self._window
         self._step += 1
+        wanted: Any = rows.astype(mx.int32) + self._origin if rows is not None else None
+        num_kept = window.move(
+            [prompt + row for prompt, row in zip(self._padded, responses, strict=True)],
+            wanted.tolist() if rows is not None and rows.size else None,
+        )
+        first = max(window.start, self._origin)  # the column of a branch's first output
+        if num_kept is not None:
+            for branch in (self._conditional, self._unconditional):
+                branch.move(window.start, window.end, num_kept, window.end - first)
         if cache is not None:
             num_layers = len(self._model.layers) * (2 if self._cfg_scale else 1)
-            cache.rows_total += num_layers * (self._prompt.size + tokens.size)
+            num_columns = window.end - (window.start if num_kept is None else num_kept)
+            cache.rows_total += num_layers * len(responses) * num_columns
 
         def head(hidden: mx.array) -> mx.array:
-            batch = mx.arange(hidden.shape[0])[:, None]
-            return self._model.head(hidden if rows is None else hidden[batch, rows])
+            if rows is None:
+                return self._model.head(hidden[:, : self._num_response])
+            return self._model.head(hidden[mx.arange(len(responses))[:, None], wanted - first])
 
         hidden = self._conditional(tokens, step)
         logits = head(hidden)
         if not self._cfg_scale:
             return logits
         # The difference is kept as hidden states: logits would be some 50 times the size.
-        if step == 0 or cache is None or cache.refresh_cfg(step):
+        if num_kept is not None or cache is None or cache.refresh_cfg(step):
             self._guide = hidden, self._unconditional(tokens, step)
             return logits + self._cfg_scale * (logits - head(self._guide[1]))
         return logits + self._cfg_scale * (head(self._guide[0]) - head(self._guide[1]))
@@ -106,12 +128,13 @@ class MaskedDenoiser:
             real=positions >= 0 if any(self._padding) else None,
             causal_block=self._block_length if model.block_causal else None,
         )
+        self._window = Window(self._padding, positions.shape[1], canvas.causal_block)
         masked_prompt = mx.full(prompt.shape, model.mask_id, mx.int32)
         self._conditional = Branch(model, prompt, canvas, self._cache)
         self._unconditional = Branch(model, masked_prompt, canvas, self._cache)
         self._num_response = num_response
 
-    def _checked(self, response: Batch, rows: mx.array | None) -> mx.array:
+    def _checked(self, response: Batch, rows: mx.array | None) -> list[list[int]]:
         tokens = token_rows("response", response, self._model.vocab_size)
         lengths = sorted(set(map(len, tokens)))
         if len(tokens) != len(self._padding):
@@ -131,4 +154,4 @@ class MaskedDenoiser:
             rows.shape[:-1] == (len(tokens),) and mx.all((rows >= 0) & (rows < lengths[0]))
         ):
             raise InputError(f"rows must have shape ({len(tokens)}, N) and lie in the response")
-        return mx.array(tokens, mx.int32)
+        return tokens

@@ -1,7 +1,8 @@
 """Generation by masked diffusion, with low-confidence remasking (LLaDA)."""
 
-from collections.abc import Callable
-from itertools import groupby
+import math
+from collections.abc import Callable, Iterable
+from itertools import groupby, takewhile
 from typing import Any
 
 import mlx.core as mx
@@ -25,14 +26,22 @@ def generate(
     tokens_per_step: int = 1,
     cfg_scale: float = 0.0,
     sampler: Sampler | None = None,
+    threshold: float | None = None,
+    stop_tokens: Iterable[int] = (),
 ) -> list[list[int]]:
     """Each prompt's response: ``max_tokens`` new tokens, or its template with the masks filled.
 
     Blocks are finished from the left. Each step commits a block's ``tokens_per_step`` most
-    confident predictions, which are greedy without a ``sampler``. The model is left as it was.
+    confident predictions, and any others more probable than ``threshold``. They are greedy without
+    a ``sampler``. A response ends before its first stop token. The model is left as it was.
     """
     model = adapt(model)
     tokens_per_step = checks.whole("tokens_per_step", tokens_per_step)
+    certain = 1.0 if threshold is None else checks.non_negative("threshold", threshold, maximum=1)
+    if not isinstance(stop_tokens, Iterable):
+        raise InputError(f"stop_tokens must be a list of token ids, not {stop_tokens!r}")
+    stops = {checks.whole("a token in stop_tokens", token, 0) for token in stop_tokens}
+    stops.discard(model.mask_id)
     prompts = token_rows("prompts", prompts, model.vocab_size)
     if (max_tokens is None) == (templates is None):
         raise InputError("pass either max_tokens, to generate, or templates, to fill their masks")
@@ -52,18 +61,24 @@ def generate(
     ]
     while any(pending):
         blocks = [left[0] if left else [] for left in pending]
-        width = max(map(len, blocks))
-        rows = mx.array([block + [0] * (width - len(block)) for block in blocks])
+        # Pad with a row that is wanted anyway: any other might make the model run another block.
+        widest = max(blocks, key=len)
+        rows = mx.array(
+            [block + (block or widest)[:1] * (len(widest) - len(block)) for block in blocks]
+        )
         tokens, confidences = _predict(denoiser(responses, rows), model.mask_id, sampler)
         for i, block in enumerate(blocks):
             ranked = sorted(
                 zip(confidences[i], block, tokens[i], strict=False), key=lambda p: -p[0]
             )
-            for _, row, token in ranked[:tokens_per_step]:
+            num_certain = sum(math.exp(logprob) > certain for logprob, _, _ in ranked)
+            for _, row, token in ranked[: max(tokens_per_step, num_certain)]:
                 responses[i][row] = token
                 block.remove(row)
-        pending = [[block for block in left if block] for left in pending]
-    return responses
+            pending[i] = [block for block in pending[i] if block]
+            if pending[i] and not stops.isdisjoint(responses[i][: pending[i][0][0]]):
+                pending[i] = []  # every mask before a stop token is filled
+    return [list(takewhile(lambda token: token not in stops, row)) for row in responses]
 
 
 def _masks_by_block(response: list[int], mask_id: int, offset: int, length: int) -> list[list[int]]:
