@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from mlx_cache.cli import flags
+from mlx_cache.cli import flags, generate_diffusion
 from mlx_cache.cli.output import describe, prefill_bar, print_json
 
 
@@ -16,6 +16,7 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--kv-budget", type=int, metavar="TOKENS", help="compress attention to this many (lossy)"
     )
+    generate_diffusion.add_flags(parser)
     default_prompt = parser.get_default("prompt")
     parser.set_defaults(prompt=None)
     args = parser.parse_args(argv)
@@ -25,18 +26,25 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     import mlx.core as mx
 
     from mlx_cache.decode import ImportanceCompressor
+    from mlx_cache.diffusion.checkpoints import is_diffusion_model
     from mlx_cache.runners.mlx_options import Options
+
+    if args.seed is not None:
+        mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm
+    if args.model and is_diffusion_model(args.model):
+        with flags.naming_refusals():
+            generate_diffusion.run(args, lambda tokenizer: _sampler(args, tokenizer))
+        return
+    generate_diffusion.refuse_flags(args)
 
     options = flags.state_options(args) | {"compiled": args.compiled, "max_tokens": args.max_tokens}
     if args.kv_budget is not None:
         options["compressor"] = ImportanceCompressor(budget=args.kv_budget)
     Options.split(options | {"draft_model": args.draft_model})  # a conflict needs no model to show
-    if args.seed is not None:
-        mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm
     engine, tokenizer, tokens = flags.open_engine(args)
     with engine, flags.naming_refusals(), prefill_bar() as on_step:
         text, ttft_s = "", 0.0
-        options |= _sampling(args, tokenizer)
+        options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(args, tokenizer)
         started = time.perf_counter()
         for response in engine.stream_generate(tokens, prompt_progress_callback=on_step, **options):
             if not ttft_s:
@@ -56,7 +64,7 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         )
 
 
-def _sampling(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def _sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
     from mlx_lm.sample_utils import make_sampler
 
     for token in args.extra_eos_token:
@@ -71,7 +79,4 @@ def _sampling(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
         "xtc_threshold",
     )
     spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
-    options = {
-        "sampler": make_sampler(**{n: getattr(args, n) for n in names}, xtc_special_tokens=spared)
-    }
-    return options | flags.draft_options(args, tokenizer)
+    return make_sampler(**{n: getattr(args, n) for n in names}, xtc_special_tokens=spared)

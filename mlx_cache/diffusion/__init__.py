@@ -2,6 +2,7 @@
 
 from mlx_cache.diffusion.adapter import LayerAdapter, ModelAdapter
 from mlx_cache.diffusion.cached_denoiser import CachedDenoiser
+from mlx_cache.diffusion.checkpoints import load
 from mlx_cache.diffusion.chunk_sampler import ChunkModel, sample_chunks
 from mlx_cache.diffusion.feature_cache import FeatureCache
 from mlx_cache.diffusion.masked_denoiser import MaskedDenoiser
@@ -18,5 +19,6 @@ __all__ = [
     "ModelAdapter",
     "OutputCache",
     "generate",
+    "load",
     "sample_chunks",
 ]

@@ -1,0 +1,158 @@
+"""Loading LLaDA and Dream checkpoints onto mlx-lm's Llama and Qwen2 classes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from mlx_lm.models import llama, qwen2
+from mlx_lm.utils import load_model, load_tokenizer
+
+from mlx_cache.diffusion.llama import LlamaAdapter
+from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
+
+Config = dict[str, Any]
+
+# By model type, the settings for which mlx-lm's blocks compute what the published code does.
+_SUPPORTED: dict[str, Config] = {
+    "llada": {
+        "block_type": "llama",
+        "activation_type": "silu",
+        "layer_norm_type": "rms",
+        "rope": True,
+        "alibi": False,
+        "include_bias": False,
+        "include_qkv_bias": False,
+        "attention_layer_norm": False,
+        "input_emb_norm": False,
+        "scale_logits": False,
+        "clip_qkv": None,
+        "rope_scaling": None,
+    },
+    "dream": {"hidden_act": "silu", "rope_scaling": None},
+}
+# Replaced in this order. A checkpoint converted for MLX may have Llama's names already.
+_LLADA_NAMES = {
+    "model.transformer.wte.": "model.embed_tokens.",
+    "model.transformer.ln_f.": "model.norm.",
+    "model.transformer.ff_out.": "lm_head.",
+    "model.transformer.blocks.": "model.layers.",
+    ".attn_norm.": ".input_layernorm.",
+    ".q_proj.": ".self_attn.q_proj.",
+    ".k_proj.": ".self_attn.k_proj.",
+    ".v_proj.": ".self_attn.v_proj.",
+    ".attn_out.": ".self_attn.o_proj.",
+    ".ff_norm.": ".post_attention_layernorm.",
+    ".up_proj.": ".mlp.up_proj.",
+    ".ff_proj.": ".mlp.gate_proj.",
+    ".ff_out.": ".mlp.down_proj.",
+}
+_END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
+
+
+def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
+    """A LLaDA or Dream model and its tokenizer, from a folder or the Hugging Face Hub.
+
+    The checkpoint may be quantized. None of its Python files is run.
+    """
+    try:
+        config = _read_config(name)
+        family = _checked_family(config)
+        folder = Path(name).expanduser()
+        if not folder.exists():
+            files = ["*.json", "model*.safetensors", "*.txt", "*.jinja"]
+            folder = Path(snapshot_download(str(name), allow_patterns=files))
+        network, config = _load_network(folder, family, config)
+        model = LlamaAdapter(network, config["mask_token_id"], shifts_logits=family == "dream")
+        if model.mask_id not in range(model.vocab_size):
+            raise ValueError(f"mask_token_id {model.mask_id!r} is outside the vocabulary")
+        return model, _load_tokenizer(folder, family, config)
+    except CacheError:
+        raise
+    except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
+        cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"cannot load the model {str(name)!r}: {cause}") from error
+
+
+def is_diffusion_model(name: str) -> bool:
+    """Whether ``name`` is LLaDA or Dream. False if its config cannot be read."""
+    try:
+        return _family(_read_config(name)) in _SUPPORTED
+    except Exception:  # whoever loads the model next reports the cause
+        return False
+
+
+def _read_config(name: str | Path) -> Config:
+    path = Path(name).expanduser() / "config.json"
+    if not path.parent.exists():
+        if str(name).startswith(("/", ".", "~")) or str(name).count("/") > 1:
+            raise FileNotFoundError("there is no such folder")
+        cached = try_to_load_from_cache(str(name), path.name)
+        if isinstance(cached, str):
+            path = Path(cached)
+        else:
+            path = Path(snapshot_download(str(name), allow_patterns=path.name), path.name)
+    return dict(json.loads(path.read_bytes()))
+
+
+def _family(config: Config) -> str:
+    return str(config.get("model_type")).lower()
+
+
+def _checked_family(config: Config) -> str:
+    family = _family(config)
+    if family not in _SUPPORTED:
+        raise UnsupportedError(f"only LLaDA and Dream load here, not the model type {family!r}")
+    if "num_experts" in config:  # LLaDA-MoE has LLaDA's model type
+        raise UnsupportedError(f"{family} with experts (num_experts) is not supported")
+    for field, supported in _SUPPORTED[family].items():
+        if config.get(field, supported) != supported:
+            raise UnsupportedError(
+                f"{family} is supported with {field} = {supported!r}, not {config[field]!r}"
+            )
+    return family
+
+
+class _LLaDA(llama.Model):
+    def sanitize(self, weights: dict[str, mx.array]) -> Any:
+        return super().sanitize({_llama_name(name): array for name, array in weights.items()})
+
+
+def _llama_name(name: str) -> str:
+    if name.startswith("model.transformer."):
+        for published, ours in _LLADA_NAMES.items():
+            name = name.replace(published, ours)
+    return name
+
+
+def _load_network(folder: Path, family: str, config: Config) -> tuple[Any, Config]:
+    fields = {"rope_theta": config["rope_theta"]}  # mlx-lm's defaults are not these models'
+    if family == "dream":
+        classes = qwen2.Model, qwen2.ModelArgs
+        fields["tie_word_embeddings"] = config.get("tie_word_embeddings", False)
+    else:
+        classes = _LLaDA, llama.ModelArgs
+        fields |= {
+            "hidden_size": config["d_model"],
+            "num_hidden_layers": config["n_layers"],
+            "num_attention_heads": config["n_heads"],
+            "num_key_value_heads": config.get("n_kv_heads"),
+            "intermediate_size": config["mlp_hidden_size"],
+            "vocab_size": config.get("embedding_size") or config["vocab_size"],
+            "tie_word_embeddings": config["weight_tying"],
+        }
+    network, config = load_model(
+        folder, model_config=fields, get_model_classes=lambda config: classes
+    )
+    return network, config
+
+
+def _load_tokenizer(folder: Path, family: str, config: Config) -> Any:
+    options: Config = {"trust_remote_code": False}
+    if family == "dream":
+        options["tokenizer_type"] = "qwen2"  # Dream's own class is a copy of Qwen2's
+    tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
+    if _END_OF_TURN[family] in tokenizer.get_vocab():
+        tokenizer.add_eos_token(_END_OF_TURN[family])
+    return tokenizer

@@ -1,0 +1,73 @@
+"""The adapter for mlx-lm's Llama and Qwen2 blocks, run with full attention: LLaDA and Dream."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+Module = Callable[[mx.array], mx.array]
+
+
+class LlamaAdapter:
+    """``network`` holds the weights. Called directly, it would attend causally."""
+
+    block_causal = False
+
+    def __init__(self, network: Any, mask_id: int, shifts_logits: bool = False) -> None:
+        self.network, self.mask_id, self.shifts_logits = network, mask_id, shifts_logits
+        self.vocab_size: int = network.args.vocab_size
+        self.layers = [_Layer(block) for block in network.layers]
+
+    def embed(self, tokens: mx.array, positions: mx.array) -> mx.array:
+        embed: Module = self.network.model.embed_tokens
+        return embed(tokens)
+
+    def head(self, hidden: mx.array) -> mx.array:
+        body, tied = self.network.model, self.network.args.tie_word_embeddings
+        unembed: Module = body.embed_tokens.as_linear if tied else self.network.lm_head
+        return unembed(body.norm(hidden))
+
+
+class _Layer:
+    def __init__(self, block: Any) -> None:
+        self._attention = block.self_attn
+        self._attention_norm: Module = block.input_layernorm
+        self._mlp_norm: Module = block.post_attention_layernorm
+        self._mlp: Module = block.mlp
+
+    def project(self, x: mx.array, positions: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+        attention, x = self._attention, self._attention_norm(x)
+        queries = self._rotate(attention.q_proj(x), attention.n_heads, positions)
+        keys = self._rotate(attention.k_proj(x), attention.n_kv_heads, positions)
+        return queries, keys, self._values(x)
+
+    def values(self, x: mx.array) -> mx.array:
+        return self._values(self._attention_norm(x))
+
+    def attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
+    ) -> mx.array:
+        mixed = mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=self._attention.scale, mask=mask
+        )
+        project: Module = self._attention.o_proj
+        return project(mixed.swapaxes(1, 2).flatten(2))
+
+    def add_attention(self, x: mx.array, attention: mx.array) -> mx.array:
+        return x + attention
+
+    def mlp(self, h: mx.array) -> mx.array:
+        return self._mlp(self._mlp_norm(h))
+
+    def add_mlp(self, h: mx.array, mlp: mx.array) -> mx.array:
+        return h + mlp
+
+    def _values(self, normed: mx.array) -> mx.array:
+        values = self._attention.v_proj(normed)
+        return mx.unflatten(values, -1, (self._attention.n_kv_heads, -1)).swapaxes(1, 2)
+
+    def _rotate(self, x: mx.array, num_heads: int, positions: mx.array) -> mx.array:
+        """RoPE takes one offset a sequence, so each row of ``(B, N, H·D)`` poses as a sequence."""
+        rows = x.reshape(positions.size, num_heads, 1, -1)
+        rotated: mx.array = self._attention.rope(rows, offset=positions.flatten())
+        return rotated.reshape(*positions.shape, num_heads, -1).swapaxes(1, 2)
