@@ -8,6 +8,7 @@ import mlx.core as mx
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from mlx_lm.models import llama, qwen2
 from mlx_lm.utils import load_model, load_tokenizer
+from transformers import PretrainedConfig
 
 from mlx_cache.diffusion.llama import LlamaAdapter
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
@@ -149,7 +150,8 @@ def _load_network(folder: Path, family: str, config: Config) -> tuple[Any, Confi
 
 
 def _load_tokenizer(folder: Path, family: str, config: Config) -> Any:
-    options: Config = {"trust_remote_code": False}
+    # Given no config, transformers would read the model's and warn that it does not know the type.
+    options: Config = {"trust_remote_code": False, "config": PretrainedConfig()}
     if family == "dream":
         options["tokenizer_type"] = "qwen2"  # Dream's own class is a copy of Qwen2's
     tokenizer = load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
