@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_cache.bench import diffusion
-from mlx_cache.bench.diffusion import flow, language, wave_model
+from mlx_cache.bench.diffusion import flow, language, shaped, wave_model
 from mlx_cache.bench.diffusion.roberta import NAME, load_roberta
 from mlx_cache.diffusion import FeatureCache, MaskedDenoiser
 from mlx_cache.errors import InputError
@@ -63,6 +63,34 @@ def test_the_feature_table_compares_with_no_cache_and_random_rows(roberta, monke
     for plain, similar, at_random in (table.rows[:3], table.rows[3:]):
         assert plain["rows recomputed %"] == plain["unchanged %"] == 100
         assert similar["rows recomputed %"] == at_random["rows recomputed %"] < 50
+
+
+@pytest.fixture
+def small_shapes(monkeypatch):
+    sizes = {"PROMPT_TOKENS": 16, "RESPONSE_TOKENS": 8, "BLOCK_LENGTH": 4, "REPEATS": 1}
+    for name, size in (sizes | {"WIDTH": 32, "NUM_LAYERS": 4}).items():
+        monkeypatch.setattr(shaped, name, size)
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+def test_the_llada_table_counts_rows_and_replays_the_uncached_run(small_shapes, monkeypatch):
+    plain, cached, prompt_only, fewer_steps = run("--only", "llada")[0].rows
+    assert plain["rows recomputed %"] == plain["unchanged %"] == 100
+    assert prompt_only["rows recomputed %"] == pytest.approx(100 * (24 + 7 * 8) / (8 * 24))
+    assert cached["rows recomputed %"] < prompt_only["rows recomputed %"]
+    assert fewer_steps["rows recomputed %"] == 25
+    monkeypatch.setattr(shaped, "FeatureCache", lambda **_: FeatureCache(1, 1, 1))
+    exact = run("--only", "llada")[0].rows[1]
+    assert exact["same prediction %"] == exact["unchanged %"] == 100
+
+
+def test_the_block_table_has_mlx_vlms_tokens_from_fewer_rows(small_shapes):
+    pytest.importorskip("mlx_vlm")
+    _, exact, cached = run("--only", "blocks")[0].rows
+    assert exact["unchanged %"] == 100
+    assert cached["rows recomputed %"] < exact["rows recomputed %"] < 100
 
 
 def test_the_flow_model_learns():

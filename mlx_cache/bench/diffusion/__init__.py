@@ -1,4 +1,4 @@
-"""Caches across denoising steps: the feature cache on RoBERTa, and output reuse on a flow model."""
+"""Caches across denoising steps: for diffusion language models, and for a flow model."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -8,7 +8,9 @@ from mlx_cache.loading.models import start_mlx
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--only", choices=("features", "outputs"), help="print one table")
+    parser.add_argument(
+        "--only", choices=("features", "llada", "blocks", "outputs"), help="print one table"
+    )
     parser.add_argument("--texts", type=int, default=20, help="texts to infill (default: all 20)")
     parser.add_argument("--seeds", type=int, default=5, help="flow models to train (default: 5)")
     parser.add_argument(
@@ -21,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, progress: Progress) -> list[Table]:
     start_mlx()
-    from mlx_cache.bench.diffusion import flow, language, roberta
+    from mlx_cache.bench.diffusion import flow, language, roberta, shaped
     from mlx_cache.inputs import checks
 
     texts = language.load_texts()
@@ -32,9 +34,13 @@ def run(args: Namespace, progress: Progress) -> list[Table]:
     checks.non_negative("--threshold", args.threshold)
 
     tables = []
-    if args.only != "outputs":
+    if args.only in (None, "features"):
         progress(f"loading {roberta.NAME}")
         tables.append(language.measure(*roberta.load_roberta(), texts[: args.texts], progress))
-    if args.only != "features":
+    if args.only in (None, "llada"):
+        tables.append(shaped.measure_llada(progress))
+    if args.only in (None, "blocks"):
+        tables.append(shaped.measure_blocks(progress))
+    if args.only in (None, "outputs"):
         tables.append(flow.measure(args.seeds, args.train_steps, args.threshold, progress))
     return tables
