@@ -78,7 +78,7 @@ def public(owner):
         (
             "mlx_cache.diffusion",
             """CachedDenoiser ChunkModel ChunkOutputCache FeatureCache LayerAdapter MaskedDenoiser
-            ModelAdapter OutputCache generate sample_chunks""",
+            ModelAdapter OutputCache generate load sample_chunks""",
         ),
     ],
 )
@@ -111,7 +111,8 @@ STATE = f"{PROMPT} --kv-bits --kv-group-size --prefill-step-size --quantized-kv-
 FLAGS = {
     "generate": f"""{STATE} --compiled --draft-model --extra-eos-token --kv-budget --max-tokens
         --min-p --min-tokens-to-keep --num-draft-tokens --seed --temp --top-k --top-p --verbose
-        --xtc-probability --xtc-threshold""",
+        --xtc-probability --xtc-threshold --block-length --cfg-interval --cfg-scale --feature-cache
+        --gen-interval --prompt-interval --threshold --tokens-per-step --transfer-ratio""",
     "chat": f"""{CACHE} --adapter-path --conversation --max-kv-size --max-tokens --model --pipeline
         --prefill-step-size --resume --seed --system-prompt --temp --top-p --trust-remote-code
         --xtc-probability --xtc-threshold""",
