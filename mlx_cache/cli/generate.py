@@ -26,16 +26,15 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     import mlx.core as mx
 
     from mlx_cache.decode import ImportanceCompressor
-    from mlx_cache.diffusion.checkpoints import is_diffusion_model
     from mlx_cache.runners.mlx_options import Options
 
     if args.seed is not None:
         mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm
-    if args.model and is_diffusion_model(args.model):
+    flags.cache_options(args)  # a slip in these is reported before the Hub is asked
+    if generate_diffusion.is_for(args):
         with flags.naming_refusals():
             generate_diffusion.run(args, lambda tokenizer: _sampler(args, tokenizer))
         return
-    generate_diffusion.refuse_flags(args)
 
     options = flags.state_options(args) | {"compiled": args.compiled, "max_tokens": args.max_tokens}
     if args.kv_budget is not None:

@@ -11,7 +11,7 @@ from rich.console import Console
 from mlx_cache.cli import prompt_forms
 from mlx_cache.cli.output import print_json
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import set_dtype
+from mlx_cache.loading.models import hide_unwatched_progress, set_dtype
 
 # Each is the argument of that name: of `generate`, and of `FeatureCache`.
 _SAMPLER_FLAGS = {
@@ -43,12 +43,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(_flag(name), type=kind, metavar="N" if kind is int else "X", help=summary)
 
 
-def refuse_flags(args: argparse.Namespace) -> None:
-    """For any other model, which would ignore them."""
-    for name in _given(args, ["feature_cache", *_CACHE_FLAGS, *_SAMPLER_FLAGS]):
-        raise InputError(
-            f"{_flag(name)} is for LLaDA and Dream, and --model has no config.json of either"
-        )
+def is_for(args: argparse.Namespace) -> bool:
+    """Whether the model is LLaDA or Dream. Any other would ignore these flags, so they raise."""
+    from mlx_cache.diffusion.checkpoints import is_diffusion_model
+
+    hide_unwatched_progress()
+    given = _given(args, ["feature_cache", *_CACHE_FLAGS, *_SAMPLER_FLAGS])
+    if args.model and is_diffusion_model(args.model, must_exist=bool(given)):
+        return True
+    for name in given:
+        raise InputError(f"{_flag(name)} is for LLaDA and Dream, and the model is neither")
+    return False
 
 
 def run(args: argparse.Namespace, make_sampler: Callable[[Any], Any]) -> None:

@@ -76,12 +76,14 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
         raise InputError(f"cannot load the model {str(name)!r}: {cause}") from error
 
 
-def is_diffusion_model(name: str) -> bool:
-    """Whether ``name`` is LLaDA or Dream. False if its config cannot be read."""
+def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
+    """Whether ``name`` is LLaDA or Dream."""
     try:
         return _family(_read_config(name)) in _SUPPORTED
-    except Exception:  # whoever loads the model next reports the cause
-        return False
+    except Exception as error:
+        if must_exist:
+            raise InputError(f"cannot load the model {name!r}: {first_line(error)}") from error
+        return False  # whoever loads the model next reports the cause
 
 
 def _read_config(name: str | Path) -> Config:

@@ -38,14 +38,20 @@ def set_dtype(model: Any, dtype: str) -> None:
         mx.eval(model.parameters())
 
 
-def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
-    """``mlx_lm.load``, with an error that names the model when it cannot be had."""
-    start_mlx()
+def hide_unwatched_progress() -> None:
+    """The Hub's progress bars are for a terminal, and would litter a pipe or a log."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
-    from mlx_lm import load
 
     if not sys.stderr.isatty():
         disable_progress_bars()
+
+
+def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
+    """``mlx_lm.load``, with an error that names the model when it cannot be had."""
+    start_mlx()
+    hide_unwatched_progress()
+    from mlx_lm import load
+
     path = Path(name).expanduser()
     if not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise InputError(f"cannot load the model {name!r}: there is no such folder")

@@ -1,5 +1,6 @@
 import json
 
+import mlx.core as mx
 import pytest
 
 from mlx_cache.cli import main
@@ -65,3 +66,21 @@ def test_a_flag_that_cannot_be_heeded_is_named(tmp_path, capsys, flags, message)
 def test_other_models_refuse_the_diffusion_flags(tmp_path, capsys):
     assert command(save_model("llama", tmp_path), "--transfer-ratio 0") == 2
     assert "--transfer-ratio is for LLaDA and Dream" in capsys.readouterr().err
+
+
+def test_a_missing_model_is_named_rather_than_the_flag(tmp_path, capsys):
+    assert command(tmp_path / "absent", "--feature-cache") == 2
+    assert "no such folder" in capsys.readouterr().err
+
+
+def test_the_sampler_and_the_dtype_are_heeded(tmp_path, capsys, monkeypatch):
+    def text(flags):
+        assert command(tmp_path, flags) == 0
+        return capsys.readouterr().out
+
+    save(tmp_path, LLADA)
+    assert text("--temp 5 --seed 1") == text("--temp 5 --seed 1") != text("")
+    loaded = load(tmp_path)
+    monkeypatch.setattr("mlx_cache.diffusion.load", lambda name: loaded)
+    text("--dtype float16")
+    assert loaded[0].network.model.norm.weight.dtype == mx.float16

@@ -82,3 +82,9 @@ def test_a_stop_token_ends_the_response_and_the_work():
     [cut] = generate(model, PROMPTS[:1], max_tokens=15, block_length=4, stop_tokens=[whole[4]])
     assert cut == whole[: whole.index(whole[4])]
     assert len(seen) <= 7
+
+
+def test_a_batch_of_uneven_prompts_runs_no_finished_block_again():
+    model, seen = counting_rows()
+    generate(model, [[1] * 8, [1] * 9], max_tokens=16, block_length=4)
+    assert max(seen[1:]) <= 8
