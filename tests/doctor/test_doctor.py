@@ -16,6 +16,8 @@ from mlx_cache.layers.segments import Segmenter
 from mlx_cache.store import PrefixStore
 from tests.support import build, save_model, shared, tokenizer
 
+pytestmark = pytest.mark.slow
+
 BATCH = {"a batch", "a branch from that batch"}
 BITS = "state comes back bit for bit"
 
@@ -35,7 +37,6 @@ def scale_restored_values(monkeypatch, factor):
     monkeypatch.setattr(KVCacheHandler, "restore", faulty)
 
 
-@pytest.mark.slow
 def test_the_command_passes_then_fails_and_leaves_nothing(tmp_path, monkeypatch, capsys):
     model = save_model("qwen3_5", tmp_path / "model")
     (tmp_path / "temporary").mkdir()
@@ -71,7 +72,6 @@ def test_a_sound_model_passes_all_that_applies_to_it(name, skipped, only_reuse):
     assert others == dict.fromkeys(skipped, "skipped")
 
 
-@pytest.mark.slow
 def test_16_bit_rounding_passes_but_a_fault_of_its_size_does_not(only_reuse, monkeypatch):
     model = build("llama")
     model.set_dtype(mx.bfloat16)

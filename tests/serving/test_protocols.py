@@ -23,6 +23,8 @@ from tests.serving.support import (
     user,
 )
 
+pytestmark = pytest.mark.slow
+
 ARGUMENTS = {"city": "Zürich", "input": "x"}
 ABOUT = {"name": "weather", "description": "Now."}
 RESULT_TOKENS = len("tool\nsun") + 3  # and its two markers, and the one that opens the reply

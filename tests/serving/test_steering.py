@@ -13,6 +13,8 @@ from mlx_cache.serving.handler import Settings
 from tests.serving.support import ROUTES, SYSTEM, TEMPLATE, THOUGHT, running, system, user
 from tests.support import entry_files, save_model
 
+pytestmark = pytest.mark.slow
+
 ROUTES_OF_CACHE = [
     *(("GET", f"/cache{path}") for path in ("", "/stats", "/requests")),
     *(("POST", f"/cache/{name}") for name in ("warm", "explain", "unpin")),

@@ -11,6 +11,8 @@ from tests.support import assert_same
 from tests.vision import tiny
 from tests.vision.tiny import CACHED, outcome, picture
 
+pytestmark = pytest.mark.slow
+
 TEXT = "A system text, before any picture. "
 QUESTION = "What is in it, would you say?"
 A, B = picture(1), picture(2, (16, 32))

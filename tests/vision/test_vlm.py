@@ -26,6 +26,8 @@ from tests import support
 from tests.vision import tiny
 from tests.vision.tiny import outcome, picture
 
+pytestmark = pytest.mark.slow
+
 A, B = picture(1), picture(2)
 PROMPT = "Look at @ and say."
 PICTURE_START, PICTURE_END = 9, 15  # for the subject below
@@ -177,7 +179,6 @@ def test_pictures_go_to_the_remote(subject, redis_server):
             assert subject.ask(engine, PROMPT, [A]).reuse.tier == tier
 
 
-@pytest.mark.slow
 def test_a_new_process_hits(tmp_path):
     code = """if True:
         import sys
@@ -330,7 +331,6 @@ def test_the_benchmark(subject, monkeypatch, tmp_path):
     assert [name for name, count in skipped.items() if not count] == ["mlx-vlm, no cache"]
 
 
-@pytest.mark.slow
 def test_the_manuals_example_on_the_real_model(tmp_path, monkeypatch):
     model, processor = mlx_vlm.load(SMOLVLM)
     model.set_dtype(mx.float32)
