@@ -7,6 +7,7 @@ from mlx_cache.chats.chat import (
     Chat,
     Json,
     append_message,
+    content_list,
     field,
     function_tool,
     image_part,
@@ -22,19 +23,15 @@ from mlx_cache.errors import InputError
 
 def read_chat(request: Json) -> Chat:
     messages: list[Json] = []
-    blocks = _blocks(field(request, "system", (str, list), []))
+    blocks = content_list(field(request, "system", (str, list), []))
     if system := paragraphs(*(without_billing_header(_parts(block)) for block in blocks)):
         append_message(messages, "system", system)
     for message in field(request, "messages", list):
         if (role := field(message, "role", str)) not in ("user", "assistant", "system"):
             raise InputError(f"a message's role is user, assistant or system, not {role!r:.40}")
-        for block in _blocks(field(message, "content", (str, list))):
+        for block in content_list(field(message, "content", (str, list))):
             _add_block(messages, role, block)
     return Chat(messages, list(map(_tool, field(request, "tools", list, []))))
-
-
-def _blocks(content: str | list[Any]) -> list[Any]:
-    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _add_block(messages: list[Json], role: str, block: Any) -> None:
@@ -47,7 +44,7 @@ def _add_block(messages: list[Json], role: str, block: Any) -> None:
         call = tool_call(field(block, "id", str), name, arguments)
         append_message(messages, role, mark, tool_calls=[call])
     elif kind == "tool_result":
-        blocks = _blocks(field(block, "content", (str, list), []))
+        blocks = content_list(field(block, "content", (str, list), []))
         parts = paragraphs(*(result_parts(_parts, each) for each in blocks))
         failure = [text_part("Error: ")] if block.get("is_error") else []
         call_id = field(block, "tool_use_id", str)

@@ -90,6 +90,11 @@ def text_part(text: str, mark: Any = None) -> Json:
     return {"type": "text", "text": text} | ({MARK: mark} if mark else {})
 
 
+def content_list(content: str | list[Any]) -> list[Any]:
+    """Every protocol takes plain text in place of a list with one text part."""
+    return [text_part(content)] if isinstance(content, str) else content
+
+
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 

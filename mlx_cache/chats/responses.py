@@ -8,6 +8,7 @@ from mlx_cache.chats.chat import (
     Chat,
     Json,
     append_message,
+    content_list,
     field,
     function_tool,
     image_part,
@@ -67,7 +68,7 @@ def _add_item(messages: list[Json], item: Any) -> None:
         role = field(item, "role", str)
         if role not in ("user", "assistant", "system", "developer"):
             raise unsupported(f"a message with the role {role!r}")
-        for part in _listed(field(item, "content", (str, list))):
+        for part in content_list(field(item, "content", (str, list))):
             append_message(messages, "system" if role == "developer" else role, _parts(part))
     elif kind == "reasoning":
         append_message(messages, "assistant", [], reasoning=_thinking(item))
@@ -78,15 +79,11 @@ def _add_item(messages: list[Json], item: Any) -> None:
         call = tool_call(field(item, "call_id", str), name, arguments)
         append_message(messages, "assistant", [], tool_calls=[call])
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        output = _listed(field(item, "output", (str, list)))
+        output = content_list(field(item, "output", (str, list)))
         parts = paragraphs(*(result_parts(_parts, part) for part in output))
         append_message(messages, "tool", parts, tool_call_id=field(item, "call_id", str))
     else:
         raise unsupported(f"an input item of type {kind!r}")
-
-
-def _listed(content: str | list[Any]) -> list[Any]:
-    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _parts(part: Any) -> list[Json]:

@@ -1,6 +1,7 @@
 """Putting a chat into the form that a model's template reads, and finding places in its tokens."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,9 +52,7 @@ class ChatTemplate:
     def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
         """The positions in the chat's prompt of its first few marks."""
         positions = []
-        for _, variant in zip(
-            range(_MAX_MARKS), _with_probe_at_marks(self.adapt(chat)), strict=False
-        ):
+        for variant in itertools.islice(_with_probe_at_marks(self.adapt(chat)), _MAX_MARKS):
             try:
                 before, found, _ = self._render(variant, settings).partition(_PROBE)
             except InputError:

@@ -1,13 +1,12 @@
 """The adapter for mlx-vlm's LLaDA2. It reads the model's modules and changes none."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-Module = Callable[[mx.array], mx.array]
+from mlx_cache.diffusion.prenorm import Module, PreNormLayer
 
 
 class LLaDA2Adapter:
@@ -31,13 +30,10 @@ class LLaDA2Adapter:
         return self._unembed(self._norm(hidden))
 
 
-class _Layer:
+class _Layer(PreNormLayer):
     def __init__(self, layer: Any) -> None:
-        self._attention = attention = layer.attention
-        self._attention_norm: Module = layer.input_layernorm
-        self._dense: Module = attention.dense
-        self._mlp_norm: Module = layer.post_attention_layernorm
-        self._mlp: Module = layer.mlp
+        attention = layer.attention
+        super().__init__(layer, attention, attention.dense)
         values_width = attention.num_key_value_heads * attention.head_dim
         self._to_values = _last_outputs(attention.query_key_value, values_width)
 
@@ -53,23 +49,6 @@ class _Layer:
 
     def values(self, x: mx.array) -> mx.array:
         return self._heads(self._to_values(self._attention_norm(x))).swapaxes(1, 2)
-
-    def attend(
-        self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
-    ) -> mx.array:
-        mixed = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self._attention.scale, mask=mask
-        )
-        return self._dense(mixed.swapaxes(1, 2).flatten(2))
-
-    def add_attention(self, x: mx.array, attention: mx.array) -> mx.array:
-        return x + attention
-
-    def mlp(self, h: mx.array) -> mx.array:
-        return self._mlp(self._mlp_norm(h))
-
-    def add_mlp(self, h: mx.array, mlp: mx.array) -> mx.array:
-        return h + mlp
 
     def _heads(self, x: mx.array) -> mx.array:
         return mx.unflatten(x, -1, (-1, self._attention.head_dim))

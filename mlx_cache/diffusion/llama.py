@@ -1,11 +1,10 @@
 """The adapter for mlx-lm's Llama and Qwen2 blocks, run with full attention: LLaDA and Dream."""
 
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
-Module = Callable[[mx.array], mx.array]
+from mlx_cache.diffusion.prenorm import Module, PreNormLayer
 
 
 class LlamaAdapter:
@@ -28,12 +27,11 @@ class LlamaAdapter:
         return unembed(body.norm(hidden))
 
 
-class _Layer:
+class _Layer(PreNormLayer):
     def __init__(self, block: Any) -> None:
-        self._attention = block.self_attn
-        self._attention_norm: Module = block.input_layernorm
-        self._mlp_norm: Module = block.post_attention_layernorm
-        self._mlp: Module = block.mlp
+        attention = block.self_attn
+        # Looked up at each call, as the other projections are: quantizing replaces them.
+        super().__init__(block, attention, lambda x: attention.o_proj(x))
 
     def project(self, x: mx.array, positions: mx.array) -> tuple[mx.array, mx.array, mx.array]:
         attention, x = self._attention, self._attention_norm(x)
@@ -43,24 +41,6 @@ class _Layer:
 
     def values(self, x: mx.array) -> mx.array:
         return self._values(self._attention_norm(x))
-
-    def attend(
-        self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
-    ) -> mx.array:
-        mixed = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self._attention.scale, mask=mask
-        )
-        project: Module = self._attention.o_proj
-        return project(mixed.swapaxes(1, 2).flatten(2))
-
-    def add_attention(self, x: mx.array, attention: mx.array) -> mx.array:
-        return x + attention
-
-    def mlp(self, h: mx.array) -> mx.array:
-        return self._mlp(self._mlp_norm(h))
-
-    def add_mlp(self, h: mx.array, mlp: mx.array) -> mx.array:
-        return h + mlp
 
     def _values(self, normed: mx.array) -> mx.array:
         values = self._attention.v_proj(normed)

@@ -296,11 +296,8 @@ class CachedRequest(Generic[Runner]):
 
     def pin(self) -> None:
         """Pin the prompt, with the checkpoints that it or a variation of it would resume from."""
-        runner, length, (chain, *earlier) = (
-            self.runner,
-            len(self.tokens),
-            self.keys.readable_chains(),
-        )
+        runner, length = self.runner, len(self.tokens)
+        chain, *earlier = self.keys.readable_chains()
         if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:
             return  # the first release has pinned it, and a second copy would double the pin
         about = label(runner.name, runner.tokenizer, self.tokens, self.keys.origin)

@@ -35,7 +35,7 @@ class DiskTier(Tier):
         self.folder = Folder(cache_dir)
         self._limit = limit
         if limit is not None:
-            self.capacity_nbytes = max(0, limit - _headroom(limit) - _EMPTY_INDEX_NBYTES)
+            self.capacity_nbytes = max(0, _room_for_entries(limit))
 
     def start(self) -> None:
         """Open the folder, clear up after a crash, and come down to a limit that was given."""
@@ -71,7 +71,7 @@ class DiskTier(Tier):
     def room_nbytes(self) -> int:
         limit, pinned = self.folder.read(lambda i: (self._limit_now(i), i.pinned_rows()))
         pinned_nbytes = sum(row.nbytes + file_overhead_nbytes(row.entry) for row in pinned)
-        return limit - _headroom(limit) - _EMPTY_INDEX_NBYTES - pinned_nbytes
+        return _room_for_entries(limit) - pinned_nbytes
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         return self.folder.read(lambda index: index.holds(keys))
@@ -236,6 +236,10 @@ def limit_warning(cache_dir: str | os.PathLike[str], limit: int | None) -> str |
         return None
     finally:
         tier.close()
+
+
+def _room_for_entries(limit: int) -> int:
+    return limit - _headroom(limit) - _EMPTY_INDEX_NBYTES
 
 
 def _headroom(limit: int) -> int:
