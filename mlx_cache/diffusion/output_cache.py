@@ -1,4 +1,4 @@
-"""When a flow model's last output will do again (FlowCache, arXiv 2602.10825; after TeaCache)."""
+"""Deciding when a denoiser's output can be predicted from its earlier ones."""
 
 from abc import abstractmethod
 from collections.abc import Hashable
@@ -40,30 +40,36 @@ class _Chunk:
     residual: mx.array | None = None
     residual_step: int = -1
     slope: mx.array | None = None  # the residual's change a step, between the last two computed
+    is_steady: bool = False  # the last two slopes point the same way, to within a right angle
     drift: float = 0.0  # the features' relative change, summed since the residual was computed
     last_step: int = -1
     num_steps_seen: int = 0
 
 
 class ChunkOutputCache(OutputCache):
-    """Reuse a chunk's output until its input has drifted by ``threshold``. Exact at 0, else lossy.
+    """Predicts a chunk's output at some steps, in place of computing it. Lossy.
+
+    With ``extrapolate``, the prediction lies on the line through the last two computed outputs
+    (TaylorSeer, at first order). Without, it is the last output, which amounts to a longer step.
+
+    By default every other step is predicted, as long as the output keeps its direction. Spacing
+    that follows the measured error did worse: it puts the chunks in flight out of step.
+    With a ``threshold``, steps are predicted until the input has drifted by that much (FlowCache,
+    arXiv 2602.10825; after TeaCache), and 0 is exact.
 
     A chunk's first ``warmup`` steps are always computed, and given ``num_steps`` so is its last.
     Step 0 starts a chunk afresh.
-
-    Holding an output still amounts to one longer Euler step. With ``extrapolate``, it moves on
-    along the line through the last two computed (TaylorSeer, at first order).
     """
 
     def __init__(
         self,
-        threshold: float = 0.05,
+        threshold: float | None = None,
         warmup: int = 5,
         num_steps: int | None = None,
         *,
         extrapolate: bool = False,
     ) -> None:
-        self.threshold = checks.non_negative("threshold", threshold)
+        self.threshold = None if threshold is None else checks.non_negative("threshold", threshold)
         self.warmup = checks.whole("warmup", warmup, minimum=0)
         self.num_steps = None if num_steps is None else checks.whole("num_steps", num_steps)
         self.extrapolate = extrapolate
@@ -95,8 +101,11 @@ class ChunkOutputCache(OutputCache):
         chunk.last_step = step
         chunk.num_steps_seen += 1
 
-        reuse = False
-        if previous is not None and self._may_reuse(chunk):
+        if previous is None or not self._may_reuse(chunk):
+            reuse = False
+        elif self.threshold is None:
+            reuse = chunk.is_steady and step == chunk.residual_step + 1
+        else:
             change = mx.abs(chunk.features - previous).mean() / (mx.abs(previous).mean() + 1e-8)
             chunk.drift += float(change)
             reuse = chunk.drift < self.threshold
@@ -116,15 +125,18 @@ class ChunkOutputCache(OutputCache):
                 f"the output of chunk {chunk_id!r} changed shape mid-run, "
                 f"from {previous.shape} to {residual.shape}"
             )
-        if self.extrapolate and previous is not None and gap:
-            chunk.slope = (residual - previous) / gap
+        if (self.extrapolate or self.threshold is None) and previous is not None and gap:
+            slope = (residual - previous) / gap
+            if self.threshold is None and chunk.slope is not None:
+                chunk.is_steady = bool((slope.astype(mx.float32) * chunk.slope).sum() >= 0)
+            chunk.slope = slope
         chunk.residual, chunk.residual_step = mx.array(residual), chunk.last_step
 
     def get_residual(self, chunk_id: Hashable) -> mx.array | None:
         chunk = self._chunks.get(chunk_id)
         if chunk is None or chunk.residual is None:
             return None
-        if chunk.slope is None:
+        if chunk.slope is None or not self.extrapolate:
             return mx.array(chunk.residual)
         return chunk.residual + (chunk.last_step - chunk.residual_step) * chunk.slope
 

@@ -3,7 +3,7 @@ import math
 import mlx.core as mx
 import pytest
 
-from mlx_cache.diffusion import ChunkOutputCache
+from mlx_cache.diffusion import CachedDenoiser, ChunkOutputCache
 from mlx_cache.errors import InputError
 
 
@@ -21,6 +21,41 @@ def test_drift_adds_up_from_step_to_step_and_starts_again_when_computed():
     assert computed_steps(cache, [1.1**step for step in range(8)]) == [0, 3, 6]
     assert (cache.steps_computed, cache.steps_total) == (3, 8)
     assert computed_steps(cache, [1.0, 1.1] * 4) == [0, 3, 6]  # there and back is not standing
+
+
+def outputs_given(cache, output_at, num_steps):
+    """Which steps were computed, and every step's output. The features never change."""
+    denoise, computed = CachedDenoiser(lambda _, step: output_at(step), cache), []
+    outputs = []
+    for step in range(num_steps):
+        before = cache.steps_computed
+        outputs.append(denoise(mx.ones(1), step, step=step).item())
+        computed += [step] * (cache.steps_computed - before)
+    return computed, outputs
+
+
+def test_with_no_threshold_every_other_step_is_predicted():
+    cache = ChunkOutputCache(num_steps=50, extrapolate=True)
+    computed, outputs = outputs_given(cache, lambda step: mx.array([3.0 * step]), 50)
+    assert computed == [0, 1, 2, 3, *range(4, 50, 2), 49]
+    assert outputs == [3.0 * step for step in range(50)]
+
+
+def test_with_no_threshold_and_no_extrapolation_the_output_is_held():
+    _, outputs = outputs_given(ChunkOutputCache(warmup=0), lambda step: mx.array([1.0 * step]), 7)
+    assert outputs == [0, 1, 2, 2, 4, 4, 6]
+
+
+@pytest.mark.parametrize("output_at", [lambda step: (-1.0) ** step, lambda _: math.nan])
+def test_an_output_that_keeps_turning_is_never_predicted(output_at):
+    cache = ChunkOutputCache(warmup=0, extrapolate=True)
+    assert outputs_given(cache, lambda step: mx.array([output_at(step)]), 9)[0] == list(range(9))
+
+
+def test_the_step_after_a_turn_is_computed():
+    cache = ChunkOutputCache(warmup=0, extrapolate=True)
+    computed, _ = outputs_given(cache, lambda step: mx.array([abs(step - 4.0)]), 12)
+    assert computed == [0, 1, 2, 4, 6, 7, 9, 11]
 
 
 def test_the_warmup_and_the_last_step_are_computed():
