@@ -73,7 +73,8 @@ def public(owner):
             "mlx_cache.decode",
             """AttentionScorer CacheStrategy DecodeStep
             CachedDecodeRuntime CapacityPolicy Compressed GrowingCapacity
-            ImportanceCompressor KVCompressor RandomScorer RecencyScorer RedundancyScorer Scorer""",
+            ImportanceCompressor KVCompressor OutlierScorer RandomScorer RecencyScorer
+            RedundancyScorer Scorer compress_prompt""",
         ),
         (
             "mlx_cache.diffusion",

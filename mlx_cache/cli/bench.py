@@ -66,7 +66,7 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         args.json.write_text(
             json.dumps({"machine": machine, "tables": list(map(asdict, tables))}, indent=1)
         )
-    if plot:
+    if plot and name == "requests":
         from mlx_cache.bench.plot import draw
 
         draw(tables, plot)

@@ -1,10 +1,12 @@
 """Inside one request: a compiled decode step, and KV compression. Both are opt-in."""
 
 from mlx_cache.decode.compressor import Compressed, ImportanceCompressor, KVCompressor
+from mlx_cache.decode.document import compress_prompt
 from mlx_cache.decode.policy import CapacityPolicy, GrowingCapacity
 from mlx_cache.decode.runtime import CachedDecodeRuntime, DecodeStep
 from mlx_cache.decode.scorers import (
     AttentionScorer,
+    OutlierScorer,
     RandomScorer,
     RecencyScorer,
     RedundancyScorer,
@@ -22,8 +24,10 @@ __all__ = [
     "GrowingCapacity",
     "ImportanceCompressor",
     "KVCompressor",
+    "OutlierScorer",
     "RandomScorer",
     "RecencyScorer",
     "RedundancyScorer",
     "Scorer",
+    "compress_prompt",
 ]

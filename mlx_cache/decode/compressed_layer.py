@@ -1,6 +1,6 @@
 """The stand-in for a full-attention layer's cache, which holds fewer rows than it has seen."""
 
-from typing import Any
+from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.models.cache import create_attention_mask
@@ -48,27 +48,34 @@ class CompressedLayer(Observer):
                 buffer[:, :, start:end] = new
         else:
             spare = min(_GROWTH, self.compressor.budget + 1 - end) if end - start == 1 else 0
-            old = self._rows() or [keys[:, :, :0], values[:, :, :0]]
+            old = self.rows() or [keys[:, :, :0], values[:, :, :0]]
             self._buffers = [_join(*pair, spare) for pair in zip(old, (keys, values), strict=True)]
         self.offset, self.num_rows = self.offset + end - start, end
-        self._unobserved, values = self._rows()
+        self._unobserved, values = self.rows()
         return self._unobserved, values
 
-    def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> None:
+    def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> mx.array:
         if keys is not self._unobserved:
             raise UnsupportedError("it attends to other keys than those in its cache")
         if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or queries.shape[2] == 1):
             raise UnsupportedError("its attention has a mask or a bias of its own")
         wanted = self.compressor.num_queries
-        # A bare slice would keep the whole prefill step's queries alive.
-        recent = mx.contiguous(queries[:, :, -wanted:]) if queries.shape[2] > wanted else queries
-        self._queries.append(recent)
+        self._queries.append(queries)
+        if queries.shape[2] > 1:
+            # Copy the last ones before attention runs. Left to itself, MLX would do so at the
+            # step's end, and keep all queries of all layers until then.
+            self._queries = [mx.contiguous(self._last_queries())]
+            [queries] = mx.depends([queries], self._queries)
         while sum(q.shape[2] for q in self._queries[1:]) >= wanted:
             del self._queries[0]
         self._scale, self._unobserved = scale, None
+        return queries
 
-    def finish_step(self, num_tokens: int) -> None:
-        """Return to the budget. Only now: all layers must have as many rows as their one mask."""
+    def finish_step(self, num_tokens: int, ahead: Self | None = None) -> None:
+        """Return to the budget. Only now: all layers must have as many rows as their one mask.
+
+        ``ahead`` is a copy of this layer that has seen later tokens, whose queries judge instead.
+        """
         compressor = self.compressor
         if self._unobserved is not None:
             raise UnsupportedError("it does not use mlx-lm's scaled_dot_product_attention")
@@ -77,14 +84,23 @@ class CompressedLayer(Observer):
         capacity = compressor.budget
         if num_tokens == 1:  # leave room, so as not to score every row at every step
             capacity -= min(_MAX_HEADROOM, (capacity - compressor.num_protected) // 8)
-        queries = mx.concatenate(self._queries, axis=2)[:, :, -compressor.num_queries :]
+        queries = (ahead or self)._last_queries()
         queries = queries * (self._scale * queries.shape[3] ** 0.5)  # scorers assume 1/√width
-        keys, values = self._rows()
+        keys, values = self.rows()
         result = compressor.compress(keys, values, queries, [(0, self.num_rows)], (), capacity)
         self._buffers, self.num_rows = [result.keys, result.values], result.keys.shape[2]
 
-    def _rows(self) -> list[mx.array]:
+    def rows(self) -> list[mx.array]:
+        """The keys and the values that are held, without the spare rows."""
         return [buffer[:, :, : self.num_rows] for buffer in self._buffers]
+
+    def _last_queries(self) -> mx.array:
+        parts, wanted = [], self.compressor.num_queries
+        for queries in reversed(self._queries):
+            if wanted > 0:
+                parts.append(queries[:, :, -wanted:])
+                wanted -= queries.shape[2]
+        return mx.concatenate(parts[::-1], axis=2)
 
 
 def _join(old: mx.array, new: mx.array, num_spare: int) -> mx.array:

@@ -1,6 +1,7 @@
 """Running an unmodified mlx-lm model with its full-attention layers held to a budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,40 +38,70 @@ def check_compressible(model: Any, cache: Sequence[Any], compressor: object) -> 
 
 @contextmanager
 def compressing(
-    model: Any, cache: list[Any], compressor: KVCompressor
+    model: Any, cache: list[Any], compressor: KVCompressor, prompt: mx.array | None = None
 ) -> Iterator[tuple[Any, list[Any]]]:
-    """Stand-ins for mlx-lm's ``model`` and ``prompt_cache``. They use ``cache`` up."""
+    """Stand-ins for mlx-lm's ``model`` and ``prompt_cache``. They use ``cache`` up.
+
+    ``prompt`` is what will be fed before the reply, if that is known. Its end guides every step.
+    """
     check_compressible(model, cache, compressor)
     if not compressor.enabled:
         yield model, cache
         return
     compressor.reset()
-    yield _stand_ins(model, cache, lambda rows, offset: CompressedLayer(compressor, rows, offset))
+    yield _CompressingModel(model, compressor, prompt), _take_over(cache, compressor)
 
 
-def _stand_ins(
-    model: Any, cache: list[Any], make_layer: Callable[[dict[str, mx.array], int], CompressedLayer]
-) -> tuple[Callable[..., mx.array], list[Any]]:
-    layers: list[CompressedLayer] = []
-    modules = attention_modules(model)
+class _CompressingModel:
+    """Runs the model, and then cuts the cache's layers down to the budget."""
 
-    def take_over(layer: Any) -> Any:
+    def __init__(self, model: Any, compressor: KVCompressor, prompt: mx.array | None) -> None:
+        self._model, self._modules, self._compressor = model, attention_modules(model), compressor
+        is_guided = prompt is not None and compressor.reads_queries
+        self._unfed = prompt if is_guided else None
+
+    def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+        logits, num_tokens = self._run(tokens, cache), tokens.shape[1]
+        if self._unfed is not None:
+            self._unfed = self._unfed[num_tokens:] if len(self._unfed) > num_tokens else None
+        layers = ahead = _compressed_layers(cache)
+        is_over = any(self._compressor.should_compress(layer.num_rows) for layer in layers)
+        if is_over and self._unfed is not None:
+            ahead = self._run_ahead(self._unfed[-self._compressor.num_queries :], cache)
+        for layer, judge in zip(layers, ahead, strict=True):
+            layer.finish_step(num_tokens, judge)
+        return logits
+
+    def _run(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+        # Hooked for one call at a time, so that a suspended generator leaves nothing patched.
+        with hooks.observing(self._modules):
+            logits: mx.array = self._model(tokens, cache=cache)
+        return logits
+
+    def _run_ahead(self, ending: mx.array, cache: list[Any]) -> list[CompressedLayer]:
+        """The layers of a copy of the cache that has gone on with the prompt's end (after FINCH).
+        MLX copies an array only when it is written to."""
+        scratch = copy.deepcopy(cache, {id(self._compressor): self._compressor})
+        self._run(ending[None], scratch)
+        return _compressed_layers(scratch)
+
+
+def _compressed_layers(cache: list[Any]) -> list[CompressedLayer]:
+    return [layer for layer in stock.leaves(cache) if isinstance(layer, CompressedLayer)]
+
+
+def _take_over(
+    cache: list[Any], compressor: KVCompressor, kind: type[CompressedLayer] = CompressedLayer
+) -> list[Any]:
+    def replace(layer: Any) -> Any:
         if not _is_full_attention(layer):
             return layer
         handler = stock.handler_of(layer)
-        layers.append(make_layer(handler.capture(layer).arrays, handler.num_tokens(layer) or 0))
+        compressed = kind(compressor, handler.capture(layer).arrays, handler.num_tokens(layer) or 0)
         stock.clear(layer)
-        return layers[-1]
+        return compressed
 
-    def step(tokens: mx.array, cache: list[Any]) -> mx.array:
-        # Hooked for one call at a time, so that a suspended generator leaves nothing patched.
-        with hooks.observing(modules):
-            logits: mx.array = model(tokens, cache=cache)
-        for layer in layers:
-            layer.finish_step(tokens.shape[1])
-        return logits
-
-    return step, stock.map_leaves(take_over, cache)
+    return stock.map_leaves(replace, cache)
 
 
 def _is_full_attention(layer: Any) -> bool:
@@ -80,9 +111,8 @@ def _is_full_attention(layer: Any) -> bool:
 def _rehearse(model: Any) -> None:
     """Build the graphs of a prefill that drops rows, a further one and a decode step."""
     tight = ImportanceCompressor(budget=3, keep_first=1, keep_recent=1)
-    step, cache = _stand_ins(
-        model, make_prompt_cache(model), lambda rows, offset: _WaryLayer(tight, rows, offset)
-    )
+    step = _CompressingModel(model, tight, None)
+    cache = _take_over(make_prompt_cache(model), tight, _WaryLayer)
     for num_tokens in (5, 2, 1):
         step(mx.zeros((1, num_tokens), mx.int32), cache)
 

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_cache.decode.scorers import RedundancyScorer, Scorer
+from mlx_cache.decode.scorers import AttentionScorer, RedundancyScorer, Scorer
 from mlx_cache.decode.strategy import CacheStrategy
 from mlx_cache.errors import InputError
 from mlx_cache.inputs import checks
 
 Span = tuple[int, int]  # a chunk's rows, half-open
+
+_DEFAULT_SCORER = RedundancyScorer(importance=AttentionScorer(kernel_size=3, num_following=6))
 
 
 class Compressed(NamedTuple):
@@ -34,13 +36,15 @@ class KVCompressor(CacheStrategy):
     model's last ``num_queries`` queries are the ones that judge the rest.
     """
 
+    reads_queries = True  # if so, a prompt's end is run ahead to judge its earlier steps
+
     def __init__(
         self,
         budget: int,
         *,
         keep_first: int = 4,
         keep_recent: int = 8,
-        num_queries: int = 8,
+        num_queries: int = 32,
         enabled: bool = True,
     ) -> None:
         self.budget = checks.whole("budget", budget)
@@ -52,7 +56,10 @@ class KVCompressor(CacheStrategy):
 
     @abstractmethod
     def select(self, keys: mx.array, queries: mx.array, count: int) -> mx.array:
-        """Indices ``(batch, kv_heads, count)`` of the ``keys`` that stay, in any order."""
+        """Indices ``(batch, kv_heads, count)`` of the ``keys`` that stay, in any order.
+
+        Unless ``reads_queries``, it gets those keys' values in place of the queries.
+        """
 
     def reset(self) -> None:
         """There is nothing to forget, so one compressor can serve many requests at once."""
@@ -90,7 +97,8 @@ class KVCompressor(CacheStrategy):
             return Compressed(keys, values, rows(0, num_rows), [*finished, *active])
         first, recent = self.keep_first, end - self.keep_recent
         count = capacity - self.num_protected
-        chosen = self.select(keys[:, :, first:recent], queries, count)
+        evidence = queries if self.reads_queries else values[:, :, first:recent]
+        chosen = self.select(keys[:, :, first:recent], evidence, count)
         if chosen.shape != (wanted := (batch, kv_heads, count)):
             raise InputError(f"select must give the shape {wanted}, not {chosen.shape}")
         chosen = mx.sort(chosen.astype(mx.int32), axis=-1) + first
@@ -119,10 +127,10 @@ class ImportanceCompressor(KVCompressor):
         self,
         budget: int,
         *,
-        scorer: Scorer = RedundancyScorer(),  # noqa: B008 (it is frozen)
+        scorer: Scorer = _DEFAULT_SCORER,
         keep_first: int = 4,
         keep_recent: int = 8,
-        num_queries: int = 8,
+        num_queries: int = 32,
         enabled: bool = True,
     ) -> None:
         super().__init__(
@@ -135,6 +143,7 @@ class ImportanceCompressor(KVCompressor):
         if isinstance(scorer, type) or not callable(scorer):
             raise InputError(f"scorer must be a function of keys and queries, not {scorer!r}")
         self.scorer = scorer
+        self.reads_queries = not getattr(scorer, "reads_values", False)
 
     def select(self, keys: mx.array, queries: mx.array, count: int) -> mx.array:
         scores = self.scorer(keys.astype(mx.float32), queries.astype(mx.float32))

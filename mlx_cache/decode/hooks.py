@@ -13,8 +13,8 @@ from mlx_cache.mlx_lm_compat import wrapping_attention
 
 class Observer(ABC):
     @abstractmethod
-    def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> None:
-        """Called with the arguments of each attention over this layer."""
+    def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> mx.array:
+        """Called with the arguments of each attention over this layer. Gives its queries back."""
 
 
 def observing(modules: Sequence[Any]) -> AbstractContextManager[None]:
@@ -35,7 +35,7 @@ def _observed(attend: Callable[..., mx.array]) -> Callable[..., mx.array]:
         **kwargs: Any,
     ) -> mx.array:
         if isinstance(cache, Observer):
-            cache.observe(queries, keys, scale, mask)
+            queries = cache.observe(queries, keys, scale, mask)
         return attend(queries, keys, values, cache, scale, mask, *args, **kwargs)
 
     return hook

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlx_cache.engine.plan import Boundaries
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import REWRITE_TOKENS
 
 # Only the first and last few boundaries: each costs a checkpoint, and steps have their own.

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from mlx_cache.engine.labels import label
 from mlx_cache.engine.manager import PathLike, open_tiers
 from mlx_cache.engine.request import CachedRequest
-from mlx_cache.engine.tokens import label
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size

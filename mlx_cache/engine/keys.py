@@ -9,8 +9,8 @@ from enum import Enum
 from mlx_cache.engine.origins import origin_of
 from mlx_cache.engine.plan import Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
-from mlx_cache.engine.tokens import Tokens
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import Chain, PrefixStore, Query, Restored
 
 Salt = str | bytes | None

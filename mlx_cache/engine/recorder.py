@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys
+from mlx_cache.engine.labels import label
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.plan import (
     UNBOUNDED,
@@ -23,8 +24,8 @@ from mlx_cache.engine.plan import (
     with_marks,
 )
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.engine.tokens import Tokens, label
 from mlx_cache.errors import NonFiniteError
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import (
     REWRITE_TOKENS,
     Chain,

@@ -12,14 +12,15 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mlx_cache.engine.keys import Images, PromptKeys, Salt
+from mlx_cache.engine.labels import label, label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
 from mlx_cache.engine.plan import plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.engine.tokens import Tokens, label, label_name, require_in_vocabulary
 from mlx_cache.errors import CacheError
+from mlx_cache.inputs.tokens import Tokens, require_in_vocabulary
 from mlx_cache.store import REWRITE_TOKENS, Cause, Match, Query, Reason, Restored
 from mlx_cache.tiers.base import prompt_id
 from mlx_cache.tiers.entry import common_prefix

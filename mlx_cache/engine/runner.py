@@ -7,7 +7,7 @@ from typing import Any
 from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Specs
 from mlx_cache.engine.plan import Boundaries, Schedule, Stage
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 
 Cache = Any  # the library's own cache for one sequence

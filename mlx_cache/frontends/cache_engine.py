@@ -15,11 +15,11 @@ from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
 from mlx_cache.frontends import batch, exchange, generation
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.layers.libraries import is_vlm, require_text_model
 from mlx_cache.runners.mlx_model import TrackedModel

@@ -21,10 +21,10 @@ from mlx_cache.decode.compression import check_compressible
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import Start, resume
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.mlx_lm_compat.entry_points import uncached
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options

@@ -15,11 +15,11 @@ from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size, parse_size
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.layers import state
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options

@@ -72,7 +72,8 @@ def _prefill(
     options, model, digest = runner.options, runner.target.model, runner.target.digest
     on_step = keywords.get("prompt_progress_callback") if options.draft_model is None else None
     if options.compressor is not None:
-        return stack.enter_context(compressing(model, request.cache, options.compressor))
+        rest = as_array(request.inputs[request.position :])
+        return stack.enter_context(compressing(model, request.cache, options.compressor, rest))
     # Held to the reply's end, so that mlx-lm finds the weights wired and leaves them so.
     stack.enter_context(wired_limit(model, [stream]))
     if (callers_cache := keywords.get("prompt_cache")) is not None:

@@ -8,11 +8,11 @@ from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Hit, Reuse
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.runners.torch_runner import TorchRunner, TrackedTorchModel
 
 _HARMLESS = {"generation_config", "logits_processor", "stopping_criteria", "streamer", "tokenizer"}

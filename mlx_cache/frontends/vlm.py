@@ -13,10 +13,10 @@ from mlx_cache.engine.keys import Images
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import resume
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.runners import vlm_compat, vlm_options
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.vlm_families import TOKEN_TYPES, Qwen, family_of

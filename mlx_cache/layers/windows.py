@@ -133,3 +133,14 @@ class ChunkedKVCacheHandler(WindowHandler):
             return LayerState({})
         start = max(layer.start_position, num_tokens - layer.chunk_size)
         return LayerState(self.rows(layer, start, num_tokens))
+
+
+def layer_with_fewer_rows(keys: mx.array, values: mx.array, num_tokens: int) -> Any:
+    """A stock layer that has seen ``num_tokens``, holds only these rows, and keeps all later ones.
+
+    ``ChunkedKVCache`` is the one class that can. It drops rows only when its model asks it to.
+    """
+    layer = ChunkedKVCache(chunk_size=(1 << 31) - 1)
+    state = LayerState({"keys": mx.contiguous(keys), "values": mx.contiguous(values)})
+    ChunkedKVCacheHandler().restore(layer, state, num_tokens)
+    return layer

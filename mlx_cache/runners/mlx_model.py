@@ -9,8 +9,8 @@ from typing import Any
 from mlx_cache.backends import Backend
 from mlx_cache.engine.boundaries import ChatMarkers
 from mlx_cache.engine.keys import claimed_identity
-from mlx_cache.engine.tokens import checked_tokenizer
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.inputs.tokens import checked_tokenizer
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 from mlx_cache.layers.segment_trial import segments_agree_in_batches

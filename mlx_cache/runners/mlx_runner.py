@@ -13,7 +13,7 @@ from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Misfit, Specs, total_nbytes
 from mlx_cache.engine.plan import Boundaries, Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
 from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel

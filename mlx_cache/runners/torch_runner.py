@@ -10,7 +10,7 @@ from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.engine.keys import claimed_identity
 from mlx_cache.engine.plan import Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
-from mlx_cache.engine.tokens import Tokens, checked_tokenizer
+from mlx_cache.inputs.tokens import Tokens, checked_tokenizer
 from mlx_cache.runners import torch_cache
 from mlx_cache.runners.torch_identity import TorchIdentity, unkeyed
 from mlx_cache.store import Restored

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.runners import vlm_compat
 
 Inputs = dict[str, Any]  # the keywords of a model's ``get_input_embeddings``

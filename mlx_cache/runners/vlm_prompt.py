@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.runners.vlm_families import Family, Inputs, Picture
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_cache.engine.plan import Boundaries
-from mlx_cache.engine.tokens import Tokens
+from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, state
 from mlx_cache.runners import vlm_compat
 from mlx_cache.runners.mlx_options import Options

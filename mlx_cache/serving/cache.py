@@ -9,10 +9,10 @@ from typing import Any
 from mlx_cache.engine.keys import Images, Salt
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Reuse
-from mlx_cache.engine.tokens import as_tokens
 from mlx_cache.frontends import generation
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.frontends.prompt_cache import PromptCache
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.mlx_lm_compat import server as compat
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.serving.speed import PrefillSpeed

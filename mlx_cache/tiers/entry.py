@@ -7,7 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
-TOKEN_DTYPE = np.dtype("<i8")
+from mlx_cache.inputs.tokens import TOKEN_DTYPE
+
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
 LAYOUT_VERSION = 1  # of the names of folders and of Redis keys; each file has its own version
 

@@ -3,6 +3,7 @@ import argparse
 import pytest
 
 from mlx_cache.bench import compress, decode
+from mlx_cache.bench.needles import FORMS, needles
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.errors import InputError
 
@@ -19,6 +20,12 @@ class ByteTokenizer:
     def encode(self, text, add_special_tokens):
         return list(text.encode())
 
+    def decode(self, tokens):
+        return bytes(token % 256 for token in tokens).decode("latin-1")
+
+    def apply_chat_template(self, chat, **_):
+        return f"<user>{chat[0]['content']}<assistant>"
+
 
 def test_decode_compares_runs_that_gave_the_same_tokens(monkeypatch):
     monkeypatch.setattr(decode, "TINY", ("llama",))  # each architecture builds its own kernels
@@ -28,22 +35,32 @@ def test_decode_compares_runs_that_gave_the_same_tokens(monkeypatch):
     assert all(row["same tokens"] for row in table.rows)
 
 
-def test_compress_reports_every_method_at_every_share():
-    argv = "--prompt-tokens=210", "--passkeys=2", "--texts=2", "--scored-tokens=3"
+def test_compress_reports_every_method():
+    argv = "--prompt-tokens=210", "--passkeys=1", "--texts=1", "--scored-tokens=3"
     model = tiny_model("llama")
     [table] = compress.measure(model, ByteTokenizer(), parse(compress, *argv), lambda _: None)
-    assert [row["rows"] for row in table.rows] == [210] + [105] * 5 + [52] * 5 + [21] * 5
-    assert len({row["perplexity"] for row in table.rows}) == 16
-    assert sum(row["passkeys, question hidden"] is not None for row in table.rows) == 4
+    assert [row["bytes %"] for row in table.rows] == [100, 25, 19, 10, 50, 25, 25, 25, 19]
+    assert len({row["perplexity"] for row in table.rows}) == 9
 
 
-def test_each_passkey_prompt_has_its_answer_once_and_deeper_than_the_last():
-    tokenizer = ByteTokenizer()
-    task = compress._passkeys(tokenizer, compress._passages(tokenizer, 300), 5, 300)
-    pairs = [(bytes(p), bytes(a)) for p, a in zip(task.prompts, task.answers, strict=True)]
-    assert all(len(prompt) == 300 and prompt.count(answer) == 1 for prompt, answer in pairs)
-    depths = [prompt.index(answer) for prompt, answer in pairs]
-    assert depths == sorted(set(depths))
+def test_each_prompt_has_its_answer_once_and_deeper_than_the_last_of_its_form():
+    depths = {form: [] for form in FORMS}
+    for needle in needles(ByteTokenizer(), 15, 900):
+        text, answer = bytes(needle.text), needle.answer.encode()
+        assert len(needle.text + needle.question) == 900
+        assert text.count(answer) == 1
+        assert answer not in bytes(needle.question)
+        depths[needle.form].append(text.index(answer))
+    assert all(len(d) == 3 and d == sorted(d) for d in depths.values())
+
+
+def test_real_weights_find_a_fact_from_the_first_step_with_a_quarter_kept(smollm2):
+    model, tokenizer = smollm2
+    methods = compress._methods(model, 240)
+    needle = next(needles(tokenizer, 5, 240))
+    for method, is_found in [("compressed", True), ("asked later", True), ("random rows", False)]:
+        percent = 50 if method == "asked later" else 25
+        assert compress._ask(methods[method, percent], needle, tokenizer)[0] == is_found
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import argparse
+import math
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from mlx_cache.bench import diffusion
 from mlx_cache.bench.diffusion import flow, language, shaped, wave_model
 from mlx_cache.bench.diffusion.roberta import NAME, load_roberta
+from mlx_cache.bench.needles import paragraphs
 from mlx_cache.diffusion import FeatureCache, MaskedDenoiser
 from mlx_cache.errors import InputError
 
@@ -46,7 +48,7 @@ def test_the_stand_in_gives_transformers_logits_with_and_without_padding(roberta
 
 def test_there_are_twenty_texts_with_room_for_a_prompt(roberta):
     model, tokenizer = roberta
-    texts = language.load_texts()
+    texts = paragraphs()
     assert len(set(texts)) == 20
     for text in texts:
         case = language.make_case(tokenizer.encode(text), model.mask_id, 40, 10)
@@ -109,6 +111,21 @@ def test_the_flow_table_gives_fewer_steps_the_same_work(monkeypatch):
     assert evaluations["every step"] == evaluations["threshold 0"] == 4 * 12 + 3
     assert error["threshold 0"] == 0 < error["reuse, extrapolated"]
     assert evaluations["reuse, extrapolated"] <= evaluations["fewer steps"] < 4 * 12
+
+
+def test_the_image_table_gives_the_baselines_the_same_work(monkeypatch, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    from mlx_cache.bench.diffusion import images
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    network = diffusers.UNet2DModel(8, block_out_channels=[32], layers_per_block=1, **blocks)
+    monkeypatch.setattr(images, "load", lambda: (network.requires_grad_(False), {}))
+    monkeypatch.setattr(images, "CONVERGED_STEPS", 60)
+    [table] = run("--only=images", "--seeds=1", "--threshold=0", f"--plot={tmp_path}/a.png")
+    full, fewer, predicted, _, exact, solver = (row["evaluations"].median for row in table.rows)
+    assert full == exact == 50 > fewer == predicted == solver
+    assert table.rows[4]["dB to every step"].median == math.inf
+    assert (tmp_path / "a.png").stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models import base, llama
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mlx_cache.decode import ImportanceCompressor, RecencyScorer, stock
+from mlx_cache.decode import ImportanceCompressor, OutlierScorer, RecencyScorer, stock
 from mlx_cache.decode.compressed_layer import CompressedLayer
 from mlx_cache.decode.compression import check_compressible, compressing
 from mlx_cache.errors import InputError, UnsupportedError
@@ -81,9 +81,10 @@ def check_against_masking(model, monkeypatch, num_prefilled, step_sizes):
         layer.__class__ = Remembering
     oracle = MaskedAttention(mx.fast.scaled_dot_product_attention, layers)
     compressor = Recording(24, keep_recent=4)
-    with compressing(model, ours, compressor) as (step, step_cache):
-        for seed, size in enumerate(step_sizes):
-            chunk = tokens(size, seed)[None]
+    chunks = [tokens(size, seed)[None] for seed, size in enumerate(step_sizes)]
+    prompt = mx.concatenate(chunks[:3], axis=1)[0]  # its end is run ahead, and must leave no trace
+    with compressing(model, ours, compressor, prompt) as (step, step_cache):
+        for chunk in chunks:
             with monkeypatch.context() as patch:
                 patch.setattr(mx.fast, "scaled_dot_product_attention", oracle)
                 expected = model(chunk, cache=theirs)
@@ -125,7 +126,7 @@ def test_something_else_than_a_compressor_is_named():
 
 
 def generate(model, compressor, prompt, max_tokens=20, **options):
-    with compressing(model, make_prompt_cache(model), compressor) as stand_ins:
+    with compressing(model, make_prompt_cache(model), compressor, prompt) as stand_ins:
         return decode(*stand_ins, prompt, max_tokens, **options)
 
 
@@ -156,6 +157,43 @@ def test_the_last_queries_judge_however_they_were_split():
     np.testing.assert_allclose(*seen, atol=1e-5)
 
 
+def test_the_prompts_end_judges_every_step():
+    model, prompt = build("llama", num_hidden_layers=1), tokens(100)
+    compressor = Recording(24, num_queries=6)
+    generate(model, compressor, prompt, 1, prefill_step_size=30)
+    # A first layer's queries depend on the token and its position alone.
+    for (queries, _), end in zip(compressor.calls, (30, 60, 90), strict=False):
+        expected = Recording(24, num_queries=6)
+        with compressing(model, make_prompt_cache(model), expected) as (step, cache):
+            step(mx.concatenate([prompt[:end], prompt[-6:]])[None], cache)
+        np.testing.assert_allclose(queries, expected.calls[0][0], atol=1e-5)
+    assert len(compressor.calls) >= 4
+
+
+@pytest.mark.parametrize(
+    ("compressor", "passes"),
+    [
+        (ImportanceCompressor(45), [30, 30, 32, 30, 10, 10]),
+        (ImportanceCompressor(100), [30, 30, 30, 10]),
+        (ImportanceCompressor(45, scorer=OutlierScorer()), [30, 30, 30, 10]),
+    ],
+)
+def test_the_end_is_run_ahead_only_when_it_will_judge(compressor, passes):
+    seen = []
+
+    class Counting(llama.Model):
+        def __call__(self, inputs, cache):
+            seen.append(inputs.shape[1])
+            return super().__call__(inputs, cache)
+
+    model, prompt = Counting(shared("llama").args), tokens(100)
+    with compressing(model, make_prompt_cache(model), compressor, prompt) as (step, cache):
+        seen.clear()  # of the rehearsal
+        for start in range(0, 100, 30):
+            step(prompt[None, start : start + 30], cache)
+    assert seen == passes
+
+
 def active_nbytes():
     mx.synchronize()
     gc.collect()
@@ -163,7 +201,8 @@ def active_nbytes():
 
 
 @pytest.mark.slow
-def test_memory_stays_within_the_budget_and_one_prefill_step():
+@pytest.mark.parametrize("is_guided", [False, True])
+def test_memory_stays_within_the_budget_and_one_prefill_step(is_guided):
     model, budget, step_size = build("llama", num_hidden_layers=4), 128, 32
     prompt = tokens(10 * budget)
     row_nbytes = sum(layer.nbytes for layer in prefilled(model, prompt[:256])) // 256
@@ -172,16 +211,26 @@ def test_memory_stays_within_the_budget_and_one_prefill_step():
     def note(*_):
         held.append(mx.get_active_memory() - before)
 
-    with compressing(model, make_prompt_cache(model), ImportanceCompressor(budget)) as (
-        step,
-        cache,
-    ):
+    compressor, known = ImportanceCompressor(budget, num_queries=8), prompt if is_guided else None
+    with compressing(model, make_prompt_cache(model), compressor, known) as (step, cache):
         options = {"prefill_step_size": step_size, "prompt_progress_callback": note}
         for _ in generate_step(prompt, step, prompt_cache=cache, max_tokens=300, **options):
             assert sum(layer.nbytes for layer in cache) <= (budget + 1) * row_nbytes
         in_prefill, at_end = max(held[:-1]), active_nbytes() - before
     assert budget * row_nbytes <= in_prefill <= (budget + step_size) * row_nbytes
     assert at_end <= (budget + step_size) * row_nbytes
+
+
+@pytest.mark.parametrize("step_sizes", [[200], [20, 20, 31], [64, 2]])
+def test_a_prefill_leaves_the_budgets_rows_and_the_last_queries_alone(step_sizes):
+    model, compressor = shared("llama"), ImportanceCompressor(48)
+    with compressing(model, make_prompt_cache(model), compressor) as (step, cache):
+        for size in step_sizes:
+            step(tokens(size)[None], cache)
+    for layer in cache:
+        mx.eval(layer.state)
+        assert [array.shape[2] for array in layer.state] == [48, 48, compressor.num_queries]
+        assert all(mx.get_array_buffer_size(array) < 2 * array.nbytes for array in layer.state)
 
 
 @pytest.mark.slow
@@ -214,8 +263,8 @@ def test_suspended_generators_share_a_model_and_leave_no_hook():
     model, compressor = shared("llama"), ImportanceCompressor(24)
     prompts = [tokens(40, seed) for seed in (1, 2)]
     with (
-        compressing(model, make_prompt_cache(model), compressor) as a,
-        compressing(model, make_prompt_cache(model), compressor) as b,
+        compressing(model, make_prompt_cache(model), compressor, prompts[0]) as a,
+        compressing(model, make_prompt_cache(model), compressor, prompts[1]) as b,
     ):
         runs = [
             generate_step(prompt, step, mx.default_stream(mx.default_device()), prompt_cache=cache)

@@ -5,6 +5,7 @@ import pytest
 from mlx_cache.decode import (
     AttentionScorer,
     ImportanceCompressor,
+    OutlierScorer,
     RandomScorer,
     RecencyScorer,
     RedundancyScorer,
@@ -23,12 +24,14 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
-def plain_scores(keys, queries, weight, reach):
+def plain_scores(keys, queries, weight, reach, following=0):
     scores = np.zeros(keys.shape[:3])
     for batch, head in np.ndindex(*keys.shape[:2]):
         k, group = keys[batch, head], queries[batch, 3 * head : 3 * head + 3]
         attention = softmax((group @ k.T / np.sqrt(8)).max(0)).mean(0)
-        pooled = [attention[max(0, j - reach) : j + reach + 1].max() for j in range(len(k))]
+        pooled = [
+            attention[max(0, j - reach - following) : j + reach + 1].max() for j in range(len(k))
+        ]
         unit = k / np.linalg.norm(k, axis=1, keepdims=True)
         cosines = unit @ unit.T
         np.fill_diagonal(cosines, 0)
@@ -51,10 +54,30 @@ def test_scores_equal_a_plain_numpy_version(scorer, weight, reach):
     np.testing.assert_allclose(np.array(scorer(ARRAYS[0], ARRAYS[2])), expected, atol=1e-6)
 
 
+def test_an_attended_row_lifts_those_that_follow_it():
+    keys = mx.zeros((1, 1, 20, 4)).at[0, 0, 8].add(10)
+    scores = AttentionScorer(3, num_following=4)(keys, mx.ones((1, 1, 1, 4)))
+    assert np.flatnonzero(np.array(scores[0, 0]) > 0.5).tolist() == list(range(7, 14))
+
+
+def test_outlier_scores_equal_a_plain_numpy_version_and_ignore_the_queries():
+    def standardized(x):
+        return (x - x.mean()) / x.std()
+
+    compressor = ImportanceCompressor(20, scorer=OutlierScorer(), keep_first=0, keep_recent=0)
+    kept = compressor.compress(*ARRAYS[:2], mx.zeros(QUERIES.shape), [(0, 50)]).kept
+    for head in np.ndindex(2, 2):
+        unit = KEYS[head] / np.linalg.norm(KEYS[head], axis=1, keepdims=True)
+        distance = np.linalg.norm(VALUES[head] - VALUES[head].mean(0), axis=1)
+        scores = standardized(distance) - 0.5 * standardized((unit @ unit.T).sum(0))
+        assert kept[head].tolist() == sorted(np.argsort(scores)[-20:])
+    assert mx.isfinite(OutlierScorer()(mx.zeros(KEYS.shape), mx.ones(VALUES.shape))).all()
+
+
 def test_each_head_keeps_its_best_rows_in_order_between_the_protected_ones():
     compressor = ImportanceCompressor(20, keep_first=4, keep_recent=6)
     result = compressor.compress(*ARRAYS, [(0, 50)])
-    scores = plain_scores(KEYS[:, :, 4:44], QUERIES, 0.1, 3)
+    scores = plain_scores(KEYS[:, :, 4:44], QUERIES, 0.1, 1, following=6)
     for head in np.ndindex(2, 2):
         kept = [*range(4), *np.sort(np.argsort(scores[head])[-10:] + 4), *range(44, 50)]
         assert result.kept[head].tolist() == kept
@@ -111,6 +134,7 @@ def compress(*spans, arrays=ARRAYS, **options):
         (lambda: ImportanceCompressor(64, scorer="random"), "scorer must be a function"),
         (lambda: ImportanceCompressor(64, scorer=RandomScorer), "scorer must be a function"),
         (lambda: AttentionScorer(4), "must be odd"),
+        (lambda: AttentionScorer(num_following=-1), "num_following"),
         (lambda: RedundancyScorer(1.5), "between 0 and 1"),
         (lambda: compress((0, 40)), "must cover rows 0 to 50"),
         (lambda: compress((0, 20), (25, 50)), "must cover rows 0 to 50"),

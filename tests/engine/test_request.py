@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mlx_cache import CacheEngine
 from mlx_cache.engine.sharing import shared_lengths
-from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.store import restoring
 from mlx_cache.tiers import remote
 from mlx_cache.tiers.entry import common_prefix

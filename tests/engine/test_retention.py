@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import CHATML
 from mlx_cache.engine.boundaries import ChatMarkers
-from mlx_cache.engine.tokens import as_tokens
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.store import ladder
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier

@@ -1,23 +1,32 @@
-"""Caches across denoising steps: for diffusion language models, and for a flow model."""
+"""Caches across denoising steps: for diffusion language models, a flow model and an image model."""
 
 from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from pathlib import Path
 
+from mlx_cache.bench.needles import paragraphs
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.errors import InputError
 from mlx_cache.loading.models import start_mlx
+from mlx_cache.loading.packages import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--only", choices=("features", "llada", "blocks", "outputs"), help="print one table"
+        "--only",
+        choices=("features", "llada", "blocks", "outputs", "images"),
+        help="print one table",
     )
     parser.add_argument("--texts", type=int, default=20, help="texts to infill (default: all 20)")
-    parser.add_argument("--seeds", type=int, default=5, help="flow models to train (default: 5)")
+    parser.add_argument("--seeds", type=int, default=5, help="flow models, and images (default: 5)")
     parser.add_argument(
         "--train-steps", type=int, default=300, help="updates of each flow model (default: 300)"
     )
     parser.add_argument(
-        "--threshold", type=float, default=0.05, help="drift that ends reuse (default: 0.05)"
+        "--threshold", type=float, default=0.05, help="for FlowCache's rule (default: 0.05)"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the images, as a PNG or SVG"
     )
 
 
@@ -26,12 +35,16 @@ def run(args: Namespace, progress: Progress) -> list[Table]:
     from mlx_cache.bench.diffusion import flow, language, roberta, shaped
     from mlx_cache.inputs import checks
 
-    texts = language.load_texts()
+    texts = paragraphs()
     if checks.whole("--texts", args.texts) > len(texts):
         raise InputError(f"--texts must be at most {len(texts)}, not {args.texts}")
     checks.whole("--seeds", args.seeds)
     checks.whole("--train-steps", args.train_steps)
     checks.non_negative("--threshold", args.threshold)
+    if args.plot and args.only not in (None, "images"):
+        raise InputError(f"--plot draws the image model's samples, which --only {args.only} skips")
+    if args.plot:
+        require("diffusers", extra="diffusers", purpose="--plot")
 
     tables = []
     if args.only in (None, "features"):
@@ -43,4 +56,15 @@ def run(args: Namespace, progress: Progress) -> list[Table]:
         tables.append(shaped.measure_blocks(progress))
     if args.only in (None, "outputs"):
         tables.append(flow.measure(args.seeds, args.train_steps, args.threshold, progress))
+    if args.only in (None, "images"):
+        tables.append(_measure_images(args, progress))
     return tables
+
+
+def _measure_images(args: Namespace, progress: Progress) -> Table:
+    if not (find_spec("torch") and find_spec("diffusers")):
+        note = "Skipped: it needs torch and diffusers. Run: pip install '.[diffusers]'"
+        return Table("Output reuse: a pretrained image model", note=note)
+    from mlx_cache.bench.diffusion import images
+
+    return images.measure(*images.load(), args.seeds, args.threshold, args.plot, progress)

@@ -31,7 +31,7 @@ def measure(num_seeds: int, num_updates: int, threshold: float, progress: Progre
             for method, row in figures.items()
         ],
         f"Median (range) over {num_seeds} seeds, each with its own model and noise; {NUM_CHUNKS} "
-        f"chunks, {WINDOW} in flight, {STEPS} steps, threshold {threshold:g}. Error is the "
+        f"chunks, {WINDOW} in flight, {STEPS} steps. Error is the "
         "distance from the first row's sample, relative to its norm, and its ratio is to that "
         "of fewer steps, which does the work that reuse does.",
     )
@@ -40,8 +40,9 @@ def measure(num_seeds: int, num_updates: int, threshold: float, progress: Progre
 def _compare(model: WaveModel, threshold: float) -> dict[str, dict[str, float]]:
     noise = list(mx.random.normal((NUM_CHUNKS, BATCH_SIZE, CHUNK_ROWS, CHANNELS)))
     sample = partial(_sample, model, noise)
-    held = ChunkOutputCache(threshold, num_steps=STEPS)
-    moved = ChunkOutputCache(threshold, num_steps=STEPS, extrapolate=True)
+    held = ChunkOutputCache(num_steps=STEPS)
+    moved = ChunkOutputCache(num_steps=STEPS, extrapolate=True)
+    drifting = ChunkOutputCache(threshold, num_steps=STEPS, extrapolate=True)
     compressor = ImportanceCompressor(KV_BUDGET, keep_first=0, keep_recent=CHUNK_ROWS // 2)
     for cache in (held, moved):
         sample(STEPS, cache=cache)
@@ -55,6 +56,7 @@ def _compare(model: WaveModel, threshold: float) -> dict[str, dict[str, float]]:
         f"the same, {KV_BUDGET} KV rows": partial(
             sample, STEPS, cache=moved, compressor=compressor
         ),
+        f"threshold {threshold:g}, extrapolated": partial(sample, STEPS, cache=drifting),
     }
     results: dict[str, tuple[mx.array, int]] = {}
 

@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 import mlx.core as mx
@@ -35,11 +34,6 @@ class RandomRows(FeatureCache):
         self._key, key = mx.random.split(self._key)
         scores = mx.random.uniform(shape=(values.shape[0], values.shape[2]), key=key)
         return mx.argsort(scores, axis=-1)[:, :count]
-
-
-def load_texts() -> list[str]:
-    """Model-written paragraphs of about a hundred tokens."""
-    return resources.files(__package__).joinpath("texts.txt").read_text("utf-8").splitlines()
 
 
 def make_case(tokens: list[int], mask_id: int, num_response: int, num_masks: int) -> Case:

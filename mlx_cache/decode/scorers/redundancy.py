@@ -24,7 +24,11 @@ class RedundancyScorer:
 
 
 def redundancy(keys: mx.array) -> mx.array:
-    """The softmax of each key's mean cosine with the others, without the rows × rows matrix."""
+    """The softmax of each key's mean cosine with the others."""
+    return mx.softmax(summed_cosines(keys) / keys.shape[2], axis=-1)
+
+
+def summed_cosines(keys: mx.array) -> mx.array:
+    """The sum of each key's cosines with the others, without the rows × rows matrix."""
     unit = keys / mx.maximum(mx.linalg.norm(keys, axis=-1, keepdims=True), 1e-8)
-    cosines = (unit @ unit.sum(axis=2)[..., None]).squeeze(-1) - 1
-    return mx.softmax(cosines / keys.shape[2], axis=-1)
+    return (unit @ unit.sum(axis=2)[..., None]).squeeze(-1) - 1

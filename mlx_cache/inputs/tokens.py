@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from mlx_cache.errors import InputError
-from mlx_cache.tiers.base import Label, Origin
-from mlx_cache.tiers.entry import TOKEN_DTYPE
 
 Tokens = np.ndarray[Any, np.dtype[np.int64]]
 
+TOKEN_DTYPE = np.dtype("<i8")
 MAX_PROMPT_TOKENS = 1 << 24
 MAX_PROMPT_NBYTES = 1 << 26
-_PREVIEW_TOKENS = 40
 
 
 def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
@@ -64,23 +62,3 @@ def checked_tokenizer(tokenizer: Any) -> Any:
     ):
         raise InputError(f"the tokenizer must be a tokenizer or None, not {tokenizer!r:.80}")
     return tokenizer
-
-
-def label(model_name: str, tokenizer: Any, tokens: Tokens, origin: Origin) -> Label:
-    """What ``mlx-cache ls`` shows of a prompt: its end, where prompts differ, and its beginning."""
-    preview = _as_line(tokenizer, tokens[-_PREVIEW_TOKENS:])[-200:]
-    opening = _as_line(tokenizer, tokens[:_PREVIEW_TOKENS])[:200]
-    return Label(label_name(model_name), preview, opening, origin)
-
-
-def label_name(model_name: str) -> str:
-    return model_name.encode(errors="replace").decode()[:200]
-
-
-def _as_line(tokenizer: Any, tokens: Tokens) -> str:
-    ids = [token for token in tokens.tolist() if token >= 0]
-    try:
-        text = str(tokenizer.decode(ids))
-    except Exception:  # no tokenizer, or tokens that are not its own
-        text = " ".join(map(str, ids))
-    return " ".join(text.encode(errors="replace").decode().split())
