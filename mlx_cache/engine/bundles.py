@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.engine.labels import label
 from mlx_cache.engine.manager import PathLike, open_tiers
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.errors import CacheError, InputError
@@ -28,7 +27,7 @@ def export_bundle(store: PrefixStore, request: CachedRequest[Any], path: PathLik
         keys.prompt_chain(),
         [*exactly, *near],
         runner.window,
-        label(runner.name, runner.tokenizer, request.tokens, keys.origin),
+        keys.label(),
     )
     write_bundle(Path(path).expanduser(), records, runner.identity)
 

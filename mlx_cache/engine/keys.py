@@ -6,12 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum
 
+from mlx_cache.engine.labels import label
 from mlx_cache.engine.origins import origin_of
 from mlx_cache.engine.plan import Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import Chain, PrefixStore, Query, Restored
+from mlx_cache.tiers.base import Label
 
 Salt = str | bytes | None
 
@@ -42,6 +44,9 @@ class PromptKeys:
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self.origin = origin_of(runner, self._salt)
         self._namespaces: dict[tuple[Stage, bool], bytes] = {}
+
+    def label(self) -> Label:
+        return label(self._runner.name, self._runner.tokenizer, self.prompt, self.origin)
 
     def stage_at(self, position: int) -> Stage | None:
         """None if a cold run might not reach the state that this request has there."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys
-from mlx_cache.engine.labels import label
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.plan import (
     UNBOUNDED,
@@ -223,7 +222,7 @@ class Recorder:
             self._keys.chain(stage, tokens),
             runner.rows(cache),
             checkpoints,
-            label(runner.name, runner.tokenizer, self._prompt, self._keys.origin),
+            self._keys.label(),
             runner.window,
             rows,
             Retention(

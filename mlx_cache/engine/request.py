@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mlx_cache.engine.keys import Images, PromptKeys, Salt
-from mlx_cache.engine.labels import label, label_name
+from mlx_cache.engine.labels import label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
 from mlx_cache.engine.plan import plan_passes
@@ -68,6 +68,7 @@ class CachedRequest(Generic[Runner]):
         self.refusal: Reason | None = None  # why this request stores nothing
         self._manager, self._store = manager, manager.store
         self._recorder = Recorder(manager, runner, self.keys, None, is_on=False)
+        self.is_replying = False  # the reader has had a token
         self._reply: list[int] = []
         self._is_counted = self._is_hidden = False
         self.bypass_if(runner.refusal(len(tokens)))
@@ -196,7 +197,7 @@ class CachedRequest(Generic[Runner]):
         reply has begun and that request needs all of it, as a retry does."""
         recorder = self._recorder
         shared = common_prefix(self.tokens[: recorder.prefilled].tobytes(), other.tokens.tobytes())
-        is_retry = bool(self._reply) and shared == recorder.prefilled
+        is_retry = self.is_replying and shared == recorder.prefilled
         if is_retry or shared - recorder.committed >= self._manager.block_size:
             recorder.commit_prefill(self._current_cache)
 
@@ -224,6 +225,7 @@ class CachedRequest(Generic[Runner]):
             with self._recorder.guard():
                 self._recorder.captures.recall(self.position)
         self._reply.append(token)
+        self.is_replying = True
         self.position = len(self.tokens) + len(self._reply)
 
     # Finishing
@@ -301,8 +303,7 @@ class CachedRequest(Generic[Runner]):
         chain, *earlier = self.keys.readable_chains()
         if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:
             return  # the first release has pinned it, and a second copy would double the pin
-        about = label(runner.name, runner.tokenizer, self.tokens, self.keys.origin)
-        how = *self.resume_positions(), runner.window, about
+        how = *self.resume_positions(), runner.window, self.keys.label()
         if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
                 f"its {length} tokens do not fit within memory_limit or disk_limit, "

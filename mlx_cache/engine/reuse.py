@@ -16,6 +16,10 @@ class Reuse:
     reason: str | None = None  # why the others were not skipped
 
     @classmethod
+    def bypassed(cls, prompt_tokens: int, why: str) -> Self:
+        return cls(prompt_tokens).because([Cause.BYPASSED.of(why)])
+
+    @classmethod
     def of(cls, restored: Restored, prompt_tokens: int) -> Self:
         match = restored.match
         return cls(prompt_tokens, match.matched_tokens, match.cached_tokens, restored.tier)

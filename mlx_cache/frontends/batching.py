@@ -23,11 +23,16 @@ class _Sequence:
     settings: dict[str, list[Any]]  # for ``insert_segments``, a list of one each
     start: int = 0  # the position at which it joined the batch
     is_decoding: bool = False
+    is_ahead: bool = False  # the caller has had the token that mlx-lm will give next
     inside: dict[int, Any] = field(default_factory=dict)  # captured in the last prefill step
 
 
 class CachedBatch:
     """A request waits here until the batch has room for it, and is only then restored."""
+
+    # mlx-lm gives a token only once it has started the step after it, and then run a prefill step
+    # for any other sequence. If someone is waiting, a first token can go out before both.
+    hurries_first_tokens = False
 
     def __init__(
         self,
@@ -63,10 +68,12 @@ class CachedBatch:
             self._admit()
             mlx_lm_compat.unwind_rings(mlx_lm_compat.prefill_batch(self.generator).prompt_cache)
             prefilled, generated = self.generator.next()
+            begun = [report.uid for report in prefilled if report.end_of_prompt]
             for report in prefilled:
                 self._on_prefill(report)
-            for response in generated:
-                self._on_token(response)
+            generated = [response for response in generated if self._on_token(response)]
+            if self.hurries_first_tokens:
+                generated += filter(None, map(self._first_token, begun))
         return prefilled, generated
 
     def commit_finished(self) -> None:
@@ -151,7 +158,15 @@ class CachedBatch:
             inside, sequence.inside = sequence.inside, {}
             sequence.request.on_prefill(sequence.start + report.progress[0], inside)
 
-    def _on_token(self, response: Any) -> None:
+    def _first_token(self, uid: int) -> Any:
+        if response := mlx_lm_compat.peek_first_token(self.generator, uid):
+            sequence = self._running[uid]
+            response.uid, sequence.is_ahead = sequence.uid, True
+            sequence.request.is_replying = True
+        return response
+
+    def _on_token(self, response: Any) -> bool:
+        """False if the caller has had this token already."""
         sequence = self._running[response.uid]
         request = sequence.request
         request.on_token(response.token)
@@ -160,7 +175,9 @@ class CachedBatch:
         else:
             request.cache, request.read_cache = response.prompt_cache, None
             self._finished.append(self._running.pop(response.uid).request)
+        is_new, sequence.is_ahead = not sequence.is_ahead, False
         response.uid = sequence.uid
+        return is_new
 
 
 def _extract(generator: Any, uid: int) -> Any:

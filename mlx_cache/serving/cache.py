@@ -147,6 +147,7 @@ class _ServerBatch(CachedBatch):
     """With the rest of the methods that the server calls."""
 
     prompt_cache_nbytes = 0  # read only to call trim_to
+    hurries_first_tokens = True
 
     def __init__(self, cache: ServerCache, model: Any, **keywords: Any) -> None:
         super().__init__(model, **keywords)
