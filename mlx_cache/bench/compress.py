@@ -17,8 +17,9 @@ from typing import Any
 
 from mlx_cache.bench.needles import FORMS, Needle, needles, prose
 from mlx_cache.bench.report import Cell, Progress, Table
+from mlx_cache.bench.subject import add_model_arguments
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import DTYPE_CHOICES, load_model
+from mlx_cache.loading.models import load_model
 
 _NUM_STEPS = 4
 _REPLY_TOKENS = 24
@@ -29,8 +30,7 @@ Method = Callable[..., Generator[tuple[int, Any], None, None]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto")
+    add_model_arguments(parser, with_tiny=False)
     parser.add_argument("--prompt-tokens", type=int, default=480, help="length of each prompt")
     parser.add_argument("--passkeys", type=int, default=30, help="number of facts to find")
     parser.add_argument("--texts", type=int, default=4, help="number of texts for perplexity")

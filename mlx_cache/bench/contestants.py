@@ -14,9 +14,21 @@ import numpy as np
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as stock
 
+from mlx_cache.bench.report import milliseconds
 from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers import ModelCacheConfig, state
 from mlx_cache.tiers.entry import common_prefix
+
+
+class Document:
+    """A long opening of every prompt, which mlx-lm prefills once. A contestant that has none of it
+    gets a copy of that state, and is charged that time."""
+
+    def __init__(self, model: Any, tokens: list[int]) -> None:
+        self.tokens, self.cache = tokens, stock.make_prompt_cache(model)
+        prefill = generate_step(mx.array(tokens), model, prompt_cache=self.cache, max_tokens=0)
+        self.prefill_ms = milliseconds(lambda: list(prefill))
+        mx.eval([layer.state for layer in self.cache])
 
 
 @dataclass(frozen=True)
@@ -25,12 +37,13 @@ class Setting:
     tokenizer: Any
     folder: Path
     budget_nbytes: int | None = None
+    document: Document | None = None
 
 
 @contextmanager
-def setting(model: Any, tokenizer: Any, budget_nbytes: int | None = None) -> Iterator[Setting]:
+def setting(model: Any, tokenizer: Any, **fields: Any) -> Iterator[Setting]:
     with tempfile.TemporaryDirectory() as folder:
-        yield Setting(model, tokenizer, Path(folder), budget_nbytes)
+        yield Setting(model, tokenizer, Path(folder), **fields)
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Prompt:
     max_tokens: int
     conversation: int = 0
     segment_ends: tuple[int, ...] = ()  # where mlx-lm's server would store its cache on the way
+    salt: int = 0  # prompts with different salts share nothing
 
 
 class NoCache:
@@ -47,6 +61,7 @@ class NoCache:
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.skipped = 0  # by the latest request
+        self.charged_ms = 0.0  # to the latest request, for the document
         self.start()
 
     def start(self) -> None:
@@ -70,7 +85,14 @@ class NoCache:
         return self.held_nbytes()
 
     def stream(self, prompt: Prompt) -> Iterator[int]:
-        return self._generate(prompt, None, 0, [])
+        return self._generate(prompt, *self._after_miss(), [])
+
+    def _after_miss(self) -> tuple[Any, int]:
+        """The cache to go on with, and how many tokens it holds."""
+        if (document := self.setting.document) is None:
+            return stock.make_prompt_cache(self.setting.model), 0
+        self.charged_ms = document.prefill_ms
+        return copy.deepcopy(document.cache), len(document.tokens)
 
     def _generate(
         self, prompt: Prompt, cache: Any, position: int, reply: list[int]
@@ -86,6 +108,10 @@ class NoCache:
 class Ours(NoCache):
     name = "mlx-cache"
     has_disk = True
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._salts_seen: set[int] = set()  # a later miss is prefilled in full
 
     def start(self) -> None:
         setting = self.setting
@@ -113,10 +139,16 @@ class Ours(NoCache):
         return self.engine.stats()["memory_bytes"]
 
     def stream(self, prompt: Prompt) -> Iterator[int]:
-        for token, _ in self.engine.generate_step(prompt.tokens, max_tokens=prompt.max_tokens):
+        engine, document = self.engine, self.setting.document
+        salted: dict[str, Any] = {"salt": str(prompt.salt)} if prompt.salt else {}
+        is_miss = document is not None and prompt.salt not in self._salts_seen
+        if document and is_miss:
+            self._salts_seen.add(prompt.salt)
+            engine.commit(document.tokens, self._after_miss()[0], **salted)
+        for token, _ in engine.generate_step(prompt.tokens, max_tokens=prompt.max_tokens, **salted):
             yield token
-        assert self.engine.last_reuse is not None
-        self.skipped = self.engine.last_reuse.cached_tokens
+        assert engine.last_reuse is not None
+        self.skipped = 0 if is_miss else engine.last_reuse.cached_tokens
 
 
 class OursInMemory(Ours):
@@ -134,21 +166,22 @@ class LRU(NoCache):
         return int(self._lru.nbytes)
 
     def stream(self, prompt: Prompt) -> Iterator[int]:
-        model, tokens = self.setting.model, prompt.tokens
-        cache, rest = self._lru.fetch_nearest_cache("model", tokens)
-        if cache is None or not rest:
-            cache, rest = stock.make_prompt_cache(model), tokens
-        self.skipped = position = len(tokens) - len(rest)
+        model, tokens, key = self.setting.model, prompt.tokens, prompt.salt
+        cache, rest = self._lru.fetch_nearest_cache(key, tokens)
+        self.skipped = position = len(tokens) - len(rest) if cache and rest else 0
+        if not position:
+            cache, position = self._after_miss()
         for end in (*prompt.segment_ends, len(tokens) - 1):
             if position < end < len(tokens):
                 model(mx.array(tokens[position:end])[None], cache=cache)
                 mx.eval([layer.state for layer in cache])
-                kind = "system" if end in prompt.segment_ends[:1] else "user"
-                self._lru.insert_cache("model", tokens[:end], copy.deepcopy(cache), cache_type=kind)
                 position = end
+            if self.skipped < end == position:
+                kind = "system" if end in prompt.segment_ends[:1] else "user"
+                self._lru.insert_cache(key, tokens[:end], copy.deepcopy(cache), cache_type=kind)
         reply: list[int] = []
         yield from self._generate(prompt, cache, position, reply)
-        self._lru.insert_cache("model", tokens + reply, cache)
+        self._lru.insert_cache(key, tokens + reply, cache)
 
 
 class Live(NoCache):
@@ -168,11 +201,11 @@ class Live(NoCache):
         shared = common_prefix(
             *(np.array(t, np.int64).tobytes() for t in (held, prompt.tokens[:-1]))
         )
-        if not shared or (shared < len(held) and state.needs_checkpoint(cache)):
-            cache, shared = stock.make_prompt_cache(self.setting.model), 0
+        self.skipped = 0 if shared < len(held) and state.needs_checkpoint(cache) else shared
+        if not self.skipped:
+            cache, shared = self._after_miss()
         elif shared < len(held):
             stock.trim_prompt_cache(cache, len(held) - shared)
-        self.skipped = shared
         reply: list[int] = []
         yield from self._generate(prompt, cache, shared, reply)
         self._kept[prompt.conversation] = prompt.tokens + reply, cache
@@ -209,29 +242,31 @@ class APC(NoCache):
     def held_nbytes(self) -> int:
         return int(self._manager.resident_bytes())
 
-    def fetch(self, tokens: list[int]) -> tuple[Any, int, list[Any]]:
+    def fetch(self, tokens: list[int], salt: int = 0) -> tuple[Any, int, list[Any]]:
         plan = self._apc.apc_lookup_plan(
             self._manager,
             tokens,
-            extra_hash=0,
+            extra_hash=salt,
             apc_mode="block",
             safe_lookup_min=0,
             suffix_is_text_only=lambda length: True,
             prefix_has_media=lambda length: False,
         )
         if plan is None:
-            return stock.make_prompt_cache(self.setting.model), 0, []
+            return None, 0, []
         blocks = plan["matched_blocks"]
         cache = plan.get("warm_cache") or self._apc.make_warm_kv_cache(blocks, len(tokens) + 1)
         return cache, plan["prefix_len"], blocks
 
-    def commit(self, tokens: list[int], cache: Any, skipped: int, blocks: list[Any]) -> None:
-        self._apc.commit_prefix_blocks(
-            self._manager, cache, tokens, skip_first_n_tokens=skipped, blocks_in_use=blocks
-        )
+    def commit(
+        self, tokens: list[int], cache: Any, skipped: int, blocks: list[Any], salt: int = 0
+    ) -> None:
+        how = {"skip_first_n_tokens": skipped, "blocks_in_use": blocks, "extra_hash": salt}
+        self._apc.commit_prefix_blocks(self._manager, cache, tokens, **how)
 
     def stream(self, prompt: Prompt) -> Iterator[int]:
-        cache, self.skipped, blocks = self.fetch(prompt.tokens)
+        cache, self.skipped, blocks = self.fetch(prompt.tokens, prompt.salt)
+        cache, position = (cache, self.skipped) if self.skipped else self._after_miss()
         reply: list[int] = []
-        yield from self._generate(prompt, cache, self.skipped, reply)
-        self.commit(prompt.tokens + reply, cache, self.skipped, blocks)
+        yield from self._generate(prompt, cache, position, reply)
+        self.commit(prompt.tokens + reply, cache, self.skipped, blocks, prompt.salt)

@@ -11,16 +11,16 @@ from functools import partial
 from typing import Any
 
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.subject import add_model_arguments
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import DTYPE_CHOICES, load_model
+from mlx_cache.loading.models import load_model
 
 TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto")
+    add_model_arguments(parser, with_tiny=False)
     parser.add_argument("--tiny-only", action="store_true", help="load no pretrained model")
     parser.add_argument("--prompt-tokens", type=int, default=100, help="length of the prompt")
     parser.add_argument("--max-tokens", type=int, default=48, help="tokens that --model decodes")

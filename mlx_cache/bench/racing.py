@@ -3,13 +3,19 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generation_stream
+from mlx_lm.generate import generate_step, generation_stream
 
 from mlx_cache.bench.contestants import NoCache, Prompt
 from mlx_cache.bench.report import Cell, Spread
 from mlx_cache.mlx_lm_compat import counting_passes
+
+
+def warm_up(model: Any) -> None:
+    """MLX compiles its kernels once."""
+    list(generate_step(mx.array([5, 6, 7]), model, max_tokens=2))
 
 
 class Runner:
@@ -34,6 +40,7 @@ class Runner:
     def serve(self, prompt: Prompt, *, measured: bool = True) -> list[int]:
         contestant, reply, stamps = self.contestant, [], []
         others = mx.get_active_memory() - contestant.device_nbytes()
+        contestant.charged_ms = 0.0
         mx.reset_peak_memory()
         with counting_passes(contestant.setting.model) as passes:
             started = time.perf_counter()
@@ -46,9 +53,9 @@ class Runner:
         self._note_files()
         self.replies.append(reply)
         self.skips.append(contestant.skipped)
-        self.passes += len(passes) - len(reply)
+        self.passes += len(passes) - len(reply) + bool(contestant.charged_ms)
         if measured:
-            self.first_token_ms.append((stamps[0] - started) * 1e3)
+            self.first_token_ms.append((stamps[0] - started) * 1e3 + contestant.charged_ms)
         if len(stamps) > 1:
             self.tokens_per_s.append((len(stamps) - 1) / (stamps[-1] - stamps[0]))
         return reply

@@ -29,7 +29,7 @@ def replay(
     budget = args.room and int(args.room * _conversation_nbytes(model, prompts))
     checked = set(np.linspace(0, len(prompts) - 1, args.sample, dtype=int).tolist())
     ideal, seen = [], list[bytes]()
-    with setting(model, tokenizer, budget) as place:
+    with setting(model, tokenizer, budget_nbytes=budget) as place:
         kinds = [OursInMemory, LRU] if budget else [Ours, LRU, Live]
         oracle = Runner(NoCache(place))
         runners = [Runner(kind(place)) for kind in (*kinds, *[APC] * APC.serves(model))]

@@ -12,11 +12,11 @@ from mlx_cache.bench.subject import load_subject
 def main() -> None:
     job = argparse.Namespace(**json.load(sys.stdin))
     model, tokenizer = load_subject(job)
-    from mlx_cache.bench.contestants import NoCache, Ours, Prompt, Setting
-    from mlx_cache.bench.racing import Runner
+    from mlx_cache.bench.contestants import Ours, Prompt, Setting
+    from mlx_cache.bench.racing import Runner, warm_up
 
     setting = Setting(model, tokenizer, Path(sys.argv[1]))
-    list(NoCache(setting).stream(Prompt([5, 6, 7], 2)))  # as the cold run's kernels were compiled
+    warm_up(model)  # as before the cold run
     started = time.perf_counter()
     runner = Runner(Ours(setting))
     opening_ms = (time.perf_counter() - started) * 1e3

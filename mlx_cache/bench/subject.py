@@ -20,11 +20,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    parser.add_argument(
-        "--tiny", choices=CONFIGS, metavar="ARCH", help="random weights, of: %(choices)s"
-    )
+def add_model_arguments(
+    parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL, *, with_tiny: bool = True
+) -> None:
+    parser.add_argument("--model", default=default, help="default: %(default)s")
+    if with_tiny:
+        about = "random weights, of: %(choices)s"
+        parser.add_argument("--tiny", choices=CONFIGS, metavar="ARCH", help=about)
     parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.subject import positive
+from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.loading.models import DTYPE_CHOICES, set_dtype, start_mlx
+from mlx_cache.loading.models import set_dtype, start_mlx
 from mlx_cache.loading.packages import require
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -37,9 +37,8 @@ Runs = dict[str, list[tuple[float, Any]]]  # by cache, what ``_ask`` gave for ea
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, DEFAULT_MODEL, with_tiny=False)
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
-    add("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
     add("--tiles", action="store_true", help="let the processor cut the picture into tiles")
     add("--repeats", type=positive, default=5, choices=range(1, len(_QUESTIONS)), metavar="1..7")
 

@@ -20,6 +20,22 @@ from mlx_cache.chats.chat import (
 )
 from mlx_cache.errors import InputError
 
+_OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+
+
+def is_own_form(request: Json) -> bool:
+    """Whether it has a field or a block that only this protocol has."""
+
+    def objects(items: Any) -> list[Json]:
+        return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
+
+    blocks = [b for m in objects(request.get("messages")) for b in objects(m.get("content"))]
+    return (
+        "system" in request
+        or any("input_schema" in tool for tool in objects(request.get("tools")))
+        or any(b.get("type") in _OWN_BLOCKS or "source" in b for b in blocks)
+    )
+
 
 def read_chat(request: Json) -> Chat:
     messages: list[Json] = []

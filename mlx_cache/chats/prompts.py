@@ -32,13 +32,17 @@ def read_chat(given: Any, tools: Any = None) -> tuple[Chat, Json]:
     request = {"messages": list(given)} if isinstance(given, list | tuple) else given
     settings = field(request, "chat_template_kwargs", dict, {})
     request = request if tools is None else request | {"tools": tools}
-    if "input" in request:
-        chat = responses.read_chat(request)
-    else:
-        chat = anthropic.read_chat(request) if "system" in request else Chat.of(request)
+    chat = chat_of(request)
     if chat.has_images or not (chat.messages or chat.tools):
         raise InputError("the chat must have messages or tools, and no images")
     return chat, settings
+
+
+def chat_of(request: Json) -> Chat:
+    """From the body of a request, in whichever of the server's protocols it is."""
+    if "input" in request:
+        return responses.read_chat(request)
+    return anthropic.read_chat(request) if anthropic.is_own_form(request) else Chat.of(request)
 
 
 def chat_tokens(chat: Chat, settings: Json, tokenizer: Any) -> list[int]:

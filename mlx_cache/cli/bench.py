@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import platform
+import textwrap
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,8 @@ from rich.console import Console
 from rich.text import Text
 
 from mlx_cache.bench.report import Cell, Table, figure
-from mlx_cache.cli.output import print_table
+from mlx_cache.bench.verdict import verdict
+from mlx_cache.cli.output import print_table, printable
 from mlx_cache.errors import InputError
 from mlx_cache.loading.packages import require
 
@@ -62,10 +64,12 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         **versions,
     }
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    figures: dict[str, object] = {"machine": machine, "tables": list(map(asdict, tables))}
+    if name == "requests" and not args.trace:
+        figures["verdict"] = verdict(tables)
+        print(f"\n{textwrap.fill(printable(figures['verdict']), 100)}")
     if args.json:
-        args.json.write_text(
-            json.dumps({"machine": machine, "tables": list(map(asdict, tables))}, indent=1)
-        )
+        args.json.write_text(json.dumps(figures, indent=1))
     if plot and name == "requests":
         from mlx_cache.bench.plot import draw
 

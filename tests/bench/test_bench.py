@@ -6,9 +6,11 @@ import pytest
 
 from mlx_cache import InputError
 from mlx_cache.bench.long_chat import long_chat
+from mlx_cache.bench.report import Spread, Table
 from mlx_cache.bench.serve import agents
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
+from mlx_cache.bench.verdict import verdict
 from mlx_cache.bench.workloads import Turn
 from mlx_cache.chats import anthropic, responses
 from mlx_cache.chats.chat import Chat, tool_call
@@ -34,7 +36,38 @@ def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_resta
         skipped["chat", "mlx-cache"] == skipped["chat", "live cache"] > skipped["chat", "no cache"]
     )
     assert skipped["restart", "mlx-cache"] > skipped["restart", "LRUPromptCache"] == 0
+    assert skipped["interleaved", "mlx-cache"] > skipped["interleaved", "LRUPromptCache"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_verdict_names_wins_ties_and_losses_against_the_fastest_right_peer():
+    def race(workload, ours, lru, apc, is_apc_right=True):
+        times = {"no cache": 1000, "mlx-cache": ours, "LRUPromptCache": lru, "mlx-vlm APC": apc}
+        return [
+            {"workload": workload, "cache": cache, "first token ms": Spread.of([ms])}
+            | {"same tokens": is_apc_right or cache != "mlx-vlm APC"}
+            for cache, ms in times.items()
+        ]
+
+    rows = race("a", 10, 900, 40) + race("b", 10, 11, 20) + race("c", 30, 20, 50)
+    tables = [
+        Table("", [{"× sooner": ratio} for ratio in (1, 120, 60)]),
+        Table("", [{"ratio": Spread.of([1.02])}]),
+        Table("Workloads on M", rows + race("d", 10, 20, 1, is_apc_right=False)),
+    ]
+    assert verdict(tables) == (
+        "A repeated prompt has its first token 120× sooner from memory and 60× from disk, and a "
+        "miss takes 1.02× plain mlx-lm's time. Against the fastest other prefix cache, mlx-cache "
+        "wins 2 of 4 workloads, by 2× to 4× (a on M), and ties 1 to within 15%. It loses c on M "
+        "(1.5× the time)."
+    )
+
+
+def test_a_tool_call_that_was_cut_short_stays_text(tmp_path):
+    calling = {"role": "assistant", "tool_calls": [tool_call("1", "f", '{"x": ')]}
+    (tmp_path / "trace").write_text(json.dumps([*CHAT, calling]))
+    [turn] = read_trace(str(tmp_path / "trace"))
+    assert turn.messages[1]["tool_calls"] == calling["tool_calls"]
 
 
 def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from mlx_cache.bench.tiny import CHATML
-from mlx_cache.chats import anthropic, responses
+from mlx_cache.chats import anthropic, prompts, responses
 from mlx_cache.chats.chat import Chat
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.chats.tool_order import ToolOrders
@@ -124,3 +124,13 @@ def test_text_before_a_call_joins_the_thinking_if_the_template_takes_only_one_of
     chat = chat_of("uat")
     chat.messages[1] |= {"reasoning": "hm ", "tool_calls": [{"id": "1"}]}
     assert "(hm text1)[assistant:]" in rendered(EACH.replace("BODY", body), chat)
+
+
+def test_anthropics_form_is_known_without_a_system_prompt():
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+    for request in (
+        {"messages": [{"role": "assistant", "content": [use]}]},
+        {"messages": [], "tools": [{"name": "f", "input_schema": {}}]},
+    ):
+        assert prompts.chat_of(request) == anthropic.read_chat(request)
+        assert "function" in str(prompts.chat_of(request))

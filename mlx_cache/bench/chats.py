@@ -1,0 +1,126 @@
+"""The default benchmark's races. All but the misses are chats about one long document."""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from typing import Any
+
+from mlx_cache.bench.contestants import APC, LRU, Document, Live, NoCache, Ours, Prompt, setting
+from mlx_cache.bench.prompts import prompt_of
+from mlx_cache.bench.racing import Runner
+from mlx_cache.bench.report import Cell, Progress, Spread, Table
+from mlx_cache.bench.subject import cache_nbytes
+from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
+
+_REPEATS = 3
+_SUBJECT = ("tiny", "model", "dtype", "tokenizer", "chat_template")
+
+
+class ChatRaces:
+    def __init__(
+        self, args: argparse.Namespace, model: Any, tokenizer: Any, progress: Progress
+    ) -> None:
+        self._args, self._model, self._tokenizer, self._progress = args, model, tokenizer, progress
+        self._name, length = (
+            args.tiny or args.model.rpartition("/")[2],
+            args.prompt_tokens * args.scale,
+        )
+        tokens = tokenizer.encode(prose(length // 5 + 1, 6), add_special_tokens=False)
+        self._system = {"role": "system", "content": tokenizer.decode(tokens[:length])}
+        self._first = self._prompt(next(WORKLOADS["document"](1)))
+        opening = self._first.tokens[: self._first.segment_ends[0]]
+        progress(f"Prefilling {len(opening):,} tokens on {self._name}")
+        self._document = Document(model, opening)
+
+    def workloads(self) -> Table:
+        table = Table(
+            f"Workloads on {self._name}",
+            note=f"Each chat opens with {len(self._document.tokens):,} tokens, prefilled "
+            f"once in {self._document.prefill_ms:,.0f} ms; a miss is charged that time. First "
+            "tokens are medians (and extremes) over the requests that could hit. Passes are calls "
+            "of the model for prompts. Held is each cache's own count, and peak is MLX's.",
+        )
+        for name in WORKLOADS:
+            self._progress(f"{self._name}: {name}")
+            table.rows += [{"workload": name, **row} for row in self._race(name)]
+        return table
+
+    def repeated(self) -> Table:
+        self._progress("A repeated prompt")
+        prompt = replace(self._first, max_tokens=1)
+        with setting(self._model, self._tokenizer, document=self._document) as place:
+            cold, ours = Runner(NoCache(place)), Runner(Ours(place))
+            cold.serve(prompt)
+            for repeat in range(1 + _REPEATS):
+                ours.serve(prompt, measured=repeat > 0)
+            nbytes = ours.bytes_figures()
+            job = {name: getattr(self._args, name) for name in _SUBJECT} | {"tokens": prompt.tokens}
+            command = [sys.executable, "-m", "mlx_cache.bench.restarted", str(place.folder)]
+            restarts = [
+                json.loads(subprocess.check_output(command, input=json.dumps(job).encode()))
+                for _ in range(_REPEATS)
+            ]
+        runs: dict[str, Any] = {
+            "no cache": (cold.first_token_ms, cold.replies),
+            "memory": (ours.first_token_ms, ours.replies),
+            "disk, in a new process": tuple(zip(*restarts, strict=True)),
+        }
+        table = Table(
+            f"The same {len(prompt.tokens):,}-token prompt again",
+            note="The cold run is timed once. Making the engine is timed, and loading is not.",
+        )
+        for source, (times, replies) in runs.items():
+            spread, same = Spread.of(times), all(reply == cold.replies[0] for reply in replies)
+            sooner = cold.first_token_ms[0] / spread.median
+            table.rows.append(
+                {"from": source, "first token ms": spread, "× sooner": sooner, "same tokens": same}
+            )
+        table.rows[1] |= nbytes
+        return table
+
+    def misses(self) -> Table:
+        self._progress("Misses")
+        with setting(self._model, self._tokenizer) as place:
+            plain, ours = Runner(NoCache(place)), Runner(Ours(place))
+            for idx in range(self._args.misses):
+                text = self._tokenizer.encode(prose(12 * self._args.scale, idx))
+                for runner in (plain, ours) if idx % 2 else (ours, plain):
+                    runner.serve(Prompt([10 + idx % 200, *text], 10))
+            ours.contestant.stop()
+        table = Table(
+            "A miss, with the disk on",
+            note="Each ratio is mlx-cache's to plain mlx-lm's, on the same prompt.",
+        )
+        for what, field in (("first token ms", "first_token_ms"), ("decode tok/s", "tokens_per_s")):
+            theirs, mine = getattr(plain, field), getattr(ours, field)
+            ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
+            figures = {"mlx-lm": theirs, "mlx-cache": mine, "ratio": ratios}
+            table.rows.append({"what": what, **{k: Spread.of(v) for k, v in figures.items()}})
+        return table
+
+    def _race(self, name: str) -> list[dict[str, Cell]]:
+        model, tokenizer, document = self._model, self._tokenizer, self._document
+        room = cache_nbytes(model, len(document.tokens)) * 5 // 2  # for two chats of the three
+        budget = room if name == "interleaved" else None
+        with setting(model, tokenizer, budget_nbytes=budget, document=document) as place:
+            kinds = [NoCache, Ours, LRU, Live, *[APC] * APC.serves(model)]
+            runners = [Runner(kind(place)) for kind in kinds]
+
+            def answer(turn: Turn) -> str:
+                prompt = self._prompt(turn)
+                for runner in runners:
+                    if turn.restarts:
+                        runner.contestant.stop()
+                        runner.contestant.start()
+                    runner.serve(prompt, measured=turn.measured)
+                return str(tokenizer.decode(runners[0].replies[-1]))
+
+            play(WORKLOADS[name](1), answer)
+            return [runner.figures(runners[0].replies) for runner in runners]
+
+    def _prompt(self, turn: Turn) -> Prompt:
+        """With the document as its system prompt. A salt keeps the conversations apart."""
+        turn = replace(turn, messages=[self._system, *turn.messages[1:]])
+        return replace(prompt_of(self._tokenizer, turn), salt=turn.conversation)
