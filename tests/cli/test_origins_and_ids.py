@@ -9,8 +9,9 @@ from mlx_cache import CacheEngine
 from mlx_cache.runners import mlx_model
 from mlx_cache.tiers.disk.files import Files
 from tests.cli.test_cli import cli  # noqa: F401
+from tests.promises.test_stored import FIXTURES
 from tests.support import build, entry_files, shared, tokenizer, tokens
-from tests.tiers.test_format import FIXTURE, reseal
+from tests.tiers.test_format import reseal
 
 PROMPT = tokens(40)
 NOTHING = "nothing stored begins like this prompt"
@@ -90,7 +91,7 @@ def test_the_first_releases_files_show_their_dtype_and_are_never_called_stale(fo
 
 
 def test_the_first_releases_index_lists_its_pins_and_unpins_by_id(folder, run):
-    shutil.copytree(FIXTURE.with_name("format-v1-windows"), folder)
+    shutil.copytree(FIXTURES / "format-v1-windows", folder)
     (prompt,) = run("ls", "--json")["prompts"]
     assert (prompt["tokens"], prompt["pinned"], prompt["dtype"]) == (40, True, "float32")
     assert run("unpin", "--id", prompt["id"]) == "Unpinned 40 tokens.\n"

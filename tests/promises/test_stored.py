@@ -1,0 +1,86 @@
+"""What a release stored opens whole. A bundle's fixture is read in test_bundles.py."""
+
+import shutil
+
+import pytest
+
+from mlx_cache import CacheEngine
+from mlx_cache.tiers.disk import DiskTier
+from tests.store.support import cached, chain, new_store
+from tests.support import ROOT, ask, shared, tokens
+
+FIXTURES = ROOT / "tests/tiers"
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_folder_of_format_version_1_opens_whole(tmp_path, with_index):
+    shutil.copytree(FIXTURES / "format-v1", tmp_path / "cache")
+    if not with_index:
+        (tmp_path / "cache/blocks-v1/index.sqlite").unlink()
+    store = new_store(tiers=[DiskTier(tmp_path / "cache")])
+    assert store.check() == []
+    stored = [*range(10, 19), -5]
+    assert (cached(store, stored), cached(store, stored, True)) == (10, 9)
+    rows = store.writers[0].tier.folder.read(lambda index: index.rows())
+    assert [row.pinned for row in rows] == [1] * 4
+    assert store.unpin(chain(stored))
+    assert list(tmp_path.rglob("*.pin")) == []
+
+
+@pytest.mark.parametrize("name", ["llama", "falcon_h1", "gemma3_text"])
+def test_what_an_engine_stored_in_format_version_1_is_found_and_right(tmp_path, name):
+    shutil.copytree(FIXTURES / "format-v1-engine", tmp_path / "cache")
+    model = shared(name)
+    engine = CacheEngine(model, cache_dir=tmp_path / "cache", block_size=4, model_id=name)
+    reuse = ask(engine, model, [10, 11, 12, 13, 14, 15, 16], salt="fixture")[1]
+    assert (reuse.cached_tokens, reuse.tier) == (5, "disk")
+
+
+def test_whole_windows_and_their_pins_in_format_version_1_give_the_same_hits(tmp_path):
+    shutil.copytree(FIXTURES / "format-v1-windows", tmp_path / "cache")
+    model, prompt = shared("gemma3_text"), tokens(40)
+    place = {"cache_dir": tmp_path / "cache", "block_size": 16, "model_id": "gemma3_text"}
+    engine = CacheEngine(model, disk_limit=0, **place)  # which evicts all but the pins
+    later = [prompt, [*prompt, 5, 6], [*prompt[:30], 1, 1]]
+    assert [ask(engine, model, p, store=False)[1].cached_tokens for p in later] == [39, 40, 24]
+    engine = CacheEngine(model, **place)
+    for _ in range(4):  # and a chat goes on from there
+        reply, reuse = ask(engine, model, [*prompt, 5, 6], max_tokens=9)
+        assert reuse.cached_tokens == len(prompt)
+        prompt = [*prompt, 5, 6, *reply]
+    assert engine.unpin(tokens(40))
+    assert engine.check() == []
+    assert list(tmp_path.rglob("*.pin")) == []
+
+
+QUANTIZED = {"kv_bits": 4, "kv_group_size": 32, "quantized_kv_start": 8, "prefill_step_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "released"),
+    [
+        ("llama", {}, "d569ccfacf6e688c"),
+        ("llama", {"salt": "é"}, "cebd42ed62bd3e5c"),
+        ("llama", QUANTIZED, "4e922419b7baf053"),
+        ("qwen2", {"max_kv_size": 24, "prefill_step_size": 16}, "acf481637d772a49"),
+        ("gemma3_text", {}, "a4050271f5e962d1"),
+        ("qwen3_5", {}, "a0473ec6ee91f923"),
+        ("phi3small", {}, "2dc52741082ba918"),
+    ],
+)
+def test_namespaces_are_those_of_the_first_release(name, options, released):
+    request = CacheEngine(shared(name), model_id="m")._open(tokens(40), options)
+    assert request.keys.prompt_chain().namespace.hex()[:16] == released
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_folder_of_format_version_2_opens_whole(tmp_path, with_index):
+    shutil.copytree(FIXTURES / "format-v2", tmp_path / "cache")
+    if not with_index:
+        (tmp_path / "cache/blocks-v1/index.sqlite").unlink()
+    model, prompt = shared("gemma3_text"), tokens(40)
+    engine = CacheEngine(model, cache_dir=tmp_path / "cache", block_size=16, model_id="gemma3_text")
+    assert engine.check() == []
+    for length in (9, 30, 40):
+        assert ask(engine, model, [*prompt[:length], 1], store=False)[1].cached_tokens == length
+    assert engine.unpin(prompt)
