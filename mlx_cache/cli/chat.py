@@ -58,17 +58,10 @@ def _converse(
     args: argparse.Namespace, engine: Any, tokenizer: Any, messages: Messages, path: Path
 ) -> None:
     from mlx_lm.cli_ui import ChatUI
-    from mlx_lm.sample_utils import make_sampler
 
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]
-    sampler = make_sampler(
-        args.temp,
-        args.top_p,
-        xtc_threshold=args.xtc_threshold,
-        xtc_probability=args.xtc_probability,
-        xtc_special_tokens=[*tokenizer.encode("\n"), *tokenizer.eos_token_ids],
-    )
+    sampler = flags.sampler(args, tokenizer)
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
     # mlx-lm's heading reads these as markup.
     shown = {k: escape(printable(v)) if isinstance(v, str) else v for k, v in vars(args).items()}

@@ -124,6 +124,16 @@ def naming_refusals() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
+def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
+    """From those of the sampler's flags that the command has."""
+    from mlx_lm.sample_utils import make_sampler
+
+    names = "temp top_p top_k min_p min_tokens_to_keep xtc_probability xtc_threshold"
+    given = {name: getattr(args, name) for name in names.split() if name in args}
+    spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
+    return make_sampler(**given, xtc_special_tokens=spared)
+
+
 def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     if args.draft_model is None:
         return {}

@@ -64,18 +64,6 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
-    from mlx_lm.sample_utils import make_sampler
-
     for token in args.extra_eos_token:
         tokenizer.add_eos_token(token)
-    names = (
-        "temp",
-        "top_p",
-        "min_p",
-        "min_tokens_to_keep",
-        "top_k",
-        "xtc_probability",
-        "xtc_threshold",
-    )
-    spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
-    return make_sampler(**{n: getattr(args, n) for n in names}, xtc_special_tokens=spared)
+    return flags.sampler(args, tokenizer)

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 
 from mlx_cache.diffusion.llama import LlamaAdapter
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
+from mlx_cache.loading.models import model_folder
 
 Config = dict[str, Any]
 
@@ -49,6 +50,7 @@ _LLADA_NAMES = {
     ".ff_proj.": ".mlp.gate_proj.",
     ".ff_out.": ".mlp.down_proj.",
 }
+_CONFIG = "config.json"
 _END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
 
 
@@ -60,8 +62,7 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
     try:
         config = _read_config(name)
         family = _checked_family(config)
-        folder = Path(name).expanduser()
-        if not folder.exists():
+        if (folder := model_folder(name)) is None:
             files = ["*.json", "model*.safetensors", "*.txt", "*.jinja"]
             folder = Path(snapshot_download(str(name), allow_patterns=files))
         network, config = _load_network(folder, family, config)
@@ -78,6 +79,7 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
 
 def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
     """Whether ``name`` is LLaDA or Dream."""
+    model_folder(name)  # a missing folder is an error for any kind of model
     try:
         return _family(_read_config(name)) in _SUPPORTED
     except Exception as error:
@@ -87,15 +89,12 @@ def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
 
 
 def _read_config(name: str | Path) -> Config:
-    path = Path(name).expanduser() / "config.json"
-    if not path.parent.exists():
-        if str(name).startswith(("/", ".", "~")) or str(name).count("/") > 1:
-            raise FileNotFoundError("there is no such folder")
-        cached = try_to_load_from_cache(str(name), path.name)
-        if isinstance(cached, str):
-            path = Path(cached)
-        else:
-            path = Path(snapshot_download(str(name), allow_patterns=path.name), path.name)
+    if folder := model_folder(name):
+        path = folder / _CONFIG
+    elif isinstance(cached := try_to_load_from_cache(str(name), _CONFIG), str):
+        path = Path(cached)
+    else:
+        path = Path(snapshot_download(str(name), allow_patterns=_CONFIG), _CONFIG)
     return dict(json.loads(path.read_bytes()))
 
 

@@ -21,7 +21,6 @@ from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.loading.imports import after_import
 from mlx_cache.loading.packages import mlx_lm_version
-from mlx_cache.store import Cause
 
 logger = logging.getLogger("mlx_cache")
 
@@ -135,9 +134,9 @@ def _replacement(stock: Callable[..., Any], cached_module: str, name: str) -> Ca
             keywords.pop("formatter", None)
 
         def bypass(error: CacheError) -> Any:
-            reason = Cause.BYPASSED.of(error)
-            manager.count(Reuse(0).because([reason]))
-            logger.info("%s", reason)
+            reuse = Reuse.bypassed(0, str(error))
+            manager.count(reuse)
+            logger.info("%s", reuse.reason)
             return uncached(stock, *args, **keywords)
 
         try:

@@ -46,20 +46,26 @@ def hide_unwatched_progress() -> None:
         disable_progress_bars()
 
 
+def model_folder(name: str | Path) -> Path | None:
+    """The folder of that name, or None if it may be a repository of the Hugging Face Hub."""
+    text, path = str(name), Path(name).expanduser()
+    if not path.exists() and (text.startswith(("/", ".", "~")) or text.count("/") > 1):
+        raise InputError(f"cannot load the model {text!r}: there is no such folder")
+    return path if path.exists() else None
+
+
 def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
     """``mlx_lm.load``, with an error that names the model when it cannot be had."""
     start_mlx()
     hide_unwatched_progress()
     from mlx_lm import load
 
-    path = Path(name).expanduser()
-    if not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
-        raise InputError(f"cannot load the model {name!r}: there is no such folder")
+    folder = model_folder(name)
     try:
-        model, tokenizer = load(str(path) if path.exists() else name, **options)
+        model, tokenizer = load(str(folder or name), **options)
     except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
         cause = first_line(error) or type(error).__name__
-        where = "" if path.exists() else "it is no folder, and the Hugging Face Hub says: "
+        where = "" if folder else "it is no folder, and the Hugging Face Hub says: "
         raise InputError(f"cannot load the model {name!r}: {where}{cause}") from error
     set_dtype(model, dtype)
     return model, tokenizer

@@ -65,7 +65,7 @@ class ResponseGenerator(server.ResponseGenerator):
 
     def open(self, request: Any, args: Any) -> tuple[list[int], str, Any]:
         """Called for each request that is about to start, in place of ``tokenize``."""
-        return self.tokenize(request, args)
+        raise NotImplementedError
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         prompt, initial_state, vision = self.open(request, args)

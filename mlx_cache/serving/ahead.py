@@ -37,7 +37,9 @@ class PrefillAhead:
 
     def forget_earlier_turns(self, job: Job) -> None:
         """The job's conversation has moved on, so a prefill for it would come too late."""
-        self._forget(lambda waiting: _is_earlier_turn(waiting, job))
+        if self._waiting and job.chat:
+            messages = job.chat.request()["messages"]
+            self._forget(lambda waiting: waiting.salt == job.salt and _begins(waiting, messages))
 
     def clear(self) -> None:
         self._forget(lambda waiting: True)
@@ -85,8 +87,8 @@ class PrefillAhead:
         return True
 
 
-def _is_earlier_turn(waiting: Job, job: Job) -> bool:
+def _begins(waiting: Job, messages: list[Json]) -> bool:
+    """Whether the messages begin with the waiting job's, less its reply."""
     assert waiting.chat is not None
-    assert job.chat is not None
     before = waiting.chat.request()["messages"][:-1]
-    return waiting.salt == job.salt and before == job.chat.request()["messages"][: len(before)]
+    return bool(before == messages[: len(before)])

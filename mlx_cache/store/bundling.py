@@ -45,12 +45,8 @@ def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
     """It raises ``TierError`` if the tier cannot be used."""
     entries, used = [header.entry for header in bundle.headers], time.time_ns()
     stored, room = [_as_stored(entry, tier) for entry in entries], tier.room_nbytes()
-    is_new = len(tier.holds([entry.key for entry in stored])) < len(set(stored))
-    if (
-        is_new
-        and room is not None
-        and bundle.nbytes + sum(map(file_overhead_nbytes, entries)) > room
-    ):
+    nbytes = bundle.nbytes + sum(map(file_overhead_nbytes, entries))
+    if room is not None and nbytes > room and not _holds_all(tier, stored):
         raise CacheError(
             "cannot import the bundle: it is larger than the disk limit, less the pins"
         )
@@ -60,11 +56,15 @@ def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
         payload = filled_payload(header.specs, header.meta, reader.tensors())
         tier.put([Record(header.entry, payload, header.label)], used)
     stored = [_as_stored(entry, tier) for entry in entries]
-    if len(tier.holds([entry.key for entry in stored])) < len(set(stored)):
+    if not _holds_all(tier, stored):
         raise CacheError("only a part of the bundle was stored: the rest does not fit")
     tier.mark_forks([entry for entry in stored if entry.kind is not Kind.BLOCK])
     if pin and tier.is_local and not tier.pin(bundle.last_block.entry.key, stored):
         raise CacheError("cannot pin the bundle: a part of it has just been lost")
+
+
+def _holds_all(tier: Tier, entries: list[Entry]) -> bool:
+    return len(tier.holds([entry.key for entry in entries])) == len(set(entries))
 
 
 def _as_stored(entry: Entry, tier: Tier) -> Entry:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from mlx_cache.chats.chat import Json, field
+from mlx_cache.chats.chat import Json, field, unsupported
 from mlx_cache.serving.job import Job
 
 Events = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
@@ -17,6 +17,7 @@ class Protocol(ABC):
     """One request and its reply. Without streaming, ``result`` is sent in place of the events."""
 
     path = "/v1/chat/completions"  # of the route of mlx-lm's that does the work
+    unsupported_fields: tuple[str, ...] = ()  # which cannot be ignored without changing the answer
     request: Json  # for that route; the messages and tools are the job's
     result: Json  # whole once ``end`` has run
 
@@ -24,6 +25,8 @@ class Protocol(ABC):
         self.job = read_job(route, body)
         self.is_streamed: bool = field(body, "stream", bool, False)
         field(body, "chat_template_kwargs", dict, None)
+        if name := next(filter(body.get, self.unsupported_fields), None):
+            raise unsupported(name)
 
     @staticmethod
     @abstractmethod

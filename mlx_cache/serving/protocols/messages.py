@@ -10,7 +10,6 @@ from mlx_cache.errors import InputError
 from mlx_cache.serving.protocols.base import Events
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
-_UNSUPPORTED = ("container", "mcp_servers", "output_format", "thread")
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
@@ -21,6 +20,8 @@ _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 
 
 class Messages(BlockProtocol):
+    unsupported_fields = ("container", "mcp_servers", "output_format", "thread")
+
     def __init__(self, route: str, body: Json) -> None:
         stops, choice = (
             field(body, "stop_sequences", list, []),
@@ -30,8 +31,6 @@ class Messages(BlockProtocol):
             raise InputError("stop_sequences must be texts that are not empty")
         many_calls = not choice.get("disable_parallel_tool_use")
         super().__init__(route, body, stops=stops, many_calls=many_calls)
-        if name := next((name for name in _UNSUPPORTED if body.get(name)), None):
-            raise unsupported(name)
         if field(body, "output_config", dict, {}).get("format"):
             raise unsupported("output_config.format")
         if (chosen := field(choice, "type", str, "auto")) not in ("auto", "none"):

@@ -12,7 +12,6 @@ from mlx_cache.chats.chat import Chat, Json, field, unsupported
 from mlx_cache.serving.protocols.base import Events
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
-_UNSUPPORTED = ("previous_response_id", "conversation", "prompt", "background", "top_logprobs")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
 # By an item's type: how its events are named, and the field that holds its text.
 _TEXTS = {
@@ -24,11 +23,17 @@ _TEXTS = {
 
 
 class Responses(BlockProtocol):
+    unsupported_fields = (
+        "previous_response_id",
+        "conversation",
+        "prompt",
+        "background",
+        "top_logprobs",
+    )
+
     def __init__(self, route: str, body: Json) -> None:
         many_calls = field(body, "parallel_tool_calls", bool, True)
         super().__init__(route, body, many_calls=many_calls)
-        if name := next((name for name in _UNSUPPORTED if body.get(name)), None):
-            raise unsupported(name)
         text_format = field(field(body, "text", dict, {}), "format", dict, {})
         if (kind := field(text_format, "type", str, "text")) != "text":
             raise unsupported(f"text.format {kind!r}")
