@@ -1,7 +1,7 @@
 """Prompts that hide a fact in a long text, and ask for it at the end.
 
-The compressor's defaults were chosen on the form "passkey" and others like it, in Python's
-reference manual. The other forms here, and their text, were kept out of that.
+The compressor's defaults were chosen on the form "passkey" and on other facts, long ones among
+them, in Python's reference manual. The other forms' wording and text were kept out of that.
 """
 
 import random

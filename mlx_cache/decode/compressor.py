@@ -13,7 +13,7 @@ from mlx_cache.inputs import checks
 
 Span = tuple[int, int]  # a chunk's rows, half-open
 
-_DEFAULT_SCORER = RedundancyScorer(importance=AttentionScorer(kernel_size=3, num_following=6))
+_DEFAULT_SCORER = RedundancyScorer(importance=AttentionScorer(kernel_size=3, decay=0.93))
 
 
 class Compressed(NamedTuple):

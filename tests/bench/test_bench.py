@@ -83,13 +83,16 @@ def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
         ("store --tokens 1", "at least 2"),
         ("--json trace/out.json", "cannot write"),
         ("--json same.png --plot same.png", "the same file"),
-        ("--tiny llama --trace trace", "request 2"),
+        ("--tiny llama --trace trace", "line 2, is no request: tools must be a list"),
+        ("--tiny llama --trace chats --chat-template refusing", "request 2"),
     ],
 )
 def test_a_mistake_is_named_before_any_work(words, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     refused = {"messages": CHAT, "tools": "x"}
     (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{json.dumps(refused)}")
+    (tmp_path / "chats").write_text(f"{json.dumps(CHAT)}\n{json.dumps(CHAT * 2)}")
+    (tmp_path / "refusing").write_text("{{ raise_exception('two') if messages[1:] else 'one' }}")
     assert main(["bench", *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
@@ -124,10 +127,14 @@ def test_requests_as_agents_send_them_read_alike_in_either_protocol(tmp_path):
     }
     use = {"type": "tool_use", "id": "1", "name": "f", "input": {"x": 1}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "2"}]}
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"},
+    }
     anthropic = {
         "system": [{"type": "text", "text": "Be brief."}],
         "messages": [
-            asked,
+            asked | {"content": [asked["content"][0], image]},
             {"role": "assistant", "content": [use]},
             {"role": "user", "content": [result]},
         ],

@@ -1,3 +1,5 @@
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -24,14 +26,13 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
-def plain_scores(keys, queries, weight, reach, following=0):
+def plain_scores(keys, queries, weight, reach, decay=0):
     scores = np.zeros(keys.shape[:3])
     for batch, head in np.ndindex(*keys.shape[:2]):
         k, group = keys[batch, head], queries[batch, 3 * head : 3 * head + 3]
         attention = softmax((group @ k.T / np.sqrt(8)).max(0)).mean(0)
-        pooled = [
-            attention[max(0, j - reach - following) : j + reach + 1].max() for j in range(len(k))
-        ]
+        pooled = [attention[max(0, j - reach) : j + reach + 1].max() for j in range(len(k))]
+        pooled = list(itertools.accumulate(pooled, lambda before, own: max(decay * before, own)))
         unit = k / np.linalg.norm(k, axis=1, keepdims=True)
         cosines = unit @ unit.T
         np.fill_diagonal(cosines, 0)
@@ -56,8 +57,9 @@ def test_scores_equal_a_plain_numpy_version(scorer, weight, reach):
 
 def test_an_attended_row_lifts_those_that_follow_it():
     keys = mx.zeros((1, 1, 20, 4)).at[0, 0, 8].add(10)
-    scores = AttentionScorer(3, num_following=4)(keys, mx.ones((1, 1, 1, 4)))
-    assert np.flatnonzero(np.array(scores[0, 0]) > 0.5).tolist() == list(range(7, 14))
+    scores = AttentionScorer(3, decay=0.5)(keys, mx.ones((1, 1, 1, 4)))
+    expected = [0] * 7 + [1, 1] + [0.5**n for n in range(11)]
+    np.testing.assert_allclose(scores[0, 0], expected, atol=1e-6)
 
 
 def test_outlier_scores_equal_a_plain_numpy_version_and_ignore_the_queries():
@@ -77,7 +79,7 @@ def test_outlier_scores_equal_a_plain_numpy_version_and_ignore_the_queries():
 def test_each_head_keeps_its_best_rows_in_order_between_the_protected_ones():
     compressor = ImportanceCompressor(20, keep_first=4, keep_recent=6)
     result = compressor.compress(*ARRAYS, [(0, 50)])
-    scores = plain_scores(KEYS[:, :, 4:44], QUERIES, 0.1, 1, following=6)
+    scores = plain_scores(KEYS[:, :, 4:44], QUERIES, 0.1, 1, decay=0.93)
     for head in np.ndindex(2, 2):
         kept = [*range(4), *np.sort(np.argsort(scores[head])[-10:] + 4), *range(44, 50)]
         assert result.kept[head].tolist() == kept
@@ -134,7 +136,8 @@ def compress(*spans, arrays=ARRAYS, **options):
         (lambda: ImportanceCompressor(64, scorer="random"), "scorer must be a function"),
         (lambda: ImportanceCompressor(64, scorer=RandomScorer), "scorer must be a function"),
         (lambda: AttentionScorer(4), "must be odd"),
-        (lambda: AttentionScorer(num_following=-1), "num_following"),
+        (lambda: AttentionScorer(decay=-1), "decay"),
+        (lambda: AttentionScorer(decay=1), "decay must be less than 1"),
         (lambda: RedundancyScorer(1.5), "between 0 and 1"),
         (lambda: compress((0, 40)), "must cover rows 0 to 50"),
         (lambda: compress((0, 20), (25, 50)), "must cover rows 0 to 50"),

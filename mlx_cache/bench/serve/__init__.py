@@ -156,6 +156,7 @@ def _load(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
             end = min(start + quarter, args.requests)
             progress(f"Load: requests {start} to {end}")
             errors = sum(pool.map(fails, range(start, end)))
+            time.sleep(_SETTLE_S)  # the limit holds between requests, and a commit follows a reply
             held, rss = server.metric("mlx_cache_memory_bytes"), server.rss_nbytes()
             table.rows.append(
                 {"requests": end, "errors": errors, "held MB": held / 1e6, "process MB": rss / 1e6}

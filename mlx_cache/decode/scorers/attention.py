@@ -7,21 +7,24 @@ import mlx.core as mx
 from mlx_cache.errors import InputError
 from mlx_cache.inputs import checks
 
+_NEGLIGIBLE = 1e-4
+
 
 @dataclass(frozen=True)
 class AttentionScorer:
     """A row scores as the best of the ``kernel_size`` around it, so that phrases stay whole.
 
-    An attended row also lifts the ``num_following`` after those: a model that quotes a passage
+    It also scores at least ``decay`` times the row before it: a model that quotes a passage
     attends to its start first, and to the rest only as it writes.
     """
 
     kernel_size: int = 7
-    num_following: int = 0
+    decay: float = 0.0
 
     def __post_init__(self) -> None:
         checks.whole("kernel_size", self.kernel_size)
-        checks.whole("num_following", self.num_following, minimum=0)
+        if checks.non_negative("decay", self.decay) >= 1:
+            raise InputError(f"decay must be less than 1, not {self.decay}")
         if self.kernel_size % 2 == 0:
             raise InputError(f"kernel_size must be odd, to have a centre, not {self.kernel_size}")
 
@@ -31,6 +34,15 @@ class AttentionScorer:
         by_group = logits.reshape(batch, kv_heads, -1, queries.shape[2], num_rows)
         attention = mx.softmax(by_group.max(axis=2), axis=-1).mean(axis=2)
         reach = self.kernel_size // 2
-        padded = mx.pad(attention, [(0, 0), (0, 0), (reach + self.num_following, reach)])
-        shifts = range(self.kernel_size + self.num_following)
-        return mx.stack([padded[..., shift : shift + num_rows] for shift in shifts]).max(axis=0)
+        padded = mx.pad(attention, [(0, 0), (0, 0), (reach, reach)])
+        shifted = [padded[..., shift : shift + num_rows] for shift in range(self.kernel_size)]
+        return _carried_forward(mx.stack(shifted).max(axis=0), self.decay)
+
+
+def _carried_forward(scores: mx.array, decay: float) -> mx.array:
+    """Each pass doubles the distance that a score has been carried."""
+    distance = 1
+    while distance < scores.shape[-1] and decay**distance > _NEGLIGIBLE:
+        earlier = mx.pad(scores[..., :-distance], [(0, 0), (0, 0), (distance, 0)])
+        scores, distance = mx.maximum(scores, decay**distance * earlier), 2 * distance
+    return scores
