@@ -117,9 +117,9 @@ def test_requests_as_agents_send_them_read_alike_in_either_protocol(tmp_path):
             {
                 "role": "assistant",
                 "content": None,
-                "tool_calls": [{"id": "1", "function": function}],
+                "tool_calls": [{"id": "1", "type": "function", "function": function}],
             },
-            {"role": "tool", "tool_call_id": "1", "content": "2"},
+            {"role": "tool", "tool_call_id": "1", "name": "f", "content": "2"},
         ],
         "tools": [
             {"type": "function", "function": {"name": "f", "description": "", "parameters": schema}}
