@@ -1,22 +1,21 @@
 """The MLX backend."""
 
 import copy
-import functools
-import itertools
+import io
 import math
-import os
-import threading
 from collections.abc import Iterable
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
+from numpy.lib import format as npy
 
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
+from mlx_cache.backends.pages import prefer_huge_pages
 from mlx_cache.backends.tensors import Bits, Spec, Specs
 
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
-_PARALLEL_NBYTES = 8 << 20
-_streams_lock = threading.Lock()
+_LARGE_NBYTES = 1 << 20
 
 
 class MLXBackend(Backend):
@@ -43,7 +42,10 @@ class MLXBackend(Backend):
             plain = {name: np.empty(s.shape, f"u{s.itemsize}") for name, s in specs.items()}
             return Staging(dict(plain), lambda: _typed(map(mx.array, plain.values()), specs))
         raw = _new_bytes([spec.nbytes for spec in specs.values()])
-        views = {name: specs[name].view(np.asarray(a)) for name, a in zip(specs, raw, strict=True)}
+        views = {
+            name: specs[name].view(prefer_huge_pages(np.asarray(a)))
+            for name, a in zip(specs, raw, strict=True)
+        }
         return Staging(views, lambda: _typed((raw.pop(0) for _ in specs), specs))
 
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
@@ -59,27 +61,31 @@ class MLXBackend(Backend):
 
 
 def _new_bytes(sizes: list[int]) -> list[mx.array]:
-    """MLX has no array that it leaves unfilled. Bytes fill fastest, and on a CPU the time goes
-    to page faults, so there the arrays are shared out among streams."""
+    """A GPU fills an array in no time. On a CPU that would take longer than the copy into it."""
+    is_cpu = mx.default_device() == mx.Device(mx.cpu)
     shapes = [(size // (row := math.gcd(size, 4096)), row) for size in sizes]  # an axis is 32-bit
-    is_large = len(sizes) > 1 and sum(sizes) > _PARALLEL_NBYTES
-    if not is_large or mx.default_device() != mx.Device(mx.cpu):
-        arrays = [mx.zeros(shape, mx.uint8) for shape in shapes]
-        mx.eval(arrays)
-        return arrays
-    with _streams_lock:
-        streams = itertools.cycle(_cpu_streams())
-        arrays = [mx.zeros(shape, mx.uint8, stream=next(streams)) for shape in shapes]
-        mx.eval(arrays)
+    arrays = [
+        _unfilled(shape) if is_cpu and size >= _LARGE_NBYTES else mx.zeros(shape, mx.uint8)
+        for shape, size in zip(shapes, sizes, strict=True)
+    ]
+    mx.eval(arrays)
     return arrays
 
 
-@functools.cache
-def _cpu_streams() -> list[mx.Stream]:
-    """One set for the process, because MLX never frees a stream. Use them under the lock."""
-    return [
-        mx.new_thread_unsafe_stream(mx.Device(mx.cpu)) for _ in range(min(os.cpu_count() or 1, 4))
-    ]
+class _HeaderOnly(io.BytesIO):
+    """A file that reports every read as complete, and leaves the buffer alone past its end."""
+
+    def readinto(self, buffer: Any, /) -> int:
+        super().readinto(buffer)
+        return len(buffer)
+
+
+def _unfilled(shape: tuple[int, int]) -> mx.array:
+    """``mx.empty`` writes zeros. Loading a .npy file that has no data writes nothing."""
+    file = _HeaderOnly()
+    npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    file.seek(0)
+    return cast(mx.array, mx.load(file, format="npy"))
 
 
 def _typed(raw: Iterable[mx.array], specs: Specs) -> dict[str, Array]:

@@ -2,10 +2,13 @@ import itertools
 import linecache
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
-from mlx_cache.store import Retention
+from mlx_cache.store import Commit, Query, Retention
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import Kind
@@ -211,3 +214,14 @@ def test_memory_and_disk_evict_in_the_same_order(tmp_path):
         in_memory += before - set(store.memory.nodes)
     assert in_memory == [row.key for row in on_disk]
     assert len(in_memory) == 12
+
+
+def test_a_large_restore_shows_nothing_of_what_its_buffers_held_before():
+    store, tokens, width = new_store(), list(range(10)), 1 << 15
+    rows = mx.random.normal((1, 1, 10, width))
+    store.commit(Commit(chain(tokens), {"0.keys": rows}))
+    mx.eval([mx.full((12 * width,), mx.nan) for _ in range(4)])  # freed, and so reused next
+    with ThreadPoolExecutor(1) as other_thread:
+        restore = other_thread.submit(store.restore, Query(chain(tokens), 10, False), None, 2)
+    keys = np.array(restore.result().rows["0.keys"])
+    assert np.array_equal(keys, np.pad(rows, [(0, 0), (0, 0), (0, 2), (0, 0)]))
