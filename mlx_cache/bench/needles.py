@@ -1,7 +1,8 @@
 """Prompts that hide a fact in a long text, and ask for it at the end.
 
 The compressor's defaults were chosen on the form "passkey" and on other facts, long ones among
-them, in Python's reference manual. The other forms' wording and text were kept out of that.
+them, in Python's reference manual. The other forms' wording and text were kept out of that, though
+the scorer's ``decay`` was added because "long code" failed without it.
 """
 
 import random

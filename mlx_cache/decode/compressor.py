@@ -143,7 +143,10 @@ class ImportanceCompressor(KVCompressor):
         if isinstance(scorer, type) or not callable(scorer):
             raise InputError(f"scorer must be a function of keys and queries, not {scorer!r}")
         self.scorer = scorer
-        self.reads_queries = not getattr(scorer, "reads_values", False)
+
+    @property
+    def reads_queries(self) -> bool:  # type: ignore[override]
+        return not getattr(self.scorer, "reads_values", False)
 
     def select(self, keys: mx.array, queries: mx.array, count: int) -> mx.array:
         scores = self.scorer(keys.astype(mx.float32), queries.astype(mx.float32))

@@ -86,7 +86,7 @@ class ChunkOutputCache(OutputCache):
         if checks.whole("step", step, minimum=0) == 0:
             self.forget(chunk_id)
         chunk = self._chunks.setdefault(chunk_id, _Chunk())
-        previous = chunk.features
+        previous, was_computed = chunk.features, chunk.residual_step == chunk.last_step
         if step <= chunk.last_step:  # reusing here could hand one branch the other's output
             raise InputError(
                 f"chunk {chunk_id!r} got step {step} after step {chunk.last_step}: give each "
@@ -104,7 +104,7 @@ class ChunkOutputCache(OutputCache):
         if previous is None or not self._may_reuse(chunk):
             reuse = False
         elif self.threshold is None:
-            reuse = chunk.is_steady and step == chunk.residual_step + 1
+            reuse = chunk.is_steady and was_computed
         else:
             change = mx.abs(chunk.features - previous).mean() / (mx.abs(previous).mean() + 1e-8)
             chunk.drift += float(change)

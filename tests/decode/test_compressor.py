@@ -138,6 +138,7 @@ def compress(*spans, arrays=ARRAYS, **options):
         (lambda: AttentionScorer(4), "must be odd"),
         (lambda: AttentionScorer(decay=-1), "decay"),
         (lambda: AttentionScorer(decay=1), "decay must be less than 1"),
+        (lambda: RedundancyScorer(importance=OutlierScorer()), "must read queries"),
         (lambda: RedundancyScorer(1.5), "between 0 and 1"),
         (lambda: compress((0, 40)), "must cover rows 0 to 50"),
         (lambda: compress((0, 20), (25, 50)), "must cover rows 0 to 50"),

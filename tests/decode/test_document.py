@@ -1,8 +1,10 @@
 import copy
+import functools
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models import llama
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 from mlx_cache import CacheEngine
@@ -88,7 +90,13 @@ def test_a_mistake_is_named(text, options, cause):
 
 
 @pytest.mark.parametrize("name", ["mamba", "kimi_linear"])
-def test_a_model_that_cannot_go_on_from_it_is_refused(name):
-    model = zoo.build(name, ZOO[name])
-    with pytest.raises(UnsupportedError, match="compressed"):
-        compress_prompt(model, TEXT, outliers())
+def test_a_model_that_cannot_be_compressed_is_refused(name):
+    with pytest.raises(UnsupportedError, match="cannot be compressed"):
+        compress_prompt(zoo.build(name, ZOO[name]), TEXT, outliers())
+
+
+def test_a_model_that_wants_its_mask_as_an_array_is_refused(monkeypatch):
+    as_array = functools.partial(llama.create_attention_mask, return_array=True)
+    monkeypatch.setattr(llama, "create_attention_mask", as_array)
+    with pytest.raises(UnsupportedError, match="cannot go on from a compressed prompt"):
+        compress_prompt(zoo.build("llama", ZOO["llama"]), TEXT, outliers())

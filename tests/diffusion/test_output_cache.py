@@ -41,6 +41,14 @@ def test_with_no_threshold_every_other_step_is_predicted():
     assert outputs == [3.0 * step for step in range(50)]
 
 
+def test_with_no_threshold_the_steps_may_have_gaps():
+    cache = ChunkOutputCache(warmup=0, extrapolate=True)
+    denoise = CachedDenoiser(lambda _, step: mx.array([3.0 * step]), cache)
+    outputs = [denoise(mx.ones(1), step, step=step).item() for step in range(0, 180, 20)]
+    assert outputs == [3.0 * step for step in range(0, 180, 20)]
+    assert cache.steps_computed == 6
+
+
 def test_with_no_threshold_and_no_extrapolation_the_output_is_held():
     _, outputs = outputs_given(ChunkOutputCache(warmup=0), lambda step: mx.array([1.0 * step]), 7)
     assert outputs == [0, 1, 2, 2, 4, 4, 6]

@@ -47,8 +47,9 @@ def measure(
             if method != FULL:
                 full = samples[FULL][0]
                 figures[method]["dB to every step"].append(closeness := _psnr(image, full))
-                gain = closeness - _psnr(samples[FEWER][0], full)
-                figures[method]["over fewer steps"].append(gain)
+                if evaluations == samples[FEWER][1]:
+                    gain = closeness - _psnr(samples[FEWER][0], full)
+                    figures[method]["over fewer steps"].append(gain)
     if picture:
         _draw(images, picture)
     columns = "evaluations", "dB to every step", "over fewer steps", "dB to converged"

@@ -18,6 +18,8 @@ class RedundancyScorer:
     def __post_init__(self) -> None:
         if not isinstance(self.weight, int | float) or not 0 <= self.weight <= 1:
             raise InputError(f"weight must be between 0 and 1, not {self.weight!r}")
+        if getattr(self.importance, "reads_values", False):
+            raise InputError(f"importance must read queries, and {self.importance!r} reads values")
 
     def __call__(self, keys: mx.array, queries: mx.array) -> mx.array:
         return self.weight * self.importance(keys, queries) - (1 - self.weight) * redundancy(keys)
