@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import re
@@ -55,6 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = getattr(importlib.import_module(f"mlx_cache.cli.{module}"), f"run_{name}")
     own = _Parser(prog=f"mlx-cache {name}", description=f"{summary[0].upper()}{summary[1:]}.")
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and name != "run":
+        sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
     logger, handler = logging.getLogger("mlx_cache"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("mlx-cache: %(message)s"))
     if name != "serve":  # which has mlx-lm's logging

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -250,3 +251,16 @@ def test_serve_prints_one_usage(capsys):
         main(["serve", "--help"])
     text = capsys.readouterr().out
     assert (text.count("usage:"), "--no-disk" in text, "--port" in text) == (1, True, True)
+
+
+def test_a_reply_that_the_terminal_cannot_encode_is_still_printed(model, monkeypatch):
+    words = ["generate", "--model", str(model), "--no-disk", "--prompt", "Hi", "-m", "40"]
+    printed = {}
+    for encoding in ("utf-8", "ascii"):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+        assert main(words) == 0
+        sys.stdout.flush()
+        printed[encoding] = sys.stdout.buffer.getvalue().decode()
+    assert (
+        printed["ascii"] == printed["utf-8"].encode("ascii", "replace").decode() != printed["utf-8"]
+    )
