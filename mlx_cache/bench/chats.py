@@ -112,8 +112,7 @@ class ChatRaces:
                 prompt = self._prompt(turn)
                 for runner in runners:
                     if turn.restarts:
-                        runner.contestant.stop()
-                        runner.contestant.start()
+                        runner.restart()
                     runner.serve(prompt, measured=turn.measured)
                 return str(tokenizer.decode(runners[0].replies[-1]))
 

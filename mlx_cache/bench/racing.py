@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
 
 from mlx_cache.bench.contestants import NoCache, Prompt
-from mlx_cache.bench.report import Cell, Spread
+from mlx_cache.bench.report import Cell, Spread, milliseconds
 from mlx_cache.mlx_lm_compat import counting_passes
 
 
@@ -25,6 +25,7 @@ class Runner:
     def __init__(self, contestant: NoCache) -> None:
         self.contestant = contestant
         self._files: dict[Path, int] = {}
+        self._start_ms = 0.0
         self._reset()
 
     @property
@@ -36,6 +37,11 @@ class Runner:
         self.contestant.flush()
         self._note_files()
         self._reset()
+
+    def restart(self) -> None:
+        """The next request waits for the start."""
+        self.contestant.stop()
+        self._start_ms = milliseconds(self.contestant.start)
 
     def serve(self, prompt: Prompt, *, measured: bool = True) -> list[int]:
         contestant, reply, stamps = self.contestant, [], []
@@ -54,8 +60,9 @@ class Runner:
         self.replies.append(reply)
         self.skips.append(contestant.skipped)
         self.passes += len(passes) - len(reply) + bool(contestant.charged_ms)
+        charged_ms, self._start_ms = contestant.charged_ms + self._start_ms, 0.0
         if measured:
-            self.first_token_ms.append((stamps[0] - started) * 1e3 + contestant.charged_ms)
+            self.first_token_ms.append((stamps[0] - started) * 1e3 + charged_ms)
         if len(stamps) > 1:
             self.tokens_per_s.append((len(stamps) - 1) / (stamps[-1] - stamps[0]))
         return reply

@@ -26,7 +26,7 @@ def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
             request = request if isinstance(request, dict) else {"messages": request}
             is_hashed = "hash_ids" in request
             tokens = _block_tokens(request["hash_ids"], block_tokens) if is_hashed else None
-            chat = Chat([], []) if is_hashed else chat_of(_with_whole_calls(request))
+            chat = Chat([], []) if is_hashed else chat_of(_servable(request))
             if not (tokens or chat.messages):
                 raise ValueError("it is empty")
         except (ValueError, InputError, RecursionError) as error:
@@ -52,8 +52,13 @@ def _block_tokens(hash_ids: Any, block_tokens: int) -> list[int]:
     ]
 
 
-def _with_whole_calls(request: Json) -> Json:
-    """A tool call's arguments that were cut short, which the server refuses, stay text."""
+def _servable(request: Json) -> Json:
+    """Mends what the server would refuse: Anthropic's hosted tools are left out, and a tool call's
+    arguments that were cut short stay text."""
+    if "messages" in request and request.get("tools"):
+        kinds = ("custom", "function")
+        tools = field(request, "tools", list)
+        request["tools"] = [tool for tool in tools if field(tool, "type", str, "custom") in kinds]
     for message in field(request, "messages", list, []):
         for call in field(message, "tool_calls", list, []):
             function = field(call, "function", dict, {})

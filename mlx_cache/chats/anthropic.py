@@ -45,6 +45,8 @@ def read_chat(request: Json) -> Chat:
     for message in field(request, "messages", list):
         if (role := field(message, "role", str)) not in ("user", "assistant", "system"):
             raise InputError(f"a message's role is user, assistant or system, not {role!r:.40}")
+        if message.get("tool_calls"):
+            raise InputError("a message has tool_calls, which this protocol sends as tool_use")
         for block in content_list(field(message, "content", (str, list))):
             _add_block(messages, role, block)
     return Chat(messages, list(map(_tool, field(request, "tools", list, []))))

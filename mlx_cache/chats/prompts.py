@@ -42,7 +42,12 @@ def chat_of(request: Json) -> Chat:
     """From the body of a request, in whichever of the server's protocols it is."""
     if "input" in request:
         return responses.read_chat(request)
-    return anthropic.read_chat(request) if anthropic.is_own_form(request) else Chat.of(request)
+    messages = [each for each in field(request, "messages", list) if isinstance(each, dict)]
+    has_openai_calls = any(m.get("tool_calls") or m.get("role") == "tool" for m in messages)
+    if anthropic.is_own_form(request) and not has_openai_calls:
+        return anthropic.read_chat(request)
+    system = [{"role": "system", "content": request["system"]}] if request.get("system") else []
+    return Chat.of(request | {"messages": system + request["messages"]})
 
 
 def chat_tokens(chat: Chat, settings: Json, tokenizer: Any) -> list[int]:

@@ -60,7 +60,8 @@ class CachedBatch:
         return uid
 
     def next(self) -> tuple[list[Any], list[Any]]:
-        """One step: mlx-lm's reports on the prompts, and on the generated tokens."""
+        """One step: mlx-lm's reports on the prompts, and on the generated tokens. The step
+        after a hurried first token may report nothing, although its reply goes on."""
         self.commit_finished()
         with mx.stream(self.generator.stream):
             while self._stepped:

@@ -41,26 +41,45 @@ def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_resta
 
 
 def test_the_verdict_names_wins_ties_and_losses_against_the_fastest_right_peer():
-    def race(workload, ours, lru, apc, is_apc_right=True):
-        times = {"no cache": 1000, "mlx-cache": ours, "LRUPromptCache": lru, "mlx-vlm APC": apc}
+    def race(workload, ours, lru, apc, wrong=()):
+        times = {"no cache": 1000, "mlx-cache": ours, "LRUPromptCache": lru, "APC": apc}
         return [
-            {"workload": workload, "cache": cache, "first token ms": Spread.of([ms])}
-            | {"same tokens": is_apc_right or cache != "mlx-vlm APC"}
+            {"workload": workload, "cache": cache.replace("APC", "mlx-vlm APC")}
+            | {"first token ms": Spread.of([ms]), "same tokens": cache not in wrong}
             for cache, ms in times.items()
         ]
 
     rows = race("a", 10, 900, 40) + race("b", 10, 11, 20) + race("c", 30, 20, 50)
+    rows += race("d", 10, 20, 1, ["APC"]) + race("e", 10, 1, 1, ["APC", "LRUPromptCache"])
     tables = [
         Table("", [{"× sooner": ratio} for ratio in (1, 120, 60)]),
         Table("", [{"ratio": Spread.of([1.02])}]),
-        Table("Workloads on M", rows + race("d", 10, 20, 1, is_apc_right=False)),
+        Table("Workloads on M", rows),
     ]
-    assert verdict(tables) == (
+    assert verdict(tables).startswith(
         "A repeated prompt has its first token 120× sooner from memory and 60× from disk, and a "
-        "miss takes 1.02× plain mlx-lm's time. Against the fastest other prefix cache, mlx-cache "
-        "wins 2 of 4 workloads, by 2× to 4× (a on M), and ties 1 to within 15%. It loses c on M "
-        "(1.5× the time)."
+        "short miss takes 1.02× plain mlx-lm's time. Against the fastest peer that ran and was "
+        "right, mlx-cache wins 2 of 4 workloads, by up to 4× (a on M), ties 1 to within 15%, and "
+        "loses c on M (1.5× the time). "
     )
+    rows += race("f", 1, 20, 20, ["mlx-cache"])
+    assert verdict(tables).startswith("mlx-cache gave other tokens")
+
+
+def test_a_line_may_mix_the_protocols_or_list_a_hosted_tool(tmp_path):
+    calling = {"role": "assistant", "content": "", "tool_calls": [tool_call("1", "f", {"x": 1})]}
+    history = [*CHAT, calling, {"role": "tool", "content": "2"}]
+    tools = [
+        {"type": "web_search_20250305", "name": "web_search"},
+        {"name": "f", "input_schema": {}},
+    ]
+    lines = [{"system": "s", "messages": history}, {"messages": CHAT, "tools": tools}]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    mixed, hosted = read_trace(str(tmp_path / "trace"))
+    assert mixed.messages == [{"role": "system", "content": "s"}, *history]
+    assert [tool["function"]["name"] for tool in hosted.tools] == ["f"]
+    with pytest.raises(InputError, match="tool_use"):
+        anthropic.read_chat({"messages": [*CHAT, calling]})
 
 
 def test_a_tool_call_that_was_cut_short_stays_text(tmp_path):
