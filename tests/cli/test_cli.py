@@ -253,8 +253,8 @@ def test_serve_prints_one_usage(capsys):
     assert (text.count("usage:"), "--no-disk" in text, "--port" in text) == (1, True, True)
 
 
-def test_a_reply_that_the_terminal_cannot_encode_is_still_printed(model, monkeypatch):
-    words = ["generate", "--model", str(model), "--no-disk", "--prompt", "Hi", "-m", "40"]
+def test_a_reply_that_the_terminal_cannot_encode_is_still_printed(model, monkeypatch, tmp_path):
+    words = ["generate", f"--model={model}", f"--cache-dir={tmp_path}", "--prompt=Hi", "-m", "40"]
     printed = {}
     for encoding in ("utf-8", "ascii"):
         monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
