@@ -62,6 +62,7 @@ class ServerCache(PromptCache):
     def on_load(self) -> bool:
         """Get ready for the provider's new model. False if a batch would change its state."""
         runner = self._runner(self._provider.model_key)
+        runner.tracked.is_private = True
         self._manager.fit_memory(runner.weights_nbytes)
         self.speed = PrefillSpeed(runner)
         return runner.batch_refusal() is None
@@ -112,7 +113,7 @@ class ServerCache(PromptCache):
     def insert_cache(self, *state: Any, **keywords: Any) -> None:
         """The server calls this when a reply has been sent. Each request stores its own state."""
         if batch := self._batch and self._batch():
-            batch.commit_finished()
+            batch.on_reply_sent()
 
     def trim_to(self, **limits: Any) -> None:
         """``--prompt-cache-bytes`` is the memory limit already."""
@@ -148,6 +149,7 @@ class _ServerBatch(CachedBatch):
 
     prompt_cache_nbytes = 0  # read only to call trim_to
     hurries_first_tokens = True
+    _num_unsent = 0  # of the replies that ended in the last step
 
     def __init__(self, cache: ServerCache, model: Any, **keywords: Any) -> None:
         super().__init__(model, **keywords)
@@ -156,11 +158,19 @@ class _ServerBatch(CachedBatch):
     def next(self) -> tuple[list[Any], list[Any]]:
         self._cache.require_running()
         try:
-            return super().next()
+            reports = super().next()
         except BaseException:  # any array may hold garbage now, so nothing of it is stored
             self._running.clear()
             self._finished.clear()
             raise
+        self._num_unsent = len(self._finished)
+        return reports
+
+    def on_reply_sent(self) -> None:
+        """Commit after the step's last, so that no client waits for another's commit."""
+        self._num_unsent -= 1
+        if self._num_unsent <= 0:
+            self.commit_finished()
 
     def remove_all(self) -> None:
         self.commit_finished()

@@ -223,7 +223,7 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
     hits, memory, lookups = bench(tmp_path, "store", *flags)
     assert len({row["what"] for row in hits}) == 6
     assert [row["whole hits"] for row in memory] == [16, 16]
-    assert memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
+    assert 1 <= memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
     assert [row["blocks"] for row in lookups] == ["208"]
     assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import tempfile
+import tracemalloc
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -191,7 +192,7 @@ def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
     distinct = (shared + 16 * own) * synthetic.token_nbytes
     table = Table(
         f"16 prompts that share {shared:,} tokens, and have {own} of their own",
-        note="By mx.get_active_memory. Only mlx-cache has a limit: 1.1× the distinct bytes.",
+        note="By MLX's count and tracemalloc's. Only mlx-cache has a limit: 1.1× the distinct bytes.",
     )
     engine, lru = CacheEngine(synthetic.model, memory_limit=int(1.1 * distinct)), LRUPromptCache(16)
     caches: dict[str, tuple[Callable[..., Any], Callable[[list[int]], int]]] = {
@@ -204,9 +205,11 @@ def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
     for name, (commit, cached) in caches.items():
         gc.collect()
         before = mx.get_active_memory()
+        tracemalloc.start()  # which sees NumPy's buffers
         for prompt in prompts:
             commit(prompt, synthetic.cache(len(prompt)))
-        held = mx.get_active_memory() - before
+        held = mx.get_active_memory() - before + tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
         hits = sum(cached([*prompt, 0]) == len(prompt) for prompt in prompts)
         table.rows.append(
             {
