@@ -192,7 +192,7 @@ def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
     distinct = (shared + 16 * own) * synthetic.token_nbytes
     table = Table(
         f"16 prompts that share {shared:,} tokens, and have {own} of their own",
-        note="By MLX's count and tracemalloc's. Only mlx-cache has a limit: 1.1× the distinct bytes.",
+        note="Counted by MLX and tracemalloc. Only mlx-cache has a limit: 1.1× the distinct bytes.",
     )
     engine, lru = CacheEngine(synthetic.model, memory_limit=int(1.1 * distinct)), LRUPromptCache(16)
     caches: dict[str, tuple[Callable[..., Any], Callable[[list[int]], int]]] = {
