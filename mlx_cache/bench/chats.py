@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mlx_cache.bench.contestants import APC, LRU, Document, Live, NoCache, Ours, Prompt, setting
@@ -23,13 +24,12 @@ class ChatRaces:
         self, args: argparse.Namespace, model: Any, tokenizer: Any, progress: Progress
     ) -> None:
         self._args, self._model, self._tokenizer, self._progress = args, model, tokenizer, progress
-        self._name, length = (
-            args.tiny or args.model.rpartition("/")[2],
-            args.prompt_tokens * args.scale,
-        )
+        self._name = args.tiny or args.model.rpartition("/")[2]
+        length = args.prompt_tokens * args.scale
         tokens = tokenizer.encode(prose(length // 5 + 1, 6), add_special_tokens=False)
-        self._system = {"role": "system", "content": tokenizer.decode(tokens[:length])}
-        self._first = self._prompt(next(WORKLOADS["document"](1)))
+        text = tokenizer.decode(tokens[:length])
+        self._workloads = {name: partial(w, lambda *_: text) for name, w in WORKLOADS.items()}
+        self._first = prompt_of(tokenizer, next(self._workloads["document"]()))
         opening = self._first.tokens[: self._first.segment_ends[0]]
         progress(f"Prefilling {len(opening):,} tokens on {self._name}")
         self._document = Document(model, opening)
@@ -101,6 +101,7 @@ class ChatRaces:
         return table
 
     def _race(self, name: str) -> list[dict[str, Cell]]:
+        """Every chat opens with the document, so a salt keeps the conversations apart."""
         model, tokenizer, document = self._model, self._tokenizer, self._document
         room = cache_nbytes(model, len(document.tokens)) * 5 // 2  # for two chats of the three
         budget = room if name == "interleaved" else None
@@ -109,17 +110,12 @@ class ChatRaces:
             runners = [Runner(kind(place)) for kind in kinds]
 
             def answer(turn: Turn) -> str:
-                prompt = self._prompt(turn)
+                prompt = replace(prompt_of(tokenizer, turn), salt=turn.conversation)
                 for runner in runners:
                     if turn.restarts:
                         runner.restart()
                     runner.serve(prompt, measured=turn.measured)
                 return str(tokenizer.decode(runners[0].replies[-1]))
 
-            play(WORKLOADS[name](1), answer)
+            play(self._workloads[name](), answer)
             return [runner.figures(runners[0].replies) for runner in runners]
-
-    def _prompt(self, turn: Turn) -> Prompt:
-        """With the document as its system prompt. A salt keeps the conversations apart."""
-        turn = replace(turn, messages=[self._system, *turn.messages[1:]])
-        return replace(prompt_of(self._tokenizer, turn), salt=turn.conversation)

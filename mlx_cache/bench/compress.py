@@ -15,10 +15,9 @@ from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
 
-from mlx_cache.bench.needles import FORMS, Needle, needles, prose
+from mlx_cache.bench.needles import FORMS, Needle, filler_text, needles
 from mlx_cache.bench.report import Cell, Progress, Table
-from mlx_cache.bench.subject import add_model_arguments
-from mlx_cache.errors import InputError
+from mlx_cache.bench.subject import add_model_arguments, at_least, positive
 from mlx_cache.loading.models import load_model
 
 _NUM_STEPS = 4
@@ -31,17 +30,14 @@ Method = Callable[..., Generator[tuple[int, Any], None, None]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, with_tiny=False)
-    parser.add_argument("--prompt-tokens", type=int, default=480, help="length of each prompt")
-    parser.add_argument("--passkeys", type=int, default=30, help="number of facts to find")
-    parser.add_argument("--texts", type=int, default=4, help="number of texts for perplexity")
-    parser.add_argument("--scored-tokens", type=int, default=32, help="tokens scored in each text")
+    add = parser.add_argument
+    add("--prompt-tokens", type=at_least(210), default=480, help="length of each prompt")
+    add("--passkeys", type=positive, default=30, help="number of facts to find")
+    add("--texts", type=at_least(0), default=4, help="number of texts for perplexity")
+    add("--scored-tokens", type=positive, default=32, help="tokens scored in each text")
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    least = {"prompt_tokens": 210, "passkeys": 1, "texts": 0, "scored_tokens": 1}
-    for name, bound in least.items():
-        if (value := getattr(args, name)) < bound:
-            raise InputError(f"--{name.replace('_', '-')} must be at least {bound}, not {value}")
     model, tokenizer = load_model(args.model, args.dtype)
     if not tokenizer.has_chat_template:
         tokenizer.apply_chat_template = lambda chat, **_: chat[0]["content"] + "\n"
@@ -52,7 +48,7 @@ def measure(
     model: Any, tokenizer: Any, args: argparse.Namespace, progress: Progress
 ) -> list[Table]:
     length, chance = args.prompt_tokens, random.Random(1)
-    texts = [prose(tokenizer, length + args.scored_tokens, chance) for _ in range(args.texts)]
+    texts = [filler_text(tokenizer, length + args.scored_tokens, chance) for _ in range(args.texts)]
     methods = _methods(model, length)
     runs: dict[tuple[str, int], list[tuple[Needle, bool, float, float]]] = {m: [] for m in methods}
     for index, needle in enumerate(needles(tokenizer, args.passkeys, length)):

@@ -11,9 +11,8 @@ from functools import partial
 from typing import Any
 
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
-from mlx_cache.bench.subject import add_model_arguments
+from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.bench.tiny import tiny_model
-from mlx_cache.errors import InputError
 from mlx_cache.loading.models import load_model
 
 TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
@@ -21,17 +20,15 @@ TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, r
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, with_tiny=False)
-    parser.add_argument("--tiny-only", action="store_true", help="load no pretrained model")
-    parser.add_argument("--prompt-tokens", type=int, default=100, help="length of the prompt")
-    parser.add_argument("--max-tokens", type=int, default=48, help="tokens that --model decodes")
-    parser.add_argument("--tiny-tokens", type=int, default=256, help="tokens for a tiny model")
-    parser.add_argument("--repeats", type=int, default=5)
+    add = parser.add_argument
+    add("--tiny-only", action="store_true", help="load no pretrained model")
+    add("--prompt-tokens", type=positive, default=100, help="length of the prompt")
+    add("--max-tokens", type=positive, default=48, help="tokens that --model decodes")
+    add("--tiny-tokens", type=positive, default=256, help="tokens for a tiny model")
+    add("--repeats", type=positive, default=5)
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    for name in ("prompt_tokens", "max_tokens", "tiny_tokens", "repeats"):
-        if (value := getattr(args, name)) < 1:
-            raise InputError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
     pretrained = [] if args.tiny_only else [load_model(args.model, args.dtype)[0]]
     cases = [(f"tiny {arch}", tiny_model(arch), args.tiny_tokens) for arch in TINY]
     cases += [(args.model, model, args.max_tokens) for model in pretrained]

@@ -29,7 +29,7 @@ def paragraphs() -> list[str]:
     return (Path(__file__).parent / "texts.txt").read_text(encoding="utf-8").splitlines()
 
 
-def prose(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
+def filler_text(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
     """The paragraphs in a new order, and again if they are too few."""
     tokens: list[int] = []
     while len(tokens) < num_tokens:
@@ -47,7 +47,7 @@ def needles(tokenizer: Any, count: int, num_tokens: int) -> Iterator[Needle]:
         text, asked = _encode(tokenizer, opening), _encode(tokenizer, question)
         hidden = [_encode(tokenizer, f" {fact} ") for fact in facts]
         room = num_tokens - len(text) - len(asked) - sum(map(len, hidden))
-        filler = (_manual if form == "passkey" else prose)(tokenizer, room, chance)
+        filler = (_manual if form == "passkey" else filler_text)(tokenizer, room, chance)
         depths = [
             room * (2 * index + 1) // (3 * count),
             *chance.sample(range(room), len(facts) - 1),

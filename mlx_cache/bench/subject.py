@@ -2,10 +2,10 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
-from mlx_cache.bench.workloads import interleaved
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
@@ -14,10 +14,18 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MARKUP = re.compile(r"<\|[\w./]+\|?>|<\w+\|>|</?[a-z_]{4,}>|\[/?[A-Z_]{4,}\]")
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
+def at_least(bound: int) -> Callable[[str], int]:
+    """The type of a flag that counts something."""
+
+    def count(text: str) -> int:
+        if int(text) < bound:
+            raise argparse.ArgumentTypeError(f"must be at least {bound}")
+        return int(text)
+
+    return count
+
+
+positive = at_least(1)
 
 
 def add_model_arguments(
@@ -74,14 +82,3 @@ def _real_tokenizer(name: str) -> Any:
     except Exception as error:  # the hub and transformers each raise their own kinds
         cause = first_line(error)
         raise InputError(f"cannot load the tokenizer {name!r}: {cause}") from error
-
-
-def tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
-    """Room for the live caches of two of the three interleaved conversations."""
-    import mlx.core as mx
-    from mlx_lm.models.cache import make_prompt_cache
-
-    cache = make_prompt_cache(model)
-    tokens = tokenizer.apply_chat_template(next(interleaved(scale)).messages)
-    model(mx.array(tokens)[None], cache=cache)  # never evaluated
-    return 2 * sum(layer.nbytes for layer in cache)

@@ -23,6 +23,7 @@ class Turn:
 
 
 Workload = Generator[Turn, str, None]
+SystemPrompts = Callable[[int, int], str]  # like ``prose``: from a length in sentences and a seed
 
 
 def prose(sentences: int, seed: int) -> str:
@@ -34,41 +35,41 @@ def prose(sentences: int, seed: int) -> str:
     return f"{seed}. {' '.join(said)}"
 
 
-def chat(scale: int) -> Workload:
-    messages = _opening(prose(8 * scale, 1), 0)
+def chat(system: SystemPrompts) -> Workload:
+    messages = _opening(system(8, 1), 0)
     for turn in range(4):
         reply = yield Turn(messages, measured=turn > 0)
         messages = _continued(messages, reply, turn + 1)
 
 
-def document(scale: int) -> Workload:
+def document(system: SystemPrompts) -> Workload:
     for turn in range(4):
-        yield Turn(_opening(prose(20 * scale, 2), turn), measured=turn > 0)
+        yield Turn(_opening(system(20, 2), turn), measured=turn > 0)
 
 
-def agent(scale: int) -> Workload:
-    messages = _opening(prose(8 * scale, 3), 0)
+def agent(system: SystemPrompts) -> Workload:
+    messages = _opening(system(8, 3), 0)
     for turn in range(4):
         yield Turn(messages, measured=turn > 0, suffix="<think>\n")
         messages = _continued(messages, f"Calling tool {turn}.", turn + 1)
 
 
-def interleaved(scale: int) -> Workload:
-    chats = [_opening(prose(24 * scale, 10 + idx), idx) for idx in range(3)]
+def interleaved(system: SystemPrompts) -> Workload:
+    chats = [_opening(system(24, 10 + idx), idx) for idx in range(3)]
     for turn in range(2):
         for idx, messages in enumerate(chats):
             reply = yield Turn(messages, idx, measured=turn > 0)
             chats[idx] = _continued(messages, reply, idx + 3)
 
 
-def restart(scale: int) -> Workload:
-    messages = _opening(prose(12 * scale, 5), 0)
+def restart(system: SystemPrompts) -> Workload:
+    messages = _opening(system(12, 5), 0)
     for turn in range(3):
         reply = yield Turn(messages, measured=turn > 0, restarts=turn > 0)
         messages = _continued(messages, reply, turn + 1)
 
 
-WORKLOADS: dict[str, Callable[[int], Workload]] = {
+WORKLOADS: dict[str, Callable[[SystemPrompts], Workload]] = {
     workload.__name__: workload for workload in (chat, document, agent, interleaved, restart)
 }
 

@@ -24,12 +24,15 @@ _OWN_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 def is_own_form(request: Json) -> bool:
-    """Whether it has a field or a block that only this protocol has."""
+    """Whether it has a field or a block that only this protocol has, and none of OpenAI's calls."""
 
     def objects(items: Any) -> list[Json]:
         return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
 
-    blocks = [b for m in objects(request.get("messages")) for b in objects(m.get("content"))]
+    messages = objects(request.get("messages"))
+    if any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
+        return False
+    blocks = [b for m in messages for b in objects(m.get("content"))]
     return (
         "system" in request
         or any("input_schema" in tool for tool in objects(request.get("tools")))

@@ -42,12 +42,10 @@ def chat_of(request: Json) -> Chat:
     """From the body of a request, in whichever of the server's protocols it is."""
     if "input" in request:
         return responses.read_chat(request)
-    messages = [each for each in field(request, "messages", list) if isinstance(each, dict)]
-    has_openai_calls = any(m.get("tool_calls") or m.get("role") == "tool" for m in messages)
-    if anthropic.is_own_form(request) and not has_openai_calls:
+    if anthropic.is_own_form(request):
         return anthropic.read_chat(request)
     system = [{"role": "system", "content": request["system"]}] if request.get("system") else []
-    return Chat.of(request | {"messages": system + request["messages"]})
+    return Chat.of(request | {"messages": system + field(request, "messages", list)})
 
 
 def chat_tokens(chat: Chat, settings: Json, tokenizer: Any) -> list[int]:

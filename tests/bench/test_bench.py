@@ -99,7 +99,6 @@ def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
     ("words", "cause"),
     [
         ("store --remote notaurl", "must be a URL"),
-        ("store --tokens 1", "at least 2"),
         ("--json trace/out.json", "cannot write"),
         ("--json same.png --plot same.png", "the same file"),
         ("--tiny llama --trace trace", "line 2, is no request: tools must be a list"),
@@ -115,6 +114,23 @@ def test_a_mistake_is_named_before_any_work(words, cause, tmp_path, monkeypatch,
     assert main(["bench", *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "flag", "bound"),
+    [
+        ("store", "--tokens", 2),
+        ("decode", "--repeats", 1),
+        ("compress", "--prompt-tokens", 210),
+        ("diffusion", "--texts", 1),
+        ("diffusion", "--seeds", 1),
+        ("diffusion", "--train-steps", 1),
+    ],
+)
+def test_a_count_that_is_too_small_is_named(benchmark, flag, bound, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", benchmark, flag, str(bound - 1)])
+    assert f"{flag}: must be at least {bound}" in capsys.readouterr().err
 
 
 def test_a_trace_is_replayed_however_it_was_saved(tmp_path):

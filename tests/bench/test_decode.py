@@ -5,7 +5,6 @@ import pytest
 from mlx_cache.bench import compress, decode
 from mlx_cache.bench.needles import FORMS, needles
 from mlx_cache.bench.tiny import tiny_model
-from mlx_cache.errors import InputError
 
 pytestmark = pytest.mark.slow
 
@@ -61,11 +60,3 @@ def test_real_weights_find_a_fact_from_the_first_step_with_a_quarter_kept(smollm
     for method, is_found in [("compressed", True), ("asked later", True), ("random rows", False)]:
         percent = 50 if method == "asked later" else 25
         assert compress._ask(methods[method, percent], needle, tokenizer)[0] == is_found
-
-
-@pytest.mark.parametrize(
-    ("benchmark", "flag"), [(decode, "--repeats"), (compress, "--prompt-tokens")]
-)
-def test_a_count_that_is_too_small_is_named(benchmark, flag):
-    with pytest.raises(InputError, match=f"{flag} must be at least"):
-        benchmark.run(parse(benchmark, flag, "0"), lambda _: None)

@@ -103,13 +103,13 @@ def test_the_flow_model_learns():
 
 def test_the_flow_table_gives_fewer_steps_the_same_work(monkeypatch):
     monkeypatch.setattr(flow, "STEPS", 12)
-    (table,) = run("--only", "outputs", "--seeds", "1", "--train-steps", "30", "--threshold", "0.3")
+    (table,) = run("--only", "outputs", "--seeds", "1", "--train-steps", "30", "--threshold", "0")
     evaluations, error = (
         {row["method"]: row[column].median for row in table.rows}
         for column in ("evaluations", "error")
     )
-    assert evaluations["every step"] == evaluations["threshold 0"] == 4 * 12 + 3
-    assert error["threshold 0"] == 0 < error["reuse, extrapolated"]
+    assert evaluations["every step"] == evaluations["threshold 0, extrapolated"] == 4 * 12 + 3
+    assert error["threshold 0, extrapolated"] == 0 < error["reuse, extrapolated"]
     assert evaluations["reuse, extrapolated"] <= evaluations["fewer steps"] < 4 * 12
 
 
@@ -128,9 +128,7 @@ def test_the_image_table_gives_the_baselines_the_same_work(monkeypatch, tmp_path
     assert (tmp_path / "a.png").stat().st_size
 
 
-@pytest.mark.parametrize(
-    "arguments", ["--texts=21", "--texts=0", "--seeds=0", "--train-steps=0", "--threshold=-1"]
-)
+@pytest.mark.parametrize("arguments", ["--texts=21", "--threshold=-1"])
 def test_a_bad_flag_is_named(arguments):
     with pytest.raises(InputError, match=f"{arguments.partition('=')[0]} must be"):
         run(arguments)

@@ -6,28 +6,20 @@ from pathlib import Path
 
 from mlx_cache.bench.needles import paragraphs
 from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.subject import positive
 from mlx_cache.errors import InputError
 from mlx_cache.loading.models import start_mlx
 from mlx_cache.loading.packages import require
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--only",
-        choices=("features", "llada", "blocks", "outputs", "images"),
-        help="print one table",
-    )
-    parser.add_argument("--texts", type=int, default=20, help="texts to infill (default: all 20)")
-    parser.add_argument("--seeds", type=int, default=5, help="flow models, and images (default: 5)")
-    parser.add_argument(
-        "--train-steps", type=int, default=300, help="updates of each flow model (default: 300)"
-    )
-    parser.add_argument(
-        "--threshold", type=float, default=0.05, help="for FlowCache's rule (default: 0.05)"
-    )
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw the images, as a PNG or SVG"
-    )
+    add = parser.add_argument
+    add("--only", choices=("features", "llada", "blocks", "outputs", "images"), help="one table")
+    add("--texts", type=positive, default=20, help="texts to infill (default: all 20)")
+    add("--seeds", type=positive, default=5, help="flow models, and images (default: 5)")
+    add("--train-steps", type=positive, default=300, help="of each flow model (default: 300)")
+    add("--threshold", type=float, default=0.05, help="for FlowCache's rule (default: 0.05)")
+    add("--plot", type=Path, metavar="FILE", help="draw the images, as a PNG or SVG")
 
 
 def run(args: Namespace, progress: Progress) -> list[Table]:
@@ -35,11 +27,8 @@ def run(args: Namespace, progress: Progress) -> list[Table]:
     from mlx_cache.bench.diffusion import flow, language, roberta, shaped
     from mlx_cache.inputs import checks
 
-    texts = paragraphs()
-    if checks.whole("--texts", args.texts) > len(texts):
+    if args.texts > len(texts := paragraphs()):
         raise InputError(f"--texts must be at most {len(texts)}, not {args.texts}")
-    checks.whole("--seeds", args.seeds)
-    checks.whole("--train-steps", args.train_steps)
     checks.non_negative("--threshold", args.threshold)
     if args.plot and args.only not in (None, "images"):
         raise InputError(f"--plot draws the image model's samples, which --only {args.only} skips")

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from diffusers import DPMSolverMultistepScheduler, UNet2DModel
 
-from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.diffusion.comparing import Figures, over_seeds
+from mlx_cache.bench.report import Progress, Table
 from mlx_cache.diffusion import CachedDenoiser, ChunkOutputCache
 
 NAME = "google/ddpm-cifar10-32"
@@ -34,31 +35,26 @@ def measure(
     picture: Path | None,
     progress: Progress,
 ) -> Table:
-    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    images: dict[str, list[np.ndarray]] = defaultdict(list)
+    runs, images = [], defaultdict[str, list[np.ndarray]](list)
     for seed in range(num_seeds):
         progress(f"{NAME}, seed {seed + 1} of {num_seeds}")
         samples = _compare(network, schedule, seed, threshold)
         converged, _ = _sample(network, schedule, seed, CONVERGED_STEPS, order=2)
+        figures: Figures = {}
         for method, (image, evaluations) in samples.items():
             images[method].append(image)
-            figures[method]["evaluations"].append(evaluations)
-            figures[method]["dB to converged"].append(_psnr(image, converged))
+            own = figures[method] = {"evaluations": evaluations}
+            own["dB to converged"] = _psnr(image, converged)
             if method != FULL:
-                full = samples[FULL][0]
-                figures[method]["dB to every step"].append(closeness := _psnr(image, full))
+                own["dB to every step"] = closeness = _psnr(image, samples[FULL][0])
                 if evaluations == samples[FEWER][1]:
-                    gain = closeness - _psnr(samples[FEWER][0], full)
-                    figures[method]["over fewer steps"].append(gain)
+                    own["over fewer steps"] = closeness - figures[FEWER]["dB to every step"]
+        runs.append(figures)
     if picture:
         _draw(images, picture)
-    columns = "evaluations", "dB to every step", "over fewer steps", "dB to converged"
     return Table(
         f"Output reuse: {NAME}",
-        [
-            {"method": method, **{c: Spread.of(row[c]) if row[c] else None for c in columns}}
-            for method, row in figures.items()
-        ],
+        over_seeds(runs),
         f"Median (range) over {num_seeds} seeds; {STEPS} DDIM steps. Figures in dB are peak "
         "signal-to-noise ratios, so higher is closer. The converged sample is the second-order "
         f"solver's in {CONVERGED_STEPS} steps.",

@@ -1,13 +1,13 @@
 """The feature cache on the RoBERTa stand-in, beside no cache and rows picked at random."""
 
 import random
-import time
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_cache.bench.diffusion.comparing import Sample, compare_samplers, percent_equal
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.diffusion import FeatureCache, ModelAdapter, generate
 
@@ -54,61 +54,24 @@ def measure(model: ModelAdapter, tokenizer: Any, texts: list[str], progress: Pro
         "compares the masked tokens with the uncached run's, correct with the original text's.",
     )
     generate(model, [infill[0].prompt], max_tokens=2, cache=FeatureCache())  # warm up
-    _compare(table, "infilling", model, infill, progress)
-    _compare(table, "free generation", model, free, progress)
+    caches = {"no cache": None, "V similarity": FeatureCache(), "random rows": RandomRows()}
+    methods = {name: partial(_fill, model, cache) for name, cache in caches.items()}
+    for task, cases in (("infilling", infill), ("free generation", free)):
+        truth = [token for case in cases for token in _at_masks(model, case, case.truth)]
+        for row, tokens in zip(*compare_samplers(methods, cases, progress), strict=True):
+            correct = percent_equal(tokens, truth)
+            table.rows.append({"task": task, "masks": len(truth), **row, "correct %": correct})
     return table
 
 
-def _compare(
-    table: Table, task: str, model: ModelAdapter, cases: Sequence[Case], progress: Progress
-) -> None:
-    caches = {"no cache": None, "V similarity": FeatureCache(), "random rows": RandomRows()}
-    tallies = {name: _Tally() for name in caches}
-    for index, case in enumerate(cases):
-        progress(f"{task}, text {index + 1} of {len(cases)}")
-        for name, cache in caches.items():  # by turns, so that drift meets all alike
-            tallies[name].run(model, case, cache)
-    plain = tallies["no cache"]
-    for name, tally in tallies.items():
-        table.rows.append(
-            {
-                "task": task,
-                "method": name,
-                "texts": len(cases),
-                "masks": len(tally.filled),
-                "rows recomputed %": 100 * tally.rows_computed / tally.rows_total,
-                "unchanged %": _percent_equal(tally.filled, plain.filled),
-                "correct %": _percent_equal(tally.filled, tally.truth),
-                "time s": tally.seconds,
-                "speedup": plain.seconds / tally.seconds,
-            }
-        )
+def _fill(model: ModelAdapter, cache: FeatureCache | None, case: Case) -> Sample:
+    [response] = generate(
+        model, [case.prompt], templates=[case.template], cache=cache, block_length=len(case.truth)
+    )
+    filled = _at_masks(model, case, response)
+    every_row = len(filled) * len(model.layers) * (len(case.prompt) + len(response))
+    return Sample(filled, cache.rows_computed if cache else every_row)
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.filled: list[int] = []
-        self.truth: list[int] = []
-        self.rows_computed = self.rows_total = 0
-        self.seconds = 0.0
-
-    def run(self, model: ModelAdapter, case: Case, cache: FeatureCache | None) -> None:
-        started = time.perf_counter()
-        (response,) = generate(
-            model,
-            [case.prompt],
-            templates=[case.template],
-            cache=cache,
-            block_length=len(case.template),
-        )
-        self.seconds += time.perf_counter() - started
-        masks = [row for row, token in enumerate(case.template) if token == model.mask_id]
-        self.filled += [response[row] for row in masks]
-        self.truth += [case.truth[row] for row in masks]
-        every_row = len(masks) * len(model.layers) * (len(case.prompt) + len(response))
-        self.rows_computed += cache.rows_computed if cache else every_row
-        self.rows_total += every_row
-
-
-def _percent_equal(tokens: list[int], others: list[int]) -> float:
-    return 100 * sum(a == b for a, b in zip(tokens, others, strict=True)) / len(tokens)
+def _at_masks(model: ModelAdapter, case: Case, response: list[int]) -> list[int]:
+    return [response[row] for row, token in enumerate(case.template) if token == model.mask_id]

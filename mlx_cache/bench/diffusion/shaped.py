@@ -1,6 +1,5 @@
 """Sampling on small models with the proportions of LLaDA-8B and LLaDA2-mini, and random weights."""
 
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -10,7 +9,8 @@ import mlx.core as mx
 from mlx.utils import tree_map
 from mlx_lm.models import llama
 
-from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.diffusion.comparing import Sample, compare_samplers
+from mlx_cache.bench.report import Progress, Table
 from mlx_cache.diffusion import FeatureCache, MaskedDenoiser, generate
 from mlx_cache.diffusion.llama import LlamaAdapter
 
@@ -141,37 +141,18 @@ def _compare(
     repeats: int,
     progress: Progress,
 ) -> Table:
-    """Each method beside the first."""
-    seconds: dict[str, list[float]] = {name: [] for name in methods}
-    responses, num_rows = {}, {}
-    for _ in range(repeats):
-        for name, method in methods.items():  # by turns, so that drift meets all alike
-            progress(name)
-            rows_seen.clear()
-            started = time.perf_counter()
-            responses[name] = method()
-            seconds[name].append(time.perf_counter() - started)
-            num_rows[name] = sum(rows_seen)
-    base = next(iter(methods))
-    table = Table(
-        title,
-        note=f"Random weights, {PROMPT_TOKENS} prompt tokens and {RESPONSE_TOKENS} generated, in "
+    def counted(method: Callable[[], list[int]], _repeat: int) -> Sample:
+        rows_seen.clear()
+        return Sample(method(), sum(rows_seen))
+
+    samplers = {name: partial(counted, method) for name, method in methods.items()}
+    rows, tokens = compare_samplers(samplers, range(repeats), progress)
+    note = (
+        f"Random weights, {PROMPT_TOKENS} prompt tokens and {RESPONSE_TOKENS} generated, in "
         f"blocks of {BLOCK_LENGTH}. Rows, tokens and speedup are relative to the first line, whose "
-        f"response has {len(set(responses[base]))} different tokens.",
+        f"response has {len(set(tokens[0]))} different tokens."
     )
-    for name in methods:
-        same = sum(a == b for a, b in zip(responses[name], responses[base], strict=True))
-        pairs = zip(seconds[base], seconds[name], strict=True)
-        table.rows.append(
-            {
-                "method": name,
-                "rows recomputed %": 100 * num_rows[name] / num_rows[base],
-                "unchanged %": 100 * same / RESPONSE_TOKENS,
-                "time s": Spread.of(seconds[name]),
-                "speedup": Spread.of(theirs / ours for theirs, ours in pairs),
-            }
-        )
-    return table
+    return Table(title, rows, note)
 
 
 def _replay(model: Any, cache: FeatureCache, commits: list[tuple[mx.array, mx.array]]) -> float:

@@ -1,24 +1,24 @@
 """mlx-cache serve beside plain mlx_lm.server, with the same clients, and then under load."""
 
 import argparse
-import functools
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.serve import agents
-from mlx_cache.bench.serve.servers import Answer, Server, running, save_model
+from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
 from mlx_cache.bench.subject import (
     add_model_arguments,
     add_template_arguments,
     load_subject,
     positive,
-    tight_budget,
 )
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
-from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
+from mlx_cache.bench.workloads import WORKLOADS, Turn, interleaved, play, prose
 from mlx_cache.errors import CacheError
 from mlx_cache.loading.packages import require
 
@@ -28,15 +28,16 @@ _SETTLE_S = 0.5  # a server finishes one step more after it has answered
 _CLIENTS = 8
 _LOAD_LIMIT = 4_000_000
 
+_Run = tuple[list[Answer], list[float]]  # a server's answers, and the seconds that they took
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument(
-        "--scale", type=positive, default=1, help="make the documents this much longer"
-    )
-    parser.add_argument("--requests", type=positive, default=1000, help="in the load test")
-    parser.add_argument("--only", choices=["workloads", "ahead", "load"])
-    parser.add_argument("--trace", metavar="FILE", help="only replay it, through each protocol")
+    add = parser.add_argument
+    add("--scale", type=positive, default=1, help="make the documents this much longer")
+    add("--requests", type=positive, default=1000, help="in the load test")
+    add("--only", choices=["workloads", "ahead", "load"])
+    add("--trace", metavar="FILE", help="only replay it, through each protocol")
     add_template_arguments(parser)
 
 
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 
 def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
     model, tokenizer = load_subject(args)
-    saved = save_model(model, tokenizer, folder / "model")
+    saved, scale = save_model(model, tokenizer, folder / "model"), args.scale
     table = Table(
         f"Serving {args.tiny or args.model}",
         note="Throughput is generated tokens over the measured requests' whole time. The agent "
@@ -63,49 +64,52 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
     )
     groups = {
         None: ["chat", "document", "agent", "concurrent", "restart"],
-        tight_budget(model, tokenizer, args.scale): ["interleaved"],
+        _tight_budget(model, tokenizer, scale): ["interleaved"],
     }
     for budget, names in groups.items():
-        with running(
-            Server(saved, None, budget), Server(saved, folder / f"cache-{budget}", budget)
-        ) as servers:
+        ours = Server(saved, folder / f"cache-{budget}", budget)
+        with running(Server(saved, None, budget), ours) as pair:
             for name in names:
                 progress(f"Serving: {name}")
                 runs = (
-                    _concurrent(servers, args.scale)
-                    if name == "concurrent"
-                    else _replay(servers, name, args.scale)
+                    _concurrent(pair, scale) if name == "concurrent" else _replay(pair, name, scale)
                 )
-                for server, (answers, seconds) in zip(servers, runs, strict=True):
+                for server, (answers, seconds) in zip(pair, runs, strict=True):
+                    row = {"workload": name, "server": server.name, **figures(answers, runs[0][0])}
                     table.rows.append(
-                        {
-                            "workload": name,
-                            "server": server.name,
-                            "first token ms": Spread.of(a.first_token_ms for a in answers),
-                            "tok/s": sum(a.tokens for a in answers) / sum(seconds),
-                            "cached": sum(a.cached_tokens for a in answers),
-                            "same text": [a.text for a in answers] == [a.text for a in runs[0][0]],
-                        }
+                        row | {"tok/s": sum(a.tokens for a in answers) / sum(seconds)}
                     )
     return table
 
 
-_Run = tuple[list[Answer], list[float]]
+def _tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
+    """Room for the live caches of two of the three interleaved conversations."""
+    import mlx.core as mx
+    from mlx_lm.models.cache import make_prompt_cache
+
+    cache, turn = make_prompt_cache(model), next(interleaved(partial(_system_prompt, scale, 0)))
+    model(
+        mx.array(tokenizer.apply_chat_template(turn.messages))[None], cache=cache
+    )  # not evaluated
+    return 2 * sum(layer.nbytes for layer in cache)
+
+
+def _system_prompt(scale: int, round_idx: int, sentences: int, seed: int) -> str:
+    """Each round has texts of its own."""
+    return f"{round_idx}{prose(sentences * scale, seed)}"
 
 
 def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
     runs: list[_Run] = [([], []) for _ in servers]
 
-    def answer(round_idx: int, turn: Turn) -> str:
-        system, *rest = turn.messages  # each round has a text of its own
-        messages = [system | {"content": f"{round_idx}{system['content']}"}, *rest]
+    def answer(turn: Turn) -> str:
         for server, (answers, seconds) in zip(servers, runs, strict=True):
             if turn.restarts:
                 server.stop()
                 server.start()
                 server.await_ready()
             started = time.perf_counter()
-            reply = server.chat(messages, 4)
+            reply = server.chat(turn.messages, 4)
             if turn.measured:
                 answers.append(reply)
                 seconds.append(time.perf_counter() - started)
@@ -113,7 +117,7 @@ def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
         return reply.text
 
     for round_idx in range(_ROUNDS):
-        play(WORKLOADS[name](scale), functools.partial(answer, round_idx))
+        play(WORKLOADS[name](partial(_system_prompt, scale, round_idx)), answer)
     return runs
 
 

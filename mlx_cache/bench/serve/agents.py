@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.serve.servers import Answer, Server, running, save_model
+from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
 from mlx_cache.bench.subject import load_subject
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.bench.workloads import Messages, Turn, prose
@@ -65,12 +65,8 @@ def _as_messages(turn: Turn) -> Json:
         role, text = message["role"], message["content"]
         blocks: list[Json] = [{"type": "text", "text": text}] if text else []
         if role == "tool":
-            result = {
-                "type": "tool_result",
-                "tool_use_id": message["tool_call_id"],
-                "content": text,
-            }
-            role, blocks = "user", [result]
+            result = {"tool_use_id": message["tool_call_id"], "content": text}
+            role, blocks = "user", [{"type": "tool_result", **result}]
         if thinking := message.get("reasoning_content"):
             blocks.insert(0, {"type": "thinking", "thinking": thinking})
         for call in message.get("tool_calls", ()):
@@ -122,19 +118,14 @@ def prefill_ahead(args: argparse.Namespace, folder: Path, progress: Progress) ->
     )
     with running(*servers):
         for pauses in (True, False):
-            progress(f"Prefill ahead: the user {'pauses' if pauses else 'answers at once'}")
+            user = "pauses" if pauses else "answers at once"
+            progress(f"Prefill ahead: the user {user}")
             seeds = range(pauses * _ROUNDS, (pauses + 1) * _ROUNDS)
             rounds = [[_after_loop(s, seed, args.scale, pauses) for s in servers] for seed in seeds]
-            for server, answers in zip(servers, zip(*rounds, strict=True), strict=True):
-                table.rows.append(
-                    {
-                        "user": "pauses" if pauses else "answers at once",
-                        "server": server.name + " --prefill-ahead" * (server is servers[-1]),
-                        "first token ms": Spread.of(a.first_token_ms for a in answers),
-                        "cached": sum(a.cached_tokens for a in answers),
-                        "same text": [a.text for a in answers] == [r[0].text for r in rounds],
-                    }
-                )
+            runs = list(zip(*rounds, strict=True))
+            for server, answers in zip(servers, runs, strict=True):
+                name = server.name + " --prefill-ahead" * (server is servers[-1])
+                table.rows.append({"user": user, "server": name, **figures(answers, runs[0])})
     return table
 
 

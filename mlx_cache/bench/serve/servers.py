@@ -12,6 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
+from mlx_cache.bench.report import Cell, Spread
 from mlx_cache.errors import CacheError
 
 # mlx-lm's own server, on the same BLAS as ours.
@@ -29,6 +32,14 @@ class Answer(NamedTuple):
     tokens: int
 
 
+def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Cell]:
+    return {
+        "first token ms": Spread.of(answer.first_token_ms for answer in answers),
+        "cached": sum(answer.cached_tokens for answer in answers),
+        "same text": [a.text for a in answers] == [a.text for a in expected],
+    }
+
+
 class Server:
     def __init__(
         self,
@@ -39,13 +50,8 @@ class Server:
     ) -> None:
         self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
         ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
-        self._command = [
-            sys.executable,
-            *(ours if cache_dir else ["-c", _STOCK]),
-            "--model",
-            str(model),
-            *flags,
-        ]
+        program = ours if cache_dir else ["-c", _STOCK]
+        self._command = [sys.executable, *program, "--model", str(model), *flags]
         self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
 
     def start(self) -> None:
@@ -70,27 +76,19 @@ class Server:
         self._process.wait()
 
     def chat(self, messages: Any, max_tokens: int) -> Answer:
-        body = {"messages": messages, "max_tokens": max_tokens, "stream": True}
-        started, first_ms, text, usage = time.perf_counter(), 0.0, "", None
-        with self._request(
-            "POST", "/v1/chat/completions", body | {"stream_options": {"include_usage": True}}
-        ) as response:
+        stream = {"stream": True, "stream_options": {"include_usage": True}}
+        body = {"messages": messages, "max_tokens": max_tokens, **stream}
+        started, first_ms, chunks = time.perf_counter(), 0.0, []
+        with self._request("POST", "/v1/chat/completions", body) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     first_ms = first_ms or (time.perf_counter() - started) * 1e3
-                    chunk = json.loads(line[6:])
-                    text += "".join(
-                        choice["delta"].get("content", "") for choice in chunk["choices"]
-                    )
-                    usage = chunk.get("usage")
-        if usage is None:
+                    chunks.append(json.loads(line[6:]))
+        if not (usage := chunks and chunks[-1].get("usage")):
             raise CacheError(f"{self.name} did not finish a request")
-        return Answer(
-            text,
-            first_ms,
-            usage["prompt_tokens_details"]["cached_tokens"],
-            usage["completion_tokens"],
-        )
+        text = "".join(c["delta"].get("content", "") for chunk in chunks for c in chunk["choices"])
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return Answer(text, first_ms, cached, usage["completion_tokens"])
 
     def post(self, path: str, body: Any) -> Any:
         with self._request("POST", path, body) as response:
@@ -104,9 +102,7 @@ class Server:
         return float(values[0])
 
     def rss_nbytes(self) -> int:
-        return 1024 * int(
-            subprocess.check_output(["ps", "-o", "rss=", "-p", str(self._process.pid)])
-        )
+        return int(psutil.Process(self._process.pid).memory_info().rss)
 
     def _request(self, method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)

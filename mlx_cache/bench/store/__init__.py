@@ -3,7 +3,7 @@
 import argparse
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.subject import positive
+from mlx_cache.bench.subject import at_least, positive
 from mlx_cache.errors import InputError
 from mlx_cache.loading.models import start_mlx
 from mlx_cache.tiers.base import TierError
@@ -12,7 +12,7 @@ from mlx_cache.tiers.remote import RemoteTier
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tokens", type=positive, default=4000, help="a conversation's length (default: 4000)")
+    add("--tokens", type=at_least(2), default=4000, help="a conversation's length (default: 4000)")
     add("--layers", type=positive, default=28, help="each of 8 heads × 128, float16 (default: 28)")
     add("--repeats", type=positive, default=7)
     add("--blocks", type=positive, default=100_000, help="the largest store that is searched")
@@ -21,8 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    if args.tokens < 2:
-        raise InputError("--tokens must be at least 2, since the last is always run")
     if args.remote:
         try:
             RemoteTier(args.remote).holds([bytes(32)])

@@ -126,10 +126,8 @@ class _Hits:
         """Others may be using the server, so it reads and removes only its own entries."""
         model, model_id = self._synthetic.model, uuid.uuid4().hex
         with CacheEngine(model, remote=url, memory_limit=0, model_id=model_id) as engine:
-            tier, blocks = (
-                RemoteTier(url),
-                list(engine._open(self._tokens, {}).keys.prompt_chain().blocks()),
-            )
+            tier = RemoteTier(url)
+            blocks = list(engine._open(self._tokens, {}).keys.prompt_chain().blocks())
             client, names = tier.client, [file_name(block.key) for block in blocks]
             try:
                 engine.commit(self._tokens, self._source)

@@ -17,9 +17,7 @@ _BLOCKS_A_PROMPT = 10
 
 
 def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
-    synthetic = Synthetic(
-        layers=1, heads=1, head_dim=2
-    )  # so that copying rows costs next to nothing
+    synthetic = Synthetic(layers=1, heads=1, head_dim=2)  # so that rows cost next to nothing
     stored = list(range(1, _TOKENS + 1))
     matching, parting = [*stored, 0], [*stored[:1024], *[0] * (_TOKENS - 1024)]
     table = Table(
@@ -35,7 +33,7 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
             synthetic.model, cache_dir=folder, memory_limit=1 << 40, disk_limit=1 << 40
         )
         engine.commit(stored, synthetic.cache(_TOKENS))
-        for size in sorted({min(size, args.blocks) for size in (1000, 10_000, args.blocks)}):
+        for size in sorted({min(1000, args.blocks), args.blocks}):
             progress(f"Lookups among {size:,} blocks")
             while count < size:
                 engine.commit([_TOKENS + count] * 256 * _BLOCKS_A_PROMPT, filler)

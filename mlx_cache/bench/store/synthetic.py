@@ -13,12 +13,10 @@ class Synthetic:
     """A real llama with a tiny hidden size, and so a large model's cache for little else."""
 
     def __init__(self, layers: int, heads: int = 8, head_dim: int = 128) -> None:
-        attention = {
-            "num_attention_heads": heads,
-            "num_key_value_heads": heads,
-            "head_dim": head_dim,
-        }
-        self.model: Any = tiny_model("llama", num_hidden_layers=layers, **attention)
+        attention = {"num_attention_heads": heads, "num_key_value_heads": heads}
+        self.model: Any = tiny_model(
+            "llama", num_hidden_layers=layers, head_dim=head_dim, **attention
+        )
         self.model.set_dtype(mx.float16)
         self.token_nbytes = layers * heads * head_dim * 4
         self._row = mx.random.normal((1, heads, 1, head_dim)).astype(mx.float16)
