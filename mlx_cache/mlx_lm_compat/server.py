@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import gc
+import io
+import json
 import logging
 import sys
 import weakref
@@ -12,6 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+from huggingface_hub.errors import CacheNotFound
 from mlx_lm import server
 
 from mlx_cache.errors import CacheError, first_line
@@ -22,7 +25,7 @@ logger = logging.getLogger("mlx_cache")
 _GENERATOR_HOOKS = ("_run_generate", "_next_request", "_tokenize", "_serve_single")
 PRIVATE_NAMES["the server"] = [
     (server.ModelProvider, "_load"),
-    (server.APIHandler, "_set_cors_headers"),
+    *((server.APIHandler, n) for n in ("_set_cors_headers", "_set_completion_headers")),
     *((server.ResponseGenerator, n) for n in (*_GENERATOR_HOOKS, "_log_cache_stats")),
     *((server, n) for n in ("_run_http_server", "run", "BatchGenerator", "stream_generate")),
     *((server, n) for n in ("_make_sampler", "_make_logits_processors", "argparse")),
@@ -108,6 +111,22 @@ class ResponseGenerator(server.ResponseGenerator):
 class APIHandler(server.APIHandler):
     def send_cors_headers(self) -> None:
         self._set_cors_headers()
+
+    def downloaded_models(self) -> list[str]:
+        """What mlx-lm's ``/v1/models`` finds in the Hub's folder, without sending it."""
+        unsent: Any = SimpleNamespace(
+            path=self.path,
+            created=self.created,
+            response_generator=SimpleNamespace(cli_args=SimpleNamespace(model=None)),
+            wfile=io.BytesIO(),
+            _set_completion_headers=lambda status: None,
+            end_headers=lambda: None,
+        )
+        try:
+            server.APIHandler.handle_models_request(unsent)
+        except CacheNotFound:  # nothing was ever downloaded
+            return []
+        return [model["id"] for model in json.loads(unsent.wfile.getvalue())["data"]]
 
 
 def run_server_main(

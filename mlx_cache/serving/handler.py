@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from mlx_cache.chats.chat import Json
@@ -81,6 +82,15 @@ class Handler(compat.APIHandler):
             self._answer(self._serve_private)
         else:
             super().do_OPTIONS()
+
+    def handle_models_request(self) -> None:
+        """mlx-lm's list leaves out the Hub model that it serves, if its weights are one file."""
+        names = self.downloaded_models()
+        if served := self.response_generator.cli_args.model:
+            names.append(str(Path(served).resolve()) if Path(served).exists() else served)
+        fields = {"object": "model", "created": self.created, "owned_by": "mlx-cache"}
+        models = [{"id": name, **fields} for name in dict.fromkeys(names)]
+        self._send_json({"object": "list", "data": models})
 
     @property
     def _route(self) -> str:
