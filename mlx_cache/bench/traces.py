@@ -11,6 +11,7 @@ from mlx_cache.errors import InputError
 from mlx_cache.inputs.textfile import read_text
 
 _FIRST_TOKEN, _NUM_TOKENS = 3, 253  # ordinary ids in every vocabulary, the tiny one included
+_MAX_NBYTES = 1 << 30  # an agent sends its whole history in every request
 
 
 def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
@@ -18,7 +19,7 @@ def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
     which then stands for ``block_tokens`` tokens."""
     turns: list[Turn] = []
     conversations: dict[str, int] = {}  # told apart by how they begin
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, _MAX_NBYTES).split("\n"), 1):
         if not line.strip():
             continue
         try:

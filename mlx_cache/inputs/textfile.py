@@ -10,17 +10,17 @@ from mlx_cache.errors import InputError
 MAX_TEXT_NBYTES = 1 << 26
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, max_nbytes: int = MAX_TEXT_NBYTES) -> str:
     """The file, or standard input for "-", with no byte-order mark and Unix line ends."""
     name = "standard input" if path == "-" else path
     try:
         stdin = contextlib.nullcontext(sys.stdin.buffer) if path == "-" else None
         with stdin or Path(path).expanduser().open("rb") as stream:
-            data = stream.read(MAX_TEXT_NBYTES + 1)
+            data = stream.read(max_nbytes + 1)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from error
-    if len(data) > MAX_TEXT_NBYTES:
-        raise InputError(f"{name} is over the limit of {MAX_TEXT_NBYTES:,} bytes")
+    if len(data) > max_nbytes:
+        raise InputError(f"{name} is over the limit of {max_nbytes:,} bytes")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

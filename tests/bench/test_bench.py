@@ -15,6 +15,7 @@ from mlx_cache.bench.workloads import Turn
 from mlx_cache.chats import anthropic, responses
 from mlx_cache.chats.chat import Chat, tool_call
 from mlx_cache.cli import main
+from mlx_cache.inputs.textfile import MAX_TEXT_NBYTES
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +88,11 @@ def test_a_tool_call_that_was_cut_short_stays_text(tmp_path):
     (tmp_path / "trace").write_text(json.dumps([*CHAT, calling]))
     [turn] = read_trace(str(tmp_path / "trace"))
     assert turn.messages[1]["tool_calls"] == calling["tool_calls"]
+
+
+def test_a_trace_may_be_larger_than_a_prompt(tmp_path):
+    (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{' ' * MAX_TEXT_NBYTES}\n" * 2)
+    assert [turn.messages for turn in read_trace(str(tmp_path / "trace"))] == [CHAT, CHAT]
 
 
 def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
