@@ -82,6 +82,11 @@ def test_lookups_and_stats_do_not_grow_with_the_siblings(place, folders, meter):
         assert large < 1.2 * small
 
 
+def test_opening_a_folder_does_not_grow_with_its_files(folders, meter):
+    small, large = (meter.measure(DiskTier(folder).start)[0] for folder in folders.values())
+    assert large < 1.2 * small
+
+
 def list_prompts(tier):
     rows = tier.folder.read(Index.rows)
     assert len(listing.stored_prompts(rows, {})) == len(rows) // 4

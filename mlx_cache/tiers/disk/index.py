@@ -39,6 +39,7 @@ CREATE TRIGGER removed AFTER DELETE ON entries
 _ADDITIONS = """
 BEGIN IMMEDIATE;
 CREATE INDEX pins ON entries (key) WHERE pinned;
+CREATE INDEX roots ON entries (parent) WHERE start = 0 AND kind = 0;
 CREATE TABLE origins (
     namespace BLOB PRIMARY KEY, model TEXT, library TEXT, dtype TEXT, salt_hash TEXT
 ) STRICT, WITHOUT ROWID;
