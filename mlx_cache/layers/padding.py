@@ -1,16 +1,56 @@
-"""Whether a model keeps a batch's padding out of its state. Several of mlx-lm's do not."""
+"""mlx-lm's padded caches, and whether a model keeps the padding out of its state. Some do not."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.layers import state
+from mlx_cache.layers.handler import CacheType
+from mlx_cache.mlx_lm_compat import make_room
 
 _TOKENS, _PADDING = [11, 12, 13], 13
 _PICKS_BLOCKS = re.compile(r".*(index|sparse).*block_size")
 _TOLERANCE = 0.03  # above rounding in bfloat16
+
+
+class PaddedCaches:
+    """Several sequences' caches, merged into mlx-lm's batch caches with one row each."""
+
+    def __init__(self) -> None:
+        self.layers: state.Cache = []
+        self._size = 0
+
+    def extend(self, caches: Sequence[state.Cache]) -> None:
+        """Copy the caches into new rows. They are left as they are."""
+        merged = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
+        for layer in merged:
+            layer.finalize()  # or an empty recurrent layer would count its padding for ever
+        if self._size:
+            for layer, more in zip(self.layers, merged, strict=True):
+                layer.extend(more)
+        else:
+            self.layers = merged
+        self._size += len(caches)
+        make_room(self.layers, 1)
+
+    def extract(self, row: int) -> state.Cache:
+        """A lazy copy of one row, which keeps none of the others alive once it is evaluated."""
+        cache = [layer.extract(row) for layer in self.layers]
+        for _, layer, handler in state.leaves(cache):
+            if handler.cache_type is CacheType.ARRAYS_CACHE:
+                layer.cache = list(map(mx.contiguous, layer.cache))
+        return cache
+
+    def drop(self, row: int) -> None:
+        kept = [other for other in range(self._size) if other != row]
+        self._size -= 1
+        if not kept:
+            self.layers = []
+        for layer in self.layers:
+            layer.filter(kept)
 
 
 def padding_leaks(model: Any) -> bool:
@@ -52,8 +92,16 @@ def is_close(
     found: mx.array, expected: mx.array, tolerance: float, axis: int | None = None
 ) -> bool:
     """Whether the difference's norm is within that fraction of the expected array's."""
+    return bool(closeness(found, expected, tolerance, axis))
+
+
+def closeness(
+    found: mx.array, expected: mx.array, tolerance: float, axis: int | None = None
+) -> mx.array:
+    """``is_close``, lazily. Where both hold the same infinity, they agree."""
     if found.shape != expected.shape:
-        return False
-    found, expected = found.astype(mx.float32), expected.astype(mx.float32)
+        return mx.array(False)
+    skipped = mx.isinf(expected) & (found == expected)
+    found, expected = (mx.where(skipped, 0, a.astype(mx.float32)) for a in (found, expected))
     error, size = (mx.square(array).sum(axis) for array in (found - expected, expected))
-    return bool(mx.all(error <= tolerance**2 * size))
+    return mx.all(error <= tolerance**2 * size)

@@ -1,0 +1,189 @@
+"""Decoding several sequences in one step, in the best way that is exact for the model."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, ClassVar
+
+import mlx.core as mx
+
+from mlx_cache.errors import InputError
+from mlx_cache.layers.decode_trial import decode_trial
+from mlx_cache.layers.lockstep import Lockstep
+from mlx_cache.layers.padding import PaddedCaches
+from mlx_cache.layers.shared_modules import Shared
+from mlx_cache.layers.state import Cache
+from mlx_cache.runners.mlx_model import TrackedModel
+from mlx_cache.runners.mlx_runner import MLXRunner
+
+
+class Batching(StrEnum):
+    UNPADDED = "unpadded"  # the weights are read once, and each sequence keeps its own cache
+    PADDED = "padded"  # mlx-lm's batch, in which every cache is as long as the longest
+    SEPARATE = "separate"  # one pass through the model for each sequence
+
+
+@dataclass(frozen=True)
+class Verdict:
+    batching: Batching  # the best way that is exact
+    reason: str
+    padding_refusal: str | None  # why the padded way is not exact, if it is not
+    shared: Shared = field(default_factory=dict, repr=False)
+
+    @property
+    def allows_padding(self) -> bool:
+        return self.padding_refusal is None
+
+
+class DecodeBatch(ABC):
+    """Sequences that decode together. Each is known by a key of the caller's."""
+
+    batching: ClassVar[Batching]
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._caches: dict[Hashable, Cache] = {}
+
+    def __len__(self) -> int:
+        return len(self._caches)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._caches
+
+    def add(self, key: Hashable, cache: Cache) -> None:
+        """``cache`` is one sequence's stock cache objects, and may be empty."""
+        if key in self:
+            raise InputError(f"the batch already has the sequence {key!r}")
+        self._caches[key] = cache
+
+    def remove(self, key: Hashable) -> Cache:
+        """That sequence's own stock cache objects."""
+        return self._caches.pop(key)
+
+    def cache_of(self, key: Hashable) -> Cache:
+        """What ``remove`` would give. From a padded batch it is a lazy copy."""
+        return self._caches[key]
+
+    def step(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+        """Feed each member its token, of shape (1,). The logits are lazy, and have one row for
+        each member, in the mapping's order. If it raises, the members' caches are of no use."""
+        if not tokens or len(tokens) != len(self) or not all(key in self for key in tokens):
+            raise InputError("a decode step takes one token for each sequence of the batch")
+        return self._logits(tokens)[:, -1, :]
+
+    @abstractmethod
+    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array: ...
+
+
+class SeparateBatch(DecodeBatch):
+    batching = Batching.SEPARATE
+
+    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+        rows: list[mx.array] = []
+        for key, token in tokens.items():
+            if rows:  # in order, so that the ranks of a distributed model agree on whose turn it is
+                mx.async_eval(rows[-1])
+            rows.append(self._model(token[None], cache=self._caches[key]))
+        return mx.concatenate(rows)
+
+
+class UnpaddedBatch(SeparateBatch):
+    batching = Batching.UNPADDED
+
+    def __init__(self, model: Any, shared: Shared) -> None:
+        super().__init__(model)
+        self._shared = shared
+        self._lockstep: Lockstep | None = None  # a request that stays alone never pays for it
+
+    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+        if len(tokens) == 1:
+            return super()._logits(tokens)
+        self._lockstep = self._lockstep or Lockstep(self._model, self._shared)
+        caches = [self._caches[key] for key in tokens]
+        return self._lockstep([token[None] for token in tokens.values()], caches)
+
+
+class PaddedBatch(DecodeBatch):
+    """Sequences that have joined keep their own caches until the next step merges them."""
+
+    batching = Batching.PADDED
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._padded = PaddedCaches()
+        self._rows: list[Hashable] = []
+
+    def __len__(self) -> int:
+        return super().__len__() + len(self._rows)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return super().__contains__(key) or key in self._rows
+
+    def remove(self, key: Hashable) -> Cache:
+        if key not in self._rows:
+            return super().remove(key)
+        cache = self.cache_of(key)
+        self._padded.drop(self._rows.index(key))
+        self._rows.remove(key)
+        mx.async_eval([layer.state for layer in cache])  # until then it holds the whole batch
+        return cache
+
+    def cache_of(self, key: Hashable) -> Cache:
+        if key not in self._rows:
+            return super().cache_of(key)
+        return self._padded.extract(self._rows.index(key))
+
+    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+        if self._caches:
+            self._padded.extend(list(self._caches.values()))
+            self._rows += self._caches
+            self._caches.clear()
+        inputs = mx.stack([tokens[key] for key in self._rows])
+        logits: mx.array = self._model(inputs, cache=self._padded.layers)
+        if list(tokens) == self._rows:
+            return logits
+        return logits[mx.array([self._rows.index(key) for key in tokens])]
+
+
+_verdicts: weakref.WeakKeyDictionary[TrackedModel, dict[tuple[Any, ...], Verdict]]
+_verdicts = weakref.WeakKeyDictionary()
+
+
+def batching_verdict(runner: MLXRunner) -> Verdict:
+    """The first call for a model and its options makes a trial of about a dozen tiny passes."""
+    known, digest = _verdicts.get(runner.tracked, {}), runner.target.digest
+    key = digest, runner.options.max_kv_size, runner.options.kv_bits is None
+    if key not in known:
+        known = {other: verdict for other, verdict in known.items() if other[0] == digest}
+        known[key] = _judge(runner)
+        _verdicts[runner.tracked] = known
+    return known[key]
+
+
+def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> DecodeBatch:
+    """An empty batch of the wanted kind if that is exact, and otherwise of the best that is."""
+    model = runner.target.model
+    if wanted == Batching.SEPARATE:
+        return SeparateBatch(model)
+    verdict = batching_verdict(runner)
+    if wanted == Batching.PADDED and verdict.allows_padding:
+        return PaddedBatch(model)
+    if verdict.batching is Batching.UNPADDED:
+        return UnpaddedBatch(model, verdict.shared)
+    return SeparateBatch(model)
+
+
+def _judge(runner: MLXRunner) -> Verdict:
+    options = runner.options
+    is_quantized = options.kv_bits is not None
+    refusal = "mlx-lm cannot pad a quantized cache" if is_quantized else runner.batch_refusal()
+    trial = decode_trial(runner.target.model, options.max_kv_size, try_padding=not refusal)
+    if trial.shared is None:
+        reason = f"each sequence has a pass of its own, because {trial.failure}"
+        return Verdict(Batching.SEPARATE, reason, refusal or trial.failure)
+    if not refusal and not trial.padding_agrees:
+        refusal = "mlx-lm's padded caches do not serve this model"
+    reason = "the sequences share each read of the weights, and each keeps its own cache"
+    return Verdict(Batching.UNPADDED, reason, refusal, trial.shared)
