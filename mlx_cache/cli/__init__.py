@@ -18,7 +18,7 @@ COMMANDS = {
     "generate": ("generate", "generate text as mlx_lm.generate does, through the cache"),
     "chat": ("chat", "chat as mlx_lm.chat does, and go on with it another day"),
     "run": ("run", "run a Python program with the cache behind its calls of mlx-lm"),
-    "serve": ("serve", "run mlx-lm's OpenAI-compatible server on the cache"),
+    "serve": ("serve", "serve a model to OpenAI's and Anthropic's clients, through the cache"),
     "warm": ("prompts", "prefill a prompt or file into the cache"),
     "unpin": ("prompts", "let a prompt that warm pinned be evicted again"),
     "explain": ("prompts", "show how much of a prompt would be reused, and where it parts"),
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a reply may not fit the terminal's encoding
     logger, handler = logging.getLogger("mlx_cache"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("mlx-cache: %(message)s"))
-    if name != "serve":  # which has mlx-lm's logging
+    if name != "serve":  # which logs with times and levels
         logger.addHandler(handler)
     try:
         return int(command(own, arguments[1:]) or 0)

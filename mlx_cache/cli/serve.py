@@ -1,75 +1,147 @@
 """``mlx-cache serve``."""
 
 import argparse
+import functools
 import logging
-import os
+import signal
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlx_cache.cli import flags
+from mlx_cache.cli import flags, serve_flags
 from mlx_cache.errors import InputError
+from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import parse_size
 from mlx_cache.inputs.textfile import read_text
-from mlx_cache.loading.models import start_mlx
+from mlx_cache.loading.models import hide_unwatched_progress, set_dtype, start_mlx
 from mlx_cache.tiers.disk import limit_warning
 
+if TYPE_CHECKING:
+    from mlx_cache.serving.settings import Settings
+
+logger = logging.getLogger("mlx_cache")
+
 _PAUSE_S = 10
+_STOCK_MAX_TOKENS = 512
+_OPTIONS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
+_LEAST = {
+    **dict.fromkeys(("max_tokens", "decode_concurrency", "prompt_concurrency", "max_queued"), 1),
+    **dict.fromkeys(("context_length", "num_draft_tokens", "top_k"), 0),
+}
 
 
 def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    flags.add_cache(parser)
-    add = parser.add_argument
-    add("--no-disk", action="store_true", help="write nothing to the cache folder")
-    add("--system-prompt-file", metavar="FILE", help="warm and pin this system prompt at the start")
-    add("--prefill-ahead", action="store_true", help="when idle, prefill what the next turn needs")
-    add("--record", metavar="FILE", help="add each chat request to a file for bench --trace")
-    add(
-        "--admin-key",
-        metavar="KEY",
-        default=os.environ.get("MLX_CACHE_ADMIN_KEY") or None,
-        help="for the /cache routes, which need one off loopback (default: MLX_CACHE_ADMIN_KEY)",
-    )
+    args = serve_flags.parse(parser, argv)
     start_mlx()
-    from mlx_cache.mlx_lm_compat.server import run_server_main
+    hide_unwatched_progress()
+    import mlx.core as mx
 
-    if {"-h", "--help"} & set(argv):
-        run_server_main(parser, ["--help"], print)  # one usage, with mlx-lm's flags after ours
-    # Apart from mlx-lm's flags, so that ours make none of their abbreviations ambiguous.
-    parser.allow_abbrev = False
-    ours, others = parser.parse_known_args(argv)
-
-    def run(host: str, port: int, provider: Any) -> None:
-        vars(provider.cli_args).update(vars(ours))
-        _serve(provider.cli_args, any(word.startswith("--max") for word in others))
-
-    run_server_main(type(parser)(prog=parser.prog), others, run)
-
-
-def _serve(args: Any, has_token_limit: bool) -> None:
-    from mlx_cache.serving.handler import Settings
-    from mlx_cache.serving.recording import Recording
     from mlx_cache.serving.server import serve
 
-    if args.no_disk and args.disk_limit is not None:
-        raise InputError("--no-disk cannot be combined with --disk-limit")
-    if args.admin_key is not None and not args.admin_key.strip():
-        raise InputError("--admin-key is empty")
-    options = flags.cache_options(args) | ({"cache_dir": None} if args.no_disk else {})
-    if options["memory_limit"] is None:
-        options["memory_limit"] = args.prompt_cache_bytes
+    logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
+    settings = read_settings(args)
+    if mx.distributed.init().size() > 1:
+        _serve_distributed(args)
+        return
+    if args.disk_limit is not None:
+        _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
+    serve(settings)
+
+
+def read_settings(args: argparse.Namespace) -> "Settings":
+    """Every slip in a flag is reported here, before a model loads."""
+    from mlx_cache.runners.decode_batch import Batching
+    from mlx_cache.runners.mlx_options import Options
+    from mlx_cache.scheduling.memory import default_total_nbytes
+    from mlx_cache.scheduling.models import LoadSettings
+    from mlx_cache.scheduling.running import Limits
+    from mlx_cache.scheduling.sampling import Sampling
+    from mlx_cache.serving.recording import Recording
+    from mlx_cache.serving.settings import Defaults, Settings
+
+    _check(args)
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    Options(**options)
+    total = args.total_memory and parse_size(args.total_memory, "--total-memory")
     system_prompt = None if args.system_prompt_file is None else read_text(args.system_prompt_file)
     if system_prompt is not None and not system_prompt.strip():
         raise InputError(f"{args.system_prompt_file} is empty")
-    settings = Settings(
-        args.admin_key,
-        None if args.record is None else Recording(args.record),
-        args.prefill_ahead,
-        args.max_tokens if has_token_limit else Settings.max_tokens,
+    sampling = Sampling(
+        args.temp, args.top_p, args.top_k, args.min_p, num_draft_tokens=args.num_draft_tokens
     )
-    if args.disk_limit is not None:
-        _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
-    serve(args, settings, system_prompt, options)
+    return Settings(
+        model=args.model,
+        adapter=args.adapter_path,
+        draft_model=args.draft_model,
+        loading=LoadSettings(
+            args.dtype,
+            args.trust_remote_code,
+            args.chat_template,
+            args.use_default_chat_template,
+            options,
+        ),
+        limits=Limits(
+            default_total_nbytes() if total is None else total,
+            args.max_stall,
+            args.decode_concurrency,
+            args.prompt_concurrency,
+            None if args.batching == "auto" else Batching(args.batching),
+        ),
+        defaults=Defaults(sampling, args.max_tokens, args.chat_template_args),
+        store_options=_store_options(args),
+        host=args.host,
+        port=args.port,
+        allowed_origins=args.allowed_origins,
+        api_key=args.api_key,
+        admin_key=args.admin_key,
+        context_length=args.context_length,
+        max_queued=args.max_queued,
+        wires_memory=not args.no_wired_memory,
+        system_prompt=system_prompt,
+        prefills_ahead=args.prefill_ahead,
+        recording=None if args.record is None else Recording(args.record),
+    )
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.no_disk and args.disk_limit is not None:
+        raise InputError("--no-disk cannot be combined with --disk-limit")
+    for name in ("admin_key", "api_key", "total_memory"):
+        if getattr(args, name) is not None and not getattr(args, name).strip():
+            raise InputError(f"{_flag(name)} is empty")
+    for name, least in _LEAST.items():
+        if getattr(args, name) is not None:
+            checks.whole(_flag(name), getattr(args, name), minimum=least)
+    for name, most in (("temp", 1e9), ("top_p", 1), ("min_p", 1)):
+        if not 0 <= getattr(args, name) <= most:
+            raise InputError(f"{_flag(name)} must be from 0 to {most:g}")
+    if not 0.001 <= args.max_stall <= 3600:
+        raise InputError("--max-stall must be from 0.001 to 3600 seconds")
+    if not isinstance(args.chat_template_args, dict):
+        raise InputError("--chat-template-args must be a JSON object")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _store_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = flags.cache_options(args) | ({"cache_dir": None} if args.no_disk else {})
+    if options["memory_limit"] is None and args.prompt_cache_bytes is not None:
+        options["memory_limit"] = parse_size(args.prompt_cache_bytes, "--prompt-cache-bytes")
+    return options
+
+
+def _serve_distributed(args: argparse.Namespace) -> None:
+    from mlx_cache.mlx_lm_compat.server import run_stock_server
+
+    if args.api_key is not None:
+        raise InputError("a distributed server is mlx-lm's own, which cannot check --api-key")
+    logger.warning("every rank must skip the same tokens, so this is mlx-lm's own server")
+    args.max_tokens = args.max_tokens or _STOCK_MAX_TOKENS
+    args.prompt_cache_bytes = args.prompt_cache_bytes and parse_size(args.prompt_cache_bytes)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    run_stock_server(args, functools.partial(set_dtype, dtype=args.dtype))
 
 
 def _warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:

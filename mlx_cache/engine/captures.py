@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlx_cache.backends import Arrays
 from mlx_cache.engine.plan import REPLY_STRIDE, Plan, window_ranges
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.store import Checkpoint, WindowRows
@@ -22,6 +23,11 @@ class Captures:
         self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
         self._strides: list[int] = []  # the positions of the reply's latest checkpoints
         self._undo: Callable[[], Checkpoint] | None = None
+
+    def arrays(self) -> list[Arrays]:
+        """All that is held."""
+        checkpoints = [checkpoint.arrays for checkpoint in self._checkpoints.values()]
+        return [*checkpoints, *(rows.arrays for rows in self._window_rows)]
 
     def take(self, position: int, cache: Cache) -> None:
         """Capture what it takes to resume where the cache is now."""

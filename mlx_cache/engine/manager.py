@@ -1,6 +1,7 @@
 """Setting up a store from a caller's arguments, counting its requests, and closing it."""
 
 import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -42,12 +43,13 @@ class StoreManager:
         block_size = checks.whole("block_size", block_size)
         if block_size > MAX_BLOCK_TOKENS:
             raise InputError(f"block_size must be at most {MAX_BLOCK_TOKENS}, not {block_size}")
-        self._follows_weights, self._physical_nbytes = memory_limit is None, _physical_nbytes()
+        self._follows_weights, self._physical_nbytes = memory_limit is None, physical_nbytes()
         self._usable_nbytes = min(self._physical_nbytes, backend.working_set_nbytes())
         self._next_look = 0.0
         if memory_limit is None:
             memory_limit = self._default_limit(0)
         memory_nbytes = parse_size(memory_limit, "memory_limit")
+        self._limit_nbytes, self._cap_nbytes = memory_nbytes, sys.maxsize
         tiers = open_tiers(cache_dir, disk_limit, remote)
         self.block_size = block_size
         self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
@@ -71,14 +73,21 @@ class StoreManager:
         or not, and give memory back if the system is short of it."""
         store = self.store
         if self._follows_weights:
-            store.memory.limit = self._default_limit(weights_nbytes)
-        target = store.memory.limit
+            self._limit_nbytes = self._default_limit(weights_nbytes)
+        target = store.memory.limit = min(self._limit_nbytes, self._cap_nbytes)
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_INTERVAL_S
             reserve = self._physical_nbytes // _RESERVE_DIVISOR
             target = min(target, store.memory.nbytes + psutil.virtual_memory().available - reserve)
         if store.memory.nbytes > max(0, target):
             store.shrink(max(0, target))
+
+    def cap_memory(self, nbytes: int) -> None:
+        """Hold memory to that many bytes, if its limit is higher, until this is called again."""
+        store, self._cap_nbytes = self.store, max(0, nbytes)
+        store.memory.limit = min(self._limit_nbytes, self._cap_nbytes)
+        if store.memory.nbytes > store.memory.limit:
+            store.shrink(store.memory.limit)
 
     def _default_limit(self, weights_nbytes: int) -> int:
         return max(0, min(self._physical_nbytes // 4, (self._usable_nbytes - weights_nbytes) // 2))
@@ -97,6 +106,7 @@ class StoreManager:
         return {
             **self._counts,
             **(self._final_stats if self._store is None else self._store.stats()),
+            "memory_limit": self._limit_nbytes,
         }
 
     def close(self) -> None:
@@ -123,7 +133,7 @@ def _counts(reuse: Reuse) -> dict[str, int]:
     return dict(zip(_COUNTS, (1, int(hit), int(not hit), *tokens), strict=True))
 
 
-def _physical_nbytes() -> int:
+def physical_nbytes() -> int:
     nbytes = int(psutil.virtual_memory().total)
     try:
         return min(nbytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -96,6 +96,10 @@ class Recorder:
             plan, self._marks, length, self.resumed, runner.schedule, in_one_pass=in_one_pass
         )
 
+    def captured_nbytes(self) -> int:
+        arrays = [*self.captures.arrays(), *(commit.rows for commit in self._sealed)]
+        return sum(array.nbytes for each in arrays for array in each.values())
+
     def mark_fork(self) -> None:
         """Other prompts will go on from where the prefill is now."""
         self.plan = replace(self.plan, forks=self.plan.forks | {self.prefilled})

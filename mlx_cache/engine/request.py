@@ -7,6 +7,7 @@ place of ``finish`` if the request ends early.
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -44,8 +45,10 @@ class CachedRequest(Generic[Runner]):
         store: bool = True,
         images: Images | None = None,
         sees_prefill: bool = True,
+        is_counted: bool = True,
     ) -> None:
-        """``sees_prefill`` is False if the caller prefills on its own, and reports no steps."""
+        """``sees_prefill`` is False if the caller prefills on its own, and reports no steps.
+        ``is_counted`` is False for work that no client asked for, which is no hit and no miss."""
         self.runner, self.tokens, self.stores = runner, tokens, store
         self.inputs = tokens  # what the model is fed; differs where tokens stand for pictures
         self.embeddings: Any = None  # if set, those of the prompt's last tokens
@@ -70,7 +73,8 @@ class CachedRequest(Generic[Runner]):
         self._recorder = Recorder(manager, runner, self.keys, None, is_on=False)
         self.is_replying = False  # the reader has had a token
         self._reply: list[int] = []
-        self._is_counted = self._is_hidden = False
+        self._is_counted, self._has_reported, self._is_hidden = is_counted, False, False
+        self._prefetched: Restored | None = None  # what ``prefetch`` has brought into memory
         self.bypass_if(runner.refusal(len(tokens)))
 
     # Restoring
@@ -88,6 +92,28 @@ class CachedRequest(Generic[Runner]):
         """Call before the prompt goes to the model. A key alone may hold any ids."""
         require_in_vocabulary(self.inputs, self.runner.vocab_size)
 
+    def stored_tokens(self) -> int:
+        """How many tokens memory and the disk would let it skip. It reads no state."""
+        if self.is_bypassed:
+            return 0
+        _, found = self.keys.deepest(
+            self._store, lambda _, query: self._store.peek(replace(query, asks_remote=False))
+        )
+        return found.match.cached_tokens
+
+    def resident_nbytes(self) -> int:
+        """The bytes of the resident that ``restore`` would take over."""
+        residents = self._store.memory.residents
+        resident = self.stores and residents.find(self.keys.prompt_chain(), self.stored_tokens())
+        return resident.nbytes if resident else 0
+
+    def prefetch(self) -> None:
+        """Bring into memory what ``restore`` would read from the disk or the remote, as far as it
+        fits. It touches no array, so any thread may call it."""
+        if self._store.writers and not self.is_bypassed:
+            _, found = self.keys.deepest(self._store, lambda _, query: self._store.prefetch(query))
+            self._prefetched = found
+
     def restore(self) -> None:
         """Make ``cache`` hold the longest usable prefix, and count the request."""
         runner, length = self.runner, len(self.tokens)
@@ -96,17 +122,22 @@ class CachedRequest(Generic[Runner]):
             self.cache = runner.restore(Restored(Match()), self.keys.stages[0])
             self.report(self.refusal)
             return
-        takes = self.stores and runner.keeps_residents
+        takes, prefetched = self.stores and runner.keeps_residents, self._prefetched
+        asks_remote = prefetched is None or (
+            prefetched.tier == "remote" and self.stored_tokens() < prefetched.match.cached_tokens
+        )
         stage, restored = self.keys.deepest(
             self._store,
             lambda stage, query: self._store.restore(
-                query,
+                query if asks_remote else replace(query, asks_remote=False),
                 runner.row_specs(stage),
                 runner.spare_tokens,
                 window_specs=runner.window_specs,
                 take_resident=takes,
             ),
         )
+        if prefetched and restored.tier == "memory":
+            restored.tier = prefetched.tier or restored.tier
         if restored.fault and restored.fault.cause is Cause.REFUSED:
             self.refusal = restored.fault  # or our blocks would replace the other model's
         self._resume(restored.match, runner.restore(restored, stage))
@@ -124,20 +155,21 @@ class CachedRequest(Generic[Runner]):
             runner.end_step(self.cache)
         self.report(*self._reasons(restored), reuse=Reuse.of(restored, length))
 
-    def skip_to(self, position: int, cache: Cache) -> None:
-        """Go on from a longer prefix, which another prompt of the batch has prefilled."""
+    def skip_to(self, position: int, cache: Cache, cause: Cause = Cause.SHARED_IN_BATCH) -> None:
+        """Go on from a longer prefix, which another request has prefilled."""
         self._resume(Match(position, position), cache)
         old = self.reuse
         matched = max(position, old.matched_tokens)
         reuse = Reuse(old.prompt_tokens, matched, position, old.tier or "memory")
-        self.report(Cause.SHARED_IN_BATCH.of(position), reuse=reuse)
+        self.report(cause.of(position), reuse=reuse)
 
     def report(self, *reasons: Reason, reuse: Reuse | None = None) -> None:
         """Say what was reused and why not more, in place of what was said before."""
-        earlier = self.reuse if self._is_counted else None
-        self.reasons, self._is_counted = list(reasons), True
+        earlier = self.reuse if self._has_reported else None
+        self.reasons, self._has_reported = list(reasons), True
         self.reuse = (reuse or self.reuse).because(reasons)
-        self._manager.count(self.reuse, instead_of=earlier)
+        if self._is_counted:
+            self._manager.count(self.reuse, instead_of=earlier)
 
     def explain(self) -> Explanation:
         """What ``restore`` would find. It reads no state, and changes nothing."""
@@ -152,6 +184,9 @@ class CachedRequest(Generic[Runner]):
             tokens[at : at + _CONTEXT_TOKENS].tolist(),
             np.frombuffer(stored, tokens.dtype).tolist(),
         )
+
+    def current_cache(self) -> Cache:
+        return self.read_cache() if self.read_cache else self.cache
 
     # Prefilling
 
@@ -184,13 +219,27 @@ class CachedRequest(Generic[Runner]):
 
     def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
         """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""
-        self._recorder.on_prefill(position, self._current_cache, inside)
+        self._recorder.on_prefill(position, self.current_cache, inside)
         self.position = position
 
+    def commit_prefill(self) -> None:
+        """Store what has been prefilled so far."""
+        self._recorder.commit_prefill(self.current_cache)
+
     def commit_as_fork(self) -> None:
-        """Store what has been prefilled so far, since other prompts will part here."""
+        """The same, since other prompts will part here."""
         self._recorder.mark_fork()
-        self._recorder.commit_prefill(self._current_cache)
+        self.commit_prefill()
+
+    def captured_nbytes(self) -> int:
+        """Of the state that has been set aside on the device for a later commit."""
+        return self._recorder.captured_nbytes()
+
+    def commit_so_far(self) -> None:
+        """Move that state into the store, during the prefill or the reply."""
+        self.commit_prefill()
+        if self._reply and self._recorder.is_capturing:
+            self._recorder.commit_turn(self._fed_tokens(), self.current_cache, resident=False)
 
     def commit_prefill_for(self, other: "CachedRequest[Any]") -> None:
         """Store the prefill early if that saves a waiting request a block or more, or if the
@@ -199,7 +248,7 @@ class CachedRequest(Generic[Runner]):
         shared = common_prefix(self.tokens[: recorder.prefilled].tobytes(), other.tokens.tobytes())
         is_retry = self.is_replying and shared == recorder.prefilled
         if is_retry or shared - recorder.committed >= self._manager.block_size:
-            recorder.commit_prefill(self._current_cache)
+            recorder.commit_prefill(self.current_cache)
 
     # Decoding
 
@@ -214,10 +263,10 @@ class CachedRequest(Generic[Runner]):
         if not self._reply or self._is_hidden:
             return
         if len(self._reply) == 1:
-            recorder.after_first_token(self._current_cache)
+            recorder.after_first_token(self.current_cache)
         if recorder.is_capturing:
             with recorder.guard():
-                recorder.captures.before_step(self.position, self._current_cache, can_undo=can_undo)
+                recorder.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
 
     def on_token(self, token: int, *, is_end_token: bool = False) -> None:
         """The model has been fed the token already, as mlx-lm does before it yields one."""
@@ -233,13 +282,22 @@ class CachedRequest(Generic[Runner]):
     def finish(self, *, resident: bool = True) -> None:
         """Store the prompt and the reply. With ``resident``, the store also keeps the cache's own
         arrays for the next turn."""
-        tokens = np.concatenate([self.tokens, np.array(self._reply, np.int64)])[: self.position]
-        self._recorder.commit_turn(tokens, self._current_cache, resident=resident)
+        self._recorder.commit_turn(self._fed_tokens(), self.current_cache, resident=resident)
         self._close()
+
+    def finish_as_fork(self) -> None:
+        """Store a prompt that has been prefilled whole, for other prompts to go on from."""
+        self._recorder.mark_fork()
+        self.finish()
+
+    def abandon(self) -> None:
+        """The model has failed, after which any array may hold garbage. Store nothing more."""
+        self._close()
+        self.cache = None
 
     def salvage(self) -> None:
         """The request has ended early. Store the prefill steps that it had finished."""
-        self._recorder.commit_prefill(self._current_cache)
+        self._recorder.commit_prefill(self.current_cache)
         self._close()
 
     @contextlib.contextmanager
@@ -267,8 +325,7 @@ class CachedRequest(Generic[Runner]):
             self._recorder.plan = plan_passes(length + 1, self.position, self.runner.schedule)
         with self.salvaging():
             self.prefill(length, on_step, commit_steps=True)
-        self._recorder.mark_fork()
-        self.finish()
+        self.finish_as_fork()
         self._report_progress(on_step, length)
 
     def commit_cache(
@@ -330,8 +387,8 @@ class CachedRequest(Generic[Runner]):
         self._recorder.close()
         self.read_cache = None
 
-    def _current_cache(self) -> Cache:
-        return self.read_cache() if self.read_cache else self.cache
+    def _fed_tokens(self) -> Tokens:
+        return np.concatenate([self.tokens, np.array(self._reply, np.int64)])[: self.position]
 
     def _reasons(self, restored: Restored) -> Sequence[Reason]:
         schedule, length, limit = self.runner.schedule, len(self.tokens), None
@@ -365,4 +422,4 @@ class CachedRequest(Generic[Runner]):
             recorder.close()
             raise
         if commit and (self.position in recorder.plan.checkpoints or not recorder.is_capturing):
-            recorder.commit_prefill(self._current_cache)
+            recorder.commit_prefill(self.current_cache)

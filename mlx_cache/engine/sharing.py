@@ -1,4 +1,4 @@
-"""Prefilling once what several prompts of a batch have in common."""
+"""Prefilling once what several prompts have in common."""
 
 import copy
 from collections import deque
@@ -34,6 +34,41 @@ class SharedPrefixes:
                 request.prefill(length)
                 request.commit_as_fork()
                 self._held.append((head[: length * TOKEN_NBYTES], copy.deepcopy(request.cache)))
+
+
+def shareable_length(lender: CachedRequest[Any], borrower: CachedRequest[Any]) -> int:
+    """The deepest position at which a cold run of the borrower has the lender's state."""
+    if lender.refusal or borrower.refusal or not _has_same_namespace(lender, borrower, 1):
+        return 0
+    length = common_prefix(lender.tokens[:-1].tobytes(), borrower.tokens[:-1].tobytes())
+    for stage in reversed(borrower.keys.stages):
+        theirs = lender.keys.stage_at(stage.start + 1)
+        if (
+            stage.start < length
+            and theirs
+            and _has_same_namespace(lender, borrower, stage.start + 1)
+        ):
+            positions = range(min(length, stage.end, theirs.end), stage.start, -1)
+            accepted = filter(borrower.keys.query(stage).accepts, positions)
+            if position := next(filter(lender.keys.query(theirs).accepts, accepted), 0):
+                return position
+    return 0
+
+
+def can_fork(lender: CachedRequest[Any], borrower: CachedRequest[Any], position: int) -> bool:
+    """Whether the lender's live cache at that shareable position is the borrower's too. It is not
+    if just one of the two quantizes there."""
+    cuts = [each.runner.schedule.quantization_cut(len(each.tokens)) for each in (lender, borrower)]
+    return cuts.count(position) != 1
+
+
+def _has_same_namespace(a: CachedRequest[Any], b: CachedRequest[Any], position: int) -> bool:
+    first, second = (
+        stage and each.keys.chain(stage, each.tokens[:1]).namespace
+        for each in (a, b)
+        for stage in [each.keys.stage_at(position)]
+    )
+    return first is not None and first == second
 
 
 def shared_lengths(prompts: Sequence[bytes]) -> list[list[int]]:

@@ -33,9 +33,17 @@ def set_dtype(model: Any, dtype: str) -> None:
     """Cast the weights. "auto" is float32 on OpenBLAS, else no change."""
     import mlx.core as mx
 
-    if dtype != "auto" or start_mlx():
-        model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
+    if cast_lazily(model, dtype):
         mx.eval(model.parameters())
+
+
+def cast_lazily(model: Any, dtype: str) -> bool:
+    """The same, without computing anything. False if there is nothing to cast."""
+    import mlx.core as mx
+
+    if is_cast := dtype != "auto" or start_mlx():
+        model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
+    return is_cast
 
 
 def hide_unwatched_progress() -> None:

@@ -1,8 +1,10 @@
 """The ``ModelRunner`` for mlx-lm's models."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import mlx.core as mx
 import numpy as np
@@ -64,6 +66,14 @@ class MLXRunner(ModelRunner):
             None if options.kv_bits is None else options.quantized_kv_start,
             0 if self.draft is None else options.num_draft_tokens + 1,
         )
+
+    def with_draft_tokens(self, count: int) -> Self:
+        """A copy for one request, made without another look at the model."""
+        other = copy.copy(self)
+        if self.draft:
+            other.options = replace(self.options, num_draft_tokens=count)
+            other.schedule = replace(self.schedule, lookahead=count + 1)
+        return other
 
     def refusal(self, num_tokens: int) -> str | None:
         for snapshot in self._models:

@@ -1,1 +1,1 @@
-"""``mlx-cache serve``: mlx-lm's server on the cache, with more protocols and the /cache routes."""
+"""The HTTP server: protocols, rendering and reply parsing, in front of the scheduler."""

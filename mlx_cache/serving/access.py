@@ -1,18 +1,26 @@
-"""Who may use the /cache routes, which reveal prompts."""
+"""Who may use the server, and who the /cache routes, which reveal prompts."""
 
 import base64
 import contextlib
 import hmac
 import ipaddress
 import socket
-from email.message import Message
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from mlx_cache.serving.chat_path import HttpError
+from starlette.datastructures import Headers
+
+from mlx_cache.serving.errors import HttpError
 
 
-def require_access(headers: Message, listening: str, host_flag: str, admin_key: str | None) -> None:
+def require_api_key(headers: Headers, api_key: str | None) -> None:
+    given = _given_key(headers), headers.get("x-api-key", "").encode("latin-1")
+    if api_key is not None and not sum(hmac.compare_digest(g, api_key.encode()) for g in given):
+        why = "give the API key, as a bearer token or as x-api-key"
+        raise HttpError(HTTPStatus.UNAUTHORIZED, why, code="invalid_api_key")
+
+
+def require_admin(headers: Headers, listening: str, host_flag: str, admin_key: str | None) -> None:
     """``listening`` is the address to which the server is bound."""
     is_local = ipaddress.ip_address(listening).is_loopback
     if not is_local and admin_key is None:
@@ -46,7 +54,7 @@ def _is_ours(host: str, is_local: bool, host_flag: str) -> bool:
     )
 
 
-def _given_key(headers: Message) -> bytes:
+def _given_key(headers: Headers) -> bytes:
     """A browser asks for a password, and sends it in the Basic scheme."""
     scheme, _, value = headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":

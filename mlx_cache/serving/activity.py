@@ -9,8 +9,10 @@ from dataclasses import asdict
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.engine.reuse import parting_texts
-from mlx_cache.serving.job import Job
+from mlx_cache.scheduling.jobs import Started
+from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.serving.metrics import Metrics
+from mlx_cache.serving.turn import Turn
 
 logger = logging.getLogger("mlx_cache")
 
@@ -25,36 +27,32 @@ class Activity:
         self._latest: deque[Json] = deque(maxlen=_MAX_REQUESTS)
         self._seconds_saved = 0.0
 
-    def record(self, job: Job) -> Json:
-        """Call at the job's first token. Returns the response's ``cache`` object."""
-        request, now = job.request, time.perf_counter()
-        assert request is not None
-        reuse, first_token_s = request.reuse, now - job.arrived
-        saved_s = max(
-            0.0, reuse.cached_tokens * request.speed.seconds_per_token - request.restore_s
-        )
-        request.speed.observe(reuse.prompt_tokens - reuse.cached_tokens, now - request.restored_at)
+    def record(self, turn: Turn, model: ModelInfo, started: Started, first_token_s: float) -> Json:
+        """Call at a prompt's first token. Returns the response's ``cache`` object."""
+        reuse, saved_s = started.reuse, started.saved_s
         report = asdict(reuse) | {"seconds_saved": round(saved_s, 4)}
         # A few tokens of a template match in every request, so they do not make a hit.
         is_hit = 2 * reuse.cached_tokens >= reuse.prompt_tokens
         outcome = "hit" if is_hit else "miss"
         row = {
             "time": time.time(),
-            "route": job.route,
-            "model": request.runner.name,
+            "route": turn.route,
+            "model": model.name,
             "outcome": outcome,
             **report,
+            "shared_tokens": started.shared_tokens,
+            "queue_seconds": round(started.queued_s, 4),
             "first_token_seconds": round(first_token_s, 4),
-            "private": job.is_private,
-            "parting": request.parting and parting_texts(request.parting, request.runner.tokenizer),
+            "private": turn.is_private,
+            "parting": started.parting and parting_texts(started.parting, model.tokenizer),
         }
         with self._lock:
             self._latest.appendleft({"id": next(self._ids)} | row)
             self._seconds_saved += saved_s
-        self.metrics.observe(reuse, request.reasons, is_hit, first_token_s, saved_s)
+        self.metrics.observe(started, is_hit, first_token_s)
         logger.info(
             "%s %s: cached %d of %d tokens, matched %d%s; first token in %.2f s, %.2f s saved%s",
-            *(job.route, outcome, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
+            *(turn.route, outcome, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
             *(f", from {reuse.tier}" if reuse.tier else "", first_token_s, saved_s),
             f" ({reuse.reason})" if reuse.reason else "",
         )

@@ -1,94 +1,72 @@
 """``--prefill-ahead``: prefilling, while idle, a finished turn as the template will rewrite it."""
 
-import functools
+import dataclasses
 import logging
-import operator
 import threading
-from collections import deque
-from collections.abc import Callable
-from dataclasses import replace
+from typing import NamedTuple
 
 from mlx_cache.chats.chat import Chat, Json
-from mlx_cache.serving.cache import ServerCache
-from mlx_cache.serving.job import Job
-from mlx_cache.serving.provider import Provider
+from mlx_cache.scheduling.jobs import Job
+from mlx_cache.scheduling.policy import Priority
+from mlx_cache.scheduling.scheduler import Scheduler
+from mlx_cache.serving.rendering import Renderer
+from mlx_cache.serving.turn import Turn
+from mlx_cache.serving.warming import Warming
 from mlx_cache.store import REWRITE_TOKENS
 
 logger = logging.getLogger("mlx_cache")
 
 _MAX_WAITING = 8
-_STEP_S = 0.2  # about the longest that a real request waits
-_MIN_STEP_TOKENS = 16
+
+
+class _Waiting(NamedTuple):
+    salt: str | None
+    messages: list[Json]  # of the finished turn, without its reply
+    job: Job
 
 
 class PrefillAhead:
-    def __init__(self, provider: Provider, cache: ServerCache) -> None:
-        self._provider, self._cache = provider, cache
-        self._lock = threading.Lock()
-        self._waiting: deque[Job] = deque(maxlen=_MAX_WAITING)  # each chat ends with its reply
+    """Its methods render, so they are not for the event loop."""
 
-    def add(self, job: Job, reply: Json) -> None:
-        if job.chat is not None and job.stores and not job.chat.has_images:
-            messages = job.chat.messages + Chat.of({"messages": [reply]}).messages
-            with self._lock:
-                self._waiting.append(
-                    replace(job, chat=Chat(messages, job.chat.tools), request=None)
-                )
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._lock = scheduler, threading.Lock()
+        self._waiting: list[_Waiting] = []
 
-    def forget_earlier_turns(self, job: Job) -> None:
-        """The job's conversation has moved on, so a prefill for it would come too late."""
-        if self._waiting and job.chat:
-            messages = job.chat.request()["messages"]
-            self._forget(lambda waiting: waiting.salt == job.salt and _begins(waiting, messages))
+    def add(self, turn: Turn, reply: Json, renderer: Renderer) -> None:
+        try:
+            self._add(turn, reply, renderer)
+        except Exception as error:  # no client waits for this, so it costs only time
+            logger.warning("could not prefill ahead: %s", error)
+
+    def forget_earlier_turns(self, turn: Turn) -> None:
+        """The conversation has moved on, so a prefill for it would come too late."""
+        for salt, before, job in self._waiting:
+            is_candidate = salt == turn.salt and not job.is_over
+            if is_candidate and turn.chat and turn.chat.messages[: len(before)] == before:
+                self._scheduler.cancel(job)
 
     def clear(self) -> None:
-        self._forget(lambda waiting: True)
+        for waiting in self._waiting:
+            self._scheduler.cancel(waiting.job)
 
-    def work(self, must_give_way: Callable[[], bool]) -> None:
-        """Call on the generation thread. A prefill that gives way is stored, and goes on later."""
-        while self._waiting and not must_give_way():
-            job = self._waiting[-1]
-            try:
-                is_done = self._prefill(job, must_give_way)
-            except Exception as error:  # no client waits for this, so it costs only time
-                logger.warning("could not prefill ahead: %s", error)
-                is_done = True
-            if is_done:
-                self._forget(functools.partial(operator.is_, job))
-
-    def _forget(self, is_stale: Callable[[Job], bool]) -> None:
-        with self._lock:
-            for job in list(filter(is_stale, self._waiting)):
-                self._waiting.remove(job)
-
-    def _prefill(self, job: Job, must_give_way: Callable[[], bool]) -> bool:
-        """False if it has given way."""
-        if job.chat is None or job.model_key != self._provider.model_key:
-            return True
-        template, cache = self._provider.template, self._cache
-        tokens = template.tokens(job.chat, job.template_settings)
-        request = cache.open_uncounted(tokens, job.salt)
+    def _add(self, turn: Turn, reply: Json, renderer: Renderer) -> None:
+        chat = turn.chat
+        if chat is None or not turn.stores or chat.has_images:
+            return
+        messages = chat.messages + Chat.of({"messages": [reply]}).messages
+        finished = dataclasses.replace(turn, chat=dataclasses.replace(chat, messages=messages))
+        prompt = renderer.opening(finished, must_fit=True)
+        request = self._scheduler.open(prompt, turn.salt)
         # Short steps would change the state of a model that minds where its prefill is split.
         if request.refusal or request.runner.schedule.split_limit is not None:
-            return True
-        if len(tokens) - request.explain().reuse.cached_tokens <= REWRITE_TOKENS:
-            return True
-        request.require_feedable()
-        request.restore()
-        step = max(_MIN_STEP_TOKENS, int(_STEP_S / (cache.speed.seconds_per_token or _STEP_S)))
-        while request.position < len(tokens):
-            if must_give_way() or cache.is_stopping:
-                request.salvage()
-                return cache.is_stopping
-            request.prefill(min(request.position + step, len(tokens)))
-        request.finish()
-        num_tokens = len(tokens) - request.reuse.cached_tokens
-        logger.info("prefilled %d tokens ahead of the next turn", num_tokens)
-        return True
-
-
-def _begins(waiting: Job, messages: list[Json]) -> bool:
-    """Whether the messages begin with the waiting job's, less its reply."""
-    assert waiting.chat is not None
-    before = waiting.chat.request()["messages"][:-1]
-    return bool(before == messages[: len(before)])
+            return
+        if len(prompt.tokens) - request.stored_tokens() <= REWRITE_TOKENS:
+            return
+        job = Warming(prompt, turn.salt, Priority.IDLE, is_fork=False).job
+        with self._lock:
+            waiting = [each for each in self._waiting if not each.job.is_over]
+            waiting.append(_Waiting(turn.salt, chat.messages, job))
+            self._waiting = waiting[-_MAX_WAITING:]
+        for each in waiting[:-_MAX_WAITING]:
+            self._scheduler.cancel(each.job)
+        self._scheduler.submit(job)

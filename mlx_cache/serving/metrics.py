@@ -1,15 +1,15 @@
 """``/metrics``, in Prometheus's text format. The only label is a cause, so none is users' text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from http import HTTPStatus
 from types import SimpleNamespace
 
-from mlx_cache.engine.reuse import Reuse
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.loading.packages import require
-from mlx_cache.store import Cause, Reason
+from mlx_cache.scheduling.jobs import Started
+from mlx_cache.store import Cause
 
-_GAUGES = ("_bytes", "_limit", "_blocks", "_checkpoints", "_files", "residents")
+_GAUGES = ("_bytes", "_limit", "_blocks", "_checkpoints", "_files", "residents", "_requests")
 # Prometheus wants a name to end in its unit, so these keys are given under a second name too.
 _WITH_UNIT = {"_limit": "_limit_bytes", "_bytes_written": "_written_bytes"}
 _SHARES = (0.01, 0.1, 0.5, 0.9, 0.99)
@@ -38,25 +38,23 @@ class Metrics:
         self._share = client.Histogram(
             "cached_ratio", "the share of a prompt that was skipped", buckets=_SHARES, **own
         )
+        self._queued = client.Histogram(
+            "queue_seconds", "until a request was admitted", buckets=_SECONDS, **own
+        )
         self._first_token = client.Histogram(
             "time_to_first_token_seconds", "from a request's arrival", buckets=_SECONDS, **own
         )
 
-    def observe(
-        self,
-        reuse: Reuse,
-        reasons: Sequence[Reason],
-        is_hit: bool,
-        first_token_s: float,
-        saved_s: float,
-    ) -> None:
+    def observe(self, started: Started, is_hit: bool, first_token_s: float) -> None:
         if self._missing:
             return
+        reuse, reasons = started.reuse, started.reasons
         # The last reason is the one that set the position.
         cause = (reasons[-1].cause if reasons else Cause.LAST_TOKEN).name.lower()
         self._misses.labels(cause).inc(not is_hit)
         self._prefilled.labels(cause).inc(reuse.prompt_tokens - reuse.cached_tokens)
-        self._saved.inc(saved_s)
+        self._saved.inc(started.saved_s)
+        self._queued.observe(started.queued_s)
         self._share.observe(reuse.cached_tokens / reuse.prompt_tokens)
         self._first_token.observe(first_token_s)
 

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 from mlx_cache.errors import InputError
-from mlx_cache.serving.job import Job
+from mlx_cache.serving.turn import Turn
 
 logger = logging.getLogger("mlx_cache")
 
@@ -22,10 +22,10 @@ class Recording:
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
-    def add(self, job: Job) -> None:
-        if job.chat is not None and job.report is not None and not job.is_private:
+    def add(self, turn: Turn) -> None:
+        if turn.chat is not None and not turn.is_private:
             try:
-                self._append(json.dumps(job.chat.request()) + "\n")
+                self._append(json.dumps(turn.chat.request()) + "\n")
             except OSError as error:
                 logger.warning("could not record a request: %s", error)
 

@@ -1,106 +1,204 @@
-"""Running one completion through its protocol, and keeping its stream alive."""
+"""Running one turn through the scheduler, and sending its reply as it comes."""
 
+import asyncio
 import contextlib
+import dataclasses
+import functools
 import json
-import logging
-import threading
-from collections.abc import Callable, Iterator
-from http import HTTPStatus
+import math
+import time
+from dataclasses import dataclass
 
-from mlx_cache.chats.chat import Json
-from mlx_cache.errors import first_line
-from mlx_cache.serving.chat_path import ChatPath, HttpError
-from mlx_cache.serving.generator import Generator
-from mlx_cache.serving.protocols.base import Events, Protocol, StopReply
+from starlette.types import Receive, Scope, Send
 
-logger = logging.getLogger("mlx_cache")
+from mlx_cache.chats.chat import Json, tool_call
+from mlx_cache.scheduling.jobs import Job, Output, Progress, Prompt, Started, Token
+from mlx_cache.serving.errors import ContextOverflowError, as_http_error
+from mlx_cache.serving.events import Event, Text, Thinking, ToolCall
+from mlx_cache.serving.protocols.base import Protocol, WireEvents
+from mlx_cache.serving.rendering import Renderer
+from mlx_cache.serving.reply_parser import ReplyParser
+from mlx_cache.serving.service import Service
+from mlx_cache.serving.wire import error_response, json_response
 
 KEEP_ALIVE_S = 5.0
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+@dataclass
+class _Choice:
+    job: Job
+    parser: ReplyParser
+    started: Started | None = None  # until it has been reported
 
 
 class Replying:
-    """A stream begins with its first event, so that an earlier failure still gets its status."""
+    """An ASGI application for one request. A stream begins with its first event, so that an
+    earlier failure still gets its status."""
 
-    def __init__(
-        self,
-        protocol: Protocol,
-        open_stream: Callable[[], Callable[[bytes], object]],
-        has_client_gone: Callable[[], bool],
-    ) -> None:
-        self.message: Json = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
-        self._protocol, self._open_stream = protocol, open_stream
-        self._write: Callable[[bytes], object] | None = None
-        self._has_client_gone = has_client_gone
-        self._lock = threading.Lock()
+    def __init__(self, service: Service, protocol: Protocol, arrived: float) -> None:
+        self._service, self._protocol, self._arrived = service, protocol, arrived
+        self._turn = protocol.turn
+        self._choices: list[_Choice] = []
+        self._outputs: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        self._said: list[Event] = []  # by the first choice
+        self._sending = asyncio.Lock()
+        self._is_streaming = self._is_abandoned = False
 
-    def run(self, generator: Generator, fingerprint: str) -> bool:
-        """False if the stream has ended with a failure. Before a stream, that raises instead."""
-        protocol = self._protocol
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, self._loop = send, asyncio.get_running_loop()
+        work, protocol = asyncio.ensure_future(self._generate()), self._protocol
+        departure = asyncio.ensure_future(_await_departure(receive))
+        self._service.num_replies += 1
         try:
-            with self._keeping_alive(), contextlib.suppress(StopReply):
-                request = protocol.path, protocol.request, protocol.job
-                ChatPath(generator, fingerprint, *request, self._on_output)
-        except Exception as error:
-            if self._write is None or isinstance(error, ConnectionError):
-                raise
-            status, message = status_of(error), first_line(error)
-            self._send(lambda: protocol.fail(status, message))
-            return False
-        self._send(protocol.end)
-        return True
-
-    def _on_output(self, output: Json | str) -> None:
-        if self._protocol.job.is_abandoned:
-            raise ConnectionAbortedError
-        if isinstance(output, str):
-            self._send(lambda: self._protocol.keep_alive(output))
-            return
-        for choice in output["choices"]:
-            said = choice.get("delta") or choice.get("message") or {}
-            for name in ("content", "reasoning", "tool_calls"):
-                if said.get(name):
-                    self.message[name] += said[name]
-        self._send(lambda: self._protocol.add(output))
-
-    @contextlib.contextmanager
-    def _keeping_alive(self) -> Iterator[None]:
-        """mlx-lm is silent in a queue, inside a prefill step, and until a tool call is whole.
-        This also notices a client that has gone meanwhile."""
-        is_over = threading.Event()
-
-        def keep_alive() -> None:
-            try:
-                while not is_over.wait(KEEP_ALIVE_S):
-                    if self._protocol.is_streamed:
-                        self._send(lambda: self._protocol.keep_alive(": keepalive"))
-                    elif self._has_client_gone():
-                        raise ConnectionAbortedError
-            except OSError:
-                self._protocol.job.is_abandoned = True
-
-        thread = threading.Thread(target=keep_alive, daemon=True)
-        thread.start()
-        try:
-            yield
+            while not (work.done() or departure.done()):
+                await asyncio.wait(
+                    [work, departure], timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not (work.done() or departure.done()):
+                    await self._stream(protocol.keep_alive(None))
         finally:
-            is_over.set()
-            thread.join()
+            self._service.num_replies -= 1
+            self._is_abandoned = True
+            for choice in self._choices:
+                self._service.scheduler.cancel(choice.job)
+            departure.cancel()
+            is_whole = not work.cancel()
+        if not is_whole:
+            return
+        try:
+            work.result()
+            ending = list(protocol.end())
+        except Exception as cause:
+            error = as_http_error(cause)
+            is_told_in_stream = protocol.streams_overflow and isinstance(
+                error, ContextOverflowError
+            )
+            if not (self._is_streaming or (is_told_in_stream and self._turn.is_streamed)):
+                await error_response(type(protocol), error)(scope, receive, send)
+                return
+            ending = list(protocol.fail(error))
+        if self._turn.is_streamed:
+            await self._stream(ending, is_last=True)
+        else:
+            await json_response(protocol.result)(scope, receive, send)
 
-    def _send(self, make: Callable[[], Events]) -> None:
-        with self._lock:
-            if self._protocol.is_streamed and self._write is None:
-                self._write = self._open_stream()
-                self._write(b"".join(map(_encode, self._protocol.begin())))
-            for event in make():
-                if self._write:
-                    self._write(_encode(event))
+    async def _generate(self) -> None:
+        service, outputs = self._service, self._outputs
+        async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
+            await asyncio.to_thread(self._submit, renderer)
+            while not all(choice.parser.has_ended for choice in self._choices):
+                events = self._take(*await outputs.get(), renderer)
+                try:
+                    while not outputs.empty():  # all that has come goes out in one write
+                        events += self._take(*outputs.get_nowait(), renderer)
+                finally:
+                    await self._stream(events)
+        if service.settings.prefills_ahead and len(self._choices) == 1:
+            message = _as_message(self._said)
+            self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
+
+    def _submit(self, renderer: Renderer) -> None:
+        """On a worker thread."""
+        turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
+        turn.sampling.check(renderer.info.vocab_size)
+        self._service.ahead.forget_earlier_turns(turn)
+        choices, family = [], object()
+        for prompt in renderer.prompts(turn):
+            max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
+            begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
+            for sample in range(turn.num_samples):
+                job = self._job(prompt, len(choices), sample, renderer)
+                job.max_tokens, job.family = max_tokens, family
+                parser = ReplyParser(
+                    renderer.tokenizer,
+                    turn,
+                    begins_thinking=begins_thinking,
+                    is_clipped=max_tokens < turn.max_tokens,
+                )
+                choices.append(_Choice(job, parser))
+            self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)
+        self._choices = choices
+        if not self._is_abandoned:
+            self._service.scheduler.submit(*(choice.job for choice in choices))
+
+    def _job(self, prompt: Prompt, index: int, sample: int, renderer: Renderer) -> Job:
+        turn, sampling = self._turn, self._turn.sampling
+        if sampling.seed is not None:
+            sampling = dataclasses.replace(sampling, seed=(sampling.seed + sample) % (1 << 64))
+        call_start = renderer.tokenizer.tool_call_start_tokens or ()
+        if turn.max_calls == 0 and len(call_start) == 1:  # the tools stay in the prompt
+            bias = {**sampling.logit_bias, call_start[0]: -math.inf}
+            sampling = dataclasses.replace(sampling, logit_bias=bias)
+        return Job(
+            prompt,
+            functools.partial(self._hear, index),
+            sampling=sampling,
+            salt=turn.salt,
+            stores=turn.stores,
+            is_counted=sample == 0,
+            shows_text=sample == 0 and not turn.is_private,
+        )
+
+    def _hear(self, index: int, output: Output) -> None:
+        """On the model's thread."""
+        with contextlib.suppress(RuntimeError):  # the event loop has ended
+            self._loop.call_soon_threadsafe(self._outputs.put_nowait, (index, output))
+
+    def _take(self, index: int, output: Output, renderer: Renderer) -> list[Json | str]:
+        choice, protocol = self._choices[index], self._protocol
+        match output:
+            case Token():
+                if choice.started:
+                    self._report(choice.started, renderer)
+                    choice.started = None
+                events = choice.parser.feed(output)
+                if choice.parser.has_ended:
+                    self._service.scheduler.cancel(choice.job)
+                if index == 0 and self._service.settings.prefills_ahead:
+                    self._said += events
+                return [wire for event in events for wire in protocol.add(index, event)]
+            case Started() if choice.job.is_counted:
+                choice.started = output
+                protocol.cached_tokens += output.reuse.cached_tokens
+            case Progress():
+                return list(protocol.keep_alive(output))
+            case Exception() if not choice.parser.has_ended:
+                raise output
+        return []
+
+    def _report(self, started: Started, renderer: Renderer) -> None:
+        service, first_token_s = self._service, time.perf_counter() - self._arrived
+        report = service.activity.record(self._turn, renderer.info, started, first_token_s)
+        self._protocol.report = self._protocol.report or report
+        if service.settings.recording:
+            service.settings.recording.add(self._turn)
+
+    async def _stream(self, events: WireEvents, *, is_last: bool = False) -> None:
+        if not self._turn.is_streamed or not (body := b"".join(map(_encode, events))):
+            return
+        async with self._sending:
+            if not self._is_streaming:
+                self._is_streaming = True
+                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                await self._send(start)
+                body = b"".join(map(_encode, self._protocol.begin())) + body
+            await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 
-def status_of(error: Exception) -> int:
-    if isinstance(error, HttpError):
-        return error.status
-    logger.error("a request failed: %r", first_line(error))
-    return HTTPStatus.INTERNAL_SERVER_ERROR
+async def _await_departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _as_message(events: list[Event]) -> Json:
+    calls = [each for each in events if isinstance(each, ToolCall)]
+    return {
+        "role": "assistant",
+        "content": "".join(each.text for each in events if isinstance(each, Text)),
+        "reasoning": "".join(each.text for each in events if isinstance(each, Thinking)),
+        "tool_calls": [tool_call(call.id, call.name, call.arguments) for call in calls],
+    }
 
 
 def _encode(event: Json | str) -> bytes:

@@ -1,61 +1,176 @@
 """Starting and stopping the server."""
 
-import functools
+import asyncio
+import contextlib
 import logging
 import signal
+import socket
 import sys
-from typing import Any
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
 
-from mlx_lm.server import run as run_stock_server
+import uvicorn
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_cache.errors import InputError
+from mlx_cache.chats.chat import Chat
+from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
-from mlx_cache.mlx_lm_compat import server as compat
-from mlx_cache.serving import steering
-from mlx_cache.serving.cache import ServerCache
-from mlx_cache.serving.generator import Generator
-from mlx_cache.serving.handler import Handler, Settings
-from mlx_cache.serving.provider import Provider
+from mlx_cache.scheduling.policy import Priority
+from mlx_cache.scheduling.scheduler import Scheduler
+from mlx_cache.serving.app import App
+from mlx_cache.serving.model_names import ModelNames
+from mlx_cache.serving.service import Service
+from mlx_cache.serving.settings import Settings
+from mlx_cache.serving.turn import ModelChoice, Turn
+from mlx_cache.serving.warming import renew_pins, warm_and_pin
 
 logger = logging.getLogger("mlx_cache")
 
+_BACKLOG = 2048
+_WORKERS = 32
+_KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they close it first
+_GRACE_S = 5
+_SWITCH_INTERVAL_S = 0.001  # the longest that a token waits for the interpreter, on its way out
 
-def serve(
-    args: Any, settings: Settings, system_prompt: str | None, cache_options: dict[str, Any]
-) -> None:
-    """Serve until Ctrl-C or SIGTERM. ``args`` has all the flags of ``mlx_lm.server``."""
-    provider = Provider(args, args.dtype)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+class Server:
+    """It listens from the start of a ``with`` block to its end, on threads of its own."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> Self:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(_bound_socket(settings.host, settings.port))
+            address, self.port = listener.getsockname()[:2]
+            names = ModelNames(settings.model, settings.adapter, settings.draft_model)
+            scheduler = self.scheduler = Scheduler(settings.loading, settings.limits)
+            stack.callback(scheduler.close)
+            if settings.wires_memory:
+                scheduler.call(maybe_set_recommended_wired_limit)
+            if names.served:
+                scheduler.load(names.served)
+            self.service = Service(settings, scheduler, names)
+            self._open_store()
+            self.app = App(self.service, address)
+            stack.enter_context(_serving_http(self.app, listener))
+            stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
+            logger.info("listening on %s, port %d", settings.host, self.port)
+            if names.served:
+                threading.Thread(target=renew_pins, args=[scheduler], daemon=True).start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def _open_store(self) -> None:
+        """Last of all that can fail, since opening a folder may evict from it."""
+        settings, scheduler, renderer = self._settings, self.scheduler, self.service.models.loaded()
+        prompt = None
+        if settings.system_prompt is not None:
+            if renderer is None:
+                raise InputError("--system-prompt-file needs --model")
+            chat = Chat.of({"messages": [{"role": "system", "content": settings.system_prompt}]})
+            turn = Turn(
+                "", ModelChoice(), chat, template_settings=settings.defaults.template_settings
+            )
+            prompt = renderer.opening(turn)
+            if len(prompt.tokens) >= renderer.context_length:
+                raise InputError(
+                    f"the system prompt has {len(prompt.tokens):,} tokens, "
+                    f"and a request may have {renderer.context_length:,}"
+                )
+        scheduler.open_store(**settings.store_options)
+        _say(_whereabouts(scheduler.manager.stats(), settings.store_options["cache_dir"]))
+        if renderer:
+            total, fitting = format_size(settings.limits.total_nbytes), scheduler.fitting_length()
+            _say(
+                f"a prompt and its reply may have {renderer.context_length:,} tokens "
+                f"({fitting:,} would fit in {total} of memory)"
+            )
+        if prompt:
+            warm_and_pin(scheduler, prompt, Priority.WARM)
+            _say(f"pinned the system prompt, {len(prompt.tokens):,} tokens")
+
+
+def serve(settings: Settings) -> None:
+    """Serve until Ctrl-C, SIGTERM or SIGHUP, and then flush."""
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    caught: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        caught.append(number)
+        if len(caught) == 1:  # a closing terminal sends more than one, and the flush must go on
+            raise KeyboardInterrupt
+
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    previous: dict[int, Any] = {number: signal.signal(number, interrupt) for number in numbers}
     try:
-        if provider.is_distributed:
-            logger.warning("every rank must skip the same tokens, so this is mlx-lm's own server")
-            with compat.stock_server_checking(refuse_cache_fields):
-                run_stock_server(args.host, args.port, provider)
-            return
-        with ServerCache(provider, **cache_options) as cache, cache.installed():
-            generator = Generator(provider, cache)
-            try:
-                provider.await_default()
-                _say(_whereabouts(cache.stats(), cache_options["cache_dir"]))
-                if system_prompt is not None:
-                    messages = [{"role": "system", "content": system_prompt}]
-                    done = steering.warm(generator, {"messages": messages, "pin": True})
-                    _say(f"pinned the system prompt, {done['prompt_tokens']:,} tokens")
-                handler = functools.partial(Handler, settings)
-                compat.serve_http(args.host, args.port, generator, handler)
-            except OSError as error:
-                address = f"{args.host}:{args.port}"
-                raise InputError(f"cannot listen on {address}: {error.strerror}") from error
-            finally:
-                generator.stop_and_join()
+        with Server(settings) as server, contextlib.suppress(KeyboardInterrupt):
+            server.scheduler.await_end()
+            raise CacheError("the scheduler has failed, so the server stops")
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if signal.SIGHUP in caught:
+            signal.raise_signal(signal.SIGHUP)
 
 
-def refuse_cache_fields(body: dict[str, Any]) -> None:
-    for name, default in (("cache_salt", None), ("cache_store", True)):
-        if body.get(name) not in (None, default):
-            raise ValueError(f"a distributed server shares one cache, and cannot honour {name}")
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """It does not listen yet, but an address that cannot be had is known before a model loads."""
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        listener = socket.socket(found[0][0], socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(listener)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(found[0][4])
+            on_failure.pop_all()
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host}:{port}: {cause}") from error
+    return listener
+
+
+@contextlib.contextmanager
+def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
+    """Off the main thread, uvicorn leaves the signals alone."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_GRACE_S,
+    )
+    http = uvicorn.Server(config)
+
+    async def run() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS))
+        await http.serve([listener])
+
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:  # another server was started on this port while the model loaded
+        raise InputError(f"cannot listen: {error.strerror}") from error
+    thread = threading.Thread(target=asyncio.run, args=[run()], name="mlx-cache-http")
+    thread.start()
+    try:
+        yield
+    finally:
+        http.should_exit = True
+        thread.join()
 
 
 def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:

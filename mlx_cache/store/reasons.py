@@ -22,6 +22,7 @@ class Cause(Enum):
     SPLIT_DEPENDENT = "past token {} this model's state depends on where the prefill is split ({})"
     QUANTIZED = "with kv_bits, only state that a cold run would quantize alike is shared"
     SHARED_IN_BATCH = "shared its first {} tokens with another prompt of the batch"
+    SHARED = "shared its first {} tokens with a request that was running"
     NOT_COMPILED = "not compiled: {}"
 
     def of(self, *details: object) -> "Reason":

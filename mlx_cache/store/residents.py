@@ -52,8 +52,13 @@ class Residents:
         ]
 
     def take(self, chain: Chain, num_tokens: int) -> Resident | None:
-        """Give up the shortest that holds those tokens, unless they are the lesser part of it:
-        its own conversation would then lose more than this one gains."""
+        if (taken := self.find(chain, num_tokens)) is not None:
+            self.all.remove(taken)
+        return taken
+
+    def find(self, chain: Chain, num_tokens: int) -> Resident | None:
+        """The shortest that holds those tokens, unless they are the lesser part of it: its own
+        conversation would then lose more than this one gains."""
         wanted = chain.tokens[: num_tokens * TOKEN_NBYTES]
         fitting = [
             resident
@@ -62,7 +67,4 @@ class Residents:
             and len(resident.tokens) <= 2 * len(wanted)
             and resident.tokens.startswith(wanted)
         ]
-        taken = min(fitting, key=lambda resident: len(resident.tokens), default=None)
-        if taken is not None:
-            self.all.remove(taken)
-        return taken
+        return min(fitting, key=lambda resident: len(resident.tokens), default=None)

@@ -89,7 +89,7 @@ class Restorer:
         if isinstance(part.place, Memory):
             node = self._lease.nodes.get(part.entry.key) or part.place.nodes.get(part.entry.key)
             return node.payload if node else None
-        if self.fetch([part]):
+        if part in self._openers or self.fetch([part]):
             with self._noting_failure(part), self._open(part) as source:
                 return filled_payload(*source)
         return None

@@ -56,6 +56,29 @@ class PrefixStore:
         match = lookup(query, self.places)
         return Restored(match, tier=self._slowest(match.parts) if match.parts else None)
 
+    def prefetch(self, query: Query) -> Restored:
+        """As ``peek``, and copy into memory what lies below it, as far as half of the room goes.
+        What cannot be read is left for ``restore`` to report."""
+        found, memory = self.peek(query), self.memory
+        parts = sorted(found.match.parts, key=lambda part: path_order(part.entry))
+        if not (below := [part for part in parts if part.place is not memory]):
+            return found
+        with self._leasing() as lease:
+            room_nbytes = memory.room_nbytes() // 2
+            memory.acquire(lease, [part.entry for part in parts])
+            restorer = Restorer(self.backend, lease)
+            is_open = room_nbytes > 0 and restorer.fetch(below, _TYPICAL_TOKEN_NBYTES)
+            for part in parts if is_open else ():
+                if part.entry.key in lease.nodes:
+                    continue
+                payload, is_saved = restorer.payload(part), part.place.is_local
+                if payload is None or (room_nbytes := room_nbytes - payload.nbytes) < 0:
+                    break
+                if not memory.insert(lease, part.entry, payload, is_saved=is_saved):
+                    break
+        await_budget(memory, self.writers)
+        return found
+
     def has_earlier(self, namespace: bytes) -> bool:
         """Whether a tier has anything in a namespace to which only an earlier release wrote.
         Nothing new arrives there, so the tiers are asked only until they have none."""

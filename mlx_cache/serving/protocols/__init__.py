@@ -1,1 +1,1 @@
-"""Each protocol as a translation to and from mlx-lm's chat completions. Nothing here does I/O."""
+"""Each protocol: its request becomes a ``Turn``, and events become its wire format. No I/O."""

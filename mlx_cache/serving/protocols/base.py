@@ -1,57 +1,94 @@
-"""What the handler asks of a protocol."""
+"""What the server asks of a protocol."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from http import HTTPStatus
+from typing import Any, NamedTuple, Self
 
-from mlx_cache.chats.chat import Json, field, unsupported
-from mlx_cache.serving.job import Job
+from mlx_cache.chats.chat import Json
+from mlx_cache.errors import InputError
+from mlx_cache.inputs.tokens import Tokens
+from mlx_cache.scheduling.jobs import Progress
+from mlx_cache.serving.errors import ContextOverflowError, HttpError
+from mlx_cache.serving.events import Event, Logprob
+from mlx_cache.serving.recent_items import RecentItems
+from mlx_cache.serving.settings import Defaults
+from mlx_cache.serving.turn import Turn
 
-Events = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
+WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
 
 
-class StopReply(Exception):
-    """The protocol needs no more of the reply."""
+class Context(NamedTuple):
+    defaults: Defaults
+    recent_items: RecentItems
 
 
 class Protocol(ABC):
     """One request and its reply. Without streaming, ``result`` is sent in place of the events."""
 
-    path = "/v1/chat/completions"  # of the route of mlx-lm's that does the work
-    unsupported_fields: tuple[str, ...] = ()  # which cannot be ignored without changing the answer
-    request: Json  # for that route; the messages and tools are the job's
+    streams_overflow = False  # a prompt that is too long fails a stream, and gets no status
+    turn: Turn
     result: Json  # whole once ``end`` has run
+    # Set as they become known.
+    prompt_tokens = cached_tokens = 0
+    report: Json | None = None  # the response's ``cache`` object
 
-    def __init__(self, route: str, body: Json) -> None:
-        self.job = read_job(route, body)
-        self.is_streamed: bool = field(body, "stream", bool, False)
-        field(body, "chat_template_kwargs", dict, None)
-        if name := next(filter(body.get, self.unsupported_fields), None):
-            raise unsupported(name)
+    @abstractmethod
+    def __init__(self, route: str, body: Json, context: Context) -> None: ...
+
+    @classmethod
+    def read(cls, route: str, body: Json, context: Context) -> Self:
+        try:
+            return cls(route, body, context)
+        except InputError as error:  # from reading the chat
+            param = re.split(r"\W", str(error), maxsplit=1)[0]
+            if param not in ("tools", "system", "instructions", "prompt"):
+                param = "input" if route.endswith("responses") else "messages"
+            raise HttpError(HTTPStatus.BAD_REQUEST, str(error), param=param) from error
 
     @staticmethod
-    @abstractmethod
-    def error(status: int, message: str) -> Json:
-        """The body of an error response."""
+    def error(error: HttpError) -> Json:
+        """The body of an error response. This is OpenAI's."""
+        message, kind = (
+            str(error),
+            "server_error" if error.status >= 500 else "invalid_request_error",
+        )
+        if isinstance(error, ContextOverflowError):
+            message = (
+                f"This model's maximum context length is {error.limit} tokens. However, your "
+                f"messages resulted in {error.num_tokens} tokens. Please reduce the length of "
+                "the messages."
+            )
+        about = {"message": message, "type": kind, "param": error.param, "code": error.code}
+        return {"error": about}
 
-    def begin(self) -> Events:
+    def on_prompt(self, tokens: Tokens, tokenizer: Any) -> None:
+        """Called for each prompt of the turn, before any reply."""
+        self.prompt_tokens += len(tokens)
+
+    def begin(self) -> WireEvents:
+        """What opens a stream. It is called after the first events have been made."""
         return ()
 
     @abstractmethod
-    def keep_alive(self, comment: str) -> Events:
+    def keep_alive(self, progress: Progress | None) -> WireEvents:
         """Sent while the model has nothing to show."""
 
     @abstractmethod
-    def add(self, output: Json) -> Events:
-        """Take one of mlx-lm's chunks, or its whole response. It may raise ``StopReply``."""
+    def add(self, index: int, event: Event) -> WireEvents:
+        """``index`` is the reply's, among all the samples of all the prompts."""
 
     @abstractmethod
-    def end(self) -> Events: ...
+    def end(self) -> WireEvents: ...
 
-    def fail(self, status: int, message: str) -> Events:
+    def fail(self, error: HttpError) -> WireEvents:
         """In place of ``end``, if the stream has begun."""
-        return [self.error(status, message)]
+        return [self.error(error)]
 
 
-def read_job(route: str, body: Json) -> Job:
-    salt, stores = field(body, "cache_salt", str, None), field(body, "cache_store", bool, True)
-    return Job(route, salt=salt, stores=stores)
+def logprob_entry(found: Logprob, *, with_top: bool = True) -> Json:
+    """As OpenAI gives it, with mlx-lm's ``id``."""
+    entry = {"id": found.id, "token": found.text, "logprob": found.logprob, "bytes": [*found.bytes]}
+    top = [logprob_entry(each, with_top=False) for each in found.top]
+    return entry | {"top_logprobs": top} if with_top else entry

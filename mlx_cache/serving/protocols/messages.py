@@ -3,14 +3,31 @@
 import json
 import uuid
 from collections.abc import Iterator
+from typing import Annotated, ClassVar
+
+from pydantic import Field
 
 from mlx_cache.chats import anthropic
-from mlx_cache.chats.chat import Chat, Json, field, unsupported
-from mlx_cache.errors import InputError
-from mlx_cache.serving.protocols.base import Events
+from mlx_cache.chats.chat import Json
+from mlx_cache.scheduling.jobs import Progress
+from mlx_cache.serving.errors import HttpError, refusal
+from mlx_cache.serving.events import End, Event, Logprob
+from mlx_cache.serving.protocols import fields
+from mlx_cache.serving.protocols.base import Context, WireEvents
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
-_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_STOP_REASONS = {
+    "stop_word": "stop_sequence",
+    "length": "max_tokens",
+    "context": "model_context_window_exceeded",
+}
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -19,61 +36,83 @@ _DELTAS = {
 _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 
 
-class Messages(BlockProtocol):
-    unsupported_fields = ("container", "mcp_servers", "output_format", "thread")
+class _ToolChoice(fields.Fields):
+    type: str = "auto"
+    disable_parallel_tool_use: bool = False
 
-    def __init__(self, route: str, body: Json) -> None:
-        stops, choice = (
-            field(body, "stop_sequences", list, []),
-            field(body, "tool_choice", dict, {}),
-        )
-        if not all(isinstance(stop, str) and stop for stop in stops):
-            raise InputError("stop_sequences must be texts that are not empty")
-        many_calls = not choice.get("disable_parallel_tool_use")
-        super().__init__(route, body, stops=stops, many_calls=many_calls)
-        if field(body, "output_config", dict, {}).get("format"):
-            raise unsupported("output_config.format")
-        if (chosen := field(choice, "type", str, "auto")) not in ("auto", "none"):
-            raise unsupported(f"tool_choice {chosen!r}")
-        chat = anthropic.read_chat(body)
-        self.job.chat = Chat(chat.messages, [] if chosen == "none" else chat.tools)
-        if thinking := field(body, "thinking", dict, None):
-            self.set_thinking(field(thinking, "type", str) != "disabled")
+
+class _Thinking(fields.Fields):
+    type: str | None = None
+
+
+class _OutputConfig(fields.Fields):
+    format: Json = {}
+
+
+class _Request(fields.ReplyFields):
+    refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers", "output_format", "thread")
+
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    stop_sequences: list[Annotated[str, Field(min_length=1)]] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking = _Thinking()
+    output_config: _OutputConfig = _OutputConfig()
+
+
+class Messages(BlockProtocol):
+    def __init__(self, route: str, body: Json, context: Context) -> None:
+        request, chat = _Request.read(body), anthropic.read_chat(body)
+        choice, thinking = request.tool_choice, request.thinking.type
+        if request.output_config.format:
+            raise refusal("output_config.format")
         if not route.endswith("/count_tokens"):
+            if request.max_tokens is None:
+                raise refusal("max_tokens", "is missing")
             if chat.messages and chat.messages[-1]["role"] == "assistant":
-                raise unsupported("continuing a final assistant message")
-            self.request["max_tokens"] = field(body, "max_tokens", int) or 1
-        self._only_warms = body.get("max_tokens") == 0  # mlx-lm's one token is then dropped
+                raise refusal("messages", "end with the assistant's, which cannot be continued")
+        self._only_warms = request.max_tokens == 0  # one token is generated, and dropped
+        self.turn = request.turn(
+            route,
+            context.defaults,
+            chat=chat,
+            thinks=None if thinking is None else thinking != "disabled",
+            stops=tuple(request.stop_sequences),
+            max_tokens=request.max_tokens or 1,
+            max_calls=fields.max_calls(
+                choice.type, in_parallel=not choice.disable_parallel_tool_use
+            ),
+        )
+        self._start()
         self.result = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": field(body, "model", str, ""),
+            "model": request.model or "",
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
         }
+        self._opening = self.result
 
     @staticmethod
-    def error(status: int, message: str) -> Json:
-        kind = _ERROR_TYPES.get(status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+    def error(error: HttpError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
-    def begin(self) -> Events:
-        return [{"type": "message_start", "message": self.result | {"usage": self._usage()}}]
+    def begin(self) -> WireEvents:
+        return [{"type": "message_start", "message": self._opening | {"usage": self._usage(0)}}]
 
-    def keep_alive(self, comment: str) -> Events:
+    def keep_alive(self, progress: Progress | None) -> WireEvents:
         return [{"type": "ping"}]
 
-    def add(self, output: Json) -> Events:
-        self.is_cut_short = self._only_warms
-        return () if self._only_warms else super().add(output)
+    def add(self, index: int, event: Event) -> WireEvents:
+        return () if self._only_warms else super().add(index, event)
 
-    def opened(self, block: Block) -> Events:
+    def opened(self, block: Block) -> WireEvents:
         content = _content(block) | ({"signature": ""} if block.kind == "thinking" else {})
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def grew(self, block: Block, text: str) -> Events:
+    def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> WireEvents:
         kind, name = _DELTAS[block.kind]
         text = json.dumps(_input(block)) if block.kind == "call" else text  # it comes whole
         return [_delta(block, {"type": kind, name: text})]
@@ -83,28 +122,24 @@ class Messages(BlockProtocol):
             yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": block.index}
 
-    def finished(self) -> Events:
-        reasons = {
-            "stop_sequence": self.stop_sequence,
-            "max_tokens": self.is_cut_short,
-            "tool_use": self.has_calls,
-        }
-        reason = next((name for name, holds in reasons.items() if holds), "end_turn")
-        stop = {"stop_reason": reason, "stop_sequence": self.stop_sequence}
-        figures = {"usage": self._usage(), "cache": self.job.report}
-        self.result |= {"content": list(map(_content, self.blocks)), **stop, **figures}
+    def end(self) -> WireEvents:
+        end = self.ending or End("length", None, False, 0, 0)
+        reason = _STOP_REASONS.get(end.reason, "tool_use" if end.has_calls else "end_turn")
+        stop = {"stop_reason": reason, "stop_sequence": end.stop_word}
+        figures = {"usage": self._usage(end.num_tokens), "cache": self.report}
+        self.result = self.result | {"content": list(map(_content, self.blocks)), **stop, **figures}
         return [
             {"type": "message_delta", "delta": stop, **figures},
-            {"type": "message_stop", "cache": self.job.report},
+            {"type": "message_stop", "cache": self.report},
         ]
 
-    def _usage(self) -> Json:
+    def _usage(self, reply_tokens: int) -> Json:
         """Here the three counts of input add up to the prompt."""
         return {
-            "input_tokens": self.reuse.prompt_tokens - self.reuse.cached_tokens,
-            "cache_read_input_tokens": self.reuse.cached_tokens,
+            "input_tokens": self.prompt_tokens - self.cached_tokens,
+            "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": 0 if self._only_warms else self.job.reply_tokens,
+            "output_tokens": reply_tokens,
         }
 
 

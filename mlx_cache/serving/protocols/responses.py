@@ -1,15 +1,19 @@
-"""OpenAI's Responses API. No response is kept, so ``store`` means nothing here."""
+"""OpenAI's Responses API. No response is kept, but its output items are for a while."""
 
 import itertools
 import json
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from mlx_cache.chats import responses
-from mlx_cache.chats.chat import Chat, Json, field, unsupported
-from mlx_cache.serving.protocols.base import Events
+from mlx_cache.chats.chat import Json
+from mlx_cache.scheduling.jobs import Progress
+from mlx_cache.serving.errors import HttpError, refusal
+from mlx_cache.serving.events import Logprob
+from mlx_cache.serving.protocols import fields
+from mlx_cache.serving.protocols.base import Context, WireEvents, logprob_entry
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
@@ -22,56 +26,76 @@ _TEXTS = {
 }
 
 
-class Responses(BlockProtocol):
-    unsupported_fields = (
-        "previous_response_id",
-        "conversation",
-        "prompt",
-        "background",
-        "top_logprobs",
+class _Text(fields.Fields):
+    format: Json = {}
+
+
+class _Reasoning(fields.Fields):
+    effort: str | None = None
+
+
+class _Request(fields.ReplyFields):
+    refused: ClassVar[tuple[str, ...]] = (
+        *("previous_response_id", "conversation", "prompt", "background"),
     )
 
-    def __init__(self, route: str, body: Json) -> None:
-        many_calls = field(body, "parallel_tool_calls", bool, True)
-        super().__init__(route, body, many_calls=many_calls)
-        text_format = field(field(body, "text", dict, {}), "format", dict, {})
-        if (kind := field(text_format, "type", str, "text")) != "text":
-            raise unsupported(f"text.format {kind!r}")
-        if (chosen := body.get("tool_choice") or "auto") not in ("auto", "none"):
-            raise unsupported(f"tool_choice {chosen!r}")
-        chat = responses.read_chat(body)
-        self.job.chat = Chat(chat.messages, [] if chosen == "none" else chat.tools)
-        if effort := field(field(body, "reasoning", dict, {}), "effort", str, None):
-            self.set_thinking(effort != "none")
-        if (limit := field(body, "max_output_tokens", int, None)) is not None:
-            self.request["max_tokens"] = limit
+    max_output_tokens: fields.Limit | None = None
+    top_logprobs: fields.TopLogprobs = 0
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    include: list[str] = []
+    store: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+
+
+class Responses(BlockProtocol):
+    streams_overflow = True  # Codex looks for it only there
+
+    def __init__(self, route: str, body: Json, context: Context) -> None:
+        request, self._recent_items = _Request.read(body), context.recent_items
+        fields.require_text_format("text.format", request.text.format)
+        if isinstance(items := body.get("input"), list):
+            body = body | {"input": [self._resolved(item, request.cache_salt) for item in items]}
+        has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+        limit = request.max_output_tokens or context.defaults.max_tokens
+        effort = request.reasoning.effort
+        self.turn = request.turn(
+            route,
+            context.defaults,
+            chat=responses.read_chat(body),
+            thinks=effort != "none" if effort else None,
+            top_logprobs=request.top_logprobs if has_logprobs else None,
+            max_tokens=limit or fields.CHAT_MAX_TOKENS,
+            max_calls=fields.max_calls(
+                request.tool_choice, in_parallel=request.parallel_tool_calls
+            ),
+        )
+        self._start()
         self._tools = {tool.full_name: tool for tool in responses.read_tools(body)}
-        self._encodes_thinking = "reasoning.encrypted_content" in field(body, "include", list, [])
+        self._encodes_thinking = "reasoning.encrypted_content" in request.include
+        self._keeps_items = request.store and request.cache_store
         self._id, self._sequence = uuid.uuid4().hex, itertools.count()
         self.result = {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": field(body, "model", str, ""),
+            "model": request.model or "",
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "parallel_tool_calls": many_calls,
-            "tool_choice": chosen,
+            "parallel_tool_calls": request.parallel_tool_calls,
+            "tool_choice": request.tool_choice,
             "tools": body.get("tools") or [],
             **{name: body.get(name) for name in _ECHOED},
         }
+        self._opening = [self._event(k, response=self.result) for k in ("created", "in_progress")]
 
-    @staticmethod
-    def error(status: int, message: str) -> Json:
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+    def begin(self) -> WireEvents:
+        return self._opening
 
-    def begin(self) -> Events:
-        return [self._event(kind, response=self.result) for kind in ("created", "in_progress")]
-
-    def keep_alive(self, comment: str) -> Events:
+    def keep_alive(self, progress: Progress | None) -> WireEvents:
         """An event, since a comment does not reset every client's timer."""
         return [self._event("in_progress", response=self.result)]
 
@@ -82,43 +106,61 @@ class Responses(BlockProtocol):
         if block.kind != "call":
             yield self._event("content_part.added", **self._place(block), part=item["content"][0])
 
-    def grew(self, block: Block, text: str) -> Events:
+    def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> WireEvents:
         if block.kind == "call":  # it comes whole
             item = self._item(block)
             text = item[_TEXTS[item["type"]][1]]
-        return [self._text_event(block, "delta", delta=text)]
+        return [self._text_event(block, "delta", logprobs, delta=text)]
 
     def closed(self, block: Block) -> Iterator[Json]:
         item = self._item(block)
         holder, name = item.get("content", [item])[0], _TEXTS[item["type"]][1]
-        yield self._text_event(block, "done", **{name: holder[name]})
+        yield self._text_event(block, "done", block.logprobs, **{name: holder[name]})
         if block.kind != "call":
             yield self._event("content_part.done", **self._place(block), part=holder)
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def finished(self) -> Events:
-        reuse, reply_tokens = self.reuse, self.job.reply_tokens
+    def end(self) -> WireEvents:
+        end = self.ending
+        assert end is not None
         self.result = self.result | {
-            "status": "incomplete" if self.is_cut_short else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if self.is_cut_short else None,
+            "status": "incomplete" if end.is_cut_short else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if end.is_cut_short else None,
             "output": list(map(self._item, self.blocks)),
             "usage": {
-                "input_tokens": reuse.prompt_tokens,
+                "input_tokens": self.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": reuse.cached_tokens,
+                    "cached_tokens": self.cached_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens": reply_tokens,
-                "output_tokens_details": {"reasoning_tokens": self.thinking_tokens},
-                "total_tokens": reuse.prompt_tokens + reply_tokens,
+                "output_tokens": end.num_tokens,
+                "output_tokens_details": {"reasoning_tokens": end.thinking_tokens},
+                "total_tokens": self.prompt_tokens + end.num_tokens,
             },
-            "cache": self.job.report,
+            "cache": self.report,
         }
+        if self._keeps_items:
+            self._recent_items.add(self.result["output"], self.turn.salt)
         return [self._event(self.result["status"], response=self.result)]
 
-    def fail(self, status: int, message: str) -> Events:
-        error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
-        return [self._event("failed", response=self.result | {"status": "failed", "error": error})]
+    def fail(self, error: HttpError) -> WireEvents:
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        code = "context_length_exceeded" if error.code == "context_length_exceeded" else code
+        about = {"code": code, "message": self.error(error)["error"]["message"]}
+        return [self._event("failed", response=self.result | {"status": "failed", "error": about})]
+
+    def _resolved(self, item: Any, salt: str | None) -> Any:
+        """The item itself in place of a reference to it, which may leave out its type."""
+        given = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
+        if given.get("type") != "item_reference" and given.keys() != {"id"}:
+            return item
+        if (found := self._recent_items.get(str(given.get("id")), salt)) is None:
+            raise refusal(
+                "input",
+                f"has an item_reference to {given.get('id')!r:.100}, which this server does not "
+                "have, since it keeps only recent items. Set store: false, and send whole items",
+            )
+        return found
 
     def _type(self, block: Block) -> str:
         if block.kind != "call":
@@ -130,9 +172,12 @@ class Responses(BlockProtocol):
         kind, text = self._type(block), block.text
         item = {"id": self._place(block)["item_id"], "type": kind, "status": "completed"}
         if kind == "message":
-            is_cut_short = self.is_cut_short and block is self.blocks[-1]
+            is_cut_short = self.ending and self.ending.is_cut_short and block is self.blocks[-1]
             item |= {"role": "assistant"} | ({"status": "incomplete"} if is_cut_short else {})
-            return item | {"content": [{"type": "output_text", "text": text, "annotations": []}]}
+            part: Json = {"type": "output_text", "text": text, "annotations": []}
+            if self.turn.sampling.top_logprobs is not None:
+                part["logprobs"] = list(map(logprob_entry, block.logprobs))
+            return item | {"content": [part]}
         if kind == "reasoning":
             item |= {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
             encoded = responses.encode_thinking(text) if self._encodes_thinking else None
@@ -151,10 +196,10 @@ class Responses(BlockProtocol):
         place = {"item_id": f"{prefix}_{self._id}{block.index}", "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
-    def _text_event(self, block: Block, stage: str, **fields: Any) -> Json:
-        fields |= {"logprobs": []} if block.kind == "text" else {}
+    def _text_event(self, block: Block, stage: str, logprobs: list[Logprob], **own: Any) -> Json:
+        own |= {"logprobs": list(map(logprob_entry, logprobs))} if block.kind == "text" else {}
         name = _TEXTS[self._type(block)][0]
-        return self._event(f"{name}.{stage}", **self._place(block), **fields)
+        return self._event(f"{name}.{stage}", **self._place(block), **own)
 
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}
+    def _event(self, kind: str, **own: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **own}

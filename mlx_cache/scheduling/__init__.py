@@ -1,0 +1,1 @@
+"""Running many requests on one model. It owns the model's thread, and knows no HTTP or chats."""

@@ -1,0 +1,156 @@
+"""What a loaded model's steps cost, in seconds and in bytes."""
+
+import io
+import itertools
+import logging
+import statistics
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_cache.backends.tensors import total_nbytes
+from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.scheduling.footprint import Footprint
+from mlx_cache.scheduling.policy import MIN_STEP_TOKENS
+
+logger = logging.getLogger("mlx_cache")
+
+_TRIAL_TOKENS = (1, 8, 32, 128, 512)  # the first pass only loads kernels
+_TRIAL_S = 0.2
+_TYPICAL_TOKENS = 128  # a shorter prefill takes much longer for each token
+_MAX_SAMPLES = 15
+_AIM = 0.8  # of the allowed time, which leaves some for noise and for a decode step
+_SCORE_COPIES = 3  # unfused attention holds the scores, the masked scores and their softmax
+_FLOAT32_NBYTES = 4
+_DEFAULT_HEADS = 64
+CHECKPOINTS_HELD = 2  # by a reply at any time
+_STATE_COPIES = 3 + CHECKPOINTS_HELD  # recurrent state is also live, in flight, and kept to undo
+_CHECKPOINTS_A_STEP = 8
+
+
+class Pace:
+    """How fast the model prefills. A token costs more the longer its context, but never more than
+    in proportion, so one measurement bounds the cost at every other position."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[int, float]] = {}  # by bit length: end, and seconds a token
+        self._typical: deque[float] = deque(maxlen=_MAX_SAMPLES)
+
+    @property
+    def seconds_per_token(self) -> float:
+        """The median of recent steps."""
+        return statistics.median(tuple(self._typical) or [0.0])
+
+    def observe(self, width: int, end: int, seconds: float) -> None:
+        is_typical = width >= _TYPICAL_TOKENS or (seconds > _TRIAL_S and width > 1)
+        if is_typical:
+            self._typical.append(seconds / width)
+        if is_typical or (width >= MIN_STEP_TOKENS and end.bit_length() not in self._latest):
+            self._latest[end.bit_length()] = end, seconds / width
+        elif width >= MIN_STEP_TOKENS:  # its fixed cost hides the rate, unless it is a better one
+            known_end, known_s = self._latest[end.bit_length()]
+            if seconds / width < known_s * max(1, end / known_end):
+                self._latest[end.bit_length()] = end, seconds / width
+
+    def tokens_per_s(self, position: int, step_s: float) -> int:
+        """For a step from that position which is to take at most that long."""
+        width = 0.0
+        for _ in range(3):  # a wider step reaches a longer context, where it is slower
+            found = _AIM * step_s / self._seconds_per_token_at(position + int(width) + 1)
+            width = (width * found) ** 0.5 or found
+        return max(1, int(min(width, found) / step_s))
+
+    def _seconds_per_token_at(self, end: int) -> float:
+        own = self._latest.get(end.bit_length())
+        samples = [own] if own else self._latest.values()
+        return min((seconds * max(1, end / at) for at, seconds in samples), default=_TRIAL_S)
+
+
+class _Pass(NamedTuple):
+    width: int
+    scratch_nbytes: int
+    cache_nbytes: int
+
+
+def measure(
+    runner: MLXRunner, num_heads: int | None, max_tokens: int, room_nbytes: int
+) -> tuple[Footprint, Pace]:
+    """By a few short passes. After a restart every request may be a hit, and would time nothing."""
+    pace, passes = Pace(), [_Pass(0, 0, 0)]
+    try:
+        for width in (each for each in _TRIAL_TOKENS if each <= max_tokens):
+            cache, started = runner.new_cache(), time.perf_counter()
+            mx.reset_peak_memory()
+            runner.feed(cache, np.arange(width) % (runner.vocab_size or 1))
+            seconds, scratch = time.perf_counter() - started, mx.get_peak_memory()
+            passes.append(_Pass(width, scratch - mx.get_active_memory(), cache_nbytes(cache)))
+            pace.observe(width, width, seconds)
+            if (seconds > _TRIAL_S and width > 1) or 16 * sum(passes[-1][1:]) > room_nbytes:
+                break
+        is_fused = _has_fused_attention(runner)
+    except Exception as error:  # a request will meet it too, and report it to its client
+        logger.warning("could not measure the model's prefill: %s", error)
+        is_fused = False
+    scores = 1 if is_fused else _SCORE_COPIES * (num_heads or _DEFAULT_HEADS)  # or just a mask
+    return _footprint(runner, passes, scores * _FLOAT32_NBYTES), pace
+
+
+def cache_nbytes(cache: Any, *, is_evaluated: bool = True) -> int:
+    """Only of evaluated arrays is it known how much their slices keep alive."""
+    leaves = tree_flatten([layer.state for layer in cache])
+    arrays = [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+    if not is_evaluated:
+        return sum(array.nbytes for array in arrays)
+    mx.eval(arrays)
+    return mx.get_array_buffer_size(arrays)
+
+
+def _footprint(runner: MLXRunner, passes: list[_Pass], score_nbytes: int) -> Footprint:
+    layouts = [each.layout for each in (runner.target, runner.draft) if each]
+    specs = [spec for layout in layouts for spec in (layout.rows or {}).values()]
+    token_nbytes, last = sum(spec.nbytes for spec in specs), passes[-1]
+    if any(layout.rows is None for layout in layouts):  # a cache class that has no handler
+        token_nbytes = max(token_nbytes, last.cache_nbytes // max(1, last.width))
+    slopes = [
+        (b.scratch_nbytes - a.scratch_nbytes) // (b.width - a.width)
+        for a, b in itertools.pairwise(passes)
+    ]
+    width_nbytes = max([0, *slopes[-1:]])
+    step_nbytes = max(each.scratch_nbytes - width_nbytes * each.width for each in passes)
+    checkpoint_nbytes = sum(layout.checkpoint_nbytes for layout in layouts)
+    if runner.window:  # a step's rows stay in the ring, and are captured too
+        width_nbytes += 2 * total_nbytes(runner.window_specs or {})
+        state_nbytes = 2 * checkpoint_nbytes
+    else:
+        step_nbytes += _CHECKPOINTS_A_STEP * checkpoint_nbytes
+        state_nbytes = _STATE_COPIES * checkpoint_nbytes
+    options, quantized = runner.options, {}
+    if options.kv_bits is not None:
+        group = options.kv_group_size  # each has a scale and a bias
+        quantized["plain_tokens"] = options.quantized_kv_start + options.prefill_step_size
+        quantized["quantized_token_nbytes"] = sum(
+            s.nbytes * options.kv_bits // (8 * s.itemsize) + 2 * s.nbytes // group for s in specs
+        )
+    return Footprint(
+        token_nbytes,
+        state_nbytes + _SCORE_COPIES * _FLOAT32_NBYTES * (runner.vocab_size or 0),  # and logits
+        step_nbytes,
+        width_nbytes,
+        score_nbytes,
+        sum(sorted(spec.nbytes for spec in specs)[-4:]),  # two layers' keys and values at a time
+        **quantized,
+    )
+
+
+def _has_fused_attention(runner: MLXRunner) -> bool:
+    """Whether no layer makes the whole matrix of scores. The pass is not evaluated."""
+    model, layout, graph = runner.target.model, runner.target.layout, io.StringIO()
+    mx.export_to_dot(graph, model(mx.zeros((1, 32), mx.int32), cache=make_prompt_cache(model)))
+    num_layers = sum(name.endswith("keys") for name in {**(layout.rows or {}), **layout.checkpoint})
+    is_plain = runner.options.kv_bits is None and layout.rows is not None
+    return is_plain and graph.getvalue().count('"ScaledDotProductAttention"') >= num_layers

@@ -1,0 +1,159 @@
+"""The replies that are being generated: together in one batch, or each with a draft model."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import speculative_generate_step
+
+from mlx_cache.runners.decode_batch import Batching, new_decode_batch
+from mlx_cache.runners.mlx_runner import MLXRunner, as_array
+from mlx_cache.scheduling.sequence import Sequence
+
+_CLEAR_POOL_STEPS = 256  # as in mlx-lm
+
+
+class Decoder(ABC):
+    """A member whose job is over stays until it is told to leave."""
+
+    @abstractmethod
+    def join(self, sequence: Sequence) -> None:
+        """Its cache holds all but the prompt's last token."""
+
+    @abstractmethod
+    def leave(self, sequence: Sequence) -> None:
+        """Give the request its cache back."""
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    def catch_up(self) -> None:
+        """Tell each job the token that is being computed for it, before other work delays it."""
+        return
+
+
+@dataclass
+class _Member:
+    token: mx.array  # the next to feed, of shape (1,)
+    logprobs: mx.array | None = None  # from which it was drawn; None for the prompt's last
+    is_told: bool = False
+
+
+class BatchDecoder(Decoder):
+    """As mlx-lm does, it starts the pass that feeds a token before it waits for that token, so the
+    device is never idle. A reply's last token is fed too, for the next turn to go on from."""
+
+    def __init__(self, runner: MLXRunner, batching: Batching | None) -> None:
+        self._batch = new_decode_batch(runner, batching)
+        self._can_undo = batching is not Batching.PADDED
+        self._members: dict[Sequence, _Member] = {}
+        self._num_steps = 0
+
+    def join(self, sequence: Sequence) -> None:
+        request = sequence.request
+        if sequence.sampler.processors:
+            sequence.sampler.begin(as_array(request.inputs[:-1]))
+        self._batch.add(sequence, request.cache)
+        self._members[sequence] = _Member(as_array(request.inputs[-1:]))
+        request.cache, request.read_cache = None, functools.partial(self._batch.cache_of, sequence)
+
+    def leave(self, sequence: Sequence) -> None:
+        del self._members[sequence]
+        sequence.request.cache, sequence.request.read_cache = self._batch.remove(sequence), None
+
+    def step(self) -> None:
+        fed = self._members
+        for sequence in fed:
+            sequence.request.before_step(can_undo=self._can_undo)
+        logits = self._batch.step({sequence: member.token for sequence, member in fed.items()})
+        self._members = self._sample(logits)
+        for sequence, member in fed.items():
+            sequence.standing.position += 1
+            if member.logprobs is not None:
+                token = self._tell(sequence, member)
+                is_end = token in sequence.runner.tokenizer.eos_token_ids
+                sequence.request.on_token(token, is_end_token=is_end)
+        self._num_steps += 1
+        if self._num_steps % _CLEAR_POOL_STEPS == 0:
+            mx.clear_cache()
+        if any(member.logprobs is None for member in fed.values()) and not self._has_ended():
+            self.catch_up()  # a first token does not wait for the next pass to be built
+
+    def catch_up(self) -> None:
+        for sequence, member in self._members.items():
+            if member.logprobs is not None:
+                self._tell(sequence, member)
+        if self._has_ended():
+            self.step()
+
+    def _has_ended(self) -> bool:
+        return any(sequence.job.is_over for sequence in self._members)
+
+    def _sample(self, logits: mx.array) -> dict[Sequence, _Member]:
+        plain = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        greedy, members = mx.argmax(plain, axis=-1), {}
+        arrays: list[Any] = []
+        for row, (sequence, member) in enumerate(self._members.items()):
+            sampler, own = sequence.sampler, slice(row, row + 1)
+            if sequence.runner.options.kv_bits is not None:
+                sequence.runner.end_step(self._batch.cache_of(sequence))
+            logprobs = plain[own]
+            if sampler.processors:
+                processed = sampler.processed(member.token, logits[own])
+                logprobs = processed - mx.logsumexp(processed, keepdims=True)
+            is_plain = sampler.is_greedy and not sampler.processors
+            members[sequence] = _Member(greedy[own] if is_plain else sampler(logprobs), logprobs)
+            arrays += [members[sequence].token, *([] if is_plain else sampler.state)]
+            arrays += [] if sequence.job.sampling.top_logprobs is None else [logprobs]
+        mx.async_eval(arrays)
+        return members
+
+    def _tell(self, sequence: Sequence, member: _Member) -> int:
+        token = int(member.token.item())  # type: ignore[arg-type]
+        if not member.is_told and member.logprobs is not None:
+            member.is_told = True
+            sequence.tell_token(token, member.logprobs)
+        return token
+
+
+class DraftDecoder(Decoder):
+    """Each reply has a generator of mlx-lm's, and they take turns."""
+
+    def __init__(self) -> None:
+        self._members: dict[Sequence, Generator[Any, None, None]] = {}
+
+    def join(self, sequence: Sequence) -> None:
+        request, runner = sequence.request, sequence.runner
+        options = runner.options
+        # mlx-lm may be unable to divide a bypassed model's cache, so it starts again with its own.
+        start, cache = (0, None) if request.is_bypassed else (request.position, request.cache)
+        self._members[sequence] = speculative_generate_step(
+            as_array(request.inputs[start:]),
+            runner.target.model,
+            options.draft_model,
+            mx.default_stream(mx.default_device()),
+            num_draft_tokens=options.num_draft_tokens,
+            max_tokens=sequence.job.max_tokens,
+            sampler=sequence.sampler,
+            logits_processors=sequence.sampler.processors,
+            prompt_cache=cache,
+            prefill_step_size=options.prefill_step_size,
+            kv_bits=options.kv_bits,
+            kv_group_size=options.kv_group_size,
+            quantized_kv_start=options.quantized_kv_start,
+        )
+
+    def leave(self, sequence: Sequence) -> None:
+        self._members.pop(sequence).close()  # which rewinds the tokens that were not accepted
+
+    def step(self) -> None:
+        for sequence, steps in self._members.items():
+            if not sequence.job.is_over:
+                sequence.request.before_step()
+                token, logprobs, _ = next(steps)
+                sequence.tell_token(token, logprobs)
+                sequence.request.on_token(token)
+                sequence.standing.position = sequence.request.position

@@ -1,0 +1,259 @@
+"""Carrying out the policy's steps on one loaded model. All of it runs on the model's thread."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_cache.engine.manager import StoreManager
+from mlx_cache.runners.decode_batch import Batching
+from mlx_cache.scheduling import costs, policy
+from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
+from mlx_cache.scheduling.jobs import Job, Progress, Stored
+from mlx_cache.scheduling.memory import MemoryBound
+from mlx_cache.scheduling.models import Loaded
+from mlx_cache.scheduling.policy import Admit, Commit, Decode, Phase, Prefill, Priority, Suspend
+from mlx_cache.scheduling.sequence import Sequence
+
+logger = logging.getLogger("mlx_cache")
+
+_COMPANY_S = 60.0  # for this long after requests have overlapped, another is expected at any time
+
+
+@dataclass(frozen=True)
+class Limits:
+    total_nbytes: int
+    step_s: float = 0.5
+    max_running: int = 32
+    max_prefilling: int = 8
+    batching: Batching | None = None  # None for the best exact way
+
+
+class RunningModel:
+    """A loaded model, with its sequences."""
+
+    def __init__(self, loaded: Loaded, limits: Limits, counts: Counter[str]) -> None:
+        self.info, self.runner = loaded.info, loaded.runner
+        self.bound = MemoryBound(limits.total_nbytes, self.runner.weights_nbytes)
+        self.sequences: dict[int, Sequence] = {}  # by id
+        self._limits, self._counts, self._ids = limits, counts, itertools.count()
+        self._company_until = 0.0
+        room_nbytes = self.bound.shared_nbytes
+        mx.set_cache_limit(self.bound.pool_nbytes)
+        self.footprint, self._pace = costs.measure(
+            self.runner, loaded.num_heads, self.info.context_length or 1 << 20, room_nbytes
+        )
+        self._decoder = self._new_decoder()
+        self.board = policy.Board(
+            *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
+            *(limits.max_running, limits.max_prefilling),
+        )
+
+    def fitting_length(self, manager: StoreManager | None) -> int:
+        """Of the longest prompt and reply that fit in memory alone. On any thread."""
+        schedule, room = self.runner.schedule, self.bound.room_nbytes(manager)
+        length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
+        if schedule.split_limit is None:
+            return length
+        return max(min(length, schedule.split_limit), self.footprint.longest(room, schedule.step))
+
+    def add(self, sequence: Sequence) -> None:
+        standing = sequence.standing
+        standing.id = next(self._ids)
+        others = list(self.sequences.values())
+        for other in others:
+            if other.standing.priority is not Priority.IDLE:
+                self._connect(sequence, other)
+                if other.standing.phase is Phase.WAITING and standing.priority is not Priority.IDLE:
+                    self._connect(other, sequence)
+        if standing.priority is Priority.REPLY and any(
+            o.job.priority is Priority.REPLY and o.job.family is not sequence.job.family
+            for o in others
+        ):
+            self._company_until = time.monotonic() + _COMPANY_S
+        self.sequences[standing.id], self.board.sequences[standing.id] = sequence, standing
+        for each in (sequence, *others[:1]) if others else ():  # one that is alone needs no rank
+            if each.standing.phase is Phase.WAITING:
+                each.standing.position = each.request.stored_tokens()
+                self._note_pace(each)
+
+    def step(self, manager: StoreManager) -> bool:
+        """False if there is nothing to do."""
+        board = self.board
+        self.release_finished()
+        board.room_nbytes = self.bound.room_nbytes(manager)
+        board.expects_company = time.monotonic() < self._company_until
+        if (step := policy.next_step(board)) is None:
+            manager.cap_memory(self.bound.shared_nbytes)
+            return False
+        if not isinstance(step, Decode):
+            with self._failing_replies():
+                self._decoder.catch_up()
+            if self.release_finished():  # what they have stored may change the next step
+                return True
+        started, needed_nbytes = time.perf_counter(), policy.needed_nbytes(board, step)
+        is_short = manager.store.memory.nbytes + needed_nbytes > self.bound.shared_nbytes
+        if is_short and isinstance(step, Admit):  # a resident that is taken over needs no new room
+            admitted = self.sequences[step.id]
+            held_nbytes = policy.held_nbytes(board, [admitted.standing])
+            needed_nbytes -= min(held_nbytes, admitted.request.resident_nbytes())
+        self.bound.before_step(manager, needed_nbytes)
+        if isinstance(step, Decode):
+            with self._failing_replies():
+                self._decode()
+        else:
+            with self._failing([self.sequences[step.id]]):
+                self._carry_out(step, self.sequences[step.id])
+        policy.record(board, step, round(1000 * (time.perf_counter() - started)))
+        self.release_finished()
+        self.bound.after_step(manager, needed_nbytes)
+        return True
+
+    def release_finished(self) -> bool:
+        """Store and forget the sequences whose jobs are over. False if there was none."""
+        finished = [each for each in self.sequences.values() if each.job.is_over]
+        for sequence in finished:
+            with self._failing([sequence]):
+                if sequence.standing.phase is Phase.DECODING:
+                    self._decoder.leave(sequence)
+                if sequence.standing.phase is not Phase.WAITING:
+                    sequence.store()
+                self._forget(sequence)
+        return bool(finished)
+
+    def _carry_out(self, step: Admit | Prefill | Commit | Suspend, sequence: Sequence) -> None:
+        standing = sequence.standing
+        match step:
+            case Admit(lender=lender):
+                lending = None if lender is None else self.sequences[lender]
+                self._counts["shared_tokens"] += sequence.admit(
+                    lending, self._pace.seconds_per_token
+                )
+                if lending:
+                    self._note_captures(lending)
+                self._after_prefill(sequence)
+            case Prefill():
+                self._prefill(sequence, step)
+                self._after_prefill(sequence)
+            case Commit():
+                sequence.request.commit_so_far()
+                standing.captured_nbytes = 0
+            case Suspend():
+                if standing.phase is Phase.DECODING:
+                    self._decoder.leave(sequence)
+                sequence.suspend()
+                mx.clear_cache()
+                self._counts["suspensions"] += standing.priority is not Priority.IDLE
+
+    def _prefill(self, sequence: Sequence, step: Prefill) -> None:
+        standing, started = sequence.standing, time.perf_counter()
+        # With company, one large commit after the first token would stall the others.
+        commits_steps = len(self.sequences) > 1 or not sequence.job.max_tokens
+        sequence.prefill(step.num_tokens, is_fork=step.ends_at_fork, commits_steps=commits_steps)
+        self._pace.observe(step.num_tokens, standing.position, time.perf_counter() - started)
+        scratch_nbytes = mx.get_peak_memory() - mx.get_active_memory()
+        footprint = self.board.footprint
+        if (missed := scratch_nbytes - footprint.scratch(step.num_tokens, standing.position)) > 0:
+            # The prediction was too low for this device, so later steps are narrower.
+            more = -(-missed // max(step.num_tokens, policy.MIN_STEP_TOKENS))
+            self.board.footprint = dataclasses.replace(
+                footprint, width_nbytes=footprint.width_nbytes + more
+            )
+        if standing.position < standing.prefill_end:
+            sequence.job.tell(Progress(standing.position, len(sequence.request.tokens)))
+
+    def _after_prefill(self, sequence: Sequence) -> None:
+        standing, request = sequence.standing, sequence.request
+        self._note_bytes(sequence, costs.cache_nbytes(request.cache))
+        is_left_to_mlx_lm = self.runner.draft and request.is_bypassed and sequence.job.max_tokens
+        if standing.position < standing.prefill_end and not is_left_to_mlx_lm:
+            self._note_pace(sequence)
+        elif sequence.job.max_tokens:
+            self._decoder.join(sequence)
+            standing.phase = Phase.DECODING
+        else:
+            sequence.store()
+            self._forget(sequence)
+            sequence.job.tell(Stored())
+
+    def _decode(self) -> None:
+        replies = self._replies()
+        first = [each for each in replies if each.standing.position == each.standing.prefill_end]
+        self._decoder.step()
+        for sequence in first:  # a ring has dropped the rows of its last prefill step
+            cache = sequence.request.current_cache()
+            self._note_bytes(sequence, costs.cache_nbytes(cache, is_evaluated=False))
+        for sequence in replies if self.runner.needs_checkpoint else ():
+            self._note_captures(sequence)
+
+    def _note_bytes(self, sequence: Sequence, cache_nbytes: int) -> None:
+        standing, embeddings = sequence.standing, sequence.request.embeddings
+        cache_nbytes += 0 if embeddings is None else embeddings.nbytes
+        predicted = self.footprint.held(standing.reserved_tokens)
+        standing.surplus_nbytes = max(0, cache_nbytes - predicted)
+        self._note_captures(sequence)
+
+    def _note_captures(self, sequence: Sequence) -> None:
+        foreseen = (
+            0 if self.runner.window else costs.CHECKPOINTS_HELD * self.runner.checkpoint_nbytes
+        )
+        sequence.standing.captured_nbytes = max(0, sequence.request.captured_nbytes() - foreseen)
+
+    def _note_pace(self, sequence: Sequence) -> None:
+        standing = sequence.standing
+        standing.tokens_per_s = self._pace.tokens_per_s(standing.position, self._limits.step_s)
+
+    def _connect(self, borrower: Sequence, lender: Sequence) -> None:
+        if length := borrower.can_borrow(lender):
+            borrower.standing.borrowable[lender.standing.id] = length
+
+    def _forget(self, sequence: Sequence) -> None:
+        key = sequence.standing.id
+        del self.sequences[key], self.board.sequences[key]
+        for other in self.sequences.values():
+            standing = other.standing
+            length = standing.borrowable.pop(key, 0)
+            if (
+                standing.phase is Phase.WAITING
+                and length >= standing.position + policy.WORTH_SHARING
+            ):
+                standing.position = other.request.stored_tokens()
+        sequence.job.is_over = True
+        sequence.job.released.set()
+
+    def _replies(self) -> list[Sequence]:
+        return [each for each in self.sequences.values() if each.standing.phase is Phase.DECODING]
+
+    def _failing_replies(self) -> contextlib.AbstractContextManager[None]:
+        return self._failing(self._replies())
+
+    @contextlib.contextmanager
+    def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
+        """After an exception any of their arrays may hold garbage, so nothing of them is stored.
+        One reply takes the others with it, since they share the batch."""
+        try:
+            yield
+        except Exception as error:
+            logger.exception("the model failed")
+            if any(each.standing.phase is Phase.DECODING for each in sequences):
+                sequences, self._decoder = self._replies(), self._new_decoder()
+            for sequence in (each for each in sequences if each.standing.id in self.sequences):
+                sequence.request.abandon()
+                self._forget(sequence)
+                sequence.job.tell(error.with_traceback(None))
+            mx.clear_cache()
+
+    def _new_decoder(self) -> Decoder:
+        if self.runner.draft:
+            return DraftDecoder()
+        return BatchDecoder(self.runner, self._limits.batching)
+
+    def jobs(self) -> list[Job]:
+        """On any thread."""
+        return [sequence.job for sequence in list(self.sequences.values())]

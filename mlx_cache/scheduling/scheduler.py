@@ -1,0 +1,260 @@
+"""The model's thread, as other threads see it."""
+
+import contextlib
+import gc
+import logging
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from mlx_cache.backends.mlx import MLXBackend
+from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.errors import InputError
+from mlx_cache.inputs.sizes import format_size
+from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.scheduling.jobs import Job, Prompt, StoppingError
+from mlx_cache.scheduling.models import LoadError, LoadSettings, ModelInfo, ModelKey, load_replacing
+from mlx_cache.scheduling.policy import Phase, Priority, held_nbytes
+from mlx_cache.scheduling.running import Limits, RunningModel
+from mlx_cache.scheduling.sequence import Sequence, open_request
+
+logger = logging.getLogger("mlx_cache")
+
+T = TypeVar("T")
+
+_COMMIT_WAIT_S = 2.0
+
+
+class Scheduler:
+    """Its thread is the only one that runs the model. Any thread may call these methods."""
+
+    def __init__(self, settings: LoadSettings, limits: Limits) -> None:
+        self.limits, self._settings = limits, settings
+        self._manager: StoreManager | None = None
+        self._model: RunningModel | None = None
+        self._counts = Counter(suspensions=0, shared_tokens=0)
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # so that nothing enters the inbox after the stop
+        self._is_stopping, self._has_ended = False, threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mlx-cache-model")
+        self._thread.start()
+
+    @property
+    def manager(self) -> StoreManager:
+        assert self._manager is not None, "open_store comes first"
+        return self._manager
+
+    @property
+    def info(self) -> ModelInfo | None:
+        """Of the model that is loaded."""
+        model = self._model
+        return model.info if model else None
+
+    @property
+    def runner(self) -> MLXRunner:
+        """The loaded model's, to work out keys with. It must not run the model."""
+        return self._loaded().runner
+
+    @property
+    def is_running(self) -> bool:
+        return not self._is_stopping
+
+    def open_store(self, **options: Any) -> None:
+        """Apart from the constructor, since opening a folder may evict from it."""
+        self._manager = self.call(lambda: StoreManager(MLXBackend(), **options))
+        if model := self._model:
+            self._manager.fit_memory(model.runner.weights_nbytes)
+
+    def call(self, task: Callable[[], T]) -> T:
+        """Run it on the model's thread, between two steps, and wait for its result."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                if self._is_stopping:
+                    raise StoppingError
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._post(run)
+        return future.result()
+
+    def load(self, key: ModelKey) -> ModelInfo:
+        """In place of the loaded model, whose jobs end. If it fails, that model stays."""
+        return self.call(lambda: self._load(key))
+
+    def fitting_length(self) -> int:
+        """Of the longest prompt and reply that fit in memory."""
+        return self._loaded().fitting_length(self._manager)
+
+    def open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
+        """A request to look into the store with, or to pin. It must not run the model."""
+        self.await_commits()
+        return open_request(self.manager, self.runner, prompt, salt=salt, is_counted=False)
+
+    def submit(self, *jobs: Job) -> None:
+        """They arrive together. If the model is at work, this thread first reads what they need
+        from the disk or the remote."""
+        model = self._loaded()
+        sequences = [Sequence(job, self.manager, model.runner) for job in jobs]
+        if any(job.priority is not Priority.IDLE and not job.is_over for job in model.jobs()):
+            for sequence in sequences:
+                sequence.request.prefetch()
+
+        def add() -> None:
+            for sequence in sequences:
+                if self._is_stopping or model is not self._model:
+                    sequence.job.tell(StoppingError())
+                else:
+                    model.add(sequence)
+
+        self._post(add)
+
+    def cancel(self, job: Job) -> None:
+        """It ends at the next step, and what it has computed is stored."""
+        job.is_over = True
+
+    def await_commits(self) -> None:
+        """Wait a moment until the jobs that are over have been stored. A client that has had its
+        reply expects to find it in the store."""
+        for job in model.jobs() if (model := self._model) else ():
+            if job.is_over:
+                job.released.wait(_COMMIT_WAIT_S)
+
+    def num_running(self) -> int:
+        sequences = list(model.sequences.values()) if (model := self._model) else []
+        return sum(each.standing.phase is not Phase.WAITING for each in sequences)
+
+    def stats(self) -> dict[str, int]:
+        model = self._model
+        standings = [s.standing for s in list(model.sequences.values())] if model else []
+        requests = [each for each in standings if each.priority is not Priority.IDLE]
+        waiting = [each for each in requests if each.phase is Phase.WAITING]
+        running = [each for each in standings if each.phase is not Phase.WAITING]
+        num_suspended = sum(not each.awaits_first_token for each in waiting)
+        return {
+            **self._counts,
+            "waiting_requests": len(waiting) - num_suspended,
+            "running_requests": len(requests) - len(waiting),
+            "suspended_requests": num_suspended,
+            "total_memory_limit": self.limits.total_nbytes,
+            "weights_bytes": model.bound.weights_nbytes if model else 0,
+            "running_bytes": held_nbytes(model.board, running) if model else 0,
+            "predicted_peak_bytes": model.bound.predicted_peak_nbytes if model else 0,
+            "measured_peak_bytes": model.bound.measured_peak_nbytes if model else 0,
+        }
+
+    def stop(self) -> None:
+        """Fail every job at once. The thread ends after its present step, and stores their work."""
+        with self._lock:
+            self._is_stopping = True
+            self._inbox.put(lambda: None)
+        self._end_jobs()
+
+    def await_end(self) -> None:
+        """Until it has been stopped, or has failed."""
+        self._has_ended.wait()
+
+    def finish(self) -> None:
+        """Stop, wait for the thread, and flush the store."""
+        self.stop()
+        self._thread.join()
+        if self._manager and not self._manager.is_closed:
+            self._manager.store.flush()
+
+    def close(self) -> None:
+        self.finish()
+        if self._manager:
+            self._manager.close()
+
+    def _post(self, task: Callable[[], object]) -> None:
+        with self._lock:
+            if self._is_stopping:
+                raise StoppingError
+            self._inbox.put(task)
+
+    def _loaded(self) -> RunningModel:
+        if (model := self._model) is None:
+            raise StoppingError if self._is_stopping else InputError("no model is loaded")
+        return model
+
+    def _run(self) -> None:
+        pool_nbytes = mx.set_cache_limit(0)
+        try:
+            is_busy = False
+            while not self._is_stopping:
+                if not is_busy:
+                    self._inbox.get()()
+                self._empty_inbox()
+                is_busy = not self._is_stopping and self._step()
+        except Exception:
+            logger.exception("the scheduler failed")
+        finally:
+            self.stop()
+            self._empty_inbox()
+            self._unload()
+            gc.collect()  # on the thread that made the arrays
+            mx.set_cache_limit(pool_nbytes)
+            # Otherwise MLX frees this thread's state after join() has returned, and aborts the
+            # process if Python is exiting by then.
+            mx.clear_streams()
+            self._has_ended.set()
+
+    def _step(self) -> bool:
+        return (
+            self._model is not None
+            and self._manager is not None
+            and self._model.step(self._manager)
+        )
+
+    def _empty_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _end_jobs(self) -> None:
+        for job in model.jobs() if (model := self._model) else ():
+            if not job.is_over:
+                job.is_over = True
+                job.tell(StoppingError())
+
+    def _unload(self) -> None:
+        self._end_jobs()
+        model, self._model = self._model, None
+        if model:
+            model.release_finished()
+
+    def _load(self, key: ModelKey) -> ModelInfo:
+        previous = self.info
+        try:
+            self._model = self._start(key)
+        except Exception:
+            if previous and self._model is None:  # it failed only as its weights were read
+                with contextlib.suppress(LoadError):
+                    self._model = self._start(previous.key)
+            raise
+        return self._model.info
+
+    def _start(self, key: ModelKey) -> RunningModel:
+        total = f"--total-memory is {format_size(self.limits.total_nbytes)}"
+
+        def make_room(weights_nbytes: int) -> None:
+            if weights_nbytes >= self.limits.total_nbytes:
+                raise InputError(f"its weights take {format_size(weights_nbytes)}, and {total}")
+            self._unload()
+            if self._manager:
+                self._manager.cap_memory(self.limits.total_nbytes - weights_nbytes)
+
+        model = RunningModel(
+            load_replacing(key, self._settings, make_room), self.limits, self._counts
+        )
+        if model.fitting_length(None) < 2:
+            weights = format_size(model.bound.weights_nbytes)
+            raise LoadError(key.name, f"no request fits beside its {weights} of weights: {total}")
+        return model

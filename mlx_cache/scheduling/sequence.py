@@ -1,0 +1,177 @@
+"""One job's state on the model's thread, and its dealings with its ``CachedRequest``."""
+
+import copy
+import dataclasses
+import time
+from typing import Any, Literal
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_cache.engine.keys import Images
+from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.sharing import can_fork, shareable_length
+from mlx_cache.runners.mlx_runner import MLXRunner, as_array
+from mlx_cache.scheduling.footprint import SPARE_TOKENS
+from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
+from mlx_cache.scheduling.policy import Phase, Standing
+from mlx_cache.scheduling.sampling import Sampler
+from mlx_cache.store import Cause
+
+
+def open_request(
+    manager: StoreManager, runner: MLXRunner, prompt: Prompt, **how: Any
+) -> CachedRequest[MLXRunner]:
+    """On any thread. ``how`` are keywords of ``CachedRequest``."""
+    key = prompt.tokens.copy() if prompt.pictures else prompt.tokens
+    for start, _, token in prompt.pictures:
+        others = np.flatnonzero(prompt.tokens[start:] != prompt.tokens[start])
+        key[start : start + others[0]] = token
+    images = Images.BY_CONTENT if prompt.pictures else None
+    request = CachedRequest(manager, runner, key, images=images, **how)
+    request.inputs, request.marks = prompt.tokens, prompt.marks
+    return request
+
+
+class Sequence:
+    """It is made on the thread that submits the job. All but ``prefetch`` is for the model's."""
+
+    def __init__(self, job: Job, manager: StoreManager, runner: MLXRunner) -> None:
+        self.job, self._manager = job, manager
+        self.runner = runner = runner.with_draft_tokens(job.sampling.num_draft_tokens)
+        self.reply: list[int] = []  # the tokens that the job has been told
+        self._sampler: Sampler | None = None
+        self._arrived, self._has_started = time.perf_counter(), False
+        self.request = self._open(job.prompt, is_counted=job.is_counted)
+        self.request.require_feedable()
+        length, stages = len(job.prompt.tokens), self.request.keys.stages
+        schedule = runner.schedule
+        # Prefilling a reply again must give the state that decoding it gave, and the same draws.
+        is_replayable = schedule.split_limit is schedule.quantize_from is runner.draft is None
+        self.standing = Standing(
+            0,
+            length - bool(job.max_tokens),
+            length + job.max_tokens,
+            job.priority,
+            fixed_width=schedule.step if stages[-1].fixed_splits else None,
+            can_suspend=is_replayable or not job.max_tokens,
+        )
+
+    @property
+    def sampler(self) -> Sampler:
+        if self._sampler is None:
+            sampling, tokenizer = self.job.sampling, self.runner.tokenizer
+            uses_xtc = sampling.xtc_probability
+            spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids] if uses_xtc else []
+            self._sampler = Sampler(sampling, spared)
+        return self._sampler
+
+    def can_borrow(self, lender: "Sequence") -> int:
+        """How many of its tokens this sequence could take from that one's prefill."""
+        if not (lender.request.stores or lender.job.family is self.job.family):
+            return 0
+        length = shareable_length(lender.request, self.request)
+        is_useful = lender.request.stores or can_fork(lender.request, self.request, length)
+        return length if is_useful else 0
+
+    def admit(self, lender: "Sequence | None", seconds_per_token: float) -> int:
+        """Restore it: from the lender's live cache if that stands at the fork, else from the store,
+        to which the lender first commits what it has. Returns how many tokens the lender gave."""
+        request, standing, started = self.request, self.standing, time.perf_counter()
+        stored = request.stored_tokens() if lender else standing.position
+        length = standing.borrowable[lender.standing.id] if lender else 0
+        is_at_fork = lender is not None and lender.standing.position == length
+        if lender and length > stored:
+            (lender.request.commit_as_fork if is_at_fork else lender.request.commit_prefill)()
+        if lender and is_at_fork and length > stored and can_fork(lender.request, request, length):
+            # MLX copies no buffer for this, until one of the two writes to it.
+            request.skip_to(length, copy.deepcopy(lender.request.current_cache()), Cause.SHARED)
+        else:
+            self.runner.spare_tokens = min(SPARE_TOKENS, standing.max_length - stored + 1)
+            request.restore()
+            if lender and request.position > stored:
+                request.report(Cause.SHARED.of(request.position))
+        self._embed_pictures()
+        self._follow_request()
+        shared_tokens = max(0, request.position - stored) if lender else 0
+        if not self._has_started:
+            self._has_started, reuse, now = True, request.reuse, time.perf_counter()
+            is_parted = any(reason.cause is Cause.PARTED for reason in request.reasons)
+            output = Started(
+                *(reuse, tuple(request.reasons), request.refusal),
+                parting=request.explain() if is_parted and self.job.shows_text else None,
+                shared_tokens=shared_tokens,
+                queued_s=started - self._arrived,
+                saved_s=max(0.0, reuse.cached_tokens * seconds_per_token - (now - started)),
+            )
+            self.job.tell(output)
+        return shared_tokens
+
+    def prefill(self, num_tokens: int, *, is_fork: bool, commits_steps: bool) -> None:
+        request = self.request
+        request.prefill(request.position + num_tokens, commit_steps=commits_steps)
+        if is_fork:
+            request.commit_as_fork()
+        self._follow_request()
+
+    def tell_token(self, token: int, logprobs: mx.array) -> None:
+        job, wanted = self.job, self.job.sampling.top_logprobs
+        if job.is_over:
+            return
+        self.reply.append(token)
+        finish: Literal["stop", "length"] | None = None
+        if token in self.runner.tokenizer.eos_token_ids:
+            finish = "stop"
+        elif len(self.reply) == job.max_tokens:
+            finish = "length"
+        output = Token(token, finish)
+        if wanted is not None:
+            values = np.array(logprobs.astype(mx.float32)).reshape(-1)
+            count = min(wanted, len(values))
+            top = np.argpartition(-values, count - 1)[:count]
+            ranked = sorted(((int(t), float(values[t])) for t in top), key=lambda item: -item[1])
+            output = Token(token, finish, float(values[token]), tuple(ranked))
+        self.standing.awaits_first_token = False
+        if finish:
+            job.is_over = True
+        job.tell(output)
+
+    def store(self, *, resident: bool = True) -> None:
+        """Store all that has been computed, and let go of the cache."""
+        request = self.request
+        is_warm = not self.job.max_tokens and request.position == len(request.tokens)
+        if is_warm and self.job.is_fork:
+            request.finish_as_fork()
+        elif is_warm or request.is_replying:
+            request.finish(resident=resident)
+        else:
+            request.salvage()
+        request.cache = request.embeddings = None
+
+    def suspend(self) -> None:
+        """Store it, and make it wait as a prompt that ends with its reply so far."""
+        self.store(resident=False)
+        prompt, standing = self.job.prompt, self.standing
+        tokens = np.concatenate([prompt.tokens, np.array(self.reply, prompt.tokens.dtype)])
+        self.request = self._open(dataclasses.replace(prompt, tokens=tokens), is_counted=False)
+        standing.phase, standing.position = Phase.WAITING, self.request.stored_tokens()
+        standing.prefill_end = len(tokens) - bool(self.job.max_tokens)
+        standing.surplus_nbytes = standing.captured_nbytes = 0
+
+    def _open(self, prompt: Prompt, *, is_counted: bool) -> CachedRequest[MLXRunner]:
+        how = {"salt": self.job.salt, "store": self.job.stores, "is_counted": is_counted}
+        return open_request(self._manager, self.runner, prompt, **how)
+
+    def _embed_pictures(self) -> None:
+        request = self.request
+        pictures = [p.pixel_values for p in self.job.prompt.pictures if p.start >= request.position]
+        if pictures:
+            rest = as_array(request.inputs[request.position :])
+            request.embeddings = self.runner.target.model.embed_inputs(rest, pixel_values=pictures)
+            mx.eval(request.embeddings)
+
+    def _follow_request(self) -> None:
+        request, standing = self.request, self.standing
+        standing.phase, standing.position = Phase.PREFILLING, request.position
+        standing.next_cut = next(iter(request.remaining_cuts()), standing.prefill_end)

@@ -1,0 +1,88 @@
+"""What the /cache routes do."""
+
+import asyncio
+from dataclasses import asdict
+from http import HTTPStatus
+
+from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.engine.reuse import parting_texts
+from mlx_cache.errors import InputError
+from mlx_cache.scheduling.jobs import Prompt
+from mlx_cache.scheduling.policy import Priority
+from mlx_cache.serving.errors import HttpError
+from mlx_cache.serving.protocols.fields import PromptFields
+from mlx_cache.serving.rendering import Renderer
+from mlx_cache.serving.service import Service
+from mlx_cache.serving.turn import Turn
+from mlx_cache.serving.warming import Warming
+
+
+class _Fields(PromptFields):
+    pin: bool = False
+
+
+async def warm(service: Service, body: Json) -> Json:
+    pin, scheduler = _Fields.read(body).pin, service.scheduler
+    if body.get("cache_store") is False:
+        raise InputError("warming cannot be combined with cache_store false")
+    async with service.models.using((await service.models.whichever()).info.key) as renderer:
+        turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
+        warming = Warming(prompt, turn.salt, Priority.WARM, is_fork=True)
+        await asyncio.to_thread(scheduler.submit, warming.job)
+        started = await asyncio.wrap_future(warming.done)
+
+        def finish() -> int:
+            request = scheduler.open(prompt, turn.salt)
+            if pin:
+                request.pin()
+            return request.explain().reuse.matched_tokens
+
+        stored = await asyncio.to_thread(finish)
+    return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
+
+
+async def explain(service: Service, body: Json) -> Json:
+    def run(renderer: Renderer) -> Json:
+        turn, prompt = _render(service, renderer, body)
+        found = service.scheduler.open(prompt, turn.salt).explain()
+        texts = {} if turn.is_private else parting_texts(found, renderer.tokenizer)
+        return asdict(found.reuse) | texts
+
+    return await asyncio.to_thread(run, await service.models.whichever())
+
+
+async def unpin(service: Service, body: Json) -> Json:
+    def run(renderer: Renderer) -> Json:
+        turn, prompt = _render(service, renderer, body)
+        return {"unpinned": service.scheduler.open(prompt, turn.salt).unpin()}
+
+    return await asyncio.to_thread(run, await service.models.whichever())
+
+
+def clear(service: Service) -> Json:
+    service.ahead.clear()
+    service.scheduler.await_commits()
+    service.models.tool_orders.clear()
+    service.context.recent_items.clear()
+    service.activity.forget_requests()
+    service.scheduler.manager.store.clear()
+    return {"cleared": True}
+
+
+def stats(service: Service) -> Json:
+    counts = service.stats()
+    pins = [asdict(pin) for pin in service.scheduler.manager.store.pins()]
+    return counts | {"seconds_saved": service.activity.seconds_saved, "pins": pins}
+
+
+def _render(
+    service: Service, renderer: Renderer, body: Json, *, is_stored: bool = False
+) -> tuple[Turn, Prompt]:
+    chat = Chat.of(body)
+    if chat.has_images or not (chat.messages or chat.tools):
+        raise InputError("give messages or tools, with no images")
+    turn = _Fields.read(body).prompt_turn("/cache", service.settings.defaults, chat=chat)
+    if service.models.names.folder_of(turn.model.name) not in (None, renderer.info.key.folder):
+        raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")
+    turn = renderer.prepare(turn, remember=is_stored)
+    return turn, renderer.opening(turn, must_fit=is_stored)

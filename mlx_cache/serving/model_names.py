@@ -1,0 +1,108 @@
+"""What a client's name for a model means."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import scan_cache_dir, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import CacheNotFound
+from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
+
+from mlx_cache.errors import InputError, first_line
+from mlx_cache.loading.models import model_folder
+from mlx_cache.scheduling.models import LoadError, ModelKey
+from mlx_cache.serving.turn import ModelChoice
+
+DEFAULT = "default_model"  # mlx-lm's name for --model, and for --draft-model
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_LISTED_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
+
+
+class ModelNames:
+    """Making one downloads the served model and its draft model, if need be."""
+
+    def __init__(self, model: str | None, adapter: str | None, draft: str | None) -> None:
+        self._draft = None if draft is None else _fetch(draft)
+        self.served: ModelKey | None = None
+        if model is not None:
+            self.served = ModelKey(model, _fetch(model), _resolved(adapter), self._draft)
+
+    def is_quick(self, choice: ModelChoice) -> bool:
+        """Whether ``resolve`` is sure not to download anything."""
+        names = {choice.name, choice.draft} - {None, self.served and self.served.name}
+        return not (choice.may_download and any(_HUB_ID.fullmatch(name or "") for name in names))
+
+    def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
+        """A folder or a downloaded model is itself. Any other name, such as an agent's vendor's,
+        means the served model, or without one the model that is loaded."""
+        served, folder = self.served, self.folder_of(choice.name, choice.may_download)
+        if folder is None or (served and folder == served.folder):
+            if (base := served or loaded) is None:
+                raise InputError("no model is loaded: start the server with --model")
+        else:
+            base = ModelKey(choice.name or "", folder, None, self._draft)
+        draft = base.draft
+        if choice.draft not in (None, DEFAULT):
+            draft = _local_folder(choice.draft or "") or (
+                _fetch(choice.draft or "") if choice.may_download else None
+            )
+            if draft is None:
+                raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
+        return ModelKey(base.name, base.folder, _resolved(choice.adapter) or base.adapter, draft)
+
+    def folder_of(self, name: str | None, may_download: bool = False) -> Path | None:
+        """None if the name is no model's."""
+        if self.served and name in (DEFAULT, self.served.name):
+            return self.served.folder
+        if not name:
+            return None
+        is_wanted = may_download and _HUB_ID.fullmatch(name) and not Path(name).exists()
+        return _local_folder(name) or (_fetch(name) if is_wanted else None)
+
+    def listed(self, only: str | None = None) -> list[str]:
+        """The downloads that mlx-lm's server lists, or only that one, and the served model."""
+        try:
+            repositories = scan_cache_dir().repos
+        except CacheNotFound:  # nothing was ever downloaded
+            repositories = frozenset()
+        names = sorted(
+            each.repo_id
+            for each in repositories
+            if each.repo_type == "model"
+            and only in (None, each.repo_id)
+            and "main" in each.refs
+            and {file.file_name for file in each.refs["main"].files} >= _LISTED_FILES
+        )
+        if served := self.served:
+            names.append(str(served.folder) if model_folder(served.name) else served.name)
+        return list(dict.fromkeys(names))
+
+
+def _fetch(name: str) -> Path:
+    try:
+        folder = model_folder(name) or snapshot_download(
+            name, allow_patterns=DEFAULT_ALLOW_PATTERNS
+        )
+    except InputError:
+        raise
+    except Exception as error:  # the Hub's client and the network each raise their own kinds
+        cause = f"it is no folder, and the Hugging Face Hub says: {first_line(error)}"
+        raise LoadError(name, cause) from error
+    return Path(folder).resolve()
+
+
+def _local_folder(name: str) -> Path | None:
+    try:
+        config = Path(name, "config.json")
+        if not config.is_file():
+            config = Path(str(try_to_load_from_cache(name, config.name)))
+        is_whole = config.is_file() and any(config.parent.glob("model*.safetensors"))
+    except (OSError, ValueError):  # neither a path nor a repository's name
+        return None
+    return config.parent.resolve() if is_whole else None
+
+
+def _resolved(path: str | None) -> Path | None:
+    try:
+        return Path(path).expanduser().resolve() if path else None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"adapters is no path: {first_line(error)}") from error

@@ -1,0 +1,145 @@
+"""The fields that every protocol's request may have. Each is checked once, here."""
+
+import dataclasses
+from http import HTTPStatus
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from mlx_cache.chats.chat import Json
+from mlx_cache.serving.errors import HttpError, refusal
+from mlx_cache.serving.settings import Defaults
+from mlx_cache.serving.turn import ModelChoice, Turn
+
+CHAT_MAX_TOKENS = 32768  # mlx-lm's default of 512 would cut an agent short
+_MAX_STOP_CHARACTERS = 1 << 16
+
+Count = Annotated[int, Field(ge=0, lt=1 << 31)]
+Limit = Annotated[int, Field(ge=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Finite = Annotated[float, Field(allow_inf_nan=False)]
+_Positive = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Fields(BaseModel):
+    """A field that is null counts as absent. One that is unknown is ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+    may_be_empty: ClassVar[tuple[str, ...]] = ()  # these count as absent if false, of any type
+    refused: ClassVar[tuple[str, ...]] = ()  # ignoring one of these would change the answer
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if name := next(filter(given.get, cls.refused), None):
+            raise refusal(name)
+        return {
+            k: v for k, v in given.items() if v or (v is not None and k not in cls.may_be_empty)
+        }
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+        # The rest of a location may be the name of one of a union's types.
+        path = [str(part) for part in first["loc"]]
+        param = ".".join(path if cls._is_nested(path[0]) else path[:1])
+        why = " is missing" if first["type"] == "missing" else f": {first['msg']}"
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"{param}{why}", param=param)
+
+    @classmethod
+    def _is_nested(cls, name: str) -> bool:
+        return isinstance(cls.model_fields[name].default, Fields)
+
+
+class PromptFields(Fields):
+    """Those that decide a prompt's tokens, and where they are cached."""
+
+    may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs",)
+
+    model: str | None = None
+    adapters: str | None = None
+    draft_model: str | None = None
+    chat_template_kwargs: Json = {}
+    role_mapping: dict[str, str] | None = None
+    cache_salt: str | None = None
+    cache_store: bool = True
+
+    def prompt_turn(
+        self,
+        route: str,
+        defaults: Defaults,
+        *,
+        may_download: bool = False,
+        thinks: bool | None = None,
+        **own: Any,
+    ) -> Turn:
+        """``own`` are the fields of the turn that only the protocol knows."""
+        thinking = {} if thinks is None else {"enable_thinking": thinks}
+        return Turn(
+            route,
+            ModelChoice(self.model, self.adapters, self.draft_model, may_download),
+            template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
+            role_mapping=self.role_mapping,
+            salt=self.cache_salt,
+            stores=self.cache_store,
+            **own,
+        )
+
+
+class ReplyFields(PromptFields):
+    """And those that decide its reply. A client may give mlx-lm's in any protocol."""
+
+    stream: bool = False
+    temperature: _Positive | None = None
+    top_p: _Share | None = None
+    top_k: Count | None = None
+    min_p: _Share | None = None
+    xtc_probability: _Share | None = None
+    xtc_threshold: _Share | None = None
+    logit_bias: dict[
+        Annotated[int, Field(strict=False)], Annotated[float, Field(strict=False)]
+    ] = {}
+    repetition_penalty: _Positive | None = None
+    repetition_context_size: Count | None = None
+    presence_penalty: _Finite | None = None
+    presence_context_size: Count | None = None
+    frequency_penalty: _Finite | None = None
+    frequency_context_size: Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
+    num_draft_tokens: Annotated[int, Field(ge=0, le=1024)] | None = None
+
+    def turn(
+        self,
+        route: str,
+        defaults: Defaults,
+        *,
+        stops: tuple[str, ...] = (),
+        top_logprobs: int | None = None,
+        **own: Any,
+    ) -> Turn:
+        if sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
+            raise refusal("stop", f"words may have {_MAX_STOP_CHARACTERS:,} characters in all")
+        names = {field.name for field in dataclasses.fields(defaults.sampling)}
+        given = {name: getattr(self, name) for name in names & self.model_fields_set}
+        sampling = dataclasses.replace(defaults.sampling, **given | {"top_logprobs": top_logprobs})
+        return self.prompt_turn(
+            route, defaults, sampling=sampling, stops=stops, is_streamed=self.stream, **own
+        )
+
+
+def max_calls(choice: Any, *, in_parallel: bool) -> int | None:
+    """How many tool calls a reply may have."""
+    if choice not in ("auto", "none"):
+        raise refusal("tool_choice", f"{choice!r:.100} is not supported: give auto or none")
+    return 0 if choice == "none" else None if in_parallel else 1
+
+
+def require_text_format(param: str, given: Json) -> None:
+    if (kind := given.get("type", "text")) != "text":
+        raise refusal(param, f"{kind!r:.100} is not supported")

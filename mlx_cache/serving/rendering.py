@@ -1,0 +1,127 @@
+"""Turning a turn into prompts. No other code of the server applies a template or tokenizes."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+
+from mlx_lm.server import convert_chat
+
+from mlx_cache.chats.chat import Chat
+from mlx_cache.chats.template import ChatTemplate
+from mlx_cache.chats.tool_order import ToolOrders
+from mlx_cache.inputs.tokens import as_tokens
+from mlx_cache.scheduling.jobs import Prompt
+from mlx_cache.scheduling.models import ModelInfo
+from mlx_cache.scheduling.scheduler import Scheduler
+from mlx_cache.serving import pictures
+from mlx_cache.serving.errors import ContextOverflowError
+from mlx_cache.serving.turn import Turn
+
+logger = logging.getLogger("mlx_cache")
+
+_SAMPLE_CHARACTERS_A_TOKEN = 16  # several times what any text has
+_LEAST_SAMPLE_CHARACTERS = 1 << 17
+
+
+class Renderer:
+    """For one loaded model. It works on its callers' threads, and never on the model's."""
+
+    def __init__(
+        self, info: ModelInfo, scheduler: Scheduler, orders: ToolOrders, context_length: int | None
+    ) -> None:
+        """``context_length`` takes the place of the model's own, and 0 stands for none."""
+        self.info, self.tokenizer = info, info.tokenizer
+        self._scheduler, self._orders = scheduler, orders
+        self._template = ChatTemplate(info.tokenizer)
+        self._stated_length = info.context_length if context_length is None else context_length
+        self._has_warned = False
+
+    @property
+    def context_length(self) -> int:
+        """Of a prompt and its reply together: the model's, or what fits in memory."""
+        fitting = self._scheduler.fitting_length()
+        return min(fitting, self._stated_length or fitting)
+
+    def prepare(self, turn: Turn, *, remember: bool = False) -> Turn:
+        """With its chat as this model can take it. ``remember`` says whether later requests should
+        keep the order of its tools."""
+        if turn.chat is None:
+            return turn
+        has_eyes = self.info.processor is not None and self.tokenizer.has_chat_template
+        chat = turn.chat if has_eyes else turn.chat.without_images()
+        if chat.tools and not (self.tokenizer.has_tool_calling or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "a request has tools, and mlx-lm knows no way for this model to call one"
+            )
+        return dataclasses.replace(
+            turn, chat=self._orders.stable(chat, turn.salt, remember=remember)
+        )
+
+    def prompts(self, turn: Turn) -> list[Prompt]:
+        """Of a prepared turn. Each leaves room for a reply."""
+        limit = self.context_length
+        if turn.chat is not None:
+            self._refuse_huge(_texts_of(turn.chat), limit)
+            return [_within(self._chat_prompt(turn, with_marks=turn.stores), limit)]
+        prompts = []
+        for text in turn.texts:
+            if isinstance(text, str):
+                self._refuse_huge([text], limit)
+                text = self.tokenizer.encode(text) if text else []
+            prompts.append(_within(Prompt(as_tokens(text)), limit))
+        return prompts
+
+    def count(self, turn: Turn) -> int:
+        """The tokens of a prepared chat, however many they are."""
+        return len(self._chat_prompt(turn, with_marks=False).tokens)
+
+    def opening(self, turn: Turn, *, must_fit: bool = False) -> Prompt:
+        """The prompt of a prepared chat that awaits a reply. Of any other, such as a system prompt
+        alone, the tokens with which every continuation begins."""
+        assert turn.chat is not None
+        if must_fit:
+            self._refuse_huge(_texts_of(turn.chat), self.context_length)
+        prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
+        return _within(prompt, self.context_length) if must_fit else prompt
+
+    def ends_in_thinking(self, prompt: Prompt) -> bool:
+        tokenizer = self.tokenizer
+        if not tokenizer.has_thinking:
+            return False
+        tokens = prompt.tokens.tolist()
+        start = tokenizer.rfind_think_start(tokens)
+        return bool(start >= 0 and tokenizer.rfind_think_end(tokens, start=start) < 0)
+
+    def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
+        assert turn.chat is not None
+        template, settings = self._template, turn.template_settings
+        if not self.tokenizer.has_chat_template:
+            text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
+            return Prompt(as_tokens(self.tokenizer.encode(text)))
+        chat = template.adapt(turn.chat)
+        if chat.has_images:
+            text, images = template.render(chat, settings), pictures.decoded(chat)
+            return pictures.prompt_with(text, images, self.info, self._scheduler)
+        tokens = template.prompt(chat, settings)
+        has_marks = with_marks and self.info.needs_checkpoint
+        marks = template.marks(turn.chat, tokens, settings) if has_marks else ()
+        return Prompt(as_tokens(tokens), tuple(marks))
+
+    def _refuse_huge(self, texts: Iterable[str], limit: int) -> None:
+        """Tokenizing all of a text that is many times too long would take many seconds, so its
+        tokens are estimated from its beginning."""
+        text = "".join(texts)
+        size = max(_LEAST_SAMPLE_CHARACTERS, _SAMPLE_CHARACTERS_A_TOKEN * limit)
+        if len(text) > size and (count := len(self.tokenizer.encode(text[:size]))) > 2 * limit:
+            raise ContextOverflowError(count * len(text) // size, limit)
+
+
+def _texts_of(chat: Chat) -> Iterable[str]:
+    return (part.get("text", "") for message in chat.messages for part in message["content"])
+
+
+def _within(prompt: Prompt, context_length: int) -> Prompt:
+    if len(prompt.tokens) >= context_length:
+        raise ContextOverflowError(len(prompt.tokens), context_length)
+    return prompt

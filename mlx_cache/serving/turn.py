@@ -1,0 +1,39 @@
+"""A request for a reply, whichever protocol it came by."""
+
+from dataclasses import dataclass, field
+
+from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.scheduling.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """As the client has named them."""
+
+    name: str | None = None
+    adapter: str | None = None
+    draft: str | None = None
+    may_download: bool = False
+
+
+@dataclass(frozen=True)
+class Turn:
+    route: str
+    model: ModelChoice
+    chat: Chat | None = None
+    texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
+    template_settings: Json = field(default_factory=dict)
+    role_mapping: dict[str, str] | None = None  # for a model that has no chat template
+    sampling: Sampling = field(default_factory=Sampling)
+    num_samples: int = 1  # of each prompt
+    max_tokens: int = 1
+    stops: tuple[str, ...] = ()
+    max_calls: int | None = None  # of tools
+    is_streamed: bool = False
+    salt: str | None = None
+    stores: bool = True
+
+    @property
+    def is_private(self) -> bool:
+        """Its text is neither shown, logged nor recorded."""
+        return self.salt is not None or not self.stores

@@ -1,0 +1,61 @@
+"""Storing a prompt for which no reply is wanted."""
+
+import logging
+from concurrent.futures import Future
+
+from mlx_cache.engine.repinning import outdated_pins
+from mlx_cache.errors import CacheError
+from mlx_cache.scheduling.jobs import Job, Output, Prompt, Started, StoppingError, Stored
+from mlx_cache.scheduling.policy import Priority
+from mlx_cache.scheduling.scheduler import Scheduler
+
+logger = logging.getLogger("mlx_cache")
+
+
+class Warming:
+    """``done`` gives what the job was told when it started."""
+
+    def __init__(self, prompt: Prompt, salt: str | None, priority: Priority, *, is_fork: bool):
+        self.done: Future[Started] = Future()
+        self.done.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._started: Started | None = None
+        how = {"salt": salt, "priority": priority, "is_fork": is_fork, "is_counted": False}
+        self.job = Job(prompt, self._hear, **how)  # type: ignore[arg-type]
+
+    def _hear(self, output: Output) -> None:
+        if self.done.done():
+            return
+        if isinstance(output, Started) and output.refusal:
+            self.job.is_over = True
+            self.done.set_exception(CacheError(f"nothing could be stored: {output.refusal}"))
+        elif isinstance(output, Started):
+            self._started = output
+        elif isinstance(output, Stored) and self._started:
+            self.done.set_result(self._started)
+        elif isinstance(output, Exception):
+            self.done.set_exception(output)
+
+
+def warm_and_pin(scheduler: Scheduler, prompt: Prompt, priority: Priority) -> None:
+    """It waits, so it is not for the event loop."""
+    warming = Warming(prompt, None, priority, is_fork=True)
+    scheduler.submit(warming.job)
+    warming.done.result()
+    scheduler.open(prompt, None).pin()
+
+
+def renew_pins(scheduler: Scheduler) -> None:
+    """Pin again, whenever the model is idle, what was pinned under another version of mlx-lm."""
+    try:
+        info, manager = scheduler.info, scheduler.manager
+        for old in outdated_pins(manager.store, scheduler.runner, block_size=manager.block_size):
+            if scheduler.info is not info:
+                return
+            if len(old.tokens) < scheduler.fitting_length():
+                warm_and_pin(scheduler, Prompt(old.tokens), Priority.IDLE)
+                if old.release():
+                    logger.info("pinned %d tokens again, for this mlx-lm", len(old.tokens))
+    except StoppingError:  # the old pins stay, and the next start goes on
+        return
+    except CacheError as error:
+        logger.warning("could not renew a pin from another version of mlx-lm: %s", error)
