@@ -1,6 +1,7 @@
 """Loading LLaDA and Dream checkpoints onto mlx-lm's Llama and Qwen2 classes."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,21 +35,25 @@ _SUPPORTED: dict[str, Config] = {
     },
     "dream": {"hidden_act": "silu", "rope_scaling": None},
 }
-# Replaced in this order. A checkpoint converted for MLX may have Llama's names already.
-_LLADA_NAMES = {
-    "model.transformer.wte.": "model.embed_tokens.",
-    "model.transformer.ln_f.": "model.norm.",
-    "model.transformer.ff_out.": "lm_head.",
-    "model.transformer.blocks.": "model.layers.",
-    ".attn_norm.": ".input_layernorm.",
-    ".q_proj.": ".self_attn.q_proj.",
-    ".k_proj.": ".self_attn.k_proj.",
-    ".v_proj.": ".self_attn.v_proj.",
-    ".attn_out.": ".self_attn.o_proj.",
-    ".ff_norm.": ".post_attention_layernorm.",
-    ".up_proj.": ".mlp.up_proj.",
-    ".ff_proj.": ".mlp.gate_proj.",
-    ".ff_out.": ".mlp.down_proj.",
+# LLaDA's authors begin every name with "model.transformer.". Conversions for MLX have Llama's names
+# outside the blocks, except for the head, and inside a block either the authors' or Llama's.
+_LLADA_PREFIXES = {
+    "model.transformer.wte": "model.embed_tokens",
+    "model.transformer.ln_f": "model.norm",
+    "model.transformer.ff_out": "lm_head",
+    "model.transformer.blocks": "model.layers",
+    "model.lm_head": "lm_head",
+}
+_LLADA_BLOCK_NAMES = {
+    "attn_norm": "input_layernorm",
+    "q_proj": "self_attn.q_proj",
+    "k_proj": "self_attn.k_proj",
+    "v_proj": "self_attn.v_proj",
+    "attn_out": "self_attn.o_proj",
+    "ff_norm": "post_attention_layernorm",
+    "up_proj": "mlp.up_proj",
+    "ff_proj": "mlp.gate_proj",
+    "ff_out": "mlp.down_proj",
 }
 _CONFIG = "config.json"
 _END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
@@ -122,10 +127,12 @@ class _LLaDA(llama.Model):
 
 
 def _llama_name(name: str) -> str:
-    if name.startswith("model.transformer."):
-        for published, ours in _LLADA_NAMES.items():
-            name = name.replace(published, ours)
-    return name
+    """For the name of a weight or of a module."""
+    for published, ours in _LLADA_PREFIXES.items():
+        if name.startswith(published):
+            name = ours + name.removeprefix(published)
+    in_block = r"^(model\.layers\.\d+\.)(\w+)"
+    return re.sub(in_block, lambda m: m[1] + _LLADA_BLOCK_NAMES.get(m[2], m[2]), name)
 
 
 def _load_network(folder: Path, family: str, config: Config) -> tuple[Any, Config]:
@@ -144,6 +151,8 @@ def _load_network(folder: Path, family: str, config: Config) -> tuple[Any, Confi
             "vocab_size": config.get("embedding_size") or config["vocab_size"],
             "tie_word_embeddings": config["weight_tying"],
         }
+        if quantization := config.get("quantization"):  # it may have settings for single modules
+            fields["quantization"] = {_llama_name(k): v for k, v in quantization.items()}
     network, config = load_model(
         folder, model_config=fields, get_model_classes=lambda config: classes
     )
