@@ -134,6 +134,17 @@ def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
     return make_sampler(**given, xtc_special_tokens=spared)
 
 
+def require_usable_sampler(sampler: Any, engine: "CacheEngine") -> None:
+    """mlx-lm refuses a sampler's setting only at the first token, when the prefill is stored."""
+    import mlx.core as mx
+
+    if vocab_size := engine._tracked.snapshot().layout.vocab_size:
+        random_state: Any = mx.random.state
+        key = mx.array(random_state[0])
+        sampler(mx.zeros((1, vocab_size)))
+        random_state[0][:] = key  # the trial must not change what a seed gives
+
+
 def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     if args.draft_model is None:
         return {}
@@ -157,14 +168,29 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     )
 
 
+def load_with_prompt(
+    args: argparse.Namespace, *, open_ended: bool = False
+) -> tuple[Any, Any, list[int]]:
+    """The model, its tokenizer, and the prompt's tokens."""
+    cache_options(args)
+    tokenize = prompt_forms.read_prompt(args, open_ended=open_ended)
+    model, tokenizer = load(args)
+    return model, tokenizer, tokenize(tokenizer)
+
+
+@contextlib.contextmanager
 def open_engine(
-    args: argparse.Namespace, *, open_ended: bool = False, **overrides: Any
-) -> tuple["CacheEngine", Any, list[int]]:
-    """The engine, its tokenizer, and the prompt's tokens."""
+    args: argparse.Namespace, model: Any, tokenizer: Any, **overrides: Any
+) -> Iterator["CacheEngine"]:
+    """The folder comes down to ``--disk-limit`` at the first write, or when the block has ended
+    well. So a command that is refused before then has evicted nothing."""
     from mlx_cache import CacheEngine
 
     options = cache_options(args) | overrides
-    tokenize = prompt_forms.read_prompt(args, open_ended=open_ended)
-    model, tokenizer = load(args)
-    tokens = tokenize(tokenizer)
-    return CacheEngine(model, tokenizer, model_id=args.model_id, **options), tokenizer, tokens
+    disk_limit, model_id = options.pop("disk_limit"), getattr(args, "model_id", None)
+    with CacheEngine(model, tokenizer, model_id=model_id, **options) as engine, naming_refusals():
+        store = engine._manager.store
+        if disk_limit is not None:
+            store.set_disk_limit(parse_disk_size(disk_limit, "--disk-limit"))
+        yield engine
+        store.enforce_disk_limit()

@@ -13,7 +13,7 @@ from mlx_cache.cli.output import print_json, print_table, printable
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size, parse_disk_size
 from mlx_cache.tiers.base import Origin, TierError
-from mlx_cache.tiers.disk import listing, upkeep, verifying
+from mlx_cache.tiers.disk import listing, stale, upkeep, verifying
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Row
 from mlx_cache.tiers.entry import Kind
@@ -38,8 +38,11 @@ def run_ls(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if not prompts:
         print(f"Nothing is stored in {printable(args.cache_dir)}.")
         return
-    stale = "What is stale was made with another version of its library: see prune --stale."
-    print_table("Models", map(_readable, models), stale if any(m["stale"] for m in models) else "")
+    note = (
+        "What is stale was made with another version of its library: "
+        "see warm --repin and prune --stale."
+    )
+    print_table("Models", map(_readable, models), note if any(m["stale"] for m in models) else "")
     for prompt in prompts:
         del prompt["library"]
         prompt |= {"begins": prompt.pop("opening"), "ends": prompt.pop("preview")}
@@ -142,6 +145,11 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         _prune_prompt(args)
 
 
+def whole_id(args: argparse.Namespace) -> str:
+    """The id of the one prompt that ``--id`` names."""
+    return _prompt_by_id(args)[0].id
+
+
 def unpin_by_id(args: argparse.Namespace) -> int:
     """Returns the prompt's length."""
     prompt = _prompt_by_id(args)[0]
@@ -179,7 +187,7 @@ def _contents(folder: Folder) -> _Contents:
 def _list(folder: Folder) -> tuple[_Lines, _Lines]:
     """A line for each model in each library and dtype, and one for each prompt."""
     rows, pins = _contents(folder)
-    origins, is_stale = listing.origins(folder, rows), functools.cache(listing.is_stale)
+    origins, is_stale = listing.origins(folder, rows), functools.cache(stale.is_stale)
 
     def owner(row: Row) -> tuple[str, str, str]:
         return row.model, *origins.get(row.key, Origin())[:2]
@@ -207,7 +215,7 @@ def _list(folder: Folder) -> tuple[_Lines, _Lines]:
 
 
 def _keys_by_origin(folder: Folder, args: argparse.Namespace) -> set[bytes]:
-    is_stale = functools.cache(listing.is_stale)
+    is_stale = functools.cache(stale.is_stale)
     return {
         key
         for key, origin in listing.origins(folder, _contents(folder)[0]).items()

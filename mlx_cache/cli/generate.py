@@ -40,10 +40,11 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.kv_budget is not None:
         options["compressor"] = ImportanceCompressor(budget=args.kv_budget)
     Options.split(options | {"draft_model": args.draft_model})  # a conflict needs no model to show
-    engine, tokenizer, tokens = flags.open_engine(args)
-    with engine, flags.naming_refusals(), prefill_bar() as on_step:
+    model, tokenizer, tokens = flags.load_with_prompt(args)
+    with flags.open_engine(args, model, tokenizer) as engine, prefill_bar() as on_step:
         text, ttft_s = "", 0.0
         options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(args, tokenizer)
+        flags.require_usable_sampler(options["sampler"], engine)
         started = time.perf_counter()
         for response in engine.stream_generate(tokens, prompt_progress_callback=on_step, **options):
             if not ttft_s:

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mlx_cache.cli import flags, folder, prompt_forms
+from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, visible
 from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import CacheError, InputError
@@ -20,17 +20,28 @@ _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
 
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--pin", action="store_true", help="never evict it")
+    repin.add_flags(parser)
     args = _parse_with_text_file(parser, argv)
-    # What is only in memory would end with this command.
-    engine, tokenizer, tokens = flags.open_engine(args, memory_limit=0)
+    if args.repin:
+        repin.run(args)
+        return
+    if args.id is not None:
+        raise InputError("--id names a pin for --repin")
+    from mlx_cache.frontends import preflight
+
+    model, tokenizer, tokens = flags.load_with_prompt(args)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
-    with engine, flags.naming_refusals(), prefill_bar() as on_step:
+    # What is only in memory would end with this command.
+    opened = flags.open_engine(args, model, tokenizer, memory_limit=0)
+    with opened as engine, prefill_bar() as on_step:
+        if not args.pin:
+            preflight.require_room_to_begin(engine._manager, engine._open(tokens, options))
         request = engine._warm(tokens, args.pin, options | {"prompt_progress_callback": on_step})
         engine.flush()
+        if request.refusal or not engine.explain(tokens, **options).reuse.matched_tokens:
+            raise CacheError(f"nothing could be stored: {request.refusal or preflight.NO_ROOM}")
+        engine._manager.store.enforce_disk_limit()  # so that the report says what stays
         stored = engine.explain(tokens, **options).reuse
-    if not stored.matched_tokens or request.refusal:
-        why = request.refusal or "it is over --disk-limit, or the folder is unusable"
-        raise CacheError(f"nothing could be stored: {why}")
     if args.json:
         print_json(
             asdict(request.reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin}
@@ -54,8 +65,8 @@ def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _unpin_prompt(args: argparse.Namespace) -> int:
-    engine, tokenizer, tokens = flags.open_engine(args)
-    with engine:
+    model, tokenizer, tokens = flags.load_with_prompt(args)
+    with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it stores nothing
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         if not engine.unpin(tokens, **options):
             raise InputError(
@@ -66,9 +77,8 @@ def _unpin_prompt(args: argparse.Namespace) -> int:
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = flags.parse_with_model(parser, argv, _REQUEST_FLAGS)
-    # Opening a folder evicts down to a limit, and this changes nothing.
-    engine, tokenizer, tokens = flags.open_engine(args, disk_limit=None)
-    with engine:
+    model, tokenizer, tokens = flags.load_with_prompt(args)
+    with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it changes nothing
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         found = engine.explain(tokens, **options)
     texts = parting_texts(found, tokenizer)

@@ -22,8 +22,8 @@ def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     path = args.prompt_cache_file
     if path is not None and not path.endswith(".safetensors"):
         path += ".safetensors"  # mlx-lm reads no other, and adds it too
-    engine, _, tokens = flags.open_engine(args, open_ended=path is not None)
-    with engine, flags.naming_refusals(), prefill_bar() as on_step:
+    model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=path is not None)
+    with flags.open_engine(args, model, tokenizer) as engine, prefill_bar() as on_step:
         options = flags.state_options(args) | {"prompt_progress_callback": on_step}
         if path is None:
             engine.export_bundle(args.bundle, tokens, **options)
@@ -51,16 +51,19 @@ def _import_bundle(args: argparse.Namespace) -> int:
 
 
 def _import_file(args: argparse.Namespace) -> int:
+    from mlx_cache.frontends import preflight
+
     if args.pin:
         raise InputError("--pin is for a --bundle")
-    engine, _, tokens = flags.open_engine(args, open_ended=True, memory_limit=0)
-    with engine:
+    model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=True)
+    with flags.open_engine(args, model, tokenizer, memory_limit=0) as engine:
         options = flags.state_options(args)
+        preflight.require_room(engine._manager, engine._open(tokens, options))
         try:
             engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
         except DtypeError as error:
             raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
-        engine.flush()
+        engine._manager.store.enforce_disk_limit()
         if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):
             raise CacheError(f"only {stored:,} of {len(tokens):,} tokens could be stored")
     return len(tokens)

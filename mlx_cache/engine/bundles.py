@@ -9,7 +9,7 @@ from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.store import PrefixStore
-from mlx_cache.store.bundling import prompt_records, store_bundle
+from mlx_cache.store.bundling import prompt_records, require_room_for, store_bundle
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.bundle import Bundle, write_bundle
 
@@ -46,12 +46,17 @@ def import_bundle(
     if cache_dir is None:
         raise InputError("import_bundle needs a cache_dir")
     bundle = Bundle(Path(path).expanduser())
-    for tier in open_tiers(cache_dir, disk_limit, remote):
-        try:
+    tiers = open_tiers(cache_dir, disk_limit, remote)
+    try:
+        for tier in tiers:
+            require_room_for(bundle, tier)
+        # The disk comes last, so that a remote which refuses writes has cost the folder nothing.
+        for tier in reversed(tiers):
             tier.start()
             store_bundle(bundle, tier, pin=pin)
-        except TierError as error:
-            raise CacheError(f"cannot import {path}: {error}") from error
-        finally:
+    except TierError as error:
+        raise CacheError(f"cannot import {path}: {error}") from error
+    finally:
+        for tier in tiers:
             tier.close()
     return bundle.last_block.entry.end

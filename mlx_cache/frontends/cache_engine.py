@@ -16,7 +16,7 @@ from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
-from mlx_cache.frontends import batch, exchange, generation
+from mlx_cache.frontends import batch, exchange, generation, preflight
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.inputs.tokens import as_tokens
@@ -57,20 +57,20 @@ class CacheEngine(Engine):
         model_id: str | None = None,
     ) -> None:
         self._model = model  # a TrackedModel does not keep it alive
-        self._manager = StoreManager(
-            MLXBackend(),
+        track: type[TrackedModel] = TrackedModel
+        if is_vlm(model):
+            from mlx_cache.runners.vlm_model import TrackedVLM
+
+            track = TrackedVLM
+        self._tracked = track(model, MLXBackend(), tokenizer, model_id)
+        self._manager = StoreManager(  # last, since opening a folder evicts down to the limit
+            self._tracked.backend,
             cache_dir=cache_dir,
             memory_limit=memory_limit,
             disk_limit=disk_limit,
             remote=remote,
             block_size=block_size,
         )
-        track: type[TrackedModel] = TrackedModel
-        if is_vlm(model):
-            from mlx_cache.runners.vlm_model import TrackedVLM
-
-            track = TrackedVLM
-        self._tracked = track(model, self._manager.store.backend, tokenizer, model_id)
 
     @property
     def config(self) -> ModelCacheConfig:
@@ -136,7 +136,11 @@ class CacheEngine(Engine):
         """Warm the prompt, and write its entries to one file for ``import_bundle``."""
         if options.get("store") is False:
             raise InputError("export_bundle cannot be combined with store=False")
-        bundles.export_bundle(self._manager.store, self._warm(prompt, False, options), path)
+        preflight.require_writable(path)
+        request = self._open_any(prompt, options)
+        preflight.require_room(self._manager, request)
+        self._prefill(request, options.get("prompt_progress_callback"))
+        bundles.export_bundle(self._manager.store, request, path)
 
     def export_prompt_cache(
         self,
@@ -150,6 +154,7 @@ class CacheEngine(Engine):
         if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
             raise InputError(f"metadata's keys and values must be text: {metadata!r}")
         request = self._open_supported(prompt, options)
+        preflight.require_exportable(request, path)
         self._prefill(request, options.get("prompt_progress_callback"))
         exchange.export_file(request, Path(path).expanduser(), metadata or {})
 
@@ -207,6 +212,8 @@ class CacheEngine(Engine):
             raise InputError("pin cannot be combined with store=False")
         if pin and request.refusal:
             raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
+        if pin:
+            preflight.require_room(self._manager, request, for_pin=True)
         self._prefill(request, options.get("prompt_progress_callback"))
         if pin:
             request.pin()

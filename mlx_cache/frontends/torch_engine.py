@@ -3,11 +3,13 @@
 import re
 from typing import Any
 
+from mlx_cache.backends.tensors import total_nbytes
 from mlx_cache.backends.torch import torch
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Hit, Reuse
+from mlx_cache.engine.room import StateSize, require_room
 from mlx_cache.errors import InputError
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs import checks
@@ -47,6 +49,7 @@ class TorchEngine(Engine):
                 f"the model must be a transformers causal LM, not {type(model).__name__}"
             )
         self._model, self._tracked = model, TrackedTorchModel(model, tokenizer, model_id)
+        self._tracked.snapshot()  # before the folder is opened, which evicts down to the limit
         limits = {"memory_limit": memory_limit, "disk_limit": disk_limit}
         self._manager = StoreManager(
             self._tracked.backend,
@@ -55,7 +58,6 @@ class TorchEngine(Engine):
             block_size=block_size,
             **limits,
         )
-        self._tracked.snapshot()
 
     def generate(
         self, prompt: Any, *, salt: Salt = None, store: bool = True, **options: Any
@@ -85,6 +87,9 @@ class TorchEngine(Engine):
     def prefill(self, prompt: Any, pin: bool = False, *, salt: Salt = None) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         request = self._open(prompt, salt)
+        if pin and request.refusal is None:
+            size = StateSize(total_nbytes(request.runner.row_specs(request.keys.stages[0]) or {}))
+            require_room(self._manager, request, size, for_pin=True)
         request.warm()
         if pin:
             request.pin()

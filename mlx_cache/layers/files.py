@@ -15,13 +15,17 @@ from mlx_cache.tiers.header import MAX_NESTING, read_header
 _MAX_INDEX = 1 << 14  # mlx-lm builds a list as long as the largest number in a name
 
 
-def save(path: Path, cache: state.Cache, metadata: dict[str, str]) -> None:
-    """The file appears whole, under just that name, and readable by its owner alone."""
+def require_stock(cache: state.Cache) -> None:
     for _, layer, _ in state.leaves(cache):
         if type(layer).__module__ != stock.__name__:
             raise UnsupportedError(
                 f"mlx-lm's prompt cache files cannot hold a {type(layer).__name__}"
             )
+
+
+def save(path: Path, cache: state.Cache, metadata: dict[str, str]) -> None:
+    """The file appears whole, under just that name, and readable by its owner alone."""
+    require_stock(cache)
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = os.path.join(folder, "cache.safetensors")

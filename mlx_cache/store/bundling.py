@@ -11,7 +11,7 @@ from mlx_cache.store.copying import filled_payload, new_payload, place_rows
 from mlx_cache.store.lookup import Query, lookup
 from mlx_cache.store.memory import Lease
 from mlx_cache.store.restoring import Restorer
-from mlx_cache.tiers.base import Catalog, Label, Record, Tier, file_overhead_nbytes
+from mlx_cache.tiers.base import Catalog, Label, Record, Tier
 from mlx_cache.tiers.bundle import Bundle
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, common_prefix, path_order
 
@@ -41,16 +41,21 @@ def prompt_records(
         yield Record(entry, _first_rows(payload, entry.num_tokens) if is_cut else payload, label)
 
 
-def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
-    """It raises ``TierError`` if the tier cannot be used."""
-    entries, used = [header.entry for header in bundle.headers], time.time_ns()
-    stored, room = [_as_stored(entry, tier) for entry in entries], tier.room_nbytes()
-    nbytes = bundle.nbytes + sum(map(file_overhead_nbytes, entries))
-    if room is not None and nbytes > room and not _holds_all(tier, stored):
+def require_room_for(bundle: Bundle, tier: Tier) -> None:
+    """It changes nothing, and raises ``TierError`` if the tier cannot be used."""
+    files = {_as_stored(entry, tier): nbytes for entry, nbytes in bundle.file_nbytes.items()}
+    usage = tier.usage()
+    stays = _holds_all(tier, list(files)) and usage.get("bytes", 0) <= usage.get("limit", 0)
+    if not stays and not tier.fits(files):
         raise CacheError(
             "cannot import the bundle: it is larger than the disk limit, less the pins"
         )
-    tier.touch(stored, used)
+
+
+def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
+    """It raises ``TierError`` if the tier cannot be used."""
+    entries, used = [header.entry for header in bundle.headers], time.time_ns()
+    tier.touch([_as_stored(entry, tier) for entry in entries], used)
     for reader in bundle.readers():
         header = reader.header
         payload = filled_payload(header.specs, header.meta, reader.tensors())

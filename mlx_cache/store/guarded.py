@@ -1,7 +1,7 @@
 """A tier as the store uses it: each fault becomes a counted, logged miss."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, TypeVar
 
 from mlx_cache.tiers.base import Catalog, Tier, TierError
@@ -37,6 +37,9 @@ class GuardedTier(Catalog):
 
     def evicted(self, block: Entry) -> bool:
         return self.attempt(lambda: self.tier.evicted(block), False)
+
+    def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
+        return self.attempt(lambda: self.tier.fits(file_nbytes), False)
 
     def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
         """Empty if the tier cannot be reached."""

@@ -23,7 +23,7 @@ from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.retention import Conversations
 from mlx_cache.store.thinning import Thinner
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
-from mlx_cache.tiers.base import Catalog, Label, Origin, Pin, Record, Tier, TierError
+from mlx_cache.tiers.base import Catalog, Label, Origin, Pin, PinnedPrompt, Record, Tier, TierError
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, path_order
 from mlx_cache.tiers.format import NewerFormatError
 
@@ -210,6 +210,15 @@ class PrefixStore:
             found += writer.attempt(writer.tier.pins, list[Pin]())
         return list({pin.id: pin for pin in found}.values())
 
+    def pinned_on_disk(self) -> list[tuple[Chain, Label]]:
+        """Each pinned prompt of which the disk has every block."""
+        found = []
+        for writer in self.writers:
+            for blocks, label in writer.attempt(writer.tier.pinned_prompts, list[PinnedPrompt]()):
+                tokens = b"".join(block.tokens for block in blocks)
+                found.append((Chain(blocks[0].parent, tokens, blocks[0].num_tokens), label))
+        return found
+
     def clear(self) -> None:
         """Drop all that memory, the write queues and the disk hold, pins too. A remote keeps what
         it has. A request that is running goes on, and may store its state afterwards."""
@@ -226,6 +235,16 @@ class PrefixStore:
     def shrink(self, nbytes: int) -> None:
         self.memory.shrink(nbytes)
         await_budget(self.memory, self.writers)
+
+    def set_disk_limit(self, nbytes: int) -> None:
+        """Nothing is evicted for it until the first write, or ``enforce_disk_limit``."""
+        for writer in self.writers:
+            writer.tier.set_limit(nbytes)
+
+    def enforce_disk_limit(self) -> None:
+        self.flush()
+        for writer in self.writers:
+            writer.attempt(writer.tier.enforce_limit, None)
 
     def flush(self) -> None:
         for writer in self.writers:

@@ -1,7 +1,7 @@
 """The contract between the store and a tier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, ClassVar, NamedTuple
 
@@ -42,6 +42,13 @@ class Pin:
     model: str
     tokens: int
     bytes: int
+
+
+class PinnedPrompt(NamedTuple):
+    """A pin, with the blocks that hold its prompt and no more."""
+
+    blocks: list[Entry]
+    label: Label
 
 
 def prompt_id(key: bytes) -> str:
@@ -118,12 +125,21 @@ class Tier(Catalog):
     def close(self) -> None:
         """Let go of files and connections."""
 
-    def room_nbytes(self) -> int | None:
-        """How much would fit after every possible eviction, if that is known."""
-        return None
+    def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
+        """Whether files of these sizes would fit after every possible eviction, as far as that is
+        known. It changes nothing, and may be called before ``start``."""
+        return True
+
+    def set_limit(self, nbytes: int) -> None:
+        """Nothing is evicted for a new limit until the first write, or ``enforce_limit``."""
+        return
+
+    def enforce_limit(self) -> None:
+        """Come down to the limit, if one was given and that has not been done yet."""
+        return
 
     def start(self) -> None:
-        """Called once, before any other method."""
+        """Called once, before anything is written."""
         return
 
     def supersede(self, entries: Sequence[Entry]) -> None:
@@ -152,6 +168,10 @@ class Tier(Catalog):
         return False
 
     def pins(self) -> list[Pin]:
+        return []
+
+    def pinned_prompts(self) -> list[PinnedPrompt]:
+        """The pins that have all their blocks."""
         return []
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:

@@ -53,7 +53,10 @@ class Bundle:
             self.headers: list[Header] = [
                 _reader(archive, key).verify() for key in manifest["entries"]
             ]
-            self.nbytes = sum(member.file_size for member in archive.infolist())
+            self.file_nbytes = {
+                header.entry: archive.getinfo(_member(key)).file_size
+                for header, key in zip(self.headers, manifest["entries"], strict=True)
+            }
             _require_one_path([header.entry for header in self.headers])
 
     @property

@@ -5,6 +5,8 @@
    never older than anything that depends on it.
 3. Within one request's path: the deepest first, window blocks and checkpoints before their block,
    and an earlier checkpoint before a later one.
+
+On disk, what another version of a library stored goes before all of this: see ``disk/stale.py``.
 """
 
 from typing import Protocol

@@ -13,6 +13,7 @@ from typing import TypeVar
 from mlx_cache.tiers.base import Label, TierError
 from mlx_cache.tiers.disk.files import ENTRY, LOCK_POLL_S, PIN, Files
 from mlx_cache.tiers.disk.index import Index, Row, is_damage
+from mlx_cache.tiers.disk.stale import StaleQueue
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader
 
@@ -29,6 +30,7 @@ class Folder:
     def __init__(self, cache_dir: str | os.PathLike[str]) -> None:
         self.files = Files(cache_dir)
         self.rebuilds = 0
+        self.stale = StaleQueue()
         self._index: Index | None = None
         self._identity: int | None = None
         self._changing, self._opening = threading.Lock(), threading.Lock()

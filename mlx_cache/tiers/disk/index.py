@@ -142,6 +142,19 @@ class Index:
         _expect(all(tuple(map(type, row)) == (bytes, str, str) for row in rows))
         return {namespace: Origin(library, dtype, salt_hash) for namespace, library, dtype in rows}
 
+    def libraries(self) -> list[str]:
+        rows = self._run("SELECT DISTINCT library FROM origins") if self._is_upgraded() else []
+        _expect(all(type(library) is str for (library,) in rows))
+        return [library for (library,) in rows]
+
+    def made_with(self, libraries: Sequence[str]) -> list[tuple[bytes, int]]:
+        """The key and the time of last use of these libraries' entries, in eviction order."""
+        query = f"""WITH RECURSIVE below (key) AS (
+                SELECT namespace FROM origins WHERE library IN ({", ".join("?" * len(libraries))})
+                UNION SELECT entries.key FROM below JOIN entries ON entries.parent = below.key
+            ) SELECT key, used FROM entries WHERE key IN below ORDER BY {ORDER_BY}"""
+        return self._run(query, *libraries) if libraries else []
+
     def roots_without_origin(self) -> list[Row]:
         """A first block of each namespace that ``origins`` does not know."""
         query = """SELECT * FROM entries WHERE start = 0 AND kind = 0
@@ -162,6 +175,9 @@ class Index:
 
     def pinned_rows(self) -> list[Row]:
         return _typed(self._run("SELECT * FROM entries WHERE pinned"))
+
+    def pinned_nbytes(self) -> int:
+        return int(self._run("SELECT total(nbytes) FROM entries WHERE pinned")[0][0])
 
     def victims(self, used_before: int) -> list[Row]:
         """The next few entries to evict, in order."""

@@ -1,17 +1,15 @@
 """What a folder holds, as prompts. Nothing here changes it, and the work is linear in its size."""
 
 import bisect
-import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 
-from mlx_cache.tiers.base import UNKNOWN, Origin, Pin, prompt_id
+from mlx_cache.tiers.base import UNKNOWN, Label, Origin, Pin, PinnedPrompt, prompt_id
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Kind
+from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
 PinnedPaths = Mapping[bytes, Sequence[Row]]  # by pin, the entries that it keeps
 
@@ -45,10 +43,20 @@ def pinned_paths(folder: Folder, index: Index) -> PinnedPaths:
 
 def describe_pin(pin: bytes, path: Sequence[Row]) -> Pin:
     last = _last_block(path)
-    entry = last.entry
-    shorter = (entry.tokens[:end] for end in range(len(entry.tokens), 0, -TOKEN_NBYTES))
-    tail = next((tail for tail in map(entry.sibling, shorter) if tail.key == pin), entry)
-    return Pin(prompt_id(pin), last.model, tail.end, sum(row.nbytes for row in path))
+    nbytes = sum(row.nbytes for row in path)
+    return Pin(prompt_id(pin), last.model, _own_tail(pin, last.entry).end, nbytes)
+
+
+def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedPrompt | None:
+    """None if one of its blocks is lost."""
+    stored = {row.key: row.entry for row in path if row.kind == Kind.BLOCK}
+    last = _last_block(path)
+    blocks = [_own_tail(pin, last.entry)]
+    while blocks[-1].start and blocks[-1].parent in stored:
+        blocks.append(stored.pop(blocks[-1].parent))
+    if blocks[0].key != pin or blocks[-1].start:
+        return None
+    return PinnedPrompt(blocks[::-1], Label(last.model, origin=_origin(folder, path)))
 
 
 def stored_prompts(rows: Sequence[Row], pins: PinnedPaths) -> list[StoredPrompt]:
@@ -94,14 +102,6 @@ def origins(folder: Folder, rows: Sequence[Row]) -> dict[bytes, Origin]:
     return {key: found[namespace] for key, namespace in namespaces.items()}
 
 
-def is_stale(library: str) -> bool:
-    """Whether a package that the state is keyed by is installed here in another version."""
-    for name, version in re.findall(r"(\w[\w.-]*) (\d[^\s,]*)", library):
-        if any(each.version != version for each in list(metadata.distributions(name=name))[:1]):
-            return True
-    return False
-
-
 def unreachable(rows: Sequence[Row]) -> list[Row]:
     """Entries below a block that is gone. No fault: they serve again if that block heals."""
     children: dict[bytes, list[bytes]] = {}  # the tokens of each parent's blocks, in order
@@ -122,6 +122,12 @@ def unreachable(rows: Sequence[Row]) -> list[Row]:
 
 def _last_block(path: Sequence[Row]) -> Row:
     return max(path, key=lambda row: (row.kind == Kind.BLOCK, row.start))
+
+
+def _own_tail(pin: bytes, block: Entry) -> Entry:
+    """The pinned prompt's last block, which may have given way to this longer one."""
+    shorter = (block.tokens[:end] for end in range(len(block.tokens), 0, -TOKEN_NBYTES))
+    return next((tail for tail in map(block.sibling, shorter) if tail.key == pin), block)
 
 
 def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:

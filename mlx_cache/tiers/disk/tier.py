@@ -6,11 +6,19 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 from mlx_cache.inputs.sizes import format_size
-from mlx_cache.tiers.base import Origin, Pin, Record, Tier, TierError, file_overhead_nbytes
+from mlx_cache.tiers.base import (
+    Origin,
+    Pin,
+    PinnedPrompt,
+    Record,
+    Tier,
+    TierError,
+    file_overhead_nbytes,
+)
 from mlx_cache.tiers.disk import listing, upkeep, verifying
 from mlx_cache.tiers.disk.files import ENTRY
 from mlx_cache.tiers.disk.folder import Folder
@@ -33,22 +41,26 @@ class DiskTier(Tier):
 
     def __init__(self, cache_dir: str | os.PathLike[str], limit: int | None = None) -> None:
         self.folder = Folder(cache_dir)
-        self._limit = limit
+        self._limit: int | None = None
+        self._is_limit_new = False  # the folder has not been brought down to it yet
         if limit is not None:
-            self.capacity_nbytes = max(0, _room_for_entries(limit))
+            self.set_limit(limit)
 
     def start(self) -> None:
         """Open the folder, clear up after a crash, and come down to a limit that was given."""
-        folder, limit = self.folder, self._limit
+        folder = self.folder
         if folder.files.is_locked():  # its holder does as much, and may be slow to let go
             return
         folder.change(lambda index: None)
         folder.change_in_batches(folder.read(Index.roots_without_origin), folder.add_origins)
-        if limit is not None and folder.read(folder.nbytes) > limit:
-            if warning := self.limit_warning():
-                logger.warning("%s", warning)
-            upkeep.shrink(folder, limit - _headroom(limit))
-            folder.change(lambda index: self._make_room(index, 0, time.time_ns()))
+        self.enforce_limit()
+
+    def set_limit(self, nbytes: int) -> None:
+        self._limit, self._is_limit_new = nbytes, True
+        self.capacity_nbytes = max(0, _room_for_entries(nbytes))
+
+    def enforce_limit(self) -> None:
+        self._come_down_to_new_limit(time.time_ns())
 
     def limit_warning(self) -> str | None:
         """What ``start`` would remove, if the folder is more than a tenth over the limit."""
@@ -68,10 +80,12 @@ class DiskTier(Tier):
         )
         return warning if lost else None
 
-    def room_nbytes(self) -> int:
-        limit, pinned = self.folder.read(lambda i: (self._limit_now(i), i.pinned_rows()))
-        pinned_nbytes = sum(row.nbytes + file_overhead_nbytes(row.entry) for row in pinned)
-        return _room_for_entries(limit) - pinned_nbytes
+    def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
+        limit, rows = self.folder.read(lambda i: (self._limit_now(i), i.pinned_rows()))
+        pinned = {row.entry: row.nbytes for row in rows}
+        files = {**file_nbytes, **pinned}
+        nbytes = sum(files.values()) + sum(map(file_overhead_nbytes, files))
+        return len(files) == len(pinned) or nbytes <= _room_for_entries(limit)
 
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
         return self.folder.read(lambda index: index.holds(keys))
@@ -89,6 +103,11 @@ class DiskTier(Tier):
         return [functools.partial(self.folder.files.open, entry.key) for entry in entries]
 
     def put(self, records: Sequence[Record], used: int) -> int:
+        if self._is_limit_new and records:
+            first = records[0]
+            if not self.fits({first.entry: first.payload.nbytes}):
+                return 0
+            self._come_down_to_new_limit(used)
         return self.folder.change(lambda index: self._put(index, records, used))
 
     def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
@@ -143,6 +162,11 @@ class DiskTier(Tier):
         paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
         return [listing.describe_pin(pin, path) for pin, path in paths.items()]
 
+    def pinned_prompts(self) -> list[PinnedPrompt]:
+        paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
+        found = (listing.pinned_prompt(self.folder, pin, path) for pin, path in paths.items())
+        return [prompt for prompt in found if prompt]
+
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         return self.folder.read(lambda index: index.origins(model, salt_hash))
 
@@ -164,6 +188,16 @@ class DiskTier(Tier):
 
     def close(self) -> None:
         self.folder.close()
+
+    def _come_down_to_new_limit(self, used: int) -> None:
+        folder, limit = self.folder, self._limit
+        if limit is not None and self._is_limit_new and folder.read(folder.nbytes) > limit:
+            if warning := self.limit_warning():
+                logger.warning("%s", warning)
+            target = limit - _headroom(limit)
+            upkeep.shrink(folder, target, used)
+            folder.change(lambda index: self._evict(index, target, used))
+        self._is_limit_new = False
 
     def _put(self, index: Index, records: Sequence[Record], used: int) -> int:
         files = self.folder.files
@@ -208,11 +242,16 @@ class DiskTier(Tier):
             self.folder.remove(index, [old])
 
     def _make_room(self, index: Index, nbytes: int, used: int) -> bool:
-        """Evict what was last used before ``used``, until ``nbytes`` more fit."""
+        """Evict what was last used before ``used``, until ``nbytes`` more fit. If the pins leave
+        no room for them, evict nothing."""
         limit = self._limit_now(index)
-        if nbytes > limit:
-            return False
         target = limit - _headroom(limit) - nbytes
+        if self.folder.nbytes(index) <= target:
+            return True
+        is_possible = index.pinned_nbytes() + nbytes <= _room_for_entries(limit)
+        return is_possible and self._evict(index, target, used)
+
+    def _evict(self, index: Index, target: int, used: int) -> bool:
         if upkeep.evict(self.folder, index, target, used):
             return True
         # Entries from before a clock was set back would otherwise count as in use for good.

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from mlx_cache.tiers.disk.files import ENTRY, PIN, Files
 from mlx_cache.tiers.disk.folder import Folder
 from mlx_cache.tiers.disk.index import Index, Row
+from mlx_cache.tiers.disk.stale import stale_entries
 from mlx_cache.tiers.eviction import eviction_rank
 from mlx_cache.tiers.format import DamagedError, NewerFormatError, Reader
 
@@ -23,10 +24,9 @@ def evict(folder: Folder, index: Index, target_nbytes: int, used_before: int) ->
     return True
 
 
-def shrink(folder: Folder, target_nbytes: int) -> None:
+def shrink(folder: Folder, target_nbytes: int, used_before: int) -> None:
     """The same, for a caller that does not hold the lock."""
-    now = time.time_ns()
-    while folder.change(lambda index: _evict_some(folder, index, target_nbytes, now)):
+    while folder.change(lambda index: _evict_some(folder, index, target_nbytes, used_before)):
         folder.give_way()
 
 
@@ -44,7 +44,8 @@ def prune(
     evict down to that size."""
     rows, nbytes = folder.read(lambda index: (index.rows(), folder.nbytes(index)))
     rows = [row for row in rows if pinned_too or not row.pinned]
-    rows.sort(key=lambda row: (row.pinned, eviction_rank(row)))
+    stale = dict(folder.read(stale_entries))
+    rows.sort(key=lambda row: (row.pinned, row.key not in stale, eviction_rank(row)))
     cutoff = float("inf") if max_age_s is None else time.time_ns() - max_age_s * 1e9
     is_filtered = (max_age_s, model, among) != (None, None, None)
     chosen = {
@@ -107,7 +108,9 @@ def unpin(folder: Folder, pin: bytes) -> bool:
                 files.remove(key, PIN)
         return bool(needed)
 
-    return folder.change(release)
+    found = folder.change(release)
+    folder.stale.look_again()
+    return found
 
 
 def is_newer(files: Files, key: bytes) -> bool:
@@ -122,14 +125,16 @@ def is_newer(files: Files, key: bytes) -> bool:
 def _evict_some(folder: Folder, index: Index, target_nbytes: int, used_before: int) -> bool:
     """False if nothing has to go, or nothing can."""
     excess, victims = folder.nbytes(index) - target_nbytes, []
-    for row in index.victims(used_before):
+    if excess <= 0:
+        return False
+    for row in folder.stale.victims(index, used_before) or index.victims(used_before):
         if excess <= 0:
             break
         victims.append(row)
         excess -= row.nbytes
     if victims:
         folder.remove(index, victims, evicted=True)
-        if index.victims(used_before)[:1] == victims[:1]:
+        if index.holds([victims[0].key]) or index.victims(used_before)[:1] == victims[:1]:
             raise sqlite3.DatabaseError("a row cannot be removed")
         index.compact()
     return bool(victims)

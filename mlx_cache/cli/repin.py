@@ -1,0 +1,68 @@
+"""``mlx-cache warm --repin``: pinning again what another version of mlx-lm pinned."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from mlx_cache.cli import flags, folder, prompt_forms
+from mlx_cache.cli.output import prefill_bar, print_json
+from mlx_cache.engine.repinning import OutdatedPin, outdated_pins, unproven_pins
+from mlx_cache.errors import CacheError, InputError
+
+if TYPE_CHECKING:
+    from mlx_cache import CacheEngine
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--repin", action="store_true", help="pin again what another version of mlx-lm pinned")
+    add("--id", help="with --repin: only this pin, on your word that it is this model's")
+
+
+def run(args: argparse.Namespace) -> None:
+    if prompt_forms.is_given(args):
+        raise InputError("--repin takes its prompts from the pins, so give none")
+    flags.cache_options(args)
+    vouched_id = None if args.id is None else folder.whole_id(args)
+    model, tokenizer = flags.load(args)
+    options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+    with flags.open_engine(args, model, tokenizer, memory_limit=0) as engine:
+        store, runner = engine._manager.store, engine._open([0], options).runner
+        pins = outdated_pins(store, runner, args.salt)
+        unproven = unproven_pins(store, runner, args.salt)
+        if vouched_id is not None:
+            pins, unproven = [pin for pin in (*pins, *unproven) if pin.id == vouched_id], []
+            if not pins:
+                raise InputError(
+                    f"the prompt {vouched_id} is not one that another version of mlx-lm pinned "
+                    "for a model of this name and dtype, under this --salt"
+                )
+        failures = [failure for pin in pins if (failure := _repin(engine, pin, options))]
+        if failures:
+            raise CacheError(
+                f"{len(failures)} of {len(pins)} prompts keep their old pins: {'; '.join(failures)}"
+            )
+    _report(args, pins, unproven)
+
+
+def _repin(engine: "CacheEngine", pin: OutdatedPin, options: dict[str, Any]) -> str | None:
+    """What went wrong, if anything. One prompt that does not fit keeps no other from its pin."""
+    try:
+        with prefill_bar() as on_step:
+            engine.prefill(pin.tokens.tolist(), True, prompt_progress_callback=on_step, **options)
+    except CacheError as error:
+        return f"{pin.id} ({error})"
+    return None if pin.release() else f"{pin.id} (the disk did not take the new pin)"
+
+
+def _report(args: argparse.Namespace, pins: list[OutdatedPin], unproven: list[OutdatedPin]) -> None:
+    num_tokens, left = sum(len(pin.tokens) for pin in pins), [pin.id for pin in unproven]
+    if args.json:
+        print_json({"repinned": len(pins), "prompt_tokens": num_tokens, "unproven": left})
+        return
+    print(f"Pinned {len(pins):,} prompt{'s' * (len(pins) != 1)} again, {num_tokens:,} tokens.")
+    if left:
+        print(
+            f"Left alone: {', '.join(left)}. These have this model's name, but other weights or "
+            "options made them, or mlx-lm has changed the model's fields. "
+            "To pin one again for this model, add --id and its id."
+        )
