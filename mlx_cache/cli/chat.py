@@ -1,22 +1,17 @@
 """``mlx-cache chat``."""
 
 import argparse
-import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 from rich.markup import escape
 
-from mlx_cache.cli import flags
+from mlx_cache.cli import conversation, flags
+from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError, UnsupportedError
-from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import load_model, start_mlx
-
-Messages = list[dict[str, str]]
 
 
 def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -31,16 +26,20 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     add = parser.add_argument
     add("--resume", action="store_true", help="go on with the latest unnamed conversation")
     add("--conversation", metavar="FILE", help="keep it in this JSON file, and go on with it")
-    args = parser.parse_args(argv)
+    defaults = {name: parser.get_default(name) for name in ("model", "dtype")}
+    args = parser.parse_args(argv, argparse.Namespace(model=None, dtype=None))  # unless given
 
-    from mlx_cache import CacheEngine
-
-    options = flags.cache_options(args)
+    flags.cache_options(args)
     latest = platformdirs.user_state_path("mlx-cache") / "chat.json"
     path = Path(args.conversation or latest).expanduser().resolve()
     if args.resume and not path.exists():
         raise InputError(f"there is no conversation to resume in {path}")
-    messages = _load(path) if (args.resume or args.conversation) and path.exists() else []
+    goes_on = (args.resume or args.conversation) and path.exists()
+    messages = conversation.load(path) if goes_on else []
+    conversation.require_savable(path)
+    if args.model is None:
+        defaults |= _own_model(path, messages, defaults["model"])
+    vars(args).update({k: value for k, value in defaults.items() if getattr(args, k) is None})
     if mx.distributed.init().size() > 1:
         raise UnsupportedError("chat runs in one process: use mlx_lm.chat for several")
     mx.random.seed(args.seed)
@@ -50,8 +49,20 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     )
     if not tokenizer.has_chat_template:
         raise InputError(f"the model {args.model!r} has no chat template")
-    with CacheEngine(model, tokenizer, **options) as engine, flags.naming_refusals():
+    with flags.open_engine(args, model, tokenizer) as engine:
         _converse(args, engine, tokenizer, messages, path)
+
+
+def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
+    """The flags that the conversation was held with. One that has replies but names no model can
+    have been the default model's only if that has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    fields = conversation.latest_model_fields(path, messages)
+    is_unknown = not fields and any(message["role"] == "assistant" for message in messages)
+    if is_unknown and not isinstance(try_to_load_from_cache(default, "config.json"), str):
+        raise InputError(f"{path} does not say which model gave its replies: give --model once")
+    return fields
 
 
 def _converse(
@@ -62,6 +73,8 @@ def _converse(
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]
     sampler = flags.sampler(args, tokenizer)
+    flags.require_usable_sampler(sampler, engine)
+    model_fields = conversation.model_fields(args)
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
     # mlx-lm's heading reads these as markup.
     shown = {k: escape(printable(v)) if isinstance(v, str) else v for k, v in vars(args).items()}
@@ -80,10 +93,10 @@ def _converse(
                 for response in engine.stream_generate(_render(tokenizer, messages), **options):
                     ui.stream_token(response.text)
                     pieces.append(response.text)
-                messages.append({"role": "assistant", "content": "".join(pieces)})
+                messages.append({"role": "assistant", "content": "".join(pieces), **model_fields})
                 ui.end_turn(response)
                 print(f"  {describe(response.reuse)}")
-                _save(path, messages)
+                conversation.save(path, messages)
         ui.say_bye()
 
 
@@ -101,32 +114,8 @@ def _split(messages: Messages) -> tuple[Messages, Messages]:
 
 
 def _render(tokenizer: Any, messages: Messages) -> list[int]:
+    messages = conversation.for_template(messages)
     try:
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
     except Exception as error:  # a template raises whatever it likes
         raise InputError(f"the model's chat template refuses the conversation: {error}") from error
-
-
-def _load(path: Path) -> Messages:
-    text = read_text(str(path))
-    try:
-        messages = json.loads(text.strip() or "[]")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is no conversation, since it is not JSON: {error}") from None
-    if not isinstance(messages, list) or not all(
-        isinstance(each, dict) and all(isinstance(each.get(k), str) for k in ("role", "content"))
-        for each in messages
-    ):
-        raise InputError(f"{path} is no conversation: a list of objects with a role and a content")
-    return messages
-
-
-def _save(path: Path, messages: Messages) -> None:
-    """The file appears whole, and readable by its owner alone."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(messages, draft, indent=1)
-        os.replace(draft.name, path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
