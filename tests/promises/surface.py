@@ -1,6 +1,12 @@
-"""All that users can name: each public function's parameters, and each command's flags.
+"""All that users can name: each public function's parameters and defaults, each command's flags
+and defaults, and the keys that each command gives with ``--json``.
 
-`python -m tests.promises.surface > tests/promises/VERSION.json` records it for a release.
+To record a release, run this file in a checkout of it, so that its code answers:
+
+    PYTHONPATH=. python PATH/TO/surface.py > PATH/TO/VERSION.json
+
+`python -m tests.promises.surface --unreleased > tests/promises/unreleased.json` records what has
+been added since the latest release.
 """
 
 import argparse
@@ -11,13 +17,19 @@ import importlib.util
 import inspect
 import io
 import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import mlx_cache
-from mlx_cache.cli import COMMANDS
+from mlx_cache.bench.report import Table
+from mlx_cache.cli import COMMANDS, main
 from mlx_cache.cli.bench import _BENCHMARKS
 
 MODULES = ["", ".integrations", ".decode", ".diffusion", ".vlm"]
-_INTERNAL = ("mlx_cache.Reuse.of", "mlx_cache.Reuse.because")  # their arguments are not public
+_SPECIAL_METHODS = ("__call__", "__enter__", "__exit__", "__len__")
+_PLAIN = (type(None), bool, int, float, str, tuple)
 _PREFIXES = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
@@ -31,41 +43,161 @@ def parameters(function):
     return " ".join(words)
 
 
-def _described(name, thing):
-    if inspect.isclass(thing):
-        is_ours = getattr(thing.__init__, "__module__", "").startswith("mlx_cache")
-        yield name, parameters(thing) if is_ours else None
-        own = [base for base in thing.__mro__ if base.__module__.startswith("mlx_cache")]
-        members = {member for base in own for member in vars(base)}
-        if dataclasses.is_dataclass(thing):
-            members |= {field.name for field in dataclasses.fields(thing)}
-        for member in sorted(member for member in members if not member.startswith("_")):
-            value = getattr(thing, member, None)
-            yield f"{name}.{member}", parameters(value) if inspect.isroutine(value) else None
-    else:
-        yield name, parameters(thing) if inspect.isroutine(thing) else None
+def _default(value):
+    """An object counts by its name or its class, since its text may hold an address or a device."""
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    return getattr(value, "__qualname__", type(value).__name__)
+
+
+def _members(name, owner):
+    own = [base for base in owner.__mro__ if base.__module__.startswith("mlx_cache")]
+    members = {member for base in own for member in vars(base)}
+    if dataclasses.is_dataclass(owner):
+        members |= {field.name for field in dataclasses.fields(owner)}
+    for member in sorted(m for m in members if not m.startswith("_") or m in _SPECIAL_METHODS):
+        value = getattr(owner, member, None)
+        yield f"{name}.{member}", value if inspect.isroutine(value) else None
+
+
+def _public():
+    """By name, each thing if it has parameters of ours, and otherwise None."""
+    things, found = {"mlx_cache.TorchEngine": mlx_cache.TorchEngine}, {}
+    for module in filter(importlib.util.find_spec, (f"mlx_cache{each}" for each in MODULES)):
+        exporter = importlib.import_module(module)
+        things |= {f"{module}.{name}": getattr(exporter, name) for name in exporter.__all__}
+    for name, thing in things.items():
+        if inspect.isclass(thing):
+            is_ours = getattr(thing.__init__, "__module__", "").startswith("mlx_cache")
+            found[name] = thing if is_ours or hasattr(thing, "_fields") else None
+            found.update(_members(name, thing))
+        else:
+            found[name] = thing if inspect.isroutine(thing) else None
+    if "mlx_cache.install" in things:
+        with mlx_cache.install() as installation:
+            found.update(_members("mlx_cache.install()", type(installation)))
+    return found
 
 
 def names():
-    found = dict(_described("mlx_cache.TorchEngine", mlx_cache.TorchEngine))
-    for module in filter(importlib.util.find_spec, (f"mlx_cache{each}" for each in MODULES)):
-        exporter = importlib.import_module(module)
-        for name in exporter.__all__:
-            found.update(_described(f"{module}.{name}", getattr(exporter, name)))
-    return {name: words for name, words in found.items() if name not in _INTERNAL}
+    return {name: thing and parameters(thing) for name, thing in _public().items()}
 
 
-def flags():
-    found = {}
+def defaults():
+    return {
+        f"{name} {each.name}": _default(each.default)
+        for name, thing in _public().items()
+        for each in (inspect.signature(thing).parameters.values() if thing else ())
+        if each.default is not each.empty
+    }
+
+
+def _flags_by_command():
     for command, *rest in [*([c] for c in COMMANDS), *(["bench", name] for name in _BENCHMARKS)]:
         module = importlib.import_module(f"mlx_cache.cli.{COMMANDS[command][0]}")
         parser = argparse.ArgumentParser()
         with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
             getattr(module, f"run_{command}")(parser, [*rest, "--help"])
-        given = (flag for action in parser._actions for flag in action.option_strings)
-        found[" ".join([command, *rest])] = " ".join(sorted(given))
-    return found
+        yield " ".join([command, *rest]), [each for each in parser._actions if each.option_strings]
+
+
+def flags():
+    return {
+        command: " ".join(sorted(flag for action in actions for flag in action.option_strings))
+        for command, actions in _flags_by_command()
+    }
+
+
+def flag_defaults():
+    """Flags that are simply off are left out, and so is the folder, which is each user's own."""
+    return {
+        f"{command} {max(action.option_strings, key=len)}": json.dumps(action.default, default=str)
+        for command, actions in _flags_by_command()
+        for action in actions
+        if action.dest not in ("help", "cache_dir")
+        and action.default is not None
+        and action.default is not False
+    }
+
+
+def _key_paths(value, prefix=""):
+    """Such as "models" and "models.bytes", for a list of objects too."""
+    for each in value if isinstance(value, list) else [value]:
+        for key, inner in each.items() if isinstance(each, dict) else ():
+            yield prefix + key
+            yield from _key_paths(inner, f"{prefix}{key}.")
+
+
+def _json_lines(work):
+    """Each command that prints JSON, in an order in which each has something to print."""
+    from tests.support import save_model
+
+    model = ["--model", save_model("llama", work / "model")]
+    folder = ["--cache-dir", work / "cache"]
+    prompt = [*model, *folder, "-p", "Hello"]
+    file = ["--prompt-cache-file", work / "prompt.safetensors"]
+    yield "generate", [*prompt, "-m", 1]
+    yield "warm", [*prompt, "--pin"]
+    yield "explain", prompt
+    yield "inspect", model
+    yield from (("export", [*prompt, *file]), ("import", [*prompt, *file]))
+    yield from ((command, folder) for command in ("ls", "stats", "verify"))
+    yield "unpin", prompt
+    yield "prune", [*folder, "--older-than", "1d"]
+    known = flags()
+    if "--bundle" in known["export"]:
+        yield "export --bundle", [work / "bundle", *prompt]
+        yield "import --bundle", [work / "bundle", *folder]
+    if "--repin" in known["warm"]:
+        yield "warm --repin", [*model, *folder]
+    yield "clear", folder
+    if "doctor" in known:
+        yield "doctor", [*model, "--prompt-tokens", 64]
+    if "--feature-cache" in known["generate"]:
+        from tests.diffusion.checkpoints import LLADA, save
+
+        save(work / "llada", LLADA)
+        yield "generate --feature-cache", ["--model", work / "llada", *folder, "-p", "Hi", "-m", 2]
+
+
+def _printed(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main([str(word) for word in words]) == 0, words
+    return out.getvalue()
+
+
+def json_keys():
+    """No benchmark runs, so of ``bench`` this has the keys around the tables' rows."""
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        outputs = {
+            command: json.loads(_printed(*command.split(), *words, "--json"))
+            for command, words in _json_lines(work)
+        }
+        with (
+            mock.patch("mlx_cache.bench.requests.run", return_value=[Table("", [])]),
+            mock.patch("mlx_cache.cli.bench.verdict", return_value="", create=True),
+        ):
+            _printed("bench", "--json", work / "figures.json")
+        outputs["bench"] = json.loads((work / "figures.json").read_text())
+    return {command: " ".join(sorted({*_key_paths(each)})) for command, each in outputs.items()}
+
+
+PARTS = {each.__name__: each for each in (names, defaults, flags, flag_defaults, json_keys)}
+
+
+def recorded(version):
+    return json.loads(Path(__file__).with_name(f"{version}.json").read_text())
+
+
+def unreleased(part, now):
+    """What that part has now, and the latest release did not have in the same form."""
+    released = recorded(mlx_cache.__version__)[part]
+    return {name: each for name, each in now.items() if (name, each) not in released.items()}
 
 
 if __name__ == "__main__":
-    print(json.dumps({"names": names(), "flags": flags()}, indent=0))
+    found = {part: describe() for part, describe in PARTS.items()}
+    if sys.argv[1:] == ["--unreleased"]:
+        found = {part: unreleased(part, now) for part, now in found.items()}
+    print(json.dumps(found, indent=0))

@@ -1,11 +1,12 @@
-"""What a release stored opens whole. A bundle's fixture is read in test_bundles.py."""
+"""What a release stored opens whole."""
 
 import shutil
 
 import pytest
 
-from mlx_cache import CacheEngine
+from mlx_cache import CacheEngine, import_bundle
 from mlx_cache.tiers.disk import DiskTier
+from tests.promises import fixtures
 from tests.store.support import cached, chain, new_store
 from tests.support import ROOT, ask, shared, tokens
 
@@ -84,3 +85,30 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, with_index):
     for length in (9, 30, 40):
         assert ask(engine, model, [*prompt[:length], 1], store=False)[1].cached_tokens == length
     assert engine.unpin(prompt)
+
+
+SECOND_RELEASE = ROOT / "tests/promises/stored-0.2.0"
+
+
+def assert_hits_and_is_pinned(name, folder):
+    engine = fixtures.engine_for(name, cache_dir=folder, disk_limit=0)  # all but the pins would go
+    for prompt, cached_tokens in [(fixtures.PROMPT, 10), ([*fixtures.PROMPT, 5, 6], 11)]:
+        reuse = ask(engine, shared(name), prompt, salt=fixtures.SALT, store=False)[1]
+        assert (reuse.cached_tokens, reuse.tier) == (cached_tokens, "disk")
+    assert engine.check() == []
+    assert engine.unpin(fixtures.PROMPT, salt=fixtures.SALT)
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_what_the_second_release_stored_is_found_and_right(tmp_path, with_index):
+    folder = shutil.copytree(SECOND_RELEASE / "cache", tmp_path / "cache")
+    if not with_index:
+        (folder / "blocks-v1/index.sqlite").unlink()
+    for name in fixtures.MODELS:
+        assert_hits_and_is_pinned(name, folder)
+    assert list(folder.rglob("*.pin")) == []
+
+
+def test_the_second_releases_bundle_is_found_and_right(tmp_path):
+    assert import_bundle(SECOND_RELEASE / "lfm2.bundle", tmp_path, pin=True) == 11
+    assert_hits_and_is_pinned("lfm2", tmp_path)
