@@ -57,15 +57,19 @@ _WITHOUT_MLX = {
     "import_bundle": "engine.bundles",
     "install": "frontends.installing",
 }
-_ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(
-    ("generate", "generate_step", "stream_generate", "batch_generate"), "frontends.dropin"
-)
+_DROP_INS = ("generate", "generate_step", "stream_generate", "batch_generate")
+_ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(_DROP_INS, "frontends.dropin")
 
 
 def __getattr__(name: str) -> Any:
     """Names load on first use: a torch user never imports MLX, nor an MLX user torch, and a
     command can load OpenBLAS before MLX."""
-    if name not in _WITHOUT_MLX:
+    if name in _DROP_INS:
+        from mlx_cache.frontends import passthrough
+
+        if why := passthrough.why_unavailable("mlx_cache.frontends.dropin"):
+            return globals().setdefault(name, passthrough.mlx_lm_function(name, why))
+    elif name not in _WITHOUT_MLX:
         if name not in __all__:
             raise AttributeError(f"module 'mlx_cache' has no attribute {name!r}")
         _mlx_lm_version()

@@ -1,15 +1,18 @@
 """mlx-vlm's ``generate`` and ``stream_generate``, cached. It needs the ``vlm`` extra."""
 
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mlx_cache.errors import InputError
-from mlx_cache.frontends.cache_engine import CacheEngine
-from mlx_cache.frontends.dropin import _engine_parts
-from mlx_cache.frontends.vlm import VisionCall
-from mlx_cache.layers.libraries import is_vlm
-from mlx_cache.runners import vlm_compat
-from mlx_cache.runners.vlm_model import TrackedVLM
+from mlx_cache.frontends import passthrough
+from mlx_cache.loading.packages import require
+
+if TYPE_CHECKING:
+    from mlx_cache.frontends.cache_engine import CacheEngine
+
+_mlx_vlm = require("mlx_vlm", extra="vlm", purpose="mlx_cache.vlm")
+# If this is set, the functions only pass their calls on, and nothing that they import may load.
+_WHY_UNAVAILABLE = passthrough.why_unavailable("mlx_cache.frontends.vlm")
 
 __all__ = ["generate", "stream_generate"]
 
@@ -25,6 +28,11 @@ def generate(
     **kwargs: Any,
 ) -> Any:
     """``mlx_vlm.generate``, cached. The result has a ``reuse``."""
+    if _WHY_UNAVAILABLE:
+        media = {"image": image, "audio": audio, "video": video}
+        return _stock("generate", (model, processor, prompt), media, kwargs | {"verbose": verbose})
+    from mlx_cache.runners import vlm_compat
+
     _require_vlm(model)
     reuse = None
 
@@ -48,19 +56,33 @@ def stream_generate(
     audio: Any = None,
     video: Any = None,
     *,
-    engine: CacheEngine | None = None,
+    engine: "CacheEngine | None" = None,
     **kwargs: Any,
 ) -> Generator[Any, None, None]:
     """``mlx_vlm.stream_generate``, cached in memory, and on disk if ``MLX_CACHE_DIR`` is set.
     Each result has a ``reuse``."""
+    media = {"image": image, "audio": audio, "video": video}
+    if _WHY_UNAVAILABLE:
+        results = _stock("stream_generate", (model, processor, prompt), media, kwargs)
+        return cast(Generator[Any, None, None], results)
+    from mlx_cache.frontends.dropin import _engine_parts
+    from mlx_cache.frontends.vlm import VisionCall
+    from mlx_cache.runners.vlm_model import TrackedVLM
+
     _require_vlm(model)
     manager, tracked = _engine_parts(model, processor, engine, TrackedVLM)
     assert isinstance(tracked, TrackedVLM)
-    given = kwargs | {"image": image, "audio": audio, "video": video}
-    return VisionCall(manager, tracked, processor, prompt, given).results()
+    return VisionCall(manager, tracked, processor, prompt, kwargs | media).results()
+
+
+def _stock(name: str, args: tuple[Any, ...], media: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    keywords = kwargs | {kind: given for kind, given in media.items() if given is not None}
+    return passthrough.call_stock(getattr(_mlx_vlm, name), str(_WHY_UNAVAILABLE), args, keywords)
 
 
 def _require_vlm(model: Any) -> None:
+    from mlx_cache.layers.libraries import is_vlm
+
     if not is_vlm(model):
         raise InputError(
             f"mlx_cache.vlm takes a model from mlx_vlm.load, not {type(model).__name__} of "

@@ -4,9 +4,10 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from mlx_cache.backends.tensors import Bits, Spec, Specs
+from mlx_cache.errors import UnsupportedError
 
 Array = Any  # an mx.array or a torch.Tensor: opaque outside its backend
 Arrays = Mapping[str, Array]
@@ -45,9 +46,22 @@ class Backend(ABC):
         """The arrays, uncopied, and the bytes that they keep alive. Their owner may write to
         them again only in a library that copies on write, as MLX does and torch does not."""
 
+    def release_freed_memory(self) -> None:
+        """Give the system the buffers of freed arrays, which a library may keep for later use."""
+        return
+
     def working_set_nbytes(self) -> int:
         """How much of the host's memory the device may use, weights included."""
         return sys.maxsize
 
     def specs(self, arrays: Arrays) -> dict[str, Spec]:
         return {name: self.spec(array) for name, array in arrays.items()}
+
+
+class NoArrays(Backend):
+    """For a store that only counts requests, since no array library can be used."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError("this store has no array library")
+
+    spec = to_host = allocate = retain = _refuse

@@ -54,6 +54,9 @@ class MLXBackend(Backend):
         mx.eval(handles)
         return handles, mx.get_array_buffer_size(handles)
 
+    def release_freed_memory(self) -> None:
+        mx.clear_cache()  # on Metal, the buffers in MLX's pool stay wired
+
     def working_set_nbytes(self) -> int:
         # Generation wires memory, and overrunning this much has been seen to panic macOS.
         recommended = mx.device_info().get("max_recommended_working_set_size")

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import contextlib
 import importlib.util
 import runpy
 import sys
@@ -12,6 +13,7 @@ from mlx_cache.cli import flags
 from mlx_cache.cli.output import printable
 from mlx_cache.errors import InputError
 from mlx_cache.frontends.installing import Installation
+from mlx_cache.frontends.signals import flushing_on_signals
 from mlx_cache.tiers.remote import RemoteTier
 
 
@@ -41,7 +43,10 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         raise InputError(f"there is no module named {name!r}")
     source = None if is_module else _read(name)
     # The first to be registered is the last to run: after the program's threads and handlers.
-    atexit.register(_finish, Installation(**options))
+    at_exit = contextlib.ExitStack()
+    at_exit.enter_context(flushing_on_signals())
+    at_exit.callback(_finish, Installation(**options))
+    atexit.register(at_exit.close)
     sys.argv = words
     try:
         if is_module and name == "mlx_lm.generate":  # runpy would define its functions anew

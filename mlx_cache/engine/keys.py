@@ -53,7 +53,7 @@ class PromptKeys:
         return next((stage for stage in self.stages if stage.start < position <= stage.end), None)
 
     def chain(self, stage: Stage, tokens: Tokens, *, earlier: bool = False) -> Chain:
-        """``earlier`` asks for the first release's namespace, which is read but never written."""
+        """``earlier`` asks for an earlier release's namespace, which is read but never written."""
         if (stage, earlier) not in self._namespaces:
             self._namespaces[stage, earlier] = self._namespace(stage, earlier)
         return Chain(self._namespaces[stage, earlier], tokens.tobytes(), self._block_size)
@@ -64,7 +64,7 @@ class PromptKeys:
         return self.chain(stage, self.prompt[: max(1, stage.end)], earlier=earlier)
 
     def readable_chains(self) -> list[Chain]:
-        """The prompt's chain, and the first release's if that is another."""
+        """The prompt's chain, and an earlier release's if that is another."""
         earlier = [self.prompt_chain(earlier=True)] if self._runner.earlier_digests else []
         return [self.prompt_chain(), *earlier]
 
@@ -102,7 +102,7 @@ class PromptKeys:
         return self.stages[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
 
     def _best_query(self, store: PrefixStore, stage: Stage) -> Query:
-        """In the first release's namespace, if more can be resumed from there."""
+        """In an earlier release's namespace, if more can be resumed from there."""
         query = self.query(stage)
         if self._runner.earlier_digests:
             earlier = replace(query, chain=self.chain(stage, self.prompt, earlier=True))

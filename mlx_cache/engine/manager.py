@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -24,6 +25,8 @@ PathLike = str | os.PathLike[str]
 _COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
 _RESERVE_DIVISOR = 20  # the system is short when less than a twentieth of its memory is available
 _LOOK_INTERVAL_S = 1.0
+
+_stores: "weakref.WeakValueDictionary[int, PrefixStore]" = weakref.WeakValueDictionary()
 
 
 class StoreManager:
@@ -51,6 +54,8 @@ class StoreManager:
         tiers = open_tiers(cache_dir, disk_limit, remote)
         self.block_size = block_size
         self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
+        self._store.memory.release_buffers = backend.release_freed_memory
+        _stores[id(self)] = self._store
         self._lock = threading.RLock()
         self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._latest: Reuse | None = None
@@ -104,7 +109,16 @@ class StoreManager:
             store.flush()
             self._final_stats = store.stats()
             self._store = None
+            _stores.pop(id(self), None)
             store.close()
+            store.backend.release_freed_memory()
+
+
+def flush_all() -> None:
+    """Wait until every open store of this process has written all that it holds."""
+    for reference in _stores.valuerefs():
+        if store := reference():
+            store.flush()
 
 
 def open_tiers(

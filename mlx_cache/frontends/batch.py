@@ -18,7 +18,7 @@ from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.batching import CachedBatch
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.mlx_lm_compat.entry_points import uncached
+from mlx_cache.loading.entry_points import uncached
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner

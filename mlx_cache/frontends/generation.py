@@ -25,7 +25,7 @@ from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import Start, resume
 from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.mlx_lm_compat.entry_points import uncached
+from mlx_cache.loading.entry_points import uncached
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array

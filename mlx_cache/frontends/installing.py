@@ -10,15 +10,19 @@ import importlib
 import itertools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from mlx_cache.backends.base import Backend, NoArrays
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.errors import CacheError, UnsupportedError
+from mlx_cache.frontends import passthrough
 from mlx_cache.frontends.base import Engine
 from mlx_cache.inputs.sizes import Size
+from mlx_cache.loading.entry_points import is_uncached, replaced_throughout, uncached
 from mlx_cache.loading.imports import after_import
 from mlx_cache.loading.packages import mlx_lm_version
 
@@ -27,6 +31,7 @@ logger = logging.getLogger("mlx_cache")
 
 class _Library(NamedTuple):
     stock: str  # the module that has these functions
+    needs: str  # our module that loads only if the installed version is supported
     cached: str  # ours, whose functions have the same names and signatures
     functions: tuple[str, ...]
 
@@ -36,10 +41,11 @@ _LIBRARIES = {
     "mlx_lm": _Library(
         "mlx_lm.generate",
         "mlx_cache.frontends.dropin",
+        "mlx_cache.frontends.dropin",
         ("stream_generate", "generate_step", "batch_generate"),
     ),
     "mlx_vlm": _Library(
-        "mlx_vlm.generate.dispatch", "mlx_cache.vlm", ("generate", "stream_generate")
+        "mlx_vlm", "mlx_cache.frontends.vlm", "mlx_cache.vlm", ("generate", "stream_generate")
     ),
 }
 
@@ -52,8 +58,13 @@ class Installation(Engine):
     """One store and one budget for every model that the program generates with."""
 
     def __init__(self, **options: Any) -> None:
-        mlx_lm_version()
         self._options = options
+        self._why_unsupported: str | None = None
+        try:
+            mlx_lm_version()
+        except UnsupportedError as error:
+            self._why_unsupported = str(error)
+            passthrough.warn_once(self._why_unsupported)
         self._made: StoreManager | None = None
         with _lock:
             if not _installations:
@@ -64,11 +75,16 @@ class Installation(Engine):
 
     @property
     def _manager(self) -> StoreManager:  # type: ignore[override]
+        with _lock:
+            self._made = self._made or StoreManager(self._backend(), **self._options)
+            return self._made
+
+    def _backend(self) -> Backend:
+        if self._why_unsupported:  # MLX may be as old as mlx-lm, or missing too
+            return NoArrays()
         from mlx_cache.backends.mlx import MLXBackend
 
-        with _lock:
-            self._made = self._made or StoreManager(MLXBackend(), **self._options)
-            return self._made
+        return MLXBackend()
 
     def uninstall(self) -> None:
         """Put the libraries' own functions back, finish all writes, and free the memory."""
@@ -113,35 +129,42 @@ def installed_manager() -> StoreManager | None:
 
 
 def _replace_functions(package: str) -> None:
-    from mlx_cache.mlx_lm_compat.entry_points import replaced_throughout
-
+    """It runs inside the program's own import of the package, which must not fail."""
     library = _LIBRARIES[package]
     for name in library.functions:
-        stock = getattr(importlib.import_module(library.stock), name)
-        replacement = _replacement(stock, library.cached, name)
-        _replacements.enter_context(replaced_throughout(package, stock, replacement))
+        if (stock := getattr(sys.modules.get(library.stock), name, None)) is not None:
+            replacement = _replacement(stock, library, name)
+            _replacements.enter_context(replaced_throughout(package, stock, replacement))
 
 
-def _replacement(stock: Callable[..., Any], cached_module: str, name: str) -> Callable[..., Any]:
+def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Callable[..., Any]:
     """The program may keep it after ``uninstall``. It then only calls ``stock``."""
-    from mlx_cache.mlx_lm_compat.entry_points import is_uncached, uncached
 
     @functools.wraps(stock)
     def replacement(*args: Any, **keywords: Any) -> Any:
-        if is_uncached() or (manager := installed_manager()) is None:
+        if is_uncached() or not _installations:
             return stock(*args, **keywords)
         if keywords.get("formatter") is None:  # LangChain still passes it; mlx-lm has dropped it
             keywords.pop("formatter", None)
-
-        def bypass(error: CacheError) -> Any:
-            reuse = Reuse.bypassed(0, str(error))
-            manager.count(reuse)
-            logger.info("%s", reuse.reason)
-            return uncached(stock, *args, **keywords)
-
+        manager, why = None, passthrough.why_unavailable(library.needs)
         try:
-            _refuse_unsafe_models(*args, *keywords.values())
-            cached = getattr(importlib.import_module(cached_module), name)
+            manager = installed_manager()
+        except CacheError as error:  # ``run`` opens the store only now
+            why = why or str(error)
+
+        def bypass(cause: object) -> Any:
+            reuse = Reuse.bypassed(0, str(cause))
+            if manager:
+                manager.count(reuse)
+            logger.info("%s", reuse.reason)
+            return uncached(stock, *args, **passthrough.without_ours(keywords))
+
+        if why:
+            passthrough.warn_once(why)
+            return bypass(why)
+        try:
+            _refuse_foreign_code(*args, *keywords.values())
+            cached = getattr(importlib.import_module(library.cached), name)
             result = uncached(cached, *args, **keywords)
         except CacheError as error:
             return bypass(error)
@@ -163,9 +186,8 @@ def _started_or(
         yield from items
 
 
-def _refuse_unsafe_models(*arguments: Any) -> None:
+def _refuse_foreign_code(*arguments: Any) -> None:
     """Nobody has vouched for this program's models, as a caller of our own functions does."""
-    import mlx.core as mx
     import mlx.nn as nn
 
     from mlx_cache.runners.foreign_code import foreign_code
@@ -175,8 +197,3 @@ def _refuse_unsafe_models(*arguments: Any) -> None:
             raise UnsupportedError(
                 f"the model runs {name}, which may depend on more than its input"
             )
-        # Each process has a store of its own, and all must make the same passes.
-        for fields in map(vars, model.modules()):
-            sizes = [f.size() for f in fields.values() if isinstance(f, mx.distributed.Group)]
-            if max([fields.get("pipeline_size") or 1, *sizes]) > 1:
-                raise UnsupportedError("the model is shared out among several processes")

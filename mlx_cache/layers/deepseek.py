@@ -26,3 +26,6 @@ class LayerCacheHandler(CacheTypeHandler):
 
     def window_size(self, layer: Any) -> int:
         return int(layer.window_size)
+
+
+HANDLER = LayerCacheHandler()

@@ -7,6 +7,7 @@ and dtype, and the whole graph, for the cost of building it.
 import contextlib
 import io
 import operator
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
@@ -31,6 +32,10 @@ from mlx_cache.layers.windows import WindowHandler
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 _MEMOS = {"_qwen3_5_metadata_revision"}  # mlx-vlm's note about a batch's padding, and no state
+_SHARDED = "the model is shared out among several processes"
+# Operations by their labels in a graph. A compiled function's label joins those of its parts.
+_COLLECTIVE = re.compile(r'label ="\w* ?(AllReduce|AllGather|ReduceScatter|Send|Recv)"')
+_ROUNDING = re.compile(r'Round|Floor(?!Divide)|Ceil|ToFP8|QQM|"Quantize"')
 
 
 class SplitLimit(NamedTuple):
@@ -88,25 +93,33 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     require_text_model(model)
     cache = make_prompt_cache(model, max_kv_size)
     config = ModelCacheConfig.from_cache_list(cache, ModelCacheConfig.from_model(model).model_name)
+    modules = model.modules()
+    if any(map(_is_shard, modules)):  # before anything runs, since the other ranks would not join
+        return Layout(config, refusal=_SHARDED)
     try:
         leaves = list(state.leaves(cache))
     except UnsupportedError as error:
         return Layout(config, refusal=str(error))
-    modules = model.modules()
     if any(isinstance(m, DROPOUTS) and m.training and m._p_1 < 1 for m in modules):
         return Layout(config, refusal="dropout makes the state random: call model.eval()")
     if any(type(m).__name__ == "SuScaledRoPE" and is_vlm(m) for m in modules):
         return Layout(config, refusal="mlx-vlm's LongRoPE rescales with the length of each pass")
     needs_checkpoint = state.needs_checkpoint(cache)
     has_adapter = any("lora_a" in m for m in modules)
+    tokens = mx.array([[3, 4, 5]])
     try:
         with _watching_masks(leaves) as masks:
             model(mx.array([[1, 2]]), cache=cache)
             early = backend.specs(state.capture_checkpoint(cache).arrays)
-            logits = model(mx.array([[3, 4, 5]]), cache=cache)
+            logits = model(tokens, cache=cache)
     except Exception:  # generation will show the user why; fetch and commit need no model
         return Layout(config, needs_checkpoint, has_adapter=has_adapter)
 
+    graph = io.StringIO()
+    held = [*state.capture_rows(cache).values(), *state.capture_checkpoint(cache).arrays.values()]
+    mx.export_to_dot(graph, held, tokens=tokens, logits=logits)
+    if _COLLECTIVE.search(graph.getvalue()):
+        return Layout(config, refusal=_SHARDED)
     mx.eval(model)  # a lazy memo that the run left in it would be unusable on another thread
     rows = backend.specs(state.capture_rows(cache))
     late = backend.specs(state.capture_checkpoint(cache).arrays)
@@ -115,7 +128,7 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         for name, layer, handler in leaves
         if (limit := handler.split_limit(layer, masks.windows.get(name))) is not None
     ]
-    limits += _model_limits(model, logits, masks.by_hand)
+    limits += _model_limits(model, graph.getvalue(), masks.by_hand)
     refusal = None
     fresh = state.leaves(make_prompt_cache(model, max_kv_size))
     if any(
@@ -181,17 +194,42 @@ def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> in
     return sum(array.nbytes for array in state.capture_checkpoint(cache).arrays.values())
 
 
-def _model_limits(model: Any, logits: mx.array, masks_by_hand: bool) -> Iterator[SplitLimit]:
+def _is_shard(module: Any) -> bool:
+    """Each rank has a store of its own, so the ranks would skip different tokens."""
+    fields = [*module.values(), *vars(module).values()]
+    sizes: list[Any] = [field.size() for field in fields if isinstance(field, mx.distributed.Group)]
+    sizes.append(vars(module).get("pipeline_size"))
+    return any(isinstance(size, int) and size > 1 for size in sizes)
+
+
+def _model_limits(model: Any, graph: str, masks_by_hand: bool) -> Iterator[SplitLimit]:
     for module in model.modules():
         if isinstance(module, DynamicNTKScalingRoPE):
             cause = "dynamic RoPE rescales with the length of each prefill step"
             yield SplitLimit(module.max_position_embeddings, cause)
-    graph = io.StringIO()
-    mx.export_to_dot(graph, logits)
-    if '"ToFP8"' in graph.getvalue():
-        yield SplitLimit(0, "it rounds its state to fp8, which magnifies the least difference")
+    if _rounds_activations(graph):
+        yield SplitLimit(0, "it rounds its state coarsely, which magnifies the least difference")
     if masks_by_hand and _sees_ahead(model):
         yield SplitLimit(0, "its attention sees later tokens of the same prefill step")
+
+
+def _rounds_activations(graph: str) -> bool:
+    """Whether the graph rounds anything that depends on the tokens. Rounding a position or a
+    weight gives the same result in every pass."""
+    if not _ROUNDING.search(graph):
+        return False
+    dependent, roundings = {"tokens"}, []
+    for operation in graph.split("[label =")[1:]:  # each comes after those that it needs
+        inputs = re.findall(r'^"(\w+)" ->', operation, re.MULTILINE)
+        outputs = re.findall(r'-> "(\w+)"$', operation, re.MULTILINE)
+        if is_dependent := not dependent.isdisjoint(inputs):
+            dependent.update(outputs)
+        label = operation.partition(",")[0]
+        # On a GPU, dequantizing has the label of quantizing, and only one output.
+        if _ROUNDING.search(label) and (label != '"Quantize"' or len(outputs) > 1):
+            roundings.append(is_dependent)
+    # A model that evaluates in mid-pass cuts its graph, and then any rounding may be of state.
+    return any(roundings) if "logits" in dependent else bool(roundings)
 
 
 def _sees_ahead(model: Any) -> bool:

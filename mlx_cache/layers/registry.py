@@ -1,10 +1,16 @@
 """The table from a cache class to its handler."""
 
+import contextlib
+import importlib
 from typing import Any, ClassVar
 
 from mlx_cache.errors import InputError, UnsupportedError
-from mlx_cache.layers import containers, deepseek, recurrent, rows, windows
+from mlx_cache.layers import containers, recurrent, rows, windows
 from mlx_cache.layers.handler import CacheType, CacheTypeHandler
+
+# For a cache class that only one model has: the module with its handler. That is
+# imported when the class is met, since another release of mlx-lm may not have the model.
+_MODELS_OWN = {"LayerCache": "mlx_cache.layers.deepseek"}
 
 
 class CacheTypeRegistry:
@@ -19,7 +25,6 @@ class CacheTypeRegistry:
             windows.RotatingKVCacheHandler(),
             windows.ChunkedKVCacheHandler(),
             recurrent.ArraysCacheHandler(),
-            deepseek.LayerCacheHandler(),
             containers.CacheListHandler(),
         )
     }
@@ -36,6 +41,8 @@ class CacheTypeRegistry:
     @classmethod
     def find_handler(cls, layer: Any) -> CacheTypeHandler | None:
         """The handler for this cache object, if there is one."""
+        if type(layer) not in cls._handlers:
+            cls._load_models_own(type(layer).__name__)
         return cls._handlers.get(type(layer))
 
     @classmethod
@@ -51,10 +58,18 @@ class CacheTypeRegistry:
 
     @classmethod
     def get_handler_by_class_name(cls, class_name: str) -> CacheTypeHandler:
+        cls._load_models_own(class_name)
         for cache_class, handler in cls._handlers.items():
             if cache_class.__name__ == class_name:
                 return handler
         raise unknown_class(class_name)
+
+    @classmethod
+    def _load_models_own(cls, class_name: str) -> None:
+        if class_name in _MODELS_OWN:
+            with contextlib.suppress(ImportError):
+                handler = importlib.import_module(_MODELS_OWN[class_name]).HANDLER
+                cls._handlers.setdefault(handler.cache_class, handler)
 
 
 def unknown_class(class_name: str) -> UnsupportedError:

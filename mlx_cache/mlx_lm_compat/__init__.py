@@ -1,4 +1,4 @@
-"""Every use of a private name of mlx-lm's, and every replacement inside mlx-lm.
+"""Every use of a private name of mlx-lm's, and every replacement of a part of mlx-lm.
 
 ``PRIVATE_NAMES`` lists them. Each is checked before it is needed, so that another version of
 mlx-lm gives an error that names what is missing. tests/test_mlx_lm_compat.py pins what they do.

@@ -8,6 +8,7 @@ computing any weight. An array that agrees with the twin's says nothing that the
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +18,67 @@ import numpy as np
 _TOLERANCE = 1e-6  # relative: a few units in the last place of a float32
 
 
-def derived_arrays(model: Any, among: list[mx.array]) -> dict[int, str]:
-    """By id, what stands for each such array in a digest. Only mlx-lm's constructors are run."""
+class Twin:
+    """The model as its constructor makes it. Only mlx-lm's constructors are run."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @staticmethod
+    def exists(model: Any) -> bool:
+        is_stock = type(model).__module__.startswith("mlx_lm.models.")
+        return is_stock and dataclasses.is_dataclass(getattr(model, "args", None))
+
+    @functools.cached_property
+    def built(self) -> Any:
+        """None if the model was not built from its arguments alone."""
+        if self.exists(self.model):
+            with contextlib.suppress(Exception), _keeping_random_state():
+                return type(self.model)(copy.deepcopy(self.model.args))
+        return None
+
+    def changed(self, private: list[tuple[Any, str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Those of the modules' private fields that the arguments do not explain, by path."""
+        if not private or self.built is None:
+            return
+        paths = {id(module): path for path, module in self.model.named_modules()}
+        twins = dict(self.built.named_modules())
+        for module, name, value in private:
+            twin = twins.get(path := paths.get(id(module)))
+            if type(twin) is not type(module) or _differs(value, getattr(twin, name, None)):
+                yield f"{path}.{name}", value
+
+
+def _differs(value: Any, original: Any) -> bool:
+    """A field that begins as None is a memo of other fields. An empty array holds no setting."""
+    if original is None or getattr(value, "size", None) == 0:
+        return False
+    if isinstance(value, mx.array) and isinstance(original, mx.array):
+        return value.shape != original.shape or not mx.allclose(value, original, _TOLERANCE, 0)
+    return type(value) is not type(original) or value != original
+
+
+def frequencies_on_cpu(rope: Any) -> dict[int, mx.array]:
+    """By id, the CPU's version of the frequencies of a multimodal RoPE of mlx-vlm's, if it
+    differs from the module's own in the last bits, and only there."""
+    from mlx_cache.runners.vlm_compat import compute_inv_freq
+
+    ours = rope.inv_freq
+    with mx.stream(mx.cpu):
+        theirs = compute_inv_freq(rope.dim, rope.base)
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or mx.array_equal(ours, theirs):
+        return {}
+    return {id(ours): theirs} if mx.allclose(ours, theirs, rtol=_TOLERANCE, atol=0) else {}
+
+
+def derived_arrays(twin: Twin, among: list[mx.array]) -> dict[int, str]:
+    """By id, what stands for each such array in a digest."""
     wanted = set(map(id, among))
-    is_stock = type(model).__module__.startswith("mlx_lm.models.")
-    if not (is_stock and dataclasses.is_dataclass(getattr(model, "args", None))):
+    private = _private_arrays(twin.model) if Twin.exists(twin.model) else ()
+    ours = {path: array for path, array in private if id(array) in wanted}
+    if not ours or twin.built is None:
         return {}
-    ours = {path: array for path, array in _private_arrays(model) if id(array) in wanted}
-    if not ours:
-        return {}
-    try:
-        with _keeping_random_state():
-            twins = dict(_private_arrays(type(model)(copy.deepcopy(model.args))))
-    except Exception:  # it was not built from its arguments alone, so its bits are hashed
-        return {}
+    twins = dict(_private_arrays(twin.built))
     agree = {
         path: mx.allclose(array, twins[path], rtol=_TOLERANCE, atol=0)
         for path, array in sorted(ours.items())

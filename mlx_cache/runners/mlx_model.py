@@ -15,7 +15,8 @@ from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 from mlx_cache.layers.segment_trial import segments_agree_in_batches
 from mlx_cache.loading.packages import mlx_lm_version
-from mlx_cache.runners.mlx_identity import Identity, Outline
+from mlx_cache.runners.mlx_identity import Identity
+from mlx_cache.runners.mlx_outline import Outline
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Snapshot:
     layout: Layout
     nbytes: int  # of the weights
     is_current: Callable[[], bool]  # False once the model has been seen to change
-    earlier_digest: str | None = None  # the first release's, if that was another
+    earlier_digest: str | None = None  # an earlier release's, if that was another
+    unidentified: str | None = None  # why the digest does not cover all of the model
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class TrackedModel:
                 self._identity.digests(outline)[0] == digest and self._identity.changes == changes
             )
 
-        return Snapshot(model, digest, layout, self._identity.nbytes, is_current, earlier)
+        nbytes = self._identity.nbytes
+        return Snapshot(model, digest, layout, nbytes, is_current, earlier, outline.refusal)
 
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
         """With whether it is the ``model_id``, which stands for the base model without adapters."""

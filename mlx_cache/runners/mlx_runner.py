@@ -67,9 +67,10 @@ class MLXRunner(ModelRunner):
 
     def refusal(self, num_tokens: int) -> str | None:
         for snapshot in self._models:
-            if snapshot.layout.refusal:
-                self.tracked.warn_once(f"generating without the cache: {snapshot.layout.refusal}")
-                return snapshot.layout.refusal
+            is_vouched_for = self.is_claimed and snapshot is self.target
+            if why := snapshot.layout.refusal or (not is_vouched_for and snapshot.unidentified):
+                self.tracked.warn_once(f"generating without the cache: {why}")
+                return why
         if self.draft and self.needs_checkpoint:
             return "speculative decoding rewinds its caches, and these layers cannot be rewound"
         if self.draft and self.target.layout.config.num_layers != len(self.target.model.layers):

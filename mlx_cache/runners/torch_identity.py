@@ -7,10 +7,60 @@ import numpy as np
 import xxhash
 
 from mlx_cache.backends.torch import TorchBackend, torch
+from mlx_cache.loading.packages import require
+from mlx_cache.runners.contents import Flattener, Items, Place, fields_of, unreadable
 from mlx_cache.runners.weights import sample, without_paths
 
+_CONFIG = require("transformers", extra="torch", purpose="TorchEngine").PretrainedConfig
 _PLAIN = (int, float, bool, str)
 _ADAPTER_FIELDS = ("_active_adapter", "_disable_adapters")  # PEFT keeps these private
+# Every module's own bookkeeping, and what tells where a model came from or how tokens are chosen.
+_NOT_SETTINGS = {*vars(torch.nn.Module())} - {"training"} | {
+    *("name_or_path", "_commit_hash", "transformers_version", "hf_quantizer", "hf_device_map"),
+    "generation_config",
+}
+
+
+class TorchOutline(Flattener):
+    """All that a model's modules hold, but for its parameters and buffers."""
+
+    libraries = Flattener.libraries | {"torch", "transformers", "peft"}
+
+    def __init__(self, model: Any, backend: TorchBackend) -> None:
+        super().__init__()
+        self._backend, self._registered = backend, set(map(id, model.modules()))
+        self._private: list[tuple[str, Any]] = []
+        self.modules: list[Any] = []
+        self.has_loose_tensors = False
+        self.refusal = self.flatten(model)  # why the digest does not cover the model
+        if self.has_foreign_code:  # which may read any module's private fields
+            place = self.add_items([*self._private])
+            self.refusal = self.refusal or (unreadable(place) if place else None)
+
+    def add_new(self, value: Any) -> Place | None:
+        if not isinstance(value, torch.nn.Module):
+            return super().add_new(value)
+        self.modules.append(value)
+        is_stock, items = self.is_known(type(value).__module__), [*value._modules.items()]
+        for name, field in (vars(value) if is_stock else fields_of(value)).items():
+            if name not in _NOT_SETTINGS:
+                is_private = is_stock and name[0] == "_" and name not in _ADAPTER_FIELDS
+                (self._private if is_private else items).append((name, field))
+        if id(value) not in self._registered:
+            items += (*value._parameters.items(), *value._buffers.items())
+        return self.add_items([*items, ("__class__", type(value))])
+
+    def parts(self, value: Any) -> Items:
+        if isinstance(value, torch.Tensor):  # neither a parameter nor a buffer: read it whole
+            self.has_loose_tensors = True
+            bits = self._backend.to_host({"": value})[""]
+            return [(str(self._backend.spec(value)), bits.tobytes())]
+        if isinstance(value, torch.dtype | torch.device):
+            return [("name", str(value))]
+        if isinstance(value, _CONFIG):
+            known = {k: v for k, v in vars(value).items() if k not in _NOT_SETTINGS}
+            return [*sorted(known.items()), ("__class__", type(value))]
+        return super().parts(value)
 
 
 class TorchIdentity:
@@ -20,7 +70,15 @@ class TorchIdentity:
         self._glance: Any = None
         self._digest = ""
 
-    def digest(self, model: Any) -> str:
+    def digests(self, model: Any, outline: TorchOutline) -> tuple[str, str | None]:
+        """The digest, and earlier releases' if what they stored can be trusted. They read only
+        plain public fields, which is enough only for a model with nothing of the user's in it."""
+        earlier = self._of_weights(model)
+        digest = xxhash.xxh3_128_hexdigest(repr([earlier, outline.settings]).encode())
+        return digest, None if outline.has_foreign_code or outline.has_loose_tensors else earlier
+
+    def _of_weights(self, model: Any) -> str:
+        """A digest of the parameters, the buffers and the plain public fields."""
         weights = {
             name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
         }
@@ -43,12 +101,12 @@ class TorchIdentity:
             return self._digest
 
 
-def unkeyed(model: Any) -> str | None:
+def unkeyed(modules: list[Any]) -> str | None:
     """What may change the state and is in no digest, if anything is."""
     everywhere = torch.nn.modules.module
     hooks = [*everywhere._global_forward_hooks.values()]
     hooks += everywhere._global_forward_pre_hooks.values()
-    for module in model.modules():
+    for module in modules:
         hooks += (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         fields = vars(module)
         if "forward" in fields and fields["forward"] != type(module).forward.__get__(module):

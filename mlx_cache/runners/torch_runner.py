@@ -12,7 +12,7 @@ from mlx_cache.engine.plan import Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.inputs.tokens import Tokens, checked_tokenizer
 from mlx_cache.runners import torch_cache
-from mlx_cache.runners.torch_identity import TorchIdentity, unkeyed
+from mlx_cache.runners.torch_identity import TorchIdentity, TorchOutline, unkeyed
 from mlx_cache.store import Restored
 from mlx_cache.tiers.format import state_dtype
 
@@ -32,19 +32,26 @@ class TrackedTorchModel:
         self._library = f"transformers {metadata.version('transformers')}"
         self._probed: tuple[Any, tuple[Specs, str | None]] | None = None
 
-    def snapshot(self) -> tuple[str, Specs, str | None]:
-        """The identity, one token's rows, and why the state cannot be stored, if it cannot."""
+    def snapshot(self) -> tuple[str, dict[str, str], Specs, str | None]:
+        """The identity, a runner's ``earlier_digests``, one token's rows, and why the state cannot
+        be stored, if it cannot."""
         model = self.model
         # A model_id stands for the base model, and not for an adapter on it.
         claimed = None if getattr(model, "peft_config", None) else self.claimed
-        identity = claimed or f"{self._library}:{self._identity.digest(model)}"
-        if refusal := unkeyed(model):
-            return identity, {}, refusal
+        if claimed:
+            identity, earlier, refusal = claimed, {}, unkeyed(list(model.modules()))
+        else:
+            outline = TorchOutline(model, self.backend)
+            digest, old = self._identity.digests(model, outline)
+            identity, earlier = f"{self._library}:{digest}", {digest: old} if old else {}
+            refusal = unkeyed(outline.modules) or outline.refusal
+        if refusal:
+            return identity, earlier, {}, refusal
         if self._probed is None or self._probed[0] != (model.dtype, model.device):
             self.backend.device = TorchBackend(model.device).device
             with torch.autocast(model.device.type, enabled=False):
                 self._probed = (model.dtype, model.device), self._probe()
-        return identity, *self._probed[1]
+        return identity, earlier, *self._probed[1]
 
     def feed(self, cache: Any, tokens: Any) -> None:
         with torch.no_grad():  # the base model, since nobody reads these logits
@@ -76,7 +83,8 @@ class TorchRunner(ModelRunner):
 
     def __init__(self, tracked: TrackedTorchModel) -> None:
         self.name, self.tokenizer, self._tracked = tracked.name, tracked.tokenizer, tracked
-        self.identity, self._rows, self._refusal = self._snapshot = tracked.snapshot()
+        self._snapshot = tracked.snapshot()
+        self.identity, self.earlier_digests, self._rows, self._refusal = self._snapshot
         self.is_claimed = self.identity == tracked.claimed
         self.dtype = state_dtype(self._rows)
         # memory_limit is no measure of a GPU's memory.

@@ -26,11 +26,13 @@ from mlx_vlm.generate.ar import generate_step  # noqa: E402
 from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  # noqa: E402
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
 from mlx_vlm.models.cache import make_prompt_cache  # noqa: E402
+from mlx_vlm.models.rope_utils import compute_inv_freq  # noqa: E402
 
 from mlx_cache.layers.segments import shallow_copy  # noqa: E402
 
 __all__ = [
     "InputEmbeddingsFeatures",
+    "compute_inv_freq",
     "generate_step",
     "generation_stream",
     "make_prompt_cache",

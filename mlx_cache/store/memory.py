@@ -47,11 +47,27 @@ def _locked(method: F) -> F:
     return cast(F, locked)
 
 
+def _releasing(method: F) -> F:
+    """An evicted resident's buffers only go to the array library's pool. Empty that afterwards,
+    without the lock."""
+
+    @functools.wraps(method)
+    def releasing(self: "Memory", *args: Any, **kwargs: Any) -> Any:
+        before = self.residents.evictions
+        result = method(self, *args, **kwargs)
+        if self.residents.evictions != before:
+            self.release_buffers()
+        return result
+
+    return cast(F, releasing)
+
+
 class Memory(Tree):
     def __init__(self, limit: int) -> None:
         super().__init__()
         self.limit = limit
         self.residents = Residents()
+        self.release_buffers: Callable[[], None] = lambda: None
         self.pins: dict[bytes, Pin] = {}
         self.evictions = 0
         self._clock = 0
@@ -111,6 +127,7 @@ class Memory(Tree):
         for node in lease.nodes.values():
             node.hits += node.entry.kind is Kind.BLOCK
 
+    @_releasing
     @_locked
     def insert(self, lease: Lease, entry: Entry, payload: Payload, *, is_saved: bool) -> bool:
         """Add a leased node, in place of a shorter block that it extends, if room can be made."""
@@ -125,7 +142,7 @@ class Memory(Tree):
             for old in replaced:
                 node.pins, node.hits = node.pins | old.pins, node.hits + old.hits
                 self._remove(old)
-            self.shrink(self.limit - node.nbytes)
+            self._shrink(self.limit - node.nbytes)
             self.link(node)
             self._tree_nbytes += node.nbytes
         self.acquire(lease, [entry])
@@ -169,6 +186,7 @@ class Memory(Tree):
         evicted, self._evicted = self._evicted, []
         return evicted
 
+    @_releasing
     @_locked
     def admit(self, resident: Resident) -> None:
         """Keep a resident, at the cost only of older ones and of entries that are saved too."""
@@ -187,9 +205,13 @@ class Memory(Tree):
     def drop_continued_residents(self, chain: Chain) -> None:
         self.residents.drop_continued(chain)
 
+    @_releasing
     @_locked
     def shrink(self, nbytes: int) -> None:
         """Evict down to that size, or until only pinned and leased nodes are left."""
+        self._shrink(nbytes)
+
+    def _shrink(self, nbytes: int) -> None:
         while self.nbytes > nbytes:
             if self.residents.all:
                 self._evict_spare(self.residents.all[0].used + 1)
@@ -218,10 +240,12 @@ class Memory(Tree):
         self.touch([node.entry for node in path], self.now())
         return bool(path)
 
+    @_releasing
     @_locked
     def clear(self) -> None:
         """Drop everything. A lease keeps its own references to the nodes that it is using."""
-        self.nodes, self.pins, self.residents.all, self._evicted = {}, {}, [], []
+        self.nodes, self.pins, self._evicted = {}, {}, []
+        self.residents.evict(len(self.residents.all))
         self._traces.clear()
         self.mend()
 
@@ -297,7 +321,7 @@ class Memory(Tree):
         if node is not None and node.used < cutoff and node.is_saved:
             self._evict(node)
         elif residents:
-            del residents[0]
+            self.residents.evict(1)
         else:
             return False
         return True

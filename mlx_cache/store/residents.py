@@ -35,6 +35,7 @@ class Residents:
     def __init__(self) -> None:
         self.all: list[Resident] = []
         self.max_count = _MAX_RESIDENTS
+        self.evictions = 0
 
     @property
     def nbytes(self) -> int:
@@ -42,6 +43,11 @@ class Residents:
 
     def add(self, resident: Resident) -> None:
         self.all = [*self.all, resident][-self.max_count :]
+
+    def evict(self, count: int) -> None:
+        """Drop that many of the oldest, to free their memory."""
+        del self.all[:count]
+        self.evictions += count
 
     def drop_continued(self, chain: Chain) -> None:
         """Drop those whose conversation has moved on to this chain."""

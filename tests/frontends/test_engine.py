@@ -351,7 +351,7 @@ def test_importing_loads_no_array_library_and_an_unsupported_mlx_lm_is_named():
 import sys, importlib.metadata, mlx_cache
 assert not {"mlx", "torch"} & set(sys.modules)
 importlib.metadata.version = lambda name: "0.28.1"
-mlx_cache.generate
+mlx_cache.CacheEngine
 """
     assert "mlx-lm 0.32, but 0.28.1 is installed" in python(code, check=False).stderr
 

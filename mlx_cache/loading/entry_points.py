@@ -1,7 +1,4 @@
-"""Replacing a library's generating functions, and calling past the replacements.
-
-It uses nothing of its package, whose own import of mlx-lm may be what sets off a replacement.
-"""
+"""Replacing a library's generating functions, and calling past the replacements."""
 
 import contextlib
 import contextvars

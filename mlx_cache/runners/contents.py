@@ -1,0 +1,178 @@
+"""Flattening whatever a model holds into a list that is the same in any process.
+
+A value counts by its content, or it is reported as unreadable. Only the functions and classes of
+known libraries count by their names.
+"""
+
+import copyreg
+import functools
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+PLAIN = frozenset({int, float, bool, str, type(None)})
+Items = Iterable[tuple[Any, Any]]
+# The keys that lead to an unreadable value, and then what kind of value it is.
+Place = tuple[Any, ...]
+
+_PICKLE_PROTOCOL = 4
+_MAX_SHOWN_KEYS = 16
+# What these do is over once an object is built, or is not part of computing with it.
+_IDLE_METHODS = frozenset({"__init__", "__post_init__", "__repr__", "__annotate_func__"})
+
+
+class Flattener:
+    """One walk through one model. A subclass adds its library's modules and arrays."""
+
+    libraries: frozenset[str] = frozenset({*sys.stdlib_module_names, "numpy", "mlx_cache"})
+    weight_type: type | None = None  # values of this type go into ``weights``
+
+    def __init__(self) -> None:
+        self.settings: list[Any] = []
+        self.weights: list[Any] = []
+        self.has_objects = False  # it met more than modules, arrays and Python's containers
+        self.has_foreign_code = False  # it met a function or class that is no known library's
+        # By id: each object, kept so that its id is not used again, and what stands for it.
+        self.seen: dict[int, tuple[Any, int | str]] = {}
+
+    def flatten(self, model: Any) -> str | None:
+        """Add the model. Returns why it has no identity, if it has none."""
+        try:
+            place = self.add(model)
+        except RecursionError:
+            return "the model holds objects that are nested too deeply to be identified"
+        return unreadable(place) if place else None
+
+    def add_items(self, items: Items) -> Place | None:
+        """It runs for each module before every request, so it builds no paths."""
+        settings, weight_type, first = self.settings, self.weight_type, None
+        for key, value in items:
+            kind = type(value)
+            if kind is weight_type:
+                settings.append(key)
+                self.weights.append(value)
+            elif kind in PLAIN:
+                if key != "_name_or_path":
+                    settings += key, value
+            else:
+                settings.append(key)
+                if (place := self.add(value)) and not first:
+                    first = key, *place
+        settings.append(())
+        return first
+
+    def add(self, value: Any) -> Place | None:
+        """Returns the place of the first unreadable value inside it, if there is one."""
+        if id(value) in self.seen:
+            self.settings.append(self.seen[id(value)][1])
+            return None
+        if type(value) is not tuple:  # whether equal tuples are one object is Python's choice
+            self.seen[id(value)] = value, len(self.settings)
+        return self.add_new(value)
+
+    def add_new(self, value: Any) -> Place | None:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            return self.add_items(enumerate(value))
+        if kind is dict and PLAIN.issuperset(map(type, value)):
+            return self.add_items(value.items())
+        self.has_objects = True
+        self.settings.append(kind.__qualname__)
+        try:
+            parts = self.parts(value)
+        except Exception:  # a lock, a file, or any other object whose state Python cannot show
+            return (kind.__qualname__,)
+        return self.add_items(parts)
+
+    def is_known(self, module_name: Any) -> bool:
+        return str(module_name).partition(".")[0] in self.libraries
+
+    def parts(self, value: Any) -> Items:
+        """All that an object consists of. It raises if that cannot be had."""
+        kind = type(value)
+        if kind is bytes:
+            return [("hash", xxhash.xxh3_128_hexdigest(value))]
+        if kind is set or kind is frozenset:
+            return list(enumerate(sorted(value, key=repr)))
+        if kind is dict or kind is types.MappingProxyType:
+            return list(enumerate(value.items()))
+        if kind is types.FunctionType:
+            return self._function_parts(value)
+        if kind is types.CodeType:
+            return _attributes(value, "co_code", "co_consts", "co_names", "co_varnames")
+        if kind is types.MethodType:
+            return _attributes(value, "__func__", "__self__")
+        if kind is staticmethod or kind is classmethod:
+            return _attributes(value, "__func__")
+        if kind is property:
+            return _attributes(value, "fget")
+        if kind is functools.cached_property:
+            return _attributes(value, "func")
+        if kind is weakref.ref:
+            return [("target", value())]
+        if isinstance(value, type):
+            return self._class_parts(value)
+        if isinstance(value, types.ModuleType) and self.is_known(value.__name__):
+            return _attributes(value, "__name__")
+        if isinstance(value, logging.Logger):
+            return _attributes(value, "name")
+        # Pickle's protocol gives the state that is kept in C, and refuses if it cannot. The fields
+        # are read too, since a class may leave some of them out of its pickles.
+        reduce = copyreg.dispatch_table.get(kind)
+        recipe: Any = reduce(value) if reduce else value.__reduce_ex__(_PICKLE_PROTOCOL)
+        if isinstance(recipe, str):
+            recipe = getattr(value, "__module__", None), recipe
+        members = [list(iterator or ()) for iterator in recipe[3:5]]
+        return [*fields_of(value).items(), ("__class__", kind), ("state", [*recipe[:3], *members])]
+
+    def _function_parts(self, function: types.FunctionType) -> Items:
+        """What it computes with, short of globals."""
+        module = function.__globals__.get("__name__")  # functools.wraps copies __module__
+        if not self.is_known(module):
+            self.has_foreign_code = True
+        elif not function.__closure__ and "<" not in function.__code__.co_qualname:
+            return [(module, function.__code__.co_qualname)]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        return [
+            # An empty cell is compared without a look at the other's value.
+            *((name, cell.cell_contents) for name, cell in cells if types.CellType() != cell),
+            *_attributes(function, "__code__", "__defaults__", "__kwdefaults__", "__dict__"),
+        ]
+
+    def _class_parts(self, kind: type) -> Items:
+        # A class that ``make_dataclass`` or the like has made claims to be that library's.
+        if self.is_known(kind.__module__) and kind.__module__ not in ("types", "abc"):
+            return [(kind.__module__, kind.__qualname__)]
+        self.has_foreign_code = True
+        own = [item for item in vars(kind).items() if _is_used(*item)]
+        return [("__name__", kind.__name__), *own, ("__bases__", kind.__bases__)]
+
+
+def unreadable(place: Place) -> str:
+    *keys, kind = place
+    path = ".".join(map(str, keys[:_MAX_SHOWN_KEYS]))
+    return f"the model's field {path} holds a {kind}, whose content cannot be identified"
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Those in its ``__dict__`` and in its slots."""
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {**(in_dict or {}), **(in_slots or {})}
+
+
+def _attributes(value: Any, *names: str) -> list[tuple[str, Any]]:
+    return [(name, getattr(value, name)) for name in names]
+
+
+def _is_used(name: str, attribute: Any) -> bool:
+    """Whether a class's attribute is more than Python's own bookkeeping."""
+    if name.startswith("__") and name.endswith("__"):
+        is_method = callable(attribute) and not isinstance(attribute, type)
+        return is_method and name not in _IDLE_METHODS
+    return name != "_abc_impl" and not isinstance(attribute, types.GetSetDescriptorType)
