@@ -17,9 +17,7 @@ from mlx_cache.bench.tiny import CHATML, tiny_tokenizer
 from tests import zoo
 
 ROOT = Path(__file__).parent.parent
-ZOO = zoo.load() | json.loads((ROOT / "tests/zoo/more.json").read_text())
-# One for each of KVCache, RotatingKVCache, ArraysCache, CacheList and ChunkedKVCache.
-LAYOUTS = ["llama", "gemma3_text", "qwen3_next", "falcon_h1", "llama4"]
+ZOO, LAYOUTS = zoo.ALL, zoo.COMMON
 
 
 def build(name, **changes):

@@ -60,7 +60,7 @@ def test_the_compiled_step_equals_stock_across_growth_and_wraps(name):
 
 
 @pytest.mark.usefixtures("uncompiled")
-@pytest.mark.parametrize("name", sorted(ZOO.keys() - REFUSED.keys()))
+@pytest.mark.parametrize("name", zoo.per_layout(sorted(ZOO.keys() - REFUSED.keys())))
 @pytest.mark.slow
 def test_every_accepted_architecture_equals_stock_across_growth_and_wraps(name):
     model = build(name)
