@@ -1,14 +1,20 @@
 import gc
 import os
+import threading
 
 from mlx_cache.loading.openblas import load_openblas
 
 os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests run in parallel themselves
 os.environ.pop("MLX_CACHE_DIR", None)
-HAS_OPENBLAS = load_openblas()
+if hasattr(os, "SCHED_BATCH"):
+    # Or Linux would switch to MLX's thread and back for every operation of a tiny model.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+load_openblas()
 
 import pytest  # noqa: E402
+
+from mlx_cache.store.writer import TierWriter  # noqa: E402
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,6 +34,18 @@ def _spare_the_collector():
     """Or each full collection would walk all that torch and transformers have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _finish_the_writes():
+    """An engine that is left open would go on writing during later tests. Its server or folder is
+    gone by then, so its warning would land in their logs."""
+    yield
+    for thread in threading.enumerate():
+        writer = getattr(getattr(thread, "_target", None), "__self__", None)
+        if isinstance(writer, TierWriter):
+            writer.flush()
+            writer.flush()  # a write that fails is tried once more
 
 
 @pytest.fixture(scope="session")

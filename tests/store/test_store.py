@@ -75,6 +75,7 @@ def test_a_resident_is_dropped_before_any_block_that_exists_nowhere_else():
 
 
 def test_an_old_block_that_is_on_disk_too_makes_way_for_a_resident(tmp_path):
+    mx.clear_cache()  # a larger buffer from MLX's pool would make one of the residents larger
     sizing = new_store()
     commit(sizing, A, resident=True)
     store = new_store(sizing.memory.nbytes + 50, [DiskTier(tmp_path)])

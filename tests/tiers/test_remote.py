@@ -69,13 +69,11 @@ def assert_left_alone(url, caplog, monkeypatch):
     """The first failure is the only call that reaches the server."""
     failures, pause = [], remote.RemoteTier._pause
     monkeypatch.setattr(remote.RemoteTier, "_pause", lambda *a: failures.append(a) or pause(*a))
-    # An earlier test's engine may still have a writer waiting, which can fail and log at any time.
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    monkeypatch.setattr(remote, "_PAUSE_S", 3600)  # on a busy machine the requests take long
     engine = machine(url)
     for seed in range(3):
         warm(engine, prompt=tokens(30, seed))
-    assert [tier for tier, _ in failures].count(engine._manager.store.writers[0].tier) == 1
-    assert len([record for record in caplog.records if record.thread not in others]) == 1
+    assert len(failures) == len(caplog.records) == 1
     assert engine.stats()["remote_faults"] > 0
     return engine
 
