@@ -3,6 +3,7 @@
 import argparse
 import ast
 import inspect
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -34,15 +35,40 @@ def test_a_missing_name_is_named_with_what_to_install(purpose, owner, name, monk
         compat.require_names(purpose)
 
 
-def test_no_other_module_uses_one_of_these_names():
-    private = {name for *_, name in NAMES if name.startswith("_")}
-    users = {
-        path.parent.name
-        for path in (ROOT / "mlx_cache").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if getattr(node, "attr", None) in private
-    }
-    assert users == {"mlx_lm_compat"}
+def test_no_other_package_uses_a_private_name_of_mlx_lms():
+    """The names come from mlx-lm's source, so one that ``PRIVATE_NAMES`` lacks is found too."""
+
+    def nodes(path):
+        return ast.walk(ast.parse(path.read_text()))
+
+    def defined(paths):
+        for node in (node for path in paths for node in nodes(path)):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                    yield name
+                case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                    yield name
+
+    def used(node):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), attr=name) if name in ours:
+                return []
+            case ast.Attribute(attr=name):  # both projects have a `_model`, for example
+                return [name] if name in listed or name not in ours else []
+            case ast.ImportFrom(module=str(module)) if module.startswith("mlx_lm"):
+                return [alias.name for alias in node.names]
+            case ast.Call(args=[_, ast.Constant(value=name), *_]):  # getattr and its kin
+                return [name]
+        return []
+
+    sources = list((ROOT / "mlx_cache").rglob("*.py"))
+    others = [path for path in sources if "mlx_lm_compat" not in path.parts]
+    ours, listed = set(defined(others)), {name for *_, name in NAMES}
+    theirs = defined(Path(inspect.getfile(base)).parents[1].rglob("*.py"))
+    private = {name for name in theirs if name.startswith("_") and not name.endswith("__")}
+    users = {p for p in sources for node in nodes(p) if private.intersection(used(node))}
+    assert users - set(others), "the search finds nothing, even in mlx_lm_compat"
+    assert users & set(others) == set()
 
 
 def test_the_next_slot_is_where_a_ring_writes():
