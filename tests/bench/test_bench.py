@@ -16,6 +16,7 @@ from mlx_cache.chats import anthropic, responses
 from mlx_cache.chats.chat import Chat, tool_call
 from mlx_cache.cli import main
 from mlx_cache.inputs.textfile import MAX_TEXT_NBYTES
+from tests import zoo
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +28,11 @@ def bench(tmp_path, *words):
     return [table["rows"] for table in json.loads((tmp_path / "out.json").read_text())["tables"]]
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma3_text"])
-def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_restart(tmp_path, arch):
+@pytest.mark.parametrize("arch", ["llama", zoo.full("gemma3_text")])
+def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_restart(
+    tmp_path, arch, monkeypatch
+):
+    monkeypatch.setattr("mlx_cache.bench.chats._REPEATS", 1)  # each is a new process
     flags = ["--prompt-tokens", 100, "--misses", 1, "--plot", tmp_path / "plot.png"]
     repeated, _, workloads = bench(tmp_path, "--tiny", arch, *flags)
     assert all(row["same tokens"] for row in repeated + workloads)

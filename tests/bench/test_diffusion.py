@@ -5,13 +5,16 @@ import sys
 
 import mlx.core as mx
 import pytest
+import transformers
 
 from mlx_cache.bench import diffusion
 from mlx_cache.bench.diffusion import flow, language, shaped, wave_model
-from mlx_cache.bench.diffusion.roberta import NAME, load_roberta
+from mlx_cache.bench.diffusion.roberta import NAME, Roberta, load_roberta
 from mlx_cache.bench.needles import paragraphs
+from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.diffusion import FeatureCache, MaskedDenoiser
 from mlx_cache.errors import InputError
+from tests import zoo
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +32,7 @@ def roberta():
     mx.enable_compile()
 
 
+@pytest.mark.full
 def test_the_stand_in_gives_transformers_logits_with_and_without_padding(roberta):
     torch = pytest.importorskip("torch")
     from transformers import RobertaForMaskedLM
@@ -46,6 +50,7 @@ def test_the_stand_in_gives_transformers_logits_with_and_without_padding(roberta
     assert tokenizer.decode(logits[0, 1].argmax().item()) == " Paris"
 
 
+@pytest.mark.full
 def test_there_are_twenty_texts_with_room_for_a_prompt(roberta):
     model, tokenizer = roberta
     texts = paragraphs()
@@ -57,7 +62,21 @@ def test_there_are_twenty_texts_with_room_for_a_prompt(roberta):
         assert case.template[-1] == tokenizer.eos_token_id
 
 
-def test_the_feature_table_compares_with_no_cache_and_random_rows(roberta, monkeypatch):
+@pytest.fixture
+def tiny_roberta():
+    """Random weights, which spare a download of 500 MB."""
+    pytest.importorskip("torch")
+    config = transformers.RobertaConfig(
+        vocab_size=256, hidden_size=32, intermediate_size=32, num_attention_heads=2
+    )
+    weights = transformers.RobertaForMaskedLM(config).state_dict()
+    tensors = {name: mx.array(weight.numpy()) for name, weight in weights.items()}
+    return Roberta(tensors, config.to_dict(), mask_id=255), tiny_tokenizer()
+
+
+@pytest.mark.parametrize("subject", ["tiny_roberta", zoo.full("roberta")])
+def test_the_feature_table_compares_with_no_cache_and_random_rows(subject, request, monkeypatch):
+    roberta = request.getfixturevalue(subject)
     for name, size in [("RESPONSE_TOKENS", 8), ("INFILL_MASKS", 3), ("FREE_TOKENS", 3)]:
         monkeypatch.setattr(language, name, size)
     table = language.measure(*roberta, ["She went to the shop to buy a loaf of bread."], print)

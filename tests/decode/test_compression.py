@@ -14,6 +14,7 @@ from mlx_cache.decode import ImportanceCompressor, OutlierScorer, RecencyScorer,
 from mlx_cache.decode.compressed_layer import CompressedLayer
 from mlx_cache.decode.compression import check_compressible, compressing
 from mlx_cache.errors import InputError, UnsupportedError
+from tests import zoo
 from tests.decode.oracle import ZOO, assert_same_output, build, decode, prefilled, shared, tokens
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -100,7 +101,7 @@ def check_against_masking(model, monkeypatch, num_prefilled, step_sizes):
             assert type(layer) is type(original)
 
 
-@pytest.mark.parametrize("name", sorted(ZOO.keys() - REFUSED.keys()))
+@pytest.mark.parametrize("name", zoo.per_layout(sorted(ZOO.keys() - REFUSED.keys())))
 def test_it_equals_a_full_cache_with_the_dropped_tokens_masked(name, monkeypatch):
     check_against_masking(build(name), monkeypatch, 0, [30, 9, 1, 1, 1, 1])
 

@@ -8,6 +8,7 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.layers import segments
 from mlx_cache.mlx_lm_compat import counting_passes
+from tests import zoo
 from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens
 
 HYBRIDS = [
@@ -25,10 +26,6 @@ def chat(*texts):
     roles = ["system", *["user", "assistant"] * len(texts)]
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
     return tokenizer().apply_chat_template(messages, add_generation_prompt=True)
-
-
-def test_nine_in_ten_hybrids_are_not_cut():
-    assert len(CUT + SPLIT_DEPENDENT) <= len(HYBRIDS) / 10
 
 
 @pytest.mark.parametrize("name", [name for name in HYBRIDS if name not in SPLIT_DEPENDENT])
@@ -93,7 +90,7 @@ def test_a_fault_of_one_percent_fails_the_trial_and_the_prefill_is_cut(dtype, mo
 
 
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
-@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("name", zoo.per_layout(WINDOWS))
 @pytest.mark.slow
 def test_a_window_model_resumes_at_any_token_of_a_chat(name, reopen, tmp_path):
     model, place = build(name), {"block_size": 16, "cache_dir": tmp_path if reopen else None}

@@ -1,4 +1,4 @@
-"""Every promise of reuse, on every architecture, against stock mlx-lm's logprobs."""
+"""Every promise of reuse, on every cache layout, against stock mlx-lm's logprobs."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -6,6 +6,7 @@ import pytest
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import CHATML
+from tests import zoo
 from tests.support import LAYOUTS, ZOO, ask, build, prefilled, tokenizer, tokens
 
 STEP = 32
@@ -46,8 +47,17 @@ def other(token):
     return 3 + (token - 2) % 250
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.slow
+def test_every_architecture_resumes_exactly_at_a_next_turn_and_a_branch(name):
+    asker, prompt = Asker(build(name), None, reopen=False), tokens(40)
+    reply, _ = asker(prompt, max_tokens=2)
+    asker.expect([*prompt, *reply, 5], 42, at_least=41, max_tokens=1)
+    asker.expect([*prompt[:35], other(prompt[35]), 5], 35, at_least=40 - 16, max_tokens=1)
+
+
+@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("name", zoo.per_layout(EXACT))
 @pytest.mark.slow
 def test_every_scenario_is_reused_and_exact(name, reopen, tmp_path):
     asker = Asker(build(name), tmp_path, reopen)
@@ -110,7 +120,7 @@ def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged
 
 
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
-@pytest.mark.parametrize("name", SPLIT_DEPENDENT)
+@pytest.mark.parametrize("name", zoo.per_layout(SPLIT_DEPENDENT))
 @pytest.mark.parametrize("step", [STEP, 2048])
 @pytest.mark.slow
 def test_a_model_that_minds_the_split_gets_mlx_lms_answer(name, reopen, step, tmp_path):

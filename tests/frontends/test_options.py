@@ -45,7 +45,8 @@ def test_progress_counts_the_whole_prompt(name):
     model, ours, theirs = shared(name), [], []
     engine = CacheEngine(model)
     cold(model, PROMPT, prefill_step_size=32, prompt_progress_callback=lambda *a: theirs.append(a))
-    options = {"prefill_step_size": 32, "prompt_progress_callback": lambda *a: ours.append(a)}
+    options = {"prefill_step_size": 32, "max_tokens": 4}
+    options["prompt_progress_callback"] = lambda *a: ours.append(a)
     run(engine.generate_step(PROMPT, **options))
     assert ours == theirs
     ours.clear()
