@@ -41,3 +41,20 @@ ensure_env() {
         cp pyproject.toml "$stamp"
     fi
 }
+
+# On a CPU, MLX builds each compiled kernel with g++, which mostly parses the same header again.
+# g++ looks for that header beside the kernel first, so a precompiled one goes there.
+precompile_kernel_header() {
+    [ "$(uname)" = Linux ] && command -v g++ >/dev/null || return 0
+    local version library header=mlx/backend/cpu/compiled_preamble.h
+    read -r version library < <(python -c 'import mlx.core as mx; print(mx.__version__, mx.__file__)')
+    local include="$(dirname "$library")/include"
+    [ -f "$include/$header" ] || return 0
+    export MLX_CPU_CACHE_DIR="$PWD/.venv/kernels-$version"
+    local precompiled="$MLX_CPU_CACHE_DIR/$header.gch"
+    [ -f "$precompiled" ] && return
+    mkdir -p "$(dirname "$precompiled")"
+    # The flags must be those that MLX uses, or g++ passes over the result.
+    g++ -std=c++17 -O3 -fPIC -w -I "$include" -x c++-header "$include/$header" -o "$precompiled.tmp"
+    mv "$precompiled.tmp" "$precompiled"
+}
