@@ -5,9 +5,10 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.backends.tensors import total_nbytes
 from mlx_cache.bench.tiny import tiny_model
+from tests import zoo
 from tests.support import run, tokenizer, tokens
 
-NAMES = ["llama", "gemma3_text", "gpt_oss", "qwen3_5"]
+NAMES = ["llama", zoo.full("gemma3_text"), "gpt_oss", "qwen3_5"]  # gpt_oss has windows too
 TURNS, QUESTION, REPLY, BLOCK = 8, 110, 20, 256
 
 
