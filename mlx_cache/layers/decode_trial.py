@@ -1,41 +1,44 @@
-"""A short trial of whether a model's sequences may decode together.
+"""A short trial of how a model's sequences may decode together.
 
-Rounding in 16 bits grows from layer to layer, and can send a token to another expert, so a plain
-comparison of logits would need a tolerance that hides faults. The trial asks two questions whose
-answers do not depend on rounding:
+Rounding in 16 bits grows from layer to layer, and can send a token to another expert. A plain
+comparison of a batch with each sequence alone therefore needs a tolerance that would hide faults,
+and serves here only to catch gross ones. The deciding comparisons are between runs whose arrays
+have the same shapes, and so the same kernels and the same rounding:
 
-- Does taking turns change anything? The sequences run in lockstep, but each shared module still
-  computes one row at a time. The kernels are then stock's, and so must the logits and state be.
-- Does a shared module keep its rows apart? A row's result must be the same among other rows as
-  among copies of itself. Both calls have one shape, and so the same kernels.
+- The mechanism itself must change nothing. It runs with one row at a time, against stock mlx-lm.
+- Rows must stay apart. A row's result must be the same among others as among copies of itself.
 """
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.errors import UnsupportedError, first_line
-from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.lockstep import Lockstep, Meeting
+from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.padding import PaddedCaches, closeness
-from mlx_cache.layers.shared_modules import Shared, shared_modules
+from mlx_cache.layers.shared_modules import Shared, leaves, shared_modules
 from mlx_cache.layers.state import Cache
 
-_LENGTHS = (0, 2, 5)  # of the sequences, before the step
-_AFFORDABLE_WINDOW = 32  # the longest sequence runs past a window up to this size
+Mechanism = Callable[[Any], OnePass | Lockstep]  # from the model, which it does not keep alive
+_Checks = list[tuple[str, mx.array]]  # a failure in words, and whether it stayed away
+
+# The last is past the wrap of a small window. Neither mechanism can tell a large one's wrap.
+_LENGTHS = (2, 5, 34)
+_MIDDLE = 1  # it has a neighbour on each side
 _SAME_KERNELS = 0.001
-_OTHER_KERNELS = 0.03  # above one module's rounding in bfloat16
-_OTHER_KERNELS_THROUGHOUT = 0.2  # above a deep model's
+_OTHER_KERNELS = {mx.float32: 0.01}  # above TF32's rounding
+_OTHER_KERNELS_IN_16_BITS = 0.08
 
 
 @dataclass(frozen=True)
 class DecodeTrial:
-    shared: Shared | None  # None if each sequence needs a pass of its own
+    mechanism: Mechanism | None  # None if each sequence needs a pass of its own
     failure: str | None = None  # why
     padding_agrees: bool = False
 
@@ -44,90 +47,136 @@ def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> D
     if any(getattr(module, "pipeline_size", 1) > 1 for module in model.modules()):
         return DecodeTrial(None, "the stages of its pipeline could mix up the sequences")
     try:
-        caches = _prefilled(model, max_kv_size)
-        tokens = [mx.array([[7 + idx]]) for idx in range(len(caches))]
-        alone = copy.deepcopy(caches)  # MLX copies no buffer for this
-        logits = mx.concatenate([model(t, cache=c) for t, c in zip(tokens, alone, strict=True)])
-        shared = shared_modules(model, tokens[-1], copy.deepcopy(caches[-1]))
+        step = _Step(model, max_kv_size)
+        mechanism: Mechanism = OnePass
+        if _failure(step.in_one_pass):
+            shared = shared_modules(model, step.tokens[-1], step.new_caches()[-1])
+            if failure := _failure(lambda: step.in_lockstep(shared)):
+                return DecodeTrial(None, failure)
+            mechanism = functools.partial(Lockstep, shared=shared)
+    except Exception as error:
+        return DecodeTrial(None, _in_words(error))
+    return DecodeTrial(mechanism, None, try_padding and not _failure(step.padded))
+
+
+def _failure(run: Callable[[], _Checks]) -> str | None:
+    try:
+        checks = run()
+        mx.eval([passed for _, passed in checks])
+    except Exception as error:  # a model's code may raise anything on a stand-in
+        return _in_words(error)
+    return next((failure for failure, passed in checks if not passed), None)
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    return f"a trial raised {type(error).__name__}: {first_line(error)}"
+
+
+class _Step:
+    """One decode step of three sequences, as stock mlx-lm makes it and in each other way."""
+
+    def __init__(self, model: Any, max_kv_size: int | None) -> None:
+        self._model = model
+        self._caches = [make_prompt_cache(model, max_kv_size) for _ in _LENGTHS]
+        for length, cache in zip(_LENGTHS, self._caches, strict=True):
+            model(mx.arange(length, 2 * length)[None], cache=cache)
+            mx.eval([layer.state for layer in cache])
+        self.tokens = [mx.array([[7 + row]]) for row in range(len(_LENGTHS))]
+        caches = self.new_caches()
+        logits = [model(t, cache=cache) for t, cache in zip(self.tokens, caches, strict=True)]
+        self._logits = mx.concatenate(logits)
+        self._alone = _results(self._logits, caches)
+        # Some models widen their logits, so it is the weights that tell how much is rounded.
+        weights = (array.dtype for array in leaves(model.parameters()))
+        self._tolerance = max(
+            _OTHER_KERNELS.get(dtype, _OTHER_KERNELS_IN_16_BITS)
+            for dtype in weights
+            if mx.issubdtype(dtype, mx.floating)
+        )
+
+    def new_caches(self, rows: Sequence[int] = range(len(_LENGTHS))) -> list[Cache]:
+        return [copy.deepcopy(self._caches[row]) for row in rows]  # MLX copies no buffer for this
+
+    def in_one_pass(self) -> _Checks:
+        one_pass = OnePass(self._model)
+
+        def run(*rows: int) -> tuple[mx.array, list[list[mx.array]]]:
+            caches = self.new_caches(rows)
+            if (logits := one_pass([self.tokens[row] for row in rows], caches)) is None:
+                raise UnsupportedError("its recurrent states cannot be stacked")
+            return logits, _results(logits, caches)
+
+        logits, together = run(*range(len(_LENGTHS)))
+        checks = _same("the stand-ins change its results", run(-1)[1][0], self._alone[-1])
+        for each in run(*[_MIDDLE] * len(_LENGTHS))[1]:
+            checks += _same("it mixes the rows of a batch", each, together[_MIDDLE])
+        return [*checks, self._near_stock(logits)]
+
+    def in_lockstep(self, shared: Shared) -> _Checks:
         if not shared:
             raise UnsupportedError("none of its modules takes only the hidden state")
-        lockstep, together = _RowByRow(model, shared), copy.deepcopy(caches)
-        found = [lockstep(tokens, together), *_arrays(together)]
-        pairs = zip(found, [logits, *_arrays(alone)], strict=True)
-        checks = [
-            *lockstep.checks,
-            *(("taking turns changes its results", closeness(*p, _SAME_KERNELS)) for p in pairs),
-        ]
-        mx.eval([passed for _, passed in checks])
-    except UnsupportedError as error:
-        return DecodeTrial(None, str(error))
-    except Exception as error:
-        return DecodeTrial(None, f"a trial raised {type(error).__name__}: {first_line(error)}")
-    if failure := next((failure for failure, passed in checks if not passed), None):
-        return DecodeTrial(None, failure)
-    return DecodeTrial(shared, None, try_padding and _padding_agrees(model, tokens, caches, logits))
+        lockstep, caches = _RowByRow(self._model, shared, self._tolerance), self.new_caches()
+        results = _results(lockstep(self.tokens, caches), caches)
+        checks = lockstep.checks
+        for found, expected in zip(results, self._alone, strict=True):
+            checks += _same("its results change when sequences take turns", found, expected)
+        return checks
+
+    def padded(self) -> _Checks:
+        padded = PaddedCaches()
+        padded.extend(self.new_caches())
+        logits = self._model(mx.concatenate(self.tokens), cache=padded.layers)
+        padded.extract(0)
+        return [self._near_stock(logits)]
+
+    def _near_stock(self, logits: mx.array) -> tuple[str, mx.array]:
+        return "a batch changes its results", _most_agree(logits, self._logits, self._tolerance)
 
 
 class _RowByRow(Lockstep):
-    def __init__(self, model: Any, shared: Shared) -> None:
+    """Each shared module gives what it computes one row at a time, and is checked on the side."""
+
+    def __init__(self, model: Any, shared: Shared, tolerance: float) -> None:
         super().__init__(model, shared)
-        self.checks: list[tuple[str, mx.array]] = []  # a failure, and whether it did not occur
+        self._tolerance = tolerance
+        self.checks: _Checks = []
 
     def run_together(self, meeting: Meeting, arrays: list[mx.array]) -> Any:
-        if meeting.shapes is None:
-            return meeting.function(*arrays)
-
         def run(*rows: int) -> Any:
             return meeting.function(*(array[mx.array(rows)] for array in arrays))
 
         rows = range(len(arrays[0]))
         apart = [_as_tuple(run(row)) for row in rows]
-        alone = tuple(mx.concatenate(list(each)) for each in zip(*apart, strict=True))
-        result, copies = run(*rows), run(*[1] * len(rows))
-        failure = f"its {type(meeting.function.__self__).__name__} mixes the rows of a batch"  # type: ignore[attr-defined]
-        for ours, same, theirs in zip(_as_tuple(result), _as_tuple(copies), alone, strict=True):
+        alone = [mx.concatenate(list(each)) for each in zip(*apart, strict=True)]
+        result, copies = run(*rows), _as_tuple(run(*[_MIDDLE] * len(rows)))
+        failure = f"its {meeting.name} mixes the rows of a batch"
+        for ours, same, theirs in zip(_as_tuple(result), copies, alone, strict=True):
             if ours.shape != theirs.shape:
                 raise UnsupportedError(failure)
-            middle = mx.broadcast_to(ours[1], ours.shape)
-            self.checks.append((failure, closeness(same, middle, _SAME_KERNELS)))
-            self.checks.append((failure, _most_rows_agree(ours, theirs, _OTHER_KERNELS)))
+            self.checks += _same(failure, [same], [mx.broadcast_to(ours[_MIDDLE], ours.shape)])
+            self.checks.append((failure, _most_agree(ours, theirs, self._tolerance)))
         return alone[0] if isinstance(result, mx.array) else type(result)(alone)
 
 
-def _prefilled(model: Any, max_kv_size: int | None) -> list[Cache]:
-    caches = [make_prompt_cache(model, max_kv_size) for _ in _LENGTHS]
-    window = ModelCacheConfig.from_cache_list(caches[0]).get_max_window_size()
-    longest = _LENGTHS[-1] + (window if window <= _AFFORDABLE_WINDOW else 0)
-    for length, cache in zip([*_LENGTHS[:-1], longest], caches, strict=True):
-        if length:
-            model(mx.arange(length, 2 * length)[None], cache=cache)
-            mx.eval([layer.state for layer in cache])
-    return caches
+def _results(logits: mx.array, caches: Sequence[Cache]) -> list[list[mx.array]]:
+    """For each sequence, its logits and all its state."""
+    states = (leaves([layer.state for layer in cache]) for cache in caches)
+    return [
+        [row, *(mx.array(value) for value in state if isinstance(value, int | mx.array))]
+        for row, state in zip(logits, states, strict=True)
+    ]
 
 
-def _padding_agrees(
-    model: Any, tokens: Sequence[mx.array], caches: Sequence[Cache], expected: mx.array
-) -> bool:
-    """Whether mlx-lm can merge these caches, and the model can run on the result."""
-    try:
-        padded = PaddedCaches()
-        padded.extend(caches)
-        logits = model(mx.concatenate(list(tokens)), cache=padded.layers)
-        padded.extract(0)
-        return bool(_most_rows_agree(logits, expected, _OTHER_KERNELS_THROUGHOUT))
-    except Exception:
-        return False
+def _same(failure: str, found: Sequence[mx.array], expected: Sequence[mx.array]) -> _Checks:
+    return [(failure, closeness(a, b, _SAME_KERNELS)) for a, b in zip(found, expected, strict=True)]
 
 
-def _most_rows_agree(found: mx.array, expected: mx.array, tolerance: float) -> mx.array:
+def _most_agree(found: mx.array, expected: mx.array, tolerance: float) -> mx.array:
     """Other kernels round otherwise, which now and then sends one row to another expert."""
     rows = [closeness(a, b, tolerance) for a, b in zip(found, expected, strict=True)]
     return 2 * mx.stack(rows).sum() > len(rows)
-
-
-def _arrays(caches: Sequence[Cache]) -> list[mx.array]:
-    states = tree_flatten([[layer.state for layer in cache] for cache in caches])
-    return [mx.array(value) for _, value in states if isinstance(value, int | mx.array)]
 
 
 def _as_tuple(result: Any) -> tuple[mx.array, ...]:

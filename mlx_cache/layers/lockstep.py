@@ -5,8 +5,8 @@ masks, offsets and position-dependent scales are right at every length. It runs 
 coroutine on the same thread), and pauses whenever it reaches a shared module. When all have
 paused, that module runs once on all their rows, and each sequence goes on with its own row.
 
-A stand-in cache for the whole batch would need less Python, but it has to answer whatever a model
-asks of its cache, and a wrong answer to that may show only thousands of tokens later.
+This is for the models that compute with their lengths, and so cannot run in ``one_pass``. That
+is faster, since it runs the model's Python once, and RoPE once for all sequences.
 """
 
 import copy
@@ -28,6 +28,7 @@ from mlx_cache.layers.state import Cache
 class Meeting:
     """A call at which the sequences wait for each other."""
 
+    name: str
     function: Callable[..., Any]
     rank: int  # if sequences wait at different ones, the earliest in the pass goes first
     shapes: frozenset[Shapes] | None  # arguments of other shapes were never tried together
@@ -36,7 +37,7 @@ class Meeting:
         current = getcurrent()
         if kwargs or type(current) is not _Sequence:
             return self.function(*args, **kwargs)
-        return current.parent.switch((self, args))  # type: ignore[union-attr]
+        return current.parent.switch((self, args))
 
 
 class _Sequence(greenlet):
@@ -64,7 +65,7 @@ for _name in dir(mx.array):  # `__setitem__`, and the operators in place, such a
     if _name == "__setitem__" or (_name.startswith("__i") and hasattr(mx.array, f"__{_name[3:]}")):
         setattr(_Row, _name, functools.partialmethod(functools.partial(_write, _name)))
 
-_ADDITION = Meeting(mx.add, -1, None)
+_ADDITION = Meeting("addition", mx.add, -1, None)
 
 
 class Lockstep:
@@ -72,10 +73,11 @@ class Lockstep:
 
     def __init__(self, model: Any, shared: Shared) -> None:
         def meet(rank: int, path: Path, module: Any) -> Any:
-            methods = shared[path].items()
-            return intercepted(
-                module, {n: Meeting(getattr(module, n), rank, shapes).join for n, shapes in methods}
-            )
+            meetings = {
+                name: Meeting(type(module).__name__, getattr(module, name), rank, shapes).join
+                for name, shapes in shared[path].items()
+            }
+            return intercepted(module, meetings)
 
         changes = {path: functools.partial(meet, rank, path) for rank, path in enumerate(shared)}
         self._model = rebuilt(model, changes)
@@ -108,6 +110,9 @@ class Lockstep:
                 for row in rows:
                     row.__class__ = mx.array
             self._results.clear()
+
+    def forget(self) -> None:
+        """Nothing is kept from one step to the next."""
 
     def run_together(self, meeting: Meeting, arrays: list[mx.array]) -> Any:
         return meeting.function(*arrays)
@@ -150,8 +155,8 @@ class Lockstep:
                 return None
         return copy.copy(whole)  # a second handle, in case the module writes to its argument
 
-    def _split(self, whole: mx.array, count: int) -> list[mx.array]:
-        rows = mx.split(whole, count)
+    def _split(self, whole: mx.array, count: int) -> Any:
+        rows: Any = mx.split(whole, count)
         for row in rows:
             row.__class__ = _Row
         self._results[id(rows[0])] = whole, rows

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
 
 from mlx_cache.layers import state
-from mlx_cache.layers.handler import CacheType
 from mlx_cache.mlx_lm_compat import make_room
 
 _TOKENS, _PADDING = [11, 12, 13], 13
@@ -39,9 +38,7 @@ class PaddedCaches:
     def extract(self, row: int) -> state.Cache:
         """A lazy copy of one row, which keeps none of the others alive once it is evaluated."""
         cache = [layer.extract(row) for layer in self.layers]
-        for _, layer, handler in state.leaves(cache):
-            if handler.cache_type is CacheType.ARRAYS_CACHE:
-                layer.cache = list(map(mx.contiguous, layer.cache))
+        detach_recurrent(cache)
         return cache
 
     def drop(self, row: int) -> None:
@@ -51,6 +48,19 @@ class PaddedCaches:
             self.layers = []
         for layer in self.layers:
             layer.filter(kept)
+
+
+def detach_recurrent(cache: Sequence[Any]) -> list[mx.array]:
+    """Replace recurrent states, which may be views of a whole batch's, by these lazy copies."""
+    copies = []
+    for layer in cache:
+        if type(layer) is CacheList:
+            copies += detach_recurrent(layer.caches)
+        for slot, value in enumerate(layer.cache if type(layer) is ArraysCache else ()):
+            if isinstance(value, mx.array):
+                layer[slot] = mx.contiguous(value)
+                copies.append(layer[slot])
+    return copies
 
 
 def padding_leaks(model: Any) -> bool:

@@ -48,7 +48,7 @@ def shared_modules(model: Any, token: mx.array, cache: Cache) -> Shared:
         watched = intercepted(module, {n: functools.partial(call, n) for n in _METHODS})
         return watched
 
-    modules = dict(_modules(model))
+    modules = dict(modules_by_path(model))
     rebuilt(model, {path: functools.partial(watch, path) for path in modules})(token, cache=cache)
     fit = {
         path
@@ -76,11 +76,21 @@ def rebuilt(node: Any, changes: Mapping[Path, Callable[[Any], Any]]) -> Any:
 
 def intercepted(module: Any, methods: Mapping[str, Callable[..., Any]]) -> Any:
     """A read-only shallow copy of a module, whose calls go to these functions."""
-    copy = shallow_copy(module)
+    copy = copy_as(_intercepting(module.__class__), module)
     own = {name: getattr(module, name) for name in _METHODS if hasattr(module, name)}
     vars(copy).update({name: methods.get(name, method) for name, method in own.items()})
-    copy.__class__ = _intercepting(type(module))
     return copy
+
+
+def copy_as(subclass: type, module: Any) -> Any:
+    copy = shallow_copy(module)
+    object.__setattr__(copy, "__class__", subclass)
+    return copy
+
+
+def leaves(tree: Any) -> list[Any]:
+    pairs: Any = tree_flatten(tree)
+    return [leaf for _, leaf in pairs]
 
 
 @functools.cache
@@ -96,12 +106,12 @@ def _intercepting(base: type) -> type:
     return type(base.__name__, (base,), {"__call__": call, "__setattr__": refuse})
 
 
-def _modules(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def modules_by_path(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(node, nn.Module):
         yield path, node
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
         if isinstance(child, dict | list):
-            yield from _modules(child, (*path, key))
+            yield from modules_by_path(child, (*path, key))
 
 
 def _is_row(value: Any) -> bool:
@@ -111,5 +121,5 @@ def _is_row(value: Any) -> bool:
 def _is_worth_sharing(module: Any, calls: set[Shapes]) -> bool:
     """A norm of the hidden state lies between other shared modules. A norm of each head's queries
     does not, so its rows would be joined only to be split again."""
-    widest = max((array.ndim for _, array in tree_flatten(module.parameters())), default=0)
+    widest = max((array.ndim for array in leaves(module.parameters())), default=0)
     return widest > 1 or (widest == 1 and all(len(shapes[0]) == 3 for shapes in calls))

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_cache.errors import InputError
-from mlx_cache.layers.decode_trial import decode_trial
+from mlx_cache.layers.decode_trial import Mechanism, decode_trial
 from mlx_cache.layers.lockstep import Lockstep
-from mlx_cache.layers.padding import PaddedCaches
-from mlx_cache.layers.shared_modules import Shared
+from mlx_cache.layers.one_pass import OnePass
+from mlx_cache.layers.padding import PaddedCaches, detach_recurrent
 from mlx_cache.layers.state import Cache
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -30,7 +30,7 @@ class Verdict:
     batching: Batching  # the best way that is exact
     reason: str
     padding_refusal: str | None  # why the padded way is not exact, if it is not
-    shared: Shared = field(default_factory=dict, repr=False)
+    mechanism: Mechanism | None = field(default=None, repr=False)  # of the unpadded way
 
     @property
     def allows_padding(self) -> bool:
@@ -92,17 +92,28 @@ class SeparateBatch(DecodeBatch):
 class UnpaddedBatch(SeparateBatch):
     batching = Batching.UNPADDED
 
-    def __init__(self, model: Any, shared: Shared) -> None:
+    def __init__(self, model: Any, mechanism: Mechanism) -> None:
         super().__init__(model)
-        self._shared = shared
-        self._lockstep: Lockstep | None = None  # a request that stays alone never pays for it
+        self._mechanism = mechanism
+        self._together: OnePass | Lockstep | None = None  # a request that stays alone needs none
+        self._in_company: set[Hashable] = set()  # their recurrent states may be rows of one array
+
+    def remove(self, key: Hashable) -> Cache:
+        cache = super().remove(key)
+        if self._together and key in self._in_company:
+            self._in_company.remove(key)
+            self._together.forget()
+            mx.async_eval(detach_recurrent(cache))
+        return cache
 
     def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
-        if len(tokens) == 1:
-            return super()._logits(tokens)
-        self._lockstep = self._lockstep or Lockstep(self._model, self._shared)
-        caches = [self._caches[key] for key in tokens]
-        return self._lockstep([token[None] for token in tokens.values()], caches)
+        if len(tokens) > 1:
+            self._together = self._together or self._mechanism(self._model)
+            self._in_company.update(tokens)
+            inputs = [tokens[key][None] for key in self._caches]
+            if (logits := self._together(inputs, list(self._caches.values()))) is not None:
+                return _reordered(logits, list(self._caches), list(tokens))
+        return super()._logits(tokens)
 
 
 class PaddedBatch(DecodeBatch):
@@ -141,10 +152,11 @@ class PaddedBatch(DecodeBatch):
             self._rows += self._caches
             self._caches.clear()
         inputs = mx.stack([tokens[key] for key in self._rows])
-        logits: mx.array = self._model(inputs, cache=self._padded.layers)
-        if list(tokens) == self._rows:
-            return logits
-        return logits[mx.array([self._rows.index(key) for key in tokens])]
+        return _reordered(self._model(inputs, cache=self._padded.layers), self._rows, list(tokens))
+
+
+def _reordered(logits: mx.array, rows: list[Hashable], wanted: list[Hashable]) -> mx.array:
+    return logits if rows == wanted else logits[mx.array([rows.index(key) for key in wanted])]
 
 
 _verdicts: weakref.WeakKeyDictionary[TrackedModel, dict[tuple[Any, ...], Verdict]]
@@ -170,8 +182,8 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
     verdict = batching_verdict(runner)
     if wanted == Batching.PADDED and verdict.allows_padding:
         return PaddedBatch(model)
-    if verdict.batching is Batching.UNPADDED:
-        return UnpaddedBatch(model, verdict.shared)
+    if verdict.mechanism:
+        return UnpaddedBatch(model, verdict.mechanism)
     return SeparateBatch(model)
 
 
@@ -180,10 +192,10 @@ def _judge(runner: MLXRunner) -> Verdict:
     is_quantized = options.kv_bits is not None
     refusal = "mlx-lm cannot pad a quantized cache" if is_quantized else runner.batch_refusal()
     trial = decode_trial(runner.target.model, options.max_kv_size, try_padding=not refusal)
-    if trial.shared is None:
+    if trial.mechanism is None:
         reason = f"each sequence has a pass of its own, because {trial.failure}"
         return Verdict(Batching.SEPARATE, reason, refusal or trial.failure)
     if not refusal and not trial.padding_agrees:
         refusal = "mlx-lm's padded caches do not serve this model"
     reason = "the sequences share each read of the weights, and each keeps its own cache"
-    return Verdict(Batching.UNPADDED, reason, refusal, trial.shared)
+    return Verdict(Batching.UNPADDED, reason, refusal, trial.mechanism)
