@@ -3,12 +3,15 @@
 import argparse
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import print_json, print_table, printable
 from mlx_cache.doctor.finding import Finding
 from mlx_cache.inputs import checks
+
+if TYPE_CHECKING:
+    from mlx_cache.doctor.batching import Timing
 
 _LEAST_TOKENS = 64
 
@@ -33,7 +36,13 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if args.json:
         listed = [{"check": name, **_plain(finding)} for name, finding in findings]
         figures = {"noise": report.noise, "tolerance": report.tolerance}
-        print_json({**report.setting, **figures, "checks": listed, "passed": not failures})
+        batching = {
+            "decode_steps": list(map(asdict, report.timings)),
+            "serve_batching": report.advice,
+        }
+        print_json(
+            {**report.setting, **figures, **batching, "checks": listed, "passed": not failures}
+        )
     else:
         for name, value in report.setting.items():
             print(f"{name:<13}{printable(value)}")
@@ -42,8 +51,15 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             f"Differences are in log-probability, and may be up to {report.tolerance:.1e}. With "
             f"the prefill split elsewhere, mlx-lm differs from itself by {report.noise:.1e}."
         )
+        print_table("A decode step of four sequences", map(_timing_cells, report.timings))
+        print(f"On this device, use: mlx-cache serve --batching {report.advice}")
         print(f"FAIL: {'; '.join(failures)}." if failures else "PASS")
     return int(bool(failures))
+
+
+def _timing_cells(timing: "Timing") -> dict[str, str]:
+    lengths = ", ".join(map(str, timing.lengths))
+    return {"tokens": lengths} | {way: f"{ms:.1f} ms" for way, ms in timing.step_ms.items()}
 
 
 def _plain(finding: Finding) -> dict[str, Any]:
@@ -57,7 +73,7 @@ def _cells(finding: Finding) -> dict[str, str]:
     return {
         "result": finding.result,
         "reused": f"{finding.cached_tokens} of {finding.prompt_tokens}" if has_prompt else "",
-        "largest difference": f"{finding.difference:.1e}" if has_prompt else "",
+        "largest difference": "" if finding.difference is None else f"{finding.difference:.1e}",
         "speed-up": f"{finding.speedup:.1f}×" if finding.speedup else "",
         "note": finding.note,
     }

@@ -88,10 +88,15 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = flags.parse_with_model(parser, argv, _MODEL_FLAGS)
     from mlx_cache.backends.mlx import MLXBackend
     from mlx_cache.backends.tensors import total_nbytes
-    from mlx_cache.layers.probe import checkpoint_nbytes, probe
+    from mlx_cache.layers.probe import checkpoint_nbytes
+    from mlx_cache.runners.decode_batch import batching_verdict
+    from mlx_cache.runners.mlx_model import TrackedModel
+    from mlx_cache.runners.mlx_options import Options
+    from mlx_cache.runners.mlx_runner import MLXRunner
 
-    model, backend = flags.load(args)[0], MLXBackend()
-    layout = probe(model, args.max_kv_size, backend)
+    model = flags.load(args)[0]
+    runner = MLXRunner(TrackedModel(model, MLXBackend()), Options(max_kv_size=args.max_kv_size))
+    layout, verdict = runner.target.layout, batching_verdict(runner)
     layers = [
         {"layer": c.layer_idx, "cache": str(c), "sliceable": c.supports_block_slicing}
         for c in layout.config.layer_configs
@@ -103,9 +108,9 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         limit = f"past token {split.num_tokens}, only the same prompt is reused: {split.cause}"
     if args.json:
         sizes = {"bytes_per_token": a_token, "bytes_per_checkpoint": a_checkpoint}
-        print_json(
-            {"model": args.model, "layers": layers, **sizes, "storage": storage, "limit": limit}
-        )
+        facts = {"model": args.model, "layers": layers, **sizes, "storage": storage, "limit": limit}
+        batching = {"way": verdict.batching, "reason": verdict.reason}
+        print_json(facts | {"batching": batching | {"padding_refusal": verdict.padding_refusal}})
         return
     noun = "window" if layout.window else "checkpoint"
     checkpoints = f"{format_size(a_checkpoint)} a {noun}" if a_checkpoint else "no checkpoints"
@@ -114,6 +119,7 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     print(
         f"{format_size(a_token)} a token; {checkpoints}." + (f" Limit: {limit}." if limit else "")
     )
+    print(f"Batching is {verdict.describe()}")
 
 
 def _storage(layout: "Layout") -> str:

@@ -1,5 +1,6 @@
 """Running every check, and describing what they ran on."""
 
+import functools
 import math
 import platform
 import tempfile
@@ -13,9 +14,11 @@ from mlx.utils import tree_flatten
 
 from mlx_cache import __version__
 from mlx_cache.doctor import device
+from mlx_cache.doctor.batching import BatchingChecks, Timing, advice
 from mlx_cache.doctor.finding import Finding, Result, attempt
 from mlx_cache.doctor.reuse import ReuseChecks
 from mlx_cache.errors import UnsupportedError, first_line
+from mlx_cache.runners.decode_batch import Batching, batching_verdict
 from mlx_cache.runners.mlx_runner import MLXRunner
 
 
@@ -25,6 +28,8 @@ class Report:
     findings: dict[str, Finding]
     noise: float  # how far stock mlx-lm is from itself when the prefill is split elsewhere
     tolerance: float
+    timings: list[Timing]  # of a decode step, in each way that is exact
+    advice: str  # the value for ``serve --batching``
 
     @property
     def failures(self) -> list[str]:
@@ -49,7 +54,16 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
                 findings["the model can be cached"] = Finding(Result.FAIL, refusal)
             else:
                 findings |= {name: attempt(check) for name, check in checks.all().items()}
-    return Report(_setting(checks.runner), findings, checks.noise, checks.tolerance)
+    runner = checks.runner
+    batching, sound = BatchingChecks(runner, checks.prompt, checks.tolerance), []
+    for way in batching.ways:
+        if way is not Batching.SEPARATE:  # which the others are held to
+            findings[f"{way} decoding"] = attempt(functools.partial(batching.check, way))
+        if way is Batching.SEPARATE or findings[f"{way} decoding"].result is Result.PASS:
+            sound.append(way)
+    timings = batching.timings(sound)
+    best = advice([each.step_ms for each in timings], batching_verdict(runner).batching)
+    return Report(_setting(runner), findings, checks.noise, checks.tolerance, timings, best)
 
 
 def _setting(runner: MLXRunner) -> dict[str, str]:
@@ -66,11 +80,13 @@ def _setting(runner: MLXRunner) -> dict[str, str]:
         "device": f"{mx.default_device().type.name}, {mx.device_info().get('device_name')}",
         "model": f"{runner.name} ({layout.config.model_name}; {', '.join(sorted(kinds))})",
         "layout": ", ".join(f"{count} × {layer}" for layer, count in layers.items()),
+        "batching": batching_verdict(runner).describe(),
     }
     if layout.needs_checkpoint and not layout.window:
         alone, batched = (
             "captured inside a pass" if is_inside else "each cuts the prefill"
             for is_inside in (layout.segmented, runner.captures_inside)
         )
-        setting["checkpoints"] = f"{alone}; in a batch, {runner.batch_refusal() or batched}"
+        pads = batching_verdict(runner).allows_padding
+        setting["checkpoints"] = f"{alone}; in a padded batch, {batched}" if pads else alone
     return setting

@@ -37,21 +37,21 @@ class ReuseChecks:
         window = self.runner.target.layout.config.get_max_window_size()
         length = num_tokens or max(_PAST_A_BLOCK, min(window, _LONGEST_WINDOW) + _SHORT)
         self._token = self._text(1)[0]
-        self._prompt = self._text(length, is_start=True)
-        self._branch = self._prompt[:-_BRANCH] + self._text(20)
+        self.prompt = self._text(length, is_start=True)
+        self._branch = self.prompt[:-_BRANCH] + self._text(20)
         self._turn = self._branch + [self._token] * REPLY_TOKENS + self._text(20)
         self._short = self._text(_SHORT, is_start=True)
         self._colds: dict[tuple[int, ...], Replies] = {}
         limit = self.runner.schedule.split_limit
         self._minds_splits = limit is not None and limit < len(self._turn) + 2 * _SHORT
 
-        split = self._stock(self._prompt, prefill_step_size=length // 7)  # also the warm-up
-        logits = self._cold(self._prompt).logits(self._prompt)
-        self.noise = replies.difference(split.logits(self._prompt), logits)
+        split = self._stock(self.prompt, prefill_step_size=length // 7)  # also the warm-up
+        logits = self._cold(self.prompt).logits(self.prompt)
+        self.noise = replies.difference(split.logits(self.prompt), logits)
         self.tolerance = replies.tolerance(model, logits, 0 if self._minds_splits else self.noise)
 
     def all(self) -> dict[str, Callable[[], Finding]]:
-        prompt, before_branch = self._prompt, len(self._prompt) - REWRITE_TOKENS
+        prompt, before_branch = self.prompt, len(self.prompt) - REWRITE_TOKENS
         return {
             "a first request": lambda: self._ask(self.engine, prompt, 0),
             "a repeat": lambda: self._ask(self.engine, prompt, len(prompt) - 1),
@@ -67,20 +67,19 @@ class ReuseChecks:
     def _from_disk(self) -> Finding:
         self.engine.flush()
         with self._open() as restarted:
-            return self._ask(restarted, self._prompt, len(self._prompt) - REWRITE_TOKENS)
+            return self._ask(restarted, self.prompt, len(self.prompt) - REWRITE_TOKENS)
 
     def _batch(self) -> Finding:
-        """Of one prompt that resumes and two new ones, all padded to the longest."""
-        if why := self._why_no_batch():
-            return Finding(Result.SKIPPED, why)
-        prompts = [self._turn + self._text(60), self._short, self._text(9, is_start=True)]
+        """Two batches: of two short prompts, which are padded if the model allows it, and of a
+        long one that resumes beside a short one."""
+        like = [self._short, self._text(9, is_start=True)]
+        unlike = [self._turn + self._text(60), self._text(9, is_start=True)]
         ours = Replies(self._token)
-        reuse = self.engine.batch_generate(prompts, **ours.options).reuse[0]
-        return self._judge(ours, prompts, reuse, len(self._turn) - REWRITE_TOKENS)
+        self.engine.batch_generate(like, **ours.options)
+        reuse = self.engine.batch_generate(unlike, **ours.options).reuse[0]
+        return self._judge(ours, like + unlike, reuse, len(self._turn) - REWRITE_TOKENS)
 
     def _after_batch(self) -> Finding:
-        if why := self._why_no_batch():
-            return Finding(Result.SKIPPED, why)
         branch = self._short[:-_BRANCH] + self._text(20)
         return self._ask(self.engine, branch, _SHORT - REWRITE_TOKENS - 1)
 
@@ -118,11 +117,6 @@ class ReuseChecks:
             result = Result.SKIPPED if self._minds_splits else Result.FAIL
             note = f"too little was reused: {reuse.reason}"
         return Finding(result, note, reuse.prompt_tokens, reuse.cached_tokens, gap)
-
-    def _why_no_batch(self) -> str | None:
-        if not all(hasattr(layer, "merge") for layer in self.runner.new_cache()):
-            return "mlx-lm cannot batch this model"
-        return self.runner.batch_refusal()
 
     def _cold(self, prompt: list[int]) -> Replies:
         if tuple(prompt) not in self._colds:

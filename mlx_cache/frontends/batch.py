@@ -1,12 +1,14 @@
 """``batch_generate``, in the shape that mlx-lm gives it."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mlx_lm.generate import BatchResponse
+from mlx_lm.generate import BatchGenerator, BatchResponse
 from mlx_lm.generate import batch_generate as stock_batch_generate
+from mlx_lm.generate_utils import BatchStats
 
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import StoreManager
@@ -16,9 +18,11 @@ from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.errors import InputError
 from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.batching import CachedBatch
+from mlx_cache.frontends.unpadded_batch import UnpaddedGeneration
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.mlx_lm_compat.entry_points import uncached
+from mlx_cache.runners.decode_batch import batching_verdict
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -32,13 +36,18 @@ class CachedBatchResponse(BatchResponse):
     reuse: list[Reuse] = field(default_factory=list)
 
 
-class _Batch(CachedBatch):
-    """Beside the running sequences it holds few others, so that its peak stays near mlx-lm's."""
+# Beyond either, padding and merging cost more than a kernel for each sequence and layer does.
+_MEAN_PADDING = 128
+_MEAN_LENGTH = 512
 
-    def __init__(self, model: Any, requests: Sequence[CachedRequest[Any]], **keywords: Any) -> None:
+_Request = CachedRequest[MLXRunner]
+_Run = tuple[Iterator[Any], BatchStats]  # mlx-lm's responses, and the figures once they have ended
+
+
+class _PaddedBatch(CachedBatch):
+    def __init__(self, model: Any, requests: Sequence[_Request], **keywords: Any) -> None:
         super().__init__(model, **keywords)
-        size = self.generator.completion_batch_size
-        self._on_restore = SharedPrefixes(requests, max_held=max(1, size // 4)).share
+        self._on_restore = _sharing(requests, self.generator)
 
     def _wants_residents(self) -> bool:
         return not self._waiting
@@ -71,11 +80,14 @@ def batch_generate(
     for name in keywords.keys() & {"prefill_batch_size", "completion_batch_size"}:
         checks.whole(name, keywords[name])
     shaping = {k: keywords[k] for k in ("prefill_step_size", "max_kv_size") if k in keywords}
-    runner = MLXRunner(tracked, Options(salt=salt, store=store, **shaping), tokenizer, batched=True)
-    requests = [
-        CachedRequest(manager, runner, as_tokens(prompt, tokenizer), salt=salt, store=store)
-        for prompt in prompts
-    ]
+    options = Options(salt=salt, store=store, **shaping)
+    runner = MLXRunner(tracked, options, tokenizer)
+    tokens = [as_tokens(prompt, tokenizer) for prompt in prompts]
+    refusal = _why_unusable(prompt_caches, len(tokens), runner) or _refusal(runner)
+    is_padded = bool(tokens) and not refusal and _pads(runner, list(map(len, tokens)))
+    if is_padded and runner.captures_inside:  # inside a padded pass, that has a trial of its own
+        runner = MLXRunner(tracked, options, tokenizer, batched=True)
+    requests = [CachedRequest(manager, runner, each, salt=salt, store=store) for each in tokens]
     for request in requests:
         request.require_feedable()
     is_list = isinstance(max_tokens, Iterable) and not isinstance(max_tokens, str)
@@ -85,8 +97,7 @@ def batch_generate(
         raise InputError(f"max_tokens must be one number for all, or one a prompt: {max_tokens}")
     model = runner.target.model
 
-    refusal = _why_unusable(prompt_caches, len(requests), runner)
-    if not requests or (refusal := refusal or runner.batch_refusal()):
+    if refusal or not requests:
         lists = [request.tokens.tolist() for request in requests]
         flags = (verbose, return_prompt_caches, return_token_ids, return_logprobs)
         plain = uncached(
@@ -99,19 +110,15 @@ def batch_generate(
     replies: list[list[int]] = [[] for _ in requests]
     logprobs: list[list[float]] = [[] for _ in requests]
     caches: list[Any] = [None] * len(requests)
-    stops = [[token] for token in tokenizer.eos_token_ids]
-    batch = _Batch(model, requests, stop_tokens=stops, **keywords)
-    with contextlib.closing(batch), batch.generator.stats() as stats:
-        for request, limit in zip(requests, limits, strict=True):
-            batch.add(request, max_tokens=[limit])
-        while any(reports := batch.next()):
-            for response in reports[1]:
-                if response.finish_reason != "stop":
-                    replies[response.uid].append(response.token)
-                    if return_logprobs:
-                        logprobs[response.uid].append(response.logprobs[response.token].item())
-                if return_prompt_caches:
-                    caches[response.uid] = response.prompt_cache
+    run = _padded if is_padded else _unpadded
+    with run(requests, limits, set(tokenizer.eos_token_ids), keywords) as (responses, stats):
+        for response in responses:
+            if response.finish_reason != "stop":
+                replies[response.uid].append(response.token)
+                if return_logprobs:
+                    logprobs[response.uid].append(response.logprobs[response.token].item())
+            if return_prompt_caches:
+                caches[response.uid] = response.prompt_cache
     reuse = [request.reuse for request in requests]
     if verbose:
         print(
@@ -128,6 +135,56 @@ def batch_generate(
         logprobs if return_logprobs else None,
         reuse,
     )
+
+
+def _pads(runner: MLXRunner, lengths: Sequence[int]) -> bool:
+    """Whether mlx-lm's padded batch is the faster way for prompts of these lengths, and exact."""
+    mean = statistics.fmean(lengths)
+    is_faster = max(lengths) - mean <= _MEAN_PADDING and mean <= _MEAN_LENGTH
+    return is_faster and batching_verdict(runner).allows_padding
+
+
+@contextlib.contextmanager
+def _padded(
+    requests: Sequence[_Request], limits: Sequence[int], stops: set[int], keywords: dict[str, Any]
+) -> Iterator[_Run]:
+    def responses() -> Iterator[Any]:
+        while any(reports := batch.next()):
+            yield from reports[1]
+
+    model = requests[0].runner.target.model
+    batch = _PaddedBatch(model, requests, stop_tokens=[[token] for token in stops], **keywords)
+    with contextlib.closing(batch), batch.generator.stats() as stats:
+        for request, limit in zip(requests, limits, strict=True):
+            batch.add(request, max_tokens=[limit])
+        yield responses(), stats
+
+
+@contextlib.contextmanager
+def _unpadded(
+    requests: Sequence[_Request], limits: Sequence[int], stops: set[int], keywords: dict[str, Any]
+) -> Iterator[_Run]:
+    runner = requests[0].runner
+    # Until it is closed, the generator keeps the weights wired.
+    generator = BatchGenerator(runner.target.model, stop_tokens=None, **keywords)
+    with contextlib.closing(generator):
+        # Sharing cuts a prefill where prompts part, which some models mind.
+        share = _sharing(requests, generator) if runner.schedule.split_limit is None else None
+        generation = UnpaddedGeneration(runner, generator, stops, share)
+        with generation.stats() as stats:
+            yield generation.responses(requests, limits), stats
+
+
+def _sharing(requests: Sequence[_Request], generator: Any) -> Callable[[_Request], None]:
+    """Beside the running sequences it holds few others, so that the peak stays near mlx-lm's."""
+    return SharedPrefixes(requests, max_held=max(1, generator.completion_batch_size // 4)).share
+
+
+def _refusal(runner: MLXRunner) -> str | None:
+    """Why the batch must be plain mlx-lm's. Under ``max_kv_size``, mlx-lm's batch drops the first
+    tokens, which its single requests keep."""
+    is_limited = runner.options.max_kv_size is not None and runner.schedule.split_limit is not None
+    return runner.batch_refusal() if is_limited else runner.refusal(1)
 
 
 def _why_unusable(caches: Any, num_prompts: int, runner: MLXRunner) -> str | None:

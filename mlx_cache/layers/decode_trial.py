@@ -30,6 +30,7 @@ _Checks = list[tuple[str, mx.array]]  # a failure in words, and whether it staye
 
 # The last is past the wrap of a small window. Neither mechanism can tell a large one's wrap.
 _LENGTHS = (2, 5, 34)
+_SPARE_ROWS = 4
 _MIDDLE = 1  # it has a neighbour on each side
 _SAME_KERNELS = 0.001
 _OTHER_KERNELS = {mx.float32: 0.01}  # above TF32's rounding
@@ -81,6 +82,7 @@ class _Step:
         self._model = model
         self._caches = [make_prompt_cache(model, max_kv_size) for _ in _LENGTHS]
         for length, cache in zip(_LENGTHS, self._caches, strict=True):
+            _grow_by_few_rows(cache)
             model(mx.arange(length, 2 * length)[None], cache=cache)
             mx.eval([layer.state for layer in cache])
         self.tokens = [mx.array([[7 + row]]) for row in range(len(_LENGTHS))]
@@ -158,6 +160,14 @@ class _RowByRow(Lockstep):
             self.checks += _same(failure, [same], [mx.broadcast_to(ours[_MIDDLE], ours.shape)])
             self.checks.append((failure, _most_agree(ours, theirs, self._tolerance)))
         return alone[0] if isinstance(result, mx.array) else type(result)(alone)
+
+
+def _grow_by_few_rows(cache: Sequence[Any]) -> None:
+    """The trial holds a dozen copies of these caches, and mlx-lm would give each 256 rows."""
+    for layer in cache:
+        _grow_by_few_rows(getattr(layer, "caches", ()))
+        if hasattr(layer, "step"):
+            layer.step = _SPARE_ROWS
 
 
 def _results(logits: mx.array, caches: Sequence[Cache]) -> list[list[mx.array]]:

@@ -155,8 +155,8 @@ class Lockstep:
                 return None
         return copy.copy(whole)  # a second handle, in case the module writes to its argument
 
-    def _split(self, whole: mx.array, count: int) -> Any:
-        rows: Any = mx.split(whole, count)
+    def _split(self, whole: mx.array, count: int) -> list[mx.array]:
+        rows = list(mx.split(whole, count))
         for row in rows:
             row.__class__ = _Row
         self._results[id(rows[0])] = whole, rows

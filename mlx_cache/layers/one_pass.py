@@ -38,10 +38,11 @@ class OnePass:
     """The user's model is not changed: a shallow copy of it opens the sealed values."""
 
     def __init__(self, model: Any) -> None:
+        opening = functools.cache(_opening)
         changes = {
             path: functools.partial(copy_as, subclass)
             for path, module in modules_by_path(model)
-            if (subclass := _opening(module.__class__))
+            if (subclass := opening(module.__class__))
         }
         self._model = rebuilt(model, changes)
         self._stacks: _Stacks = {}
@@ -208,7 +209,6 @@ _FAST = SimpleNamespace(**vars(mx.fast) | {"rope": _rope})
 _MX = SimpleNamespace(**vars(mx) | {"fast": _FAST, "array": _array})
 
 
-@functools.cache
 def _opening(base: type) -> type | None:
     """A subclass whose methods are the base's own code, but reach the functions above by the names
     of RoPE and attention. None if no method of the base calls either."""

@@ -15,6 +15,7 @@ from mlx_cache.layers.lockstep import Lockstep
 from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.padding import PaddedCaches, detach_recurrent
 from mlx_cache.layers.state import Cache
+from mlx_cache.runners.foreign_code import foreign_code
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_runner import MLXRunner
 
@@ -36,9 +37,18 @@ class Verdict:
     def allows_padding(self) -> bool:
         return self.padding_refusal is None
 
+    def describe(self) -> str:
+        padding = "Padding is exact too"
+        if self.padding_refusal:
+            padding = f"Padding is not allowed: {self.padding_refusal}"
+        return f"{self.batching}: {self.reason}. {padding}."
+
 
 class DecodeBatch(ABC):
-    """Sequences that decode together. Each is known by a key of the caller's."""
+    """Sequences that decode together. Each is known by a key of the caller's.
+
+    It serves the model as it is now: after a change of weights, make a new one.
+    """
 
     batching: ClassVar[Batching]
 
@@ -66,7 +76,7 @@ class DecodeBatch(ABC):
         """What ``remove`` would give. From a padded batch it is a lazy copy."""
         return self._caches[key]
 
-    def step(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+    def step(self, tokens: Mapping[Any, mx.array]) -> mx.array:
         """Feed each member its token, of shape (1,). The logits are lazy, and have one row for
         each member, in the mapping's order. If it raises, the members' caches are of no use."""
         if not tokens or len(tokens) != len(self) or not all(key in self for key in tokens):
@@ -74,13 +84,13 @@ class DecodeBatch(ABC):
         return self._logits(tokens)[:, -1, :]
 
     @abstractmethod
-    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array: ...
+    def _logits(self, tokens: Mapping[Any, mx.array]) -> mx.array: ...
 
 
 class SeparateBatch(DecodeBatch):
     batching = Batching.SEPARATE
 
-    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+    def _logits(self, tokens: Mapping[Any, mx.array]) -> mx.array:
         rows: list[mx.array] = []
         for key, token in tokens.items():
             if rows:  # in order, so that the ranks of a distributed model agree on whose turn it is
@@ -106,7 +116,7 @@ class UnpaddedBatch(SeparateBatch):
             mx.async_eval(detach_recurrent(cache))
         return cache
 
-    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+    def _logits(self, tokens: Mapping[Any, mx.array]) -> mx.array:
         if len(tokens) > 1:
             self._together = self._together or self._mechanism(self._model)
             self._in_company.update(tokens)
@@ -146,7 +156,7 @@ class PaddedBatch(DecodeBatch):
             return super().cache_of(key)
         return self._padded.extract(self._rows.index(key))
 
-    def _logits(self, tokens: Mapping[Hashable, mx.array]) -> mx.array:
+    def _logits(self, tokens: Mapping[Any, mx.array]) -> mx.array:
         if self._caches:
             self._padded.extend(list(self._caches.values()))
             self._rows += self._caches
@@ -164,9 +174,10 @@ _verdicts = weakref.WeakKeyDictionary()
 
 
 def batching_verdict(runner: MLXRunner) -> Verdict:
-    """The first call for a model and its options makes a trial of about a dozen tiny passes."""
+    """The first call for a model and its options makes a trial of about ten tiny passes."""
     known, digest = _verdicts.get(runner.tracked, {}), runner.target.digest
-    key = digest, runner.options.max_kv_size, runner.options.kv_bits is None
+    options = runner.options
+    key = digest, options.max_kv_size, options.kv_bits is None, options.draft_model is None
     if key not in known:
         known = {other: verdict for other, verdict in known.items() if other[0] == digest}
         known[key] = _judge(runner)
@@ -188,14 +199,18 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
 
 
 def _judge(runner: MLXRunner) -> Verdict:
-    options = runner.options
+    model, options = runner.target.model, runner.options
     is_quantized = options.kv_bits is not None
     refusal = "mlx-lm cannot pad a quantized cache" if is_quantized else runner.batch_refusal()
-    trial = decode_trial(runner.target.model, options.max_kv_size, try_padding=not refusal)
+    trial = decode_trial(model, options.max_kv_size, try_padding=not refusal)
+    mx.clear_cache()
     if trial.mechanism is None:
         reason = f"each sequence has a pass of its own, because {trial.failure}"
-        return Verdict(Batching.SEPARATE, reason, refusal or trial.failure)
+        return Verdict(Batching.SEPARATE, reason, refusal or "the model failed the trial")
     if not refusal and not trial.padding_agrees:
         refusal = "mlx-lm's padded caches do not serve this model"
+    # The trial is too short for a model that reads its lengths. The tests cover mlx-lm's own.
+    if not refusal and trial.mechanism is not OnePass and (code := foreign_code(model)):
+        refusal = f"the model reads its cache's length, and {code} is not mlx-lm's own code"
     reason = "the sequences share each read of the weights, and each keeps its own cache"
     return Verdict(Batching.UNPADDED, reason, refusal, trial.mechanism)

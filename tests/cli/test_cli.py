@@ -140,6 +140,7 @@ def test_inspect_gives_layers_and_costs(cli, tmp_path):
     assert [layer["sliceable"] for layer in found["layers"]] == [False, True, False, True]
     row = 2 * 32 * 4  # keys and values of one head, in float32
     assert (found["bytes_per_token"], found["bytes_per_checkpoint"]) == (2 * row, 2 * 20 * row)
+    assert (found["batching"]["way"], found["batching"]["padding_refusal"]) == ("unpadded", None)
 
 
 def test_unpin_undoes_warms_pin(cli, model):

@@ -9,10 +9,13 @@ import pytest
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.cli import main
 from mlx_cache.doctor import device
+from mlx_cache.doctor.batching import advice
 from mlx_cache.doctor.examination import examine
 from mlx_cache.doctor.finding import attempt
+from mlx_cache.layers import one_pass
 from mlx_cache.layers.rows import KVCacheHandler
 from mlx_cache.layers.segments import Segmenter
+from mlx_cache.runners.decode_batch import Batching
 from mlx_cache.store import PrefixStore
 from tests.support import build, save_model, shared, tokenizer
 
@@ -46,6 +49,7 @@ def test_the_command_passes_then_fails_and_leaves_nothing(tmp_path, monkeypatch,
     assert main(words) == 0
     text = capsys.readouterr().out
     assert all(part in text for part in ("mlx-lm 0.32", "2 × KVCache", "63 of 64", "\nPASS"))
+    assert all(part in text for part in ("unpadded: ", "192, 16, 16, 16", "serve --batching "))
     assert str(tmp_path) not in text
 
     scale_restored_values(monkeypatch, float("nan"))
@@ -54,6 +58,7 @@ def test_the_command_passes_then_fails_and_leaves_nothing(tmp_path, monkeypatch,
     results = {check["check"]: check["result"] for check in report["checks"]}
     assert not report["passed"]
     assert (results["a first request"], results["a repeat"]) == ("pass", "FAIL")
+    assert [list(each["step_ms"]) for each in report["decode_steps"]] == [list(Batching)] * 2
     assert not list((tmp_path / "temporary").glob("mlx-cache*"))
     assert not (tmp_path / "temporary" / "the user's").exists()
 
@@ -62,7 +67,7 @@ def test_the_command_passes_then_fails_and_leaves_nothing(tmp_path, monkeypatch,
     ("name", "skipped"),
     [
         ("gemma3_text", set()),
-        ("llama4", BATCH),
+        ("llama4", set()),
         ("plamo3", {*BATCH, "a branch", "a next turn", BITS}),
     ],
 )
@@ -97,6 +102,27 @@ def test_a_wrong_capture_inside_a_batchs_pass_fails(only_reuse, monkeypatch):
 
     monkeypatch.setattr(Segmenter, "_collect", faulty)
     assert examine(shared("qwen3_5"), tokenizer(), 64).failures == ["a branch from that batch"]
+
+
+def test_a_way_of_decoding_that_is_wrong_on_this_device_fails_and_is_not_advised(
+    only_reuse, monkeypatch
+):
+    offsets = one_pass._Offsets.__init__
+    monkeypatch.setattr(  # past the lengths of the engine's own trial
+        one_pass._Offsets, "__init__", lambda self, at: offsets(self, [min(n, 180) for n in at])
+    )
+    report = examine(shared("llama"), tokenizer(), 64)
+    assert report.failures == ["unpadded decoding"]
+    assert report.advice in ("padded", "separate")
+
+
+@pytest.mark.parametrize(
+    ("padded_ms", "advised"),
+    [((9, 30), "auto"), ((9.8, 9.8), "auto"), ((7, 11), "padded"), ((5, 5), "padded")],
+)
+def test_padding_is_advised_only_if_it_is_clearly_faster(padded_ms, advised):
+    timings = [{Batching.UNPADDED: 10, Batching.PADDED: ms} for ms in padded_ms]
+    assert advice(timings, Batching.UNPADDED) == advised
 
 
 def test_a_cache_that_never_hits_fails(only_reuse, monkeypatch):

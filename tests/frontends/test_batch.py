@@ -19,7 +19,6 @@ PROMPTS = [
     SHARED + tokens(25, 2)[:12] + [7, 7],
 ]
 OPTIONS = {"max_tokens": [3, 5, 4, 2], "return_token_ids": True, "return_logprobs": True}
-UNBATCHABLE = ["deepseek_v41", "deepseek_v41+exact", "llama4"]
 # Every layout that is more than plain attention, and one that is not.
 NAMES = ["llama"] + [
     name for name, entry in ZOO.items() if set(entry["layout"].split(", ")) != {"KVCache"}
@@ -35,29 +34,20 @@ def assert_same_batch(ours, theirs):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
-def test_a_batch_equals_mlx_lms_and_leaves_state_that_serves_a_single_request(name):
-    model, chat = build(name), tokenizer()
-    engine = CacheEngine(model, chat, block_size=16)
-    if name in UNBATCHABLE:  # by mlx-lm, and we say as it does
-        for generate in (mlx_lm.batch_generate, mlx_cache.batch_generate):
-            with pytest.raises(ValueError, match="does not yet support batching"):
-                generate(model, chat, PROMPTS, **OPTIONS)
-        return
-    expected = mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS)
-    assert_same_batch(engine.batch_generate(PROMPTS, **OPTIONS), expected)
-    again = engine.batch_generate(PROMPTS, **OPTIONS)
-    assert_same_batch(again, expected)
-    alone = [cold(model, prompt, max_tokens=2) for prompt in PROMPTS]
-    is_faithful = all(
-        abs(logprobs[0, reply[0]] - batched[0]) < 2e-4
-        for (reply, logprobs), batched in zip(alone, expected.logprobs, strict=True)
-    )
-    if ZOO[name].get("split_dependent") or not is_faithful:  # padding changes some models' state
-        assert all(reuse.reason.startswith("bypassed") for reuse in again.reuse)
-        return
-    assert [reuse.cached_tokens for reuse in again.reuse] == [len(p) - 1 for p in PROMPTS]
-    for prompt, reply in zip(PROMPTS, expected.token_ids, strict=True):
-        assert ask(engine, model, prompt + reply + [5, 6])[1].cached_tokens == len(prompt + reply)
+def test_a_batch_equals_each_prompt_alone_and_leaves_state_that_serves_a_single_request(name):
+    model = build(name)
+    engine = CacheEngine(model, tokenizer(), block_size=16)
+    limits = OPTIONS["max_tokens"]
+    alone = [cold(model, p, max_tokens=n) for p, n in zip(PROMPTS, limits, strict=True)]
+    for _ in range(2):
+        batch = engine.batch_generate(PROMPTS, **OPTIONS)
+        assert batch.token_ids == [reply for reply, _ in alone]
+        expected = np.concatenate([logprobs.max(1) for _, logprobs in alone])
+        np.testing.assert_allclose(np.concatenate(batch.logprobs), expected, atol=2e-4)
+    assert [reuse.cached_tokens for reuse in batch.reuse] == [len(p) - 1 for p in PROMPTS]
+    if not ZOO[name].get("split_dependent"):
+        for turn in map(list.__add__, PROMPTS, batch.token_ids):
+            assert ask(engine, model, [*turn, 5, 6])[1].cached_tokens == len(turn)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
