@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from mlx_cache.errors import InputError
@@ -24,6 +24,7 @@ class Chat:
 
     messages: list[Json]
     tools: list[Json]
+    changed_tools: list[Json] | None = None  # all that are on offer, if a message changed that
 
     @classmethod
     def of(cls, request: Json) -> Self:
@@ -37,16 +38,19 @@ class Chat:
     def has_images(self) -> bool:
         return any(part["type"] != "text" for m in self.messages for part in m["content"])
 
-    def without_tool_images(self) -> "Chat":
-        """An agent sends a tool's result with every later turn, so refusing it would end the
-        session. A model that takes only text gets a note in place of the picture."""
+    @property
+    def callable_tools(self) -> list[Json]:
+        """The tools that the reply may call. ``tools`` are those that open the prompt."""
+        return self.tools if self.changed_tools is None else self.changed_tools
+
+    def without_images(self) -> "Chat":
+        """An agent sends a picture again with every later turn, so refusing it would end the
+        conversation. A model that takes only text gets a note in place of each picture."""
         messages = [
             m | {"content": [p if p["type"] == "text" else omitted("image") for p in m["content"]]}
-            if m["role"] == "tool"
-            else m
             for m in self.messages
         ]
-        return Chat(messages, self.tools)
+        return replace(self, messages=messages)
 
     def request(self) -> Json:
         """``messages`` and ``tools`` for a template: plain text where possible, and no marks."""

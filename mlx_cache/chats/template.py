@@ -3,7 +3,10 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_cache.chats.chat import MARK, Chat, Json, function_tool, paragraphs, text_part, tool_call
 from mlx_cache.errors import InputError, first_line
@@ -15,10 +18,15 @@ _MAX_MARKS = 4  # Anthropic's own limit
 
 class ChatTemplate:
     """It learns what the template accepts by rendering a few short chats. ``settings`` are the
-    template's own arguments, such as ``enable_thinking``."""
+    template's own arguments, such as ``enable_thinking``. Several threads may call it at once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        # The tokenizer of transformers returns a dictionary unless told not to; mlx-lm's tells it.
+        self._is_bare = not isinstance(tokenizer, TokenizerWrapper)
+        # A tokenizer's first call switches off the padding and truncation that its file asks for,
+        # which fails while another thread encodes. Later calls change nothing, and need no lock.
+        self._encode("")
         self._shows_in_order = functools.cache(self._try_roles)
         self._shows_thinking = functools.cache(self._try_thinking)
         # Marks in a system prompt lie after the same text in every request.
@@ -29,14 +37,23 @@ class ChatTemplate:
         if not self._shows_in_order("user"):  # there is no template
             return chat
         messages = list(map(self._as_generated, chat.messages))
-        return Chat(self._place_system_messages(messages), chat.tools)
+        return replace(chat, messages=self._place_system_messages(messages))
+
+    def render(self, chat: Chat, settings: Json) -> str:
+        """The text of the prompt for a chat that has been adapted."""
+        return str(self._apply(chat, settings, tokenize=False))
+
+    def prompt(self, chat: Chat, settings: Json) -> list[int]:
+        """The tokens of the prompt for a chat that has been adapted. A tokenizer with a renderer
+        of its own may not give the same tokens by encoding the text."""
+        return list(self._apply(chat, settings, tokenize=True))
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
         """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
         alone, the tokens with which every continuation begins."""
         last: Json = next((m for m in reversed(chat.messages) if m["role"] != "system"), {})
         if last.get("role") not in (None, "assistant"):
-            return self._encode(self._render(self.adapt(chat), settings))
+            return self.prompt(self.adapt(chat), settings)
 
         def continued(text: str) -> list[int]:
             said = {"content": [text_part(text)]}
@@ -45,7 +62,7 @@ class ChatTemplate:
                 for call in last.get("tool_calls") or ()
             ]
             messages = [*chat.messages, *(results or [{"role": "user", **said}])]
-            return self._encode(self._render(self.adapt(Chat(messages, chat.tools)), settings))
+            return self.prompt(self.adapt(replace(chat, messages=messages)), settings)
 
         return _shared_start(continued("A"), continued("z"))
 
@@ -54,7 +71,7 @@ class ChatTemplate:
         positions = []
         for variant in itertools.islice(_with_probe_at_marks(self.adapt(chat)), _MAX_MARKS):
             try:
-                before, found, _ = self._render(variant, settings).partition(_PROBE)
+                before, found, _ = self.render(variant, settings).partition(_PROBE)
             except InputError:
                 continue
             if found:
@@ -118,24 +135,24 @@ class ChatTemplate:
 
     def _try(self, messages: list[Json]) -> str:
         try:
-            return self._render(Chat.of({"messages": messages}), {"enable_thinking": True})
+            return self.render(Chat.of({"messages": messages}), {"enable_thinking": True})
         except InputError:
             return ""
 
-    def _render(self, chat: Chat, settings: Json) -> str:
+    def _apply(self, chat: Chat, settings: Json, *, tokenize: bool) -> Any:
         request = chat.request()
         try:
-            text: str = self.tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 request["messages"],
                 tools=request["tools"],
-                tokenize=False,
+                tokenize=tokenize,
                 add_generation_prompt=True,
+                **{"return_dict": False} if tokenize and self._is_bare else {},
                 **settings,
             )
         except Exception as error:  # a template raises whatever it likes
             cause = first_line(error)
             raise InputError(f"the model's chat template refuses the chat: {cause}") from error
-        return text
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))

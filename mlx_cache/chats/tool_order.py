@@ -1,7 +1,9 @@
 """Some clients list the same tools in another order each time, which would change the prompt."""
 
 import json
+import threading
 from collections import OrderedDict
+from dataclasses import replace
 
 import xxhash
 
@@ -16,22 +18,26 @@ class ToolOrders:
 
     def __init__(self) -> None:
         self._known: OrderedDict[tuple[str | None, str], list[tuple[str, Json]]] = OrderedDict()
+        self._lock = threading.Lock()
 
     def stable(self, chat: Chat, salt: str | None, *, remember: bool) -> Chat:
         if not chat.tools:
             return chat
         texts = [json.dumps(unmarked(tool), sort_keys=True) for tool in chat.tools]
         key = salt, xxhash.xxh3_128_hexdigest("".join(sorted(texts)).encode())
-        first = self._known.get(key) or list(zip(texts, map(unmarked, chat.tools), strict=True))
+        given = list(zip(texts, map(unmarked, chat.tools), strict=True))
         marks = {
             t: {MARK: tool[MARK]} for t, tool in zip(texts, chat.tools, strict=True) if MARK in tool
         }
-        if remember:
-            self._known[key] = first
-            self._known.move_to_end(key)
-            if len(self._known) > _MAX_SETS:
-                self._known.popitem(last=False)
-        return Chat(chat.messages, [tool | marks.get(text, {}) for text, tool in first])
+        with self._lock:
+            first = self._known.get(key, given)
+            if remember:
+                self._known[key] = first
+                self._known.move_to_end(key)
+                if len(self._known) > _MAX_SETS:
+                    self._known.popitem(last=False)
+        return replace(chat, tools=[tool | marks.get(text, {}) for text, tool in first])
 
     def clear(self) -> None:
-        self._known.clear()
+        with self._lock:
+            self._known.clear()

@@ -82,7 +82,7 @@ class Generator(compat.ResponseGenerator):
         assert job.chat is not None
         provider, chat = self.provider, job.chat
         if provider.processor is None:
-            chat = chat.without_tool_images()
+            chat = chat.without_images()
             if chat.has_images:
                 raise InputError("the request has an image, and this model takes only text")
         job.chat = self.tool_orders.stable(chat, job.salt, remember=remember)
