@@ -2,11 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
-
-from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_cache.chats.chat import MARK, Chat, Json, function_tool, paragraphs, text_part, tool_call
 from mlx_cache.errors import InputError, first_line
@@ -22,8 +20,6 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        # The tokenizer of transformers returns a dictionary unless told not to; mlx-lm's tells it.
-        self._is_bare = not isinstance(tokenizer, TokenizerWrapper)
         # A tokenizer's first call switches off the padding and truncation that its file asks for,
         # which fails while another thread encodes. Later calls change nothing, and need no lock.
         self._encode("")
@@ -46,7 +42,8 @@ class ChatTemplate:
     def prompt(self, chat: Chat, settings: Json) -> list[int]:
         """The tokens of the prompt for a chat that has been adapted. A tokenizer with a renderer
         of its own may not give the same tokens by encoding the text."""
-        return list(self._apply(chat, settings, tokenize=True))
+        found = self._apply(chat, settings, tokenize=True)
+        return list(found["input_ids"] if isinstance(found, Mapping) else found)  # transformers'
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
         """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
@@ -147,7 +144,6 @@ class ChatTemplate:
                 tools=request["tools"],
                 tokenize=tokenize,
                 add_generation_prompt=True,
-                **{"return_dict": False} if tokenize and self._is_bare else {},
                 **settings,
             )
         except Exception as error:  # a template raises whatever it likes
