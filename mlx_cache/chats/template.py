@@ -1,17 +1,16 @@
-"""Putting a chat into the form that a model's template reads, and finding places in its tokens."""
+"""Putting a chat into the form that a model's template reads, and making its prompt."""
 
 import functools
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chats.chat import MARK, Chat, Json, function_tool, paragraphs, text_part, tool_call
+from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, tool_call
+from mlx_cache.chats.marks import MAX_MARKS, PROBE, locate, shared_length, with_probes
+from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.errors import InputError, first_line
 
 _THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_PROBE = "Xq7probe"
-_MAX_MARKS = 4  # Anthropic's own limit
 
 
 class ChatTemplate:
@@ -26,13 +25,13 @@ class ChatTemplate:
         self._shows_in_order = functools.cache(self._try_roles)
         self._shows_thinking = functools.cache(self._try_thinking)
         # Marks in a system prompt lie after the same text in every request.
-        self._encode_opening = functools.lru_cache(2 * _MAX_MARKS)(self._encode)
+        self._encode_stretch = functools.lru_cache(2 * MAX_MARKS)(self._encode)
 
     def adapt(self, chat: Chat) -> Chat:
         """The same conversation, such that each turn's tokens begin with the previous turn's."""
         if not self._shows_in_order("user"):  # there is no template
             return chat
-        messages = list(map(self._as_generated, chat.messages))
+        messages = [self._as_generated(self._as_result(message)) for message in chat.messages]
         return replace(chat, messages=self._place_system_messages(messages))
 
     def render(self, chat: Chat, settings: Json) -> str:
@@ -61,24 +60,32 @@ class ChatTemplate:
             messages = [*chat.messages, *(results or [{"role": "user", **said}])]
             return self.prompt(self.adapt(replace(chat, messages=messages)), settings)
 
-        return _shared_start(continued("A"), continued("z"))
+        one = continued("A")
+        return one[: shared_length(one, continued("z"))]
 
     def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
-        """The positions in the chat's prompt of its first few marks."""
-        positions = []
-        for variant in itertools.islice(_with_probe_at_marks(self.adapt(chat)), _MAX_MARKS):
-            try:
-                before, found, _ = self.render(variant, settings).partition(_PROBE)
-            except InputError:
-                continue
-            if found:
-                positions.append(len(_shared_start(self._encode_opening(before), prompt)))
-        return positions
+        """The positions in the chat's prompt of its first few marks. It renders the chat once, and
+        encodes no text twice."""
+        probed, probes = with_probes(self.adapt(chat))
+        try:
+            text = self.render(probed, settings) if probes else ""
+        except InputError:
+            return []
+        return locate(text, probes, prompt, self._encode_stretch)
+
+    def _as_result(self, message: Json) -> Json:
+        """Few templates know ``function``, the older name of the role ``tool``."""
+        if message["role"] != "function" or self._shows_in_order("user", "assistant", "function"):
+            return message
+        return message | {"role": "tool", "tool_call_id": LEGACY_CALL_ID}
 
     def _as_generated(self, message: Json) -> Json:
         """A reply that the client hands back, as the model had produced it."""
         if message["role"] != "assistant":
             return message
+        calls = message.get("tool_calls", ())
+        if any(map(_has_bare_arguments, calls)) and not self._shows_bare_arguments:
+            message = message | {"tool_calls": list(map(_with_named_arguments, calls))}
         parts, names = message["content"], _THINKING_NAMES
         thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
         if message.get("tool_calls"):  # the template adds again what stood before the first call
@@ -106,26 +113,34 @@ class ChatTemplate:
                 joins = bool(placed) and role == last_role and (role == "system" or is_open)
                 is_open = False
             if joins:
-                placed[-1] = placed[-1] | {"content": paragraphs(placed[-1]["content"], parts)}
+                add_paragraph(placed[-1]["content"], parts)
             else:
-                placed.append(message)
+                placed.append(message | {"content": list(parts)})
         return placed
 
     @functools.cached_property
     def _thinking_name(self) -> str | None:
         return next((name for name in _THINKING_NAMES if self._shows_thinking(name, "")), None)
 
+    @functools.cached_property
+    def _shows_bare_arguments(self) -> bool:
+        """Whether a call's arguments may be something other than an object."""
+        return self._shows_in_call([PROBE], {})
+
     def _try_thinking(self, name: str, content: str) -> bool:
         """Whether the template shows that field of a tool call's message. That of gpt-oss takes
         it only if the message has no content."""
-        call = tool_call("call00001", "f", {})
-        reply = {"role": "assistant", "content": content, "tool_calls": [call], name: _PROBE}
+        return self._shows_in_call({}, {"content": content, name: PROBE})
+
+    def _shows_in_call(self, arguments: Any, fields: Json) -> bool:
+        call = tool_call("call00001", "f", arguments)
+        reply = {"role": "assistant", "tool_calls": [call], **fields}
         result = {"role": "tool", "content": "c", "tool_call_id": call["id"], "name": "f"}
-        return _PROBE in self._try([{"role": "user", "content": "a"}, reply, result])
+        return PROBE in self._try([{"role": "user", "content": "a"}, reply, result])
 
     def _try_roles(self, *roles: str) -> bool:
         """Whether the template takes messages of these roles, and shows each in its place."""
-        texts = [f"{_PROBE}{idx}" for idx in range(len(roles))]
+        texts = [f"{PROBE}{idx}" for idx in range(len(roles))]
         found = self._try([{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)])
         places = [found.find(text) for text in texts]
         return min(places) >= 0 and places == sorted(places)
@@ -155,31 +170,26 @@ class ChatTemplate:
 
 
 def _without_trailing_space(parts: list[Json]) -> list[Json]:
-    if not parts or parts[-1]["type"] != "text":
-        return parts
-    *earlier, last = parts
-    text = last["text"].rstrip()
-    return [*(earlier if text else _without_trailing_space(earlier)), last | {"text": text}]
+    stripped = list(parts)
+    for at in reversed(range(len(parts))):
+        if parts[at]["type"] != "text":
+            break
+        stripped[at] = parts[at] | {"text": parts[at]["text"].rstrip()}
+        if stripped[at]["text"]:
+            break
+    return stripped
+
+
+def _has_bare_arguments(call: Json) -> bool:
+    return "function" in call and not isinstance(call["function"]["arguments"], dict)
+
+
+def _with_named_arguments(call: Json) -> Json:
+    if not _has_bare_arguments(call):
+        return call
+    function = call["function"]
+    return call | {"function": function | {"arguments": {"input": function["arguments"]}}}
 
 
 def _name_of(call: Json) -> Json:
     return {"name": call.get("function", call).get("name")}
-
-
-def _shared_start(a: list[int], b: list[int]) -> list[int]:
-    pairs = enumerate(zip(a, b, strict=False))
-    return a[: next((at for at, (x, y) in pairs if x != y), len(b))]
-
-
-def _with_probe_at_marks(chat: Chat) -> Iterator[Chat]:
-    """For each mark, the chat with a known text just after it. The prompt's end needs none."""
-    messages, tools = chat.messages, chat.tools
-    for end in (idx + 1 for idx, tool in enumerate(tools) if MARK in tool):
-        probe = function_tool(_PROBE, "", {"type": "object", "properties": {}})
-        yield Chat(messages, [*tools[:end], probe, *tools[end:]])
-    for at, message in enumerate(messages):
-        parts = message["content"]
-        for end in (idx + 1 for idx, part in enumerate(parts) if MARK in part):
-            if at + 1 < len(messages) or end < len(parts):
-                marked = message | {"content": [*parts[:end], text_part(_PROBE), *parts[end:]]}
-                yield Chat([*messages[:at], marked, *messages[at + 1 :]], tools)

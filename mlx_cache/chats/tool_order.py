@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import xxhash
 
-from mlx_cache.chats.chat import MARK, Chat, Json, unmarked
+from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.chats.parts import MARK, unmarked
 
 _MAX_SETS = 64
 

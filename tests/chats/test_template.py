@@ -1,10 +1,11 @@
 """A conversation renders to tokens that begin with those of its previous turn."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlx_cache.bench.tiny import CHATML
+from mlx_cache.bench.tiny import CHATML, tiny_tokenizer
 from mlx_cache.chats import anthropic, prompts, responses
 from mlx_cache.chats.chat import Chat
 from mlx_cache.chats.template import ChatTemplate
@@ -94,6 +95,69 @@ def test_marks_are_found_after_a_tool_and_inside_and_at_the_end_of_a_message():
     found = [template.tokenizer.decode(prompt[:at]) for at in template.marks(chat, prompt, {})]
     assert found == ["f;", "f;[system:a", "f;[system:a\n\nb"]
     assert "cache_control" not in str(chat.request())
+
+
+class Counting:
+    """A tokenizer that counts what it is given."""
+
+    def __init__(self, source):
+        self.inner, self.renders, self.encoded = tokenizer(source), 0, 0
+
+    def apply_chat_template(self, *args, **keywords):
+        self.renders += 1
+        return self.inner.apply_chat_template(*args, **keywords)
+
+    def encode(self, text, **keywords):
+        self.encoded += len(text)
+        return self.inner.encode(text, **keywords)
+
+
+@pytest.mark.parametrize("tools_first", [True, False])
+def test_four_marks_cost_one_render_and_one_encoding_even_where_a_probe_moves_text(tools_first):
+    tools = "{% for tool in tools or [] %}{{ tool | tojson }};{% endfor %}!"
+    trimmed = "[{{ m.role }}:{{ m.content | trim }}]"
+    after_first = "{% if loop.first %}" + tools + "{% endif %}"
+    body = EACH.replace("BODY", trimmed + ("" if tools_first else after_first))
+    template = ChatTemplate(counting := Counting(tools * tools_first + body))
+    texts = [" ".join(f"{word}{idx}" for idx in range(200)) for word in "sab"]
+    system, a, b = ([{"type": "text", "text": f"{text}\n\n", **MARK}] for text in texts)
+    turns = [("user", a), ("assistant", "ok"), ("user", b), ("assistant", "ok"), ("user", "end")]
+    request = {"system": system, "messages": [{"role": r, "content": c} for r, c in turns]}
+    request["tools"] = [
+        {"name": "e", "input_schema": {}},
+        {"name": "f", "input_schema": {}, **MARK},
+    ]
+    chat = anthropic.read_chat(request)
+    prompt = template.tokens(chat, {})
+    counting.renders = counting.encoded = 0
+    found, text = template.marks(chat, prompt, {}), counting.inner.decode(prompt)
+    assert found == sorted([text.index("!"), *(text.index(each) + len(each) for each in texts)])
+    assert counting.renders == 1
+    assert counting.encoded < len(text) + 100
+
+
+def test_a_prompt_is_the_tokenizers_own_and_not_its_text_encoded():
+    class OwnRenderer(Counting):
+        def apply_chat_template(self, *args, tokenize, **keywords):
+            found = super().apply_chat_template(*args, tokenize=tokenize, **keywords)
+            return [7, *found] if tokenize else found
+
+    chat, bare = chat_of("su"), ChatTemplate(tiny_tokenizer())
+    own = ChatTemplate(OwnRenderer(CHATML))
+    assert bare.prompt(chat, {}) == bare.tokenizer.encode(bare.render(chat, {}))
+    assert own.tokens(chat, {}) == own.prompt(chat, {}) == [7, *bare.prompt(chat, {})]
+
+
+def test_threads_share_a_template_and_agree_on_one_order_of_tools():
+    tools = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
+    template, orders = ChatTemplate(tokenizer(tools + CHATML)), ToolOrders()
+
+    def prompt(names):
+        chat = Chat(chat_of("suasu").messages, [{"name": name} for name in names])
+        return tuple(template.tokens(orders.stable(chat, None, remember=True), {}))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(prompt, itertools.permutations("abcd")))) == 1
 
 
 def test_tools_keep_their_first_order_within_a_salt():
