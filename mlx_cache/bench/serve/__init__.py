@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.serve import agents
+from mlx_cache.bench.serve import agents, memory, overlap
+from mlx_cache.bench.serve.layouts import layouts
 from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
 from mlx_cache.bench.subject import (
     add_model_arguments,
@@ -19,7 +20,7 @@ from mlx_cache.bench.subject import (
 )
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import WORKLOADS, Turn, interleaved, play, prose
-from mlx_cache.errors import CacheError
+from mlx_cache.errors import CacheError, InputError
 from mlx_cache.loading.packages import require
 
 _ROUNDS = 4
@@ -36,17 +37,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--scale", type=positive, default=1, help="make the documents this much longer")
     add("--requests", type=positive, default=1000, help="in the load test")
-    add("--only", choices=["workloads", "ahead", "load"])
+    add(
+        "--only",
+        choices=["workloads", "ahead", "load", "overlap", "memory"],
+        help="overlap and memory run only when named here",
+    )
     add("--trace", metavar="FILE", help="only replay it, through each protocol")
     add_template_arguments(parser)
+    add = parser.add_argument_group("with --only overlap or --only memory").add_argument
+    add("--all-layouts", action="store_true", help="run on each of the four life-size layouts")
+    add("--shrink", type=positive, default=1, metavar="N", help="divide the prompts' lengths by N")
+    overlap.add_arguments(parser.add_argument_group("with --only overlap"))
+    memory.add_arguments(parser.add_argument_group("with --only memory"))
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     require("prometheus_client", extra="serve", purpose="This benchmark")
     parts = {"workloads": _workloads, "ahead": agents.prefill_ahead, "load": _load}
+    if args.peer and args.only != "overlap":
+        raise InputError("--peer needs --only overlap")
     with tempfile.TemporaryDirectory() as folder:
         if args.trace:
             return [agents.replay_trace(args, Path(folder), progress)]
+        if args.only == "overlap":
+            return [
+                overlap.compare(args, layout, progress) for layout in layouts(args, Path(folder))
+            ]
+        if args.only == "memory":
+            return [memory.under_bound(args, layouts(args, Path(folder)), progress)]
         return [
             part(args, Path(folder, name), progress)
             for name, part in parts.items()

@@ -1,14 +1,17 @@
-"""The two servers, as child processes on loopback, and a client for them."""
+"""The servers, as child processes on loopback, and a client for them."""
 
 import contextlib
 import dataclasses
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,24 +26,40 @@ _STOCK = (
     "from mlx_lm.server import main; main()"
 )
 _TIMEOUT_S = 600
+_STOP_TIMEOUT_S = 60
+_CHAT = "/v1/chat/completions"
+_STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
 
 class Answer(NamedTuple):
+    messages: Any
+    max_tokens: int
     text: str
-    first_token_ms: float
-    cached_tokens: int
     tokens: int
+    prompt_tokens: int
+    cached_tokens: int | None  # None if the server does not say
+    sent_s: float  # this and the arrivals are readings of ``time.perf_counter``
+    arrivals_s: list[float]  # of each piece of text
+
+    @property
+    def first_token_ms(self) -> float:
+        return (self.arrivals_s[0] - self.sent_s) * 1e3
 
 
 def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Cell]:
     return {
         "first token ms": Spread.of(answer.first_token_ms for answer in answers),
-        "cached": sum(answer.cached_tokens for answer in answers),
+        "cached": sum(answer.cached_tokens or 0 for answer in answers),
         "same text": [a.text for a in answers] == [a.text for a in expected],
     }
 
 
 class Server:
+    """``mlx-cache serve`` on that cache folder, or ``mlx_lm.server`` if there is none."""
+
+    _process: psutil.Popen | None = None
+
     def __init__(
         self,
         model: Path,
@@ -49,51 +68,104 @@ class Server:
         flags: Sequence[str] = (),
     ) -> None:
         self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
+        self.folder = cache_dir
         ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
         program = ours if cache_dir else ["-c", _STOCK]
         self._command = [sys.executable, *program, "--model", str(model), *flags]
         self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
+        self._command += ["--host", "127.0.0.1", "--port", "{port}"]
 
-    def start(self) -> None:
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self, environment: Mapping[str, str] | None = None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
-        command = [*self._command, "--host", "127.0.0.1", "--port", str(self._port)]
-        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (``stop`` closes it)
+        self._process = psutil.Popen(
+            [word.replace("{port}", str(self._port)) for word in self._command],
+            env={**os.environ, **(environment or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
 
     def await_ready(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_S
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while self.is_running and time.monotonic() < deadline:
             try:
                 self.chat([{"role": "user", "content": "Hi"}], 2)
             except ConnectionRefusedError:
                 time.sleep(0.1)
             else:
                 return
-        raise CacheError(f"{self.name} did not start")
+        self._log.seek(0)
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        raise CacheError(f"{self.name} did not start. Its last line was: {last_line}")
+
+    def await_idle(self) -> None:
+        """Wait, for ten seconds at most, for the work that follows a reply, such as writing."""
+        for _ in range(100):
+            before = self._cpu_s()
+            time.sleep(0.1)
+            if self._cpu_s() - before < 0.025:
+                return
 
     def stop(self) -> None:
-        self._process.terminate()
-        self._process.wait()
+        processes = self.processes()
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    end(process)
+            _, processes = psutil.wait_procs(processes, _STOP_TIMEOUT_S)
+        if self._process is not None:
+            self._process = None
+            self._log.close()
 
-    def chat(self, messages: Any, max_tokens: int) -> Answer:
+    def processes(self) -> list[psutil.Process]:
+        """The server's own process, and all that it has started."""
+        if self._process is None or not self.is_running:
+            return []
+        return [self._process, *self._process.children(recursive=True)]
+
+    def chat(
+        self, messages: Any, max_tokens: int, under_way: threading.Event | None = None
+    ) -> Answer:
+        """A streamed reply. ``under_way`` is set once its text is coming."""
         stream = {"stream": True, "stream_options": {"include_usage": True}}
-        body = {"messages": messages, "max_tokens": max_tokens, **stream}
-        started, first_ms, chunks = time.perf_counter(), 0.0, []
-        with self._request("POST", "/v1/chat/completions", body) as response:
-            for line in response:
+        sent_s, lines = time.perf_counter(), []
+        with self._request("POST", _CHAT, _body(messages, max_tokens) | stream) as response:
+            for line in response:  # parsed afterwards, to leave the cores to the server
                 if line.startswith(b"data: {"):
-                    first_ms = first_ms or (time.perf_counter() - started) * 1e3
-                    chunks.append(json.loads(line[6:]))
-        if not (usage := chunks and chunks[-1].get("usage")):
+                    lines.append((time.perf_counter(), line[6:]))
+                    if under_way and len(lines) == _STARTING_CHUNKS:
+                        under_way.set()
+        text, arrivals_s, usage = "", [], None
+        for at_s, line in lines:
+            chunk = json.loads(line)
+            usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                text += choice["delta"].get("content") or ""
+                if any(map(choice["delta"].get, _TEXT_FIELDS)):
+                    arrivals_s.append(at_s)
+        if not usage:
             raise CacheError(f"{self.name} did not finish a request")
-        text = "".join(c["delta"].get("content", "") for chunk in chunks for c in chunk["choices"])
-        cached = usage["prompt_tokens_details"]["cached_tokens"]
-        return Answer(text, first_ms, cached, usage["completion_tokens"])
+        arrivals_s = arrivals_s or [lines[-1][0]]
+        return Answer(messages, max_tokens, text, *_counts(usage), sent_s, arrivals_s)
+
+    def chat_unstreamed(self, messages: Any, max_tokens: int) -> Answer:
+        sent_s = time.perf_counter()
+        reply = self.post(_CHAT, _body(messages, max_tokens))
+        text, counts = reply["choices"][0]["message"]["content"], _counts(reply["usage"])
+        return Answer(messages, max_tokens, text, *counts, sent_s, [time.perf_counter()])
 
     def post(self, path: str, body: Any) -> Any:
         with self._request("POST", path, body) as response:
-            if response.status != http.client.OK:
-                raise CacheError(f"{self.name} refused a request: {response.read(500)!r}")
+            return json.load(response)
+
+    def stats(self) -> Any:
+        with self._request("GET", "/cache/stats") as response:
             return json.load(response)
 
     def metric(self, name: str) -> float:
@@ -102,16 +174,44 @@ class Server:
         return float(values[0])
 
     def rss_nbytes(self) -> int:
-        return int(psutil.Process(self._process.pid).memory_info().rss)
+        return sum(process.memory_info().rss for process in self.processes())
+
+    def _cpu_s(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
     def _request(self, method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
-        connection.request(method, path, None if body is None else json.dumps(body))
-        return connection.getresponse()
+        data = None if body is None else json.dumps(body)
+        connection.request(method, path, data, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status != http.client.OK:
+            with response:
+                raise CacheError(f"{self.name} refused a request: {response.read(500)!r}")
+        return response
+
+
+class Peer(Server):
+    """Any OpenAI-compatible server, by a command with {model}, {port} and {folder} in it."""
+
+    def __init__(self, name: str, command: Sequence[str], model: Path, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self._command = [
+            word.replace("{model}", str(model)).replace("{folder}", str(folder)) for word in command
+        ]
+
+
+def _body(messages: Any, max_tokens: int) -> dict[str, Any]:
+    greedy = {"model": "default_model", "temperature": 0}
+    return {"messages": messages, "max_tokens": max_tokens, **greedy}
+
+
+def _counts(usage: Any) -> tuple[int, int, int | None]:
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return usage["completion_tokens"], usage["prompt_tokens"], cached
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
-    """Both servers load this copy, and so run in the same dtype."""
+    """Every server loads this copy, and so runs in the same dtype."""
     tokenizer.save_pretrained(folder)
     model.save_weights(str(folder / "model.safetensors"))
     config = dataclasses.asdict(model.args)
@@ -125,10 +225,12 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def running(*servers: Server) -> Iterator[tuple[Server, ...]]:
+def running(
+    *servers: Server, environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[Server, ...]]:
     with contextlib.ExitStack() as stack:
         for server in servers:
-            server.start()
+            server.start(environment)
             stack.callback(server.stop)
         for server in servers:
             server.await_ready()

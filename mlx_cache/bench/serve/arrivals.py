@@ -1,0 +1,170 @@
+"""Workloads of requests that overlap. Each runs once on one server, and returns its figures."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from mlx_cache.bench.serve.layouts import Layout
+from mlx_cache.bench.serve.memory import rss_growth
+from mlx_cache.bench.serve.servers import Answer, Server
+from mlx_cache.bench.subject import cache_nbytes
+from mlx_cache.bench.workloads import Messages
+
+Figures = dict[str, float | None]  # None where a run cannot give that figure
+
+_HIT_DELAY_S = 0.2  # by then a cold request is being prefilled
+
+
+class Client:
+    """Sends one run's requests, and keeps the answers. A seed gives each server the same chats."""
+
+    def __init__(self, server: Server, layout: Layout, seed: int) -> None:
+        self.server, self.layout = server, layout
+        self.answers: list[Answer] = []
+        self._seeds = itertools.count(100 * seed)
+
+    def new_chat(self, num_tokens: int) -> Messages:
+        return self.layout.chat(num_tokens, next(self._seeds))
+
+    def cached_chat(self, num_tokens: int) -> Messages:
+        """The second turn of a chat whose first turn the server has answered."""
+        return self.next_turn(self.ask(self.new_chat(num_tokens), 4))
+
+    def next_turn(self, answer: Answer) -> Messages:
+        self.server.await_idle()
+        said = {"role": "assistant", "content": answer.text}
+        return [*answer.messages, said, {"role": "user", "content": "And then?"}]
+
+    def ask(
+        self, messages: Messages, max_tokens: int, under_way: threading.Event | None = None
+    ) -> Answer:
+        self.answers.append(answer := self.server.chat(messages, max_tokens, under_way))
+        return answer
+
+    def together(self, chats: Sequence[Messages], max_tokens: int) -> list[Answer]:
+        with ThreadPoolExecutor(len(chats)) as pool:
+            return list(pool.map(self.ask, chats, itertools.repeat(max_tokens)))
+
+
+def _seconds(*answers: Answer) -> float:
+    return max(a.arrivals_s[-1] for a in answers) - min(a.sent_s for a in answers)
+
+
+def distinct_tokens(prompts: Iterable[list[int]]) -> int:
+    """The tokens to prefill if every shared prefix is prefilled once: the nodes of their trie."""
+    nodes: dict[tuple[int, int], int] = {}
+    for prompt in prompts:
+        node = 0
+        for token in prompt:
+            node = nodes.setdefault((node, token), len(nodes) + 1)
+    return len(nodes)
+
+
+def _shared(client: Client) -> Figures:
+    system, _ = client.new_chat(3000)
+    chats = [[system, {"role": "user", "content": f"{idx} things?"}] for idx in range(6)]
+    answers = client.together(chats, 4)
+    prefilled = sum(a.prompt_tokens - (a.cached_tokens or 0) for a in answers)
+    is_reported = any(a.cached_tokens is not None for a in answers)
+    distinct = distinct_tokens(map(client.layout.tokens, chats))
+    return {
+        "seconds": _seconds(*answers),
+        "prefilled / distinct tokens": prefilled / distinct if is_reported else None,
+    }
+
+
+def _mixed(client: Client) -> Figures:
+    chats = [client.cached_chat(4000), *(client.new_chat(150) for _ in range(3))]
+    return {"seconds": _seconds(*client.together(chats, 48))}
+
+
+def _memory(client: Client) -> Figures:
+    chats = [client.cached_chat(6000), *(client.new_chat(150) for _ in range(4))]
+    with rss_growth(client.server) as growth:
+        answers = client.together(chats, 16)
+    own = sum(cache_nbytes(client.layout.model, a.prompt_tokens + a.tokens) for a in answers)
+    return {"added RSS / own caches": max(growth) / own}
+
+
+def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float | None:
+    """The milliseconds to the hit's first token, or None if it came after the prefill."""
+    with ThreadPoolExecutor(1) as pool:
+        prefill = pool.submit(client.ask, cold, 4)
+        time.sleep(_HIT_DELAY_S / client.layout.shrink)
+        answer = client.ask(hit, 4)
+    return answer.first_token_ms if answer.sent_s < prefill.result().arrivals_s[0] else None
+
+
+def _stall(client: Client) -> Figures:
+    alone = client.ask(client.cached_chat(500), 4)
+    hit, cold, under_way = client.next_turn(alone), client.new_chat(4000), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(client.ask, client.new_chat(150), 192, under_way)
+        stream.add_done_callback(lambda _: under_way.set())
+        under_way.wait()
+        cold_sent_s = time.perf_counter()
+        during_ms = _hit_during_prefill(client, hit, cold)
+    pairs = itertools.pairwise(stream.result().arrivals_s)
+    gaps_ms = [(later - earlier) * 1e3 for earlier, later in pairs if later > cold_sent_s]
+    return {
+        "hit alone, first token ms": alone.first_token_ms,
+        "hit during the prefill, first token ms": during_ms,
+        "longest gap in the stream, ms": max(gaps_ms, default=None),
+    }
+
+
+def _first_stall(client: Client) -> Figures:
+    during_ms = _hit_during_prefill(client, client.cached_chat(500), client.new_chat(4000))
+    return {"hit during the prefill, first token ms": during_ms}
+
+
+def _equal(client: Client) -> Figures:
+    answers = client.together([client.new_chat(150) for _ in range(4)], 64)
+    return {"tokens/s": sum(a.tokens for a in answers) / _seconds(*answers)}
+
+
+def _alone(client: Client) -> Figures:
+    answer = client.ask(client.new_chat(2000), 48)
+    decode_s = answer.arrivals_s[-1] - answer.arrivals_s[0]
+    return {
+        "cold first token ms": answer.first_token_ms,
+        "decode tokens/s": (answer.tokens - 1) / decode_s if decode_s else None,
+    }
+
+
+def _streaming(client: Client) -> Figures:
+    streamed = client.ask(client.new_chat(50), 128)
+    client.server.await_idle()
+    client.answers.append(whole := client.server.chat_unstreamed(client.new_chat(50), 128))
+    return {"speed streamed / not streamed": _seconds(whole) / _seconds(streamed)}
+
+
+class Workload(NamedTuple):
+    about: str
+    run: Callable[[Client], Figures]
+    needs_new_server: bool = False
+    is_timed: bool = True  # else it measures memory, once
+
+
+WORKLOADS = {
+    "first-stall": Workload(
+        "a hit arrives during a cold prefill of 4,000 tokens, on a server that has just started",
+        _first_stall,
+        needs_new_server=True,
+    ),
+    "stall": Workload("a hit arrives during such a prefill, while a stream is running", _stall),
+    "shared": Workload("six requests at once share a new system prompt of 3,000 tokens", _shared),
+    "mixed": Workload("a cached chat of 4,000 tokens and three of 150 decode 48 tokens", _mixed),
+    "equal": Workload("four chats of 150 tokens decode 64 tokens", _equal),
+    "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
+    "streaming": Workload("one short chat decodes 128 tokens", _streaming),
+    "memory": Workload(
+        "a cached chat of 6,000 tokens and four of 150 decode 16 tokens",
+        _memory,
+        needs_new_server=True,
+        is_timed=False,
+    ),
+}

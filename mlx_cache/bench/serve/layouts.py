@@ -1,0 +1,74 @@
+"""The models that overlapping requests run on, and chats of a given length for them."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx_cache.bench.serve.servers import Answer, save_model
+from mlx_cache.bench.subject import load_subject
+from mlx_cache.bench.tiny import CONFIGS
+from mlx_cache.bench.workloads import Messages, prose
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    model: Any
+    tokenizer: Any
+    folder: Path  # for the saved model and the servers' own files
+    shrink: int
+
+    @property
+    def saved(self) -> Path:
+        return self.folder / "model"
+
+    def chat(self, num_tokens: int, seed: int, question: str = "Why?") -> Messages:
+        """A system prompt and a question, of that length together, before ``--shrink``."""
+        system = {"role": "system", "content": ""}
+        messages = [system, {"role": "user", "content": question}]
+        room = max(num_tokens // self.shrink - len(self.tokens(messages)), 8)
+        document = self.tokenizer.encode(prose(room // 4, seed), add_special_tokens=False)
+        system["content"] = self.tokenizer.decode(document[:room]).strip()
+        return messages
+
+    def tokens(self, messages: Messages) -> list[int]:
+        return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+
+    def cold_text(self, answer: Answer) -> str:
+        """What stock mlx-lm replies to that answer's request, alone and with no cache."""
+        from mlx_lm import generate
+
+        prompt = self.tokens(answer.messages)
+        return str(generate(self.model, self.tokenizer, prompt, max_tokens=answer.max_tokens))
+
+
+def layouts(args: argparse.Namespace, folder: Path) -> Iterator[Layout]:
+    life_size = [name for name in CONFIGS if name.endswith("+life")]
+    for idx, tiny in enumerate(life_size if args.all_layouts else [args.tiny]):
+        model, tokenizer = load_subject(argparse.Namespace(**vars(args) | {"tiny": tiny}))
+        if tiny:
+            _make_talkative(model, tokenizer)
+        layout = Layout(tiny or args.model, model, tokenizer, folder / str(idx), args.shrink)
+        save_model(model, tokenizer, layout.saved)
+        yield layout
+
+
+def _make_talkative(model: Any, tokenizer: Any) -> None:
+    """Change random weights so that a reply depends on its prompt and never ends early.
+
+    Special tokens and white space, which some servers strip, get a logit of zero, which the
+    best of the other tokens always beats. Attention gets more weight than the last token's own
+    embedding, since a model with tied embeddings would otherwise only repeat that token.
+    """
+    import mlx.core as mx
+
+    blank = tokenizer.encode(" \n", add_special_tokens=False)
+    unwanted = mx.array([*tokenizer.added_tokens_decoder, *blank])
+    for name, module in model.named_modules():
+        if name.endswith(("embed_tokens", "lm_head")):
+            module.weight[unwanted] = 0
+        elif name.endswith(("q_proj", "o_proj")):
+            module.weight *= 8
+    mx.eval(model.parameters())

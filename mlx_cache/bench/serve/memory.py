@@ -1,0 +1,92 @@
+"""A server's memory: its peak as the system sees it, and many chats under ``--total-memory``."""
+
+import argparse
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from mlx_cache.bench.report import Cell, Progress, Table
+from mlx_cache.bench.serve.layouts import Layout
+from mlx_cache.bench.serve.servers import Server, running
+from mlx_cache.bench.workloads import Messages
+from mlx_cache.errors import CacheError
+from mlx_cache.inputs.sizes import parse_size
+
+# glibc keeps freed buffers of up to 32 MB and reuses them, which would hide later growth. With
+# this it returns them at once. That costs page faults, so no timed server runs with it.
+RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+RSS_NOTE = "RSS is sampled every 2 ms, and does not show Metal's buffers."
+_SAMPLE_S = 0.002
+_CHATS = 8
+_PROMPT_TOKENS = 3000
+_REPLY_TOKENS = 128  # enough for each cache to outgrow its first allocation
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    about = "the server's bound (default: %(default)s)"
+    group.add_argument("--total-memory", default="250MB", metavar="SIZE", help=about)
+
+
+@contextlib.contextmanager
+def rss_growth(server: Server) -> Iterator[list[int]]:
+    """Samples of the bytes that the server's processes hold over their idle level."""
+    server.await_idle()
+    processes, before = server.processes(), server.rss_nbytes()
+    samples, done = [0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_S):
+            samples.append(sum(process.memory_info().rss for process in processes) - before)
+
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+        sampling.result()
+
+
+def under_bound(args: argparse.Namespace, layouts: Iterable[Layout], progress: Progress) -> Table:
+    bound_nbytes = parse_size(args.total_memory, "--total-memory")
+    return Table(
+        f"{_CHATS} chats of {_PROMPT_TOKENS // args.shrink:,} tokens at once, under --total-memory",
+        [_row(layout, bound_nbytes, progress) for layout in layouts],
+        "Each text is compared with that chat's alone, on a server with no such bound. The "
+        f"predicted and the measured peak are the server's own. {RSS_NOTE}",
+    )
+
+
+def _row(layout: Layout, bound_nbytes: int, progress: Progress) -> dict[str, Cell]:
+    chats = [layout.chat(_PROMPT_TOKENS, seed) for seed in range(_CHATS)]
+    progress(f"{layout.name}: all chats at once")
+    flags = ["--total-memory", str(bound_nbytes)]
+    bounded = Server(layout.saved, layout.folder / "bounded", flags=flags)
+    errors = []
+
+    def text(messages: Messages) -> str | None:
+        try:
+            return bounded.chat(messages, _REPLY_TOKENS).text
+        except (OSError, CacheError) as error:
+            errors.append(str(error))
+            return None
+
+    with running(bounded, environment=RETURN_FREED_MEMORY):
+        with rss_growth(bounded) as growth, ThreadPoolExecutor(_CHATS) as pool:
+            texts = list(pool.map(text, chats))
+        stats = bounded.stats()
+    progress(f"{layout.name}: each chat alone")
+    with running(Server(layout.saved, layout.folder / "unbounded")) as (unbounded,):
+        expected = [unbounded.chat(messages, _REPLY_TOKENS).text for messages in chats]
+    return {
+        "model": layout.name,
+        "all finished": not errors,
+        "same text": texts == expected,
+        "bound MB": stats["total_memory_limit"] / 1e6,
+        "predicted peak MB": stats["predicted_peak_bytes"] / 1e6,
+        "measured peak MB": stats["measured_peak_bytes"] / 1e6,
+        "RSS growth MB": max(growth) / 1e6,
+        "suspensions": stats["suspensions"],
+        **({"failed": errors[0]} if errors else {}),
+    }

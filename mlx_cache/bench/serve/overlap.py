@@ -1,0 +1,162 @@
+"""Overlapping requests on our server, mlx_lm.server and any peers, which take turns."""
+
+import argparse
+import contextlib
+import http.client
+import itertools
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import psutil
+
+from mlx_cache.bench.report import Cell, Progress, Spread, Table
+from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
+from mlx_cache.bench.serve.layouts import Layout
+from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
+from mlx_cache.bench.serve.servers import Answer, Peer, Server
+from mlx_cache.bench.subject import positive
+from mlx_cache.errors import CacheError, first_line
+
+# A server can be gone, refuse a request, or reply with something that is not OpenAI's format.
+_FAILURES = (
+    CacheError,
+    OSError,
+    psutil.Error,
+    http.client.HTTPException,
+    ValueError,
+    LookupError,
+    TypeError,
+)
+
+
+@dataclass
+class _Result:
+    """One server's runs of one workload."""
+
+    server: Server
+    figures: list[Figures] = field(default_factory=list)
+    answers: dict[str, Answer] = field(default_factory=dict)  # by the request's messages
+    failure: str = ""
+
+    def spread(self, name: str) -> Spread | None:
+        values = [value for run in self.figures if (value := run[name]) is not None]
+        return Spread.of(values) if values and not self.failure else None
+
+    def cached_tokens(self) -> int | None:
+        """In a mean run, which shows whether what was meant as a hit was one."""
+        counts = [a.cached_tokens for a in self.answers.values() if a.cached_tokens is not None]
+        return sum(counts) // len(self.figures) if counts else None
+
+
+def add_arguments(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--repeats", type=positive, default=3, help="default: %(default)s")
+    add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="of: %(choices)s")
+    add(
+        "--peer",
+        type=_peer,
+        action="append",
+        default=[],
+        metavar="NAME=COMMAND",
+        help="add an OpenAI-compatible server, which must serve the folder {model} as "
+        "default_model on 127.0.0.1:{port}. {folder} is an empty folder for its own files",
+    )
+
+
+def _peer(text: str) -> tuple[str, list[str]]:
+    name, _, command = text.partition("=")
+    if not name or "{port}" not in command:
+        raise argparse.ArgumentTypeError("must be NAME=COMMAND, with {port} in the command")
+    return name, shlex.split(command)
+
+
+def compare(args: argparse.Namespace, layout: Layout, progress: Progress) -> Table:
+    chosen = {name: w for name, w in WORKLOADS.items() if name in (args.workloads or WORKLOADS)}
+    servers = [Server(layout.saved, None), Server(layout.saved, layout.folder / "cache")]
+    for idx, (name, command) in enumerate(args.peer):
+        servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
+    notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
+    notes += [f"Every prompt's length is divided by {layout.shrink}."] * (layout.shrink > 1)
+    notes += [f"Memory is measured once. {RSS_NOTE}"] * ("memory" in chosen)
+    table = Table(f"Overlapping requests on {layout.name}", note="\n".join(notes))
+    seeds = itertools.count(1)
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.callback(server.stop)
+        for name, workload in chosen.items():
+            results = [_Result(server) for server in servers]
+            for repeat, seed in enumerate(
+                itertools.islice(seeds, args.repeats if workload.is_timed else 1), 1
+            ):
+                for result in results:
+                    if not result.failure:
+                        progress(f"{layout.name}: {name}, run {repeat}, {result.server.name}")
+                        _run(workload, Client(result.server, layout, seed), result)
+            table.rows += _rows(name, results, layout)
+    return table
+
+
+def _run(workload: Workload, client: Client, result: _Result) -> None:
+    server = client.server
+    try:
+        if workload.needs_new_server or not server.is_running:
+            _start_anew(server, workload)
+        result.figures.append(workload.run(client))
+        server.await_idle()  # so that no server works while the next is timed
+        for answer in client.answers:
+            if answer.tokens != answer.max_tokens:
+                raise CacheError(f"a reply has {answer.tokens} of {answer.max_tokens} tokens")
+            result.answers[str(answer.messages)] = answer
+    except _FAILURES as error:
+        result.failure = first_line(error) if isinstance(error, CacheError) else repr(error)
+        server.stop()
+
+
+def _start_anew(server: Server, workload: Workload) -> None:
+    server.stop()
+    if server.folder:
+        shutil.rmtree(server.folder, ignore_errors=True)
+        server.folder.mkdir()
+    server.start(None if workload.is_timed else RETURN_FREED_MEMORY)
+    server.await_ready()
+    server.await_idle()
+
+
+def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator[dict[str, Cell]]:
+    stock, ours = results[:2]
+    expected: dict[str, str] = {}
+
+    def is_right(request: str, answer: Answer) -> bool:
+        """Where ours and mlx_lm.server agree, theirs is the text. Else a cold run decides."""
+        if request not in expected:
+            one, other = (
+                r.answers[request].text if request in r.answers else None for r in results[:2]
+            )
+            expected[request] = one if one and one == other else layout.cold_text(answer)
+        return answer.text == expected[request]
+
+    finished = [result for result in results if not result.failure]
+    for name in finished[0].figures[0] if finished else ():
+        base = stock.spread(name)
+        for result in finished:
+            value = result.spread(name)
+            ratio = value.median / base.median if value and base and base.median else None
+            yield {
+                "workload": workload,
+                "figure": name,
+                "cache": result.server.name,
+                "median (range)": value,
+                "× mlx_lm.server": ratio,
+                "cached tokens a run": result.cached_tokens(),
+                "same text": all(itertools.starmap(is_right, result.answers.items())),
+            }
+    for result in results:
+        if result.failure:
+            yield {
+                "workload": workload,
+                "figure": f"failed: {result.failure}",
+                "cache": result.server.name,
+                "same text": False if result is ours else None,  # ours fails the command too
+            }
