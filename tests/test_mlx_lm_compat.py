@@ -1,20 +1,17 @@
-"""What mlx-cache assumes of mlx-lm's private names. The server's hooks run in tests/frontends."""
+"""What mlx-cache assumes of mlx-lm's private names."""
 
-import argparse
 import ast
 import inspect
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from mlx_lm import server
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models import base, llama
 from mlx_lm.models.cache import BatchRotatingKVCache, RotatingKVCache
 
 from mlx_cache import UnsupportedError
 from mlx_cache import mlx_lm_compat as compat
-from mlx_cache.mlx_lm_compat import server as server_compat
 from tests.support import ROOT, shared
 
 NAMES = [(purpose, *pair) for purpose, pairs in compat.PRIVATE_NAMES.items() for pair in pairs]
@@ -110,36 +107,3 @@ def test_a_models_attention_is_looked_up_in_its_module_and_put_back():
         model(mx.array([[1]]))
     assert len(calls) == len(model.layers)
     assert llama.scaled_dot_product_attention is base.scaled_dot_product_attention
-
-
-@pytest.mark.parametrize(
-    ("function", "names"),
-    [
-        (server.main, "run argparse"),
-        (server.ModelProvider.load, "_load"),
-        (server.ResponseGenerator.__init__, "_run_generate"),
-        (
-            server.ResponseGenerator._generate,
-            "_tokenize _serve_single _log_cache_stats BatchGenerator",
-        ),
-        (server.ResponseGenerator._serve_single, "_tokenize stream_generate"),
-    ],
-)
-def test_the_server_looks_up_each_hook_when_it_calls_it(function, names):
-    assert set(names.split()) <= set(function.__code__.co_names)
-
-
-def test_the_hooks_have_the_servers_signatures():
-    for name in ("_tokenize", "_serve_single", "_run_generate", "_next_request"):
-        ours, theirs = (getattr(m.ResponseGenerator, name) for m in (server_compat, server))
-        assert list(inspect.signature(ours).parameters) == list(
-            inspect.signature(theirs).parameters
-        )
-    assert "handler_class" in inspect.signature(server._run_http_server).parameters
-
-
-def test_the_replacements_come_off_again():
-    stock = server.run, server.BatchGenerator, server.stream_generate
-    with server_compat.server_generating_with(None, None):
-        server_compat.run_server_main(argparse.ArgumentParser(), [], lambda *_: None)
-    assert (server.run, server.BatchGenerator, server.stream_generate) == stock

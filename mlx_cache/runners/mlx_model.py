@@ -41,10 +41,6 @@ class BatchTrial:
 class TrackedModel:
     """What has been learnt about one model, kept between requests. It does not keep it alive."""
 
-    # If no user's code can reach the model, overlapping requests may share one walk through it.
-    is_private = False
-    _outline: "weakref.ref[Outline] | None" = None
-
     def __init__(
         self, model: Any, backend: Backend, tokenizer: Any = None, model_id: str | None = None
     ) -> None:
@@ -71,11 +67,7 @@ class TrackedModel:
 
     def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
         model = self.model()
-        if self.is_private and (outline := self._outline and self._outline()):
-            outline.refresh()
-        else:
-            outline = Outline(model)
-            self._outline = weakref.ref(outline)
+        outline = Outline(model)
         digest, earlier = self._identity.digests(outline)
         layout = self._layouts.get((digest, max_kv_size))
         if layout is None or layout.refusal:  # a handler may have been registered since

@@ -100,10 +100,14 @@ def measure(
     return _footprint(runner, passes, scores * _FLOAT32_NBYTES), pace
 
 
+def arrays_in(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+
+
 def cache_nbytes(cache: Any, *, is_evaluated: bool = True) -> int:
     """Only of evaluated arrays is it known how much their slices keep alive."""
-    leaves = tree_flatten([layer.state for layer in cache])
-    arrays = [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+    arrays = arrays_in([layer.state for layer in cache])
     if not is_evaluated:
         return sum(array.nbytes for array in arrays)
     mx.eval(arrays)

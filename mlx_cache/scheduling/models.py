@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm import load
 from mlx_lm.processors import load_processor
 
@@ -17,6 +16,7 @@ from mlx_cache.loading.models import cast_lazily
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.scheduling.costs import arrays_in
 
 _LENGTH_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions"),
@@ -91,9 +91,7 @@ def load_replacing(
         models = [model] if draft is None else [model, draft]
         for each in models:
             cast_lazily(each, settings.dtype)
-        make_room(
-            sum(weight.nbytes for _, weight in tree_flatten([m.parameters() for m in models]))
-        )
+        make_room(sum(weight.nbytes for weight in arrays_in(models)))
         gc.collect()
         mx.clear_cache()
         mx.eval(models)

@@ -48,7 +48,7 @@ class Sequence:
         length, stages = len(job.prompt.tokens), self.request.keys.stages
         schedule = runner.schedule
         # Prefilling a reply again must give the state that decoding it gave, and the same draws.
-        is_replayable = schedule.split_limit is schedule.quantize_from is runner.draft is None
+        is_replayable = (schedule.split_limit, schedule.quantize_from, runner.draft) == (None,) * 3
         self.standing = Standing(
             0,
             length - bool(job.max_tokens),

@@ -14,7 +14,7 @@ from mlx_cache.serving.protocols.fields import PromptFields
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.service import Service
 from mlx_cache.serving.turn import Turn
-from mlx_cache.serving.warming import Warming
+from mlx_cache.serving.warming import Warming, require_room_to_pin
 
 
 class _Fields(PromptFields):
@@ -27,6 +27,8 @@ async def warm(service: Service, body: Json) -> Json:
         raise InputError("warming cannot be combined with cache_store false")
     async with service.models.using((await service.models.whichever()).info.key) as renderer:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
+        if pin:
+            await asyncio.to_thread(require_room_to_pin, scheduler, prompt, turn.salt)
         warming = Warming(prompt, turn.salt, Priority.WARM, is_fork=True)
         await asyncio.to_thread(scheduler.submit, warming.job)
         started = await asyncio.wrap_future(warming.done)

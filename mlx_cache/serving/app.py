@@ -79,7 +79,7 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers, settings = scope["path"].rstrip("/"), Headers(scope=scope), self._settings
-        scope |= {"path": path or "/", "app": self}  # with an app, the router raises its errors
+        scope.update(path=path or "/", app=self)  # with an app, the router raises its errors
         is_private = f"{path}/".startswith("/cache/")
         extra = (
             _PRIVATE_HEADERS if is_private else {} if path == "/metrics" else self._cors(headers)

@@ -103,7 +103,8 @@ class Replying:
         turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
         turn.sampling.check(renderer.info.vocab_size)
         self._service.ahead.forget_earlier_turns(turn)
-        choices, family = [], object()
+        choices: list[_Choice] = []
+        family = object()
         for prompt in renderer.prompts(turn):
             max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
             begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
@@ -126,7 +127,7 @@ class Replying:
         turn, sampling = self._turn, self._turn.sampling
         if sampling.seed is not None:
             sampling = dataclasses.replace(sampling, seed=(sampling.seed + sample) % (1 << 64))
-        call_start = renderer.tokenizer.tool_call_start_tokens or ()
+        call_start = list(renderer.tokenizer.tool_call_start_tokens or ())
         if turn.max_calls == 0 and len(call_start) == 1:  # the tools stay in the prompt
             bias = {**sampling.logit_bias, call_start[0]: -math.inf}
             sampling = dataclasses.replace(sampling, logit_bias=bias)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from mlx_cache.chats.tool_order import ToolOrders
-from mlx_cache.scheduling.models import ModelKey
+from mlx_cache.scheduling.models import ModelInfo, ModelKey
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.model_names import ModelNames
 from mlx_cache.serving.rendering import Renderer
@@ -21,7 +21,7 @@ class Models:
         self._renderer: Renderer | None = None
         self._queue, self._is_unused = asyncio.Lock(), asyncio.Event()
         self._num_users = 0
-        self._loading: asyncio.Future[object] | None = None
+        self._loading: asyncio.Future[ModelInfo] | None = None
 
     @property
     def is_loading(self) -> bool:
@@ -45,7 +45,7 @@ class Models:
 
     async def resolve(self, choice: ModelChoice) -> ModelKey:
         info = self._scheduler.info
-        arguments = choice, info and info.key
+        arguments = choice, info.key if info else None
         if self.names.is_quick(choice):
             return self.names.resolve(*arguments)
         return await asyncio.to_thread(self.names.resolve, *arguments)

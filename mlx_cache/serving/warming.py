@@ -3,8 +3,9 @@
 import logging
 from concurrent.futures import Future
 
-from mlx_cache.engine.repinning import outdated_pins
+from mlx_cache.engine.repinning import outdated_pins, unproven_pins
 from mlx_cache.errors import CacheError
+from mlx_cache.frontends.preflight import require_room
 from mlx_cache.scheduling.jobs import Job, Output, Prompt, Started, StoppingError, Stored
 from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.scheduler import Scheduler
@@ -36,8 +37,15 @@ class Warming:
             self.done.set_exception(output)
 
 
+def require_room_to_pin(scheduler: Scheduler, prompt: Prompt, salt: str | None) -> None:
+    """Before the prompt is warmed, since storing it evicts."""
+    request = scheduler.open(prompt, salt)
+    scheduler.call(lambda: require_room(scheduler.manager, request, for_pin=True))
+
+
 def warm_and_pin(scheduler: Scheduler, prompt: Prompt, priority: Priority) -> None:
     """It waits, so it is not for the event loop."""
+    require_room_to_pin(scheduler, prompt, None)
     warming = Warming(prompt, None, priority, is_fork=True)
     scheduler.submit(warming.job)
     warming.done.result()
@@ -48,6 +56,12 @@ def renew_pins(scheduler: Scheduler) -> None:
     """Pin again, whenever the model is idle, what was pinned under another version of mlx-lm."""
     try:
         info, manager = scheduler.info, scheduler.manager
+        for old in unproven_pins(manager.store, scheduler.runner, block_size=manager.block_size):
+            logger.warning(
+                "another version of mlx-lm pinned %s under this model's name, but perhaps for "
+                "other weights. To pin it again, run: mlx-cache warm --repin --id %s",
+                *(old.id, old.id),
+            )
         for old in outdated_pins(manager.store, scheduler.runner, block_size=manager.block_size):
             if scheduler.info is not info:
                 return

@@ -2,23 +2,26 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
+import threading
 from typing import NamedTuple
 
 import mlx.core as mx
 import mlx_lm
-from mlx_lm import server
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_cache
-from mlx_cache.chats.chat import Chat
+from mlx_cache.cli import serve_flags
+from mlx_cache.cli.serve import read_settings
+from mlx_cache.frontends.base import Engine
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.integrations import PromptCache
-from mlx_cache.mlx_lm_compat import server as compat
-from mlx_cache.serving.cache import ServerCache
-from mlx_cache.serving.generator import Generator
-from mlx_cache.serving.job import Job
-from mlx_cache.serving.provider import Provider
+from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
+from mlx_cache.scheduling.sampling import Sampling
+from mlx_cache.scheduling.scheduler import Scheduler
+from mlx_cache.serving.model_names import ModelNames
 from tests.support import tokenizer
 
 
@@ -95,59 +98,83 @@ class OwnServer(Steps):
             insert("assistant")
 
 
-def server_arguments(*flags):
-    parsed = []
-    parser = argparse.ArgumentParser()
-    compat.run_server_main(parser, flags, lambda host, port, provider: parsed.append(provider))
-    return parsed[0].cli_args
+def server_settings(folder, *flags, **cache_options):
+    """Those of ``mlx-cache serve`` on a free port, with no disk unless ``cache_dir`` is given."""
+    model = [] if folder is None else ["--model", folder]
+    argv = [*model, "--port", 0, "--dtype", "float32", "--no-disk", *flags]
+    settings = read_settings(serve_flags.parse(argparse.ArgumentParser(), list(map(str, argv))))
+    return dataclasses.replace(settings, store_options=settings.store_options | cache_options)
 
 
-def generation_arguments(max_tokens, seed=None):
-    model = server.ModelDescription("default_model", "default_model", None)
-    sampling = server.SamplingArguments(0.0, 1.0, 0, 0.0, 0.0, 0.1)
-    logits = server.LogitsProcessorArguments(None, 0.0, 20, 0.0, 20, 0.0, 20)
-    return server.GenerationArguments(
-        model, sampling, logits, [], max_tokens, 3, False, 0, seed, None
-    )
+class Submitted:
+    """A job, and what the scheduler has told it."""
+
+    def __init__(self, prompt, max_tokens, sampling=None, read=None, **how):
+        self.told, self._is_over, self._read = [], threading.Event(), read
+        sampling = sampling or Sampling(top_logprobs=0)
+        self.job = Job(Prompt(as_tokens(prompt)), self._hear, max_tokens, sampling, **how)
+
+    def _hear(self, output):
+        self.told.append(output)
+        if self._read and len(self.tokens) == self._read:
+            self.job.is_over = True
+        if self.job.is_over:
+            self._is_over.set()
+
+    @property
+    def tokens(self):
+        return [each for each in self.told if isinstance(each, Token)]
+
+    @property
+    def started(self):
+        return next(each for each in self.told if isinstance(each, Started))
+
+    def answer(self):
+        assert self._is_over.wait(120)
+        if isinstance(self.told[-1], Exception):
+            raise self.told[-1]
+        assert self.job.released.wait(120)
+        ids, logprobs = [t.id for t in self.tokens], [t.logprob for t in self.tokens]
+        return Answer(ids, logprobs, self.started.reuse.cached_tokens)
 
 
 class Server(Steps):
-    """The generation thread of ``mlx-cache serve``, without HTTP."""
-
-    seed = None
+    """The scheduler of ``mlx-cache serve``, without HTTP. Its replies have no end token."""
 
     def __init__(self, folder, *flags, **options):
-        self.provider = Provider(server_arguments("--model", str(folder), *flags), "float32")
-        self.engine, self._stack = ServerCache(self.provider, **options), contextlib.ExitStack()
-        self._stack.enter_context(self.engine.installed())
-        self.generator = Generator(self.provider, self.engine)
-        self._stack.callback(self.generator.stop_and_join)
-        self.provider.await_default()
-        self._tokenizer = tokenizer()
+        settings = server_settings(folder, *flags, **options)
+        self.scheduler = Scheduler(settings.loading, settings.limits)
+        try:
+            info = self.scheduler.load(
+                ModelNames(settings.model, None, settings.draft_model).served
+            )
+            self.scheduler.open_store(**settings.store_options)
+        except BaseException:
+            self.scheduler.close()
+            raise
+        info.tokenizer.eos_token_ids = set()
+        self.engine = Engine()
+        self.engine._manager = self.scheduler.manager
 
     def ask(self, prompt, max_tokens, read=None, salt=None, store=True):
-        self.provider.tokenizer = self._tokenizer  # transformers would load its own for Qwen
-        text = self.provider.tokenizer.decode(prompt)
-        request = server.CompletionRequest("text", text, [], None, None)
-        return self.send(request, max_tokens, read, salt, store)
-
-    def send(self, request, max_tokens, read=None, salt=None, store=True):
-        chat = Chat.of(vars(request)) if request.messages else None
-        request.job = Job("/test", chat, salt, store)
-        arguments = generation_arguments(max_tokens, self.seed)
-        context, responses = self.generator.generate(request, arguments)
-        seen = list(itertools.islice(responses, read))
-        context.stop()
-        tokens, logprobs = [r.token for r in seen], [r.logprob for r in seen]
-        return Answer(tokens, logprobs, context.prompt_cache_count)
+        submitted = Submitted(prompt, max_tokens, read=read, salt=salt, stores=store)
+        self.scheduler.submit(submitted.job)
+        return submitted.answer()
 
     def close(self):
-        self._stack.close()
+        self.scheduler.finish()
         super().close()
 
 
-class ServerAlone(Server):
-    seed = 1  # which mlx-lm does not batch
+class ServerInCompany(Server):
+    """Beside each prompt decodes one that stores nothing."""
+
+    def ask(self, prompt, max_tokens, read=None, salt=None, store=True):
+        other = Submitted([1, 4, 5], max_tokens + 3, stores=False, salt="other")
+        submitted = Submitted(prompt, max_tokens, read=read, salt=salt, stores=store)
+        self.scheduler.submit(other.job, submitted.job)
+        other.answer()
+        return submitted.answer()
 
 
 class Torch(Steps):

@@ -1,7 +1,6 @@
 """The same scenarios through every frontend: the same reuse, and stock mlx-lm's answer."""
 
 import json
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from tests.support import cold, save_model, shared, tokens
 
 PLAIN, WINDOW, RECURRENT = "llama", "gemma3_text", "qwen3_5"
 PROMPT = tokens(50)
-MLX_DRIVERS = ["Steps", "Stream", "Batch", "Server", "ServerAlone", "OwnServer"]
+MLX_DRIVERS = ["Steps", "Stream", "Batch", "Server", "ServerInCompany", "OwnServer"]
 CASES = [(driver, name) for driver in MLX_DRIVERS for name in (PLAIN, WINDOW, RECURRENT)]
 
 
@@ -92,13 +91,9 @@ def test_a_branch(frontend):
 def test_a_cancelled_reply_keeps_what_was_read(frontend):
     frontend.start()
     reply, _ = frontend.ask(PROMPT, 40, read=2)
-    if frontend.kind == "Server":  # it decodes on for up to half a second before it notices
-        while not frontend.driver.engine.nbytes:
-            time.sleep(0.01)
     assert frontend.ask(PROMPT)[1] == 49
     cached = frontend.ask([*PROMPT, *reply, 1, 1])[1]
-    ran_on = frontend.kind.startswith("Server") and frontend.name != PLAIN
-    assert cached >= (49 if ran_on else 52 - frontend.unfed)
+    assert cached >= 52 - frontend.unfed
 
 
 @pytest.mark.slow

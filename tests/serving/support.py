@@ -1,19 +1,17 @@
 """A real server on loopback in this process, the official clients, and a model that uses a tool."""
 
 import contextlib
-import functools
 import http.client
 import itertools
 import json
-import threading
-from http.server import ThreadingHTTPServer
+import time
 
 import anthropic
 import mlx.core as mx
 import openai
 
 from mlx_cache.bench.tiny import tiny_tokenizer
-from mlx_cache.serving.handler import Handler, Settings
+from mlx_cache.serving.server import Server
 from tests.frontends import drivers
 from tests.support import ZOO, build
 
@@ -104,18 +102,22 @@ class Clients:
 
 
 @contextlib.contextmanager
-def running(model, *flags, settings=None, host="127.0.0.1", **cache_options):
+def running(model, *flags, host="127.0.0.1", **cache_options):
     """``host`` is where the server believes that it listens."""
-    driver = drivers.Server(model, *flags, **cache_options)
-    handler = functools.partial(Handler, settings or Settings(), driver.generator)
-    with contextlib.closing(driver), ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
-        clients = Clients(httpd.server_port)
-        clients.generator, httpd.server_address = driver.generator, (host, httpd.server_port)
-        threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield clients
-        finally:
-            httpd.shutdown()
+    with Server(drivers.server_settings(model, *flags, **cache_options)) as server:
+        clients = Clients(server.port)
+        clients.service, clients.scheduler = server.service, server.scheduler
+        server.app.listening = host
+        yield clients
+        server.scheduler.finish()
+        assert server.scheduler.manager.store.check() == []
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.005)
 
 
 def user(text):

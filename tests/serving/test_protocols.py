@@ -8,8 +8,8 @@ import time
 import anthropic
 import openai
 import pytest
-from mlx_lm.generate import BatchGenerator
 
+from mlx_cache.scheduling.decoding import BatchDecoder
 from mlx_cache.serving import replying
 from tests.serving.support import (
     ANSWER,
@@ -250,7 +250,7 @@ def test_a_name_chooses_a_model_only_if_it_is_on_this_machine(server, tmp_path, 
     assert [served_by(name)[:5] for name in names] == ["qwen3"] * 2 + ["llama"] * 3 + ["qwen3"]
     served_by(other)
     with monkeypatch.context() as patch:
-        patch.setattr(BatchGenerator, "next", lambda self: 1 / 0)
+        patch.setattr(BatchDecoder, "step", lambda self: 1 / 0)
         assert server.http("POST", ROUTES["responses"], BODIES["responses"]).status == 500
     assert served_by("gpt-5") == "llama"
     for name, status in {f"{other}/": 200, "gpt-5": 200, "default_model": 409}.items():
@@ -269,7 +269,7 @@ def test_a_stream_is_kept_alive_inside_a_long_step_and_a_failed_batch_costs_one_
     monkeypatch.setattr(replying, "KEEP_ALIVE_S", 0.02)
     with running(scripted) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(BatchGenerator, "next", stall_and_fail)
+            patch.setattr(BatchDecoder, "step", stall_and_fail)
             streamed = server.http("POST", ROUTES[name], BODIES[name] | {"stream": True})
             plain = server.http("POST", ROUTES[name], BODIES[name])
         sign = {
@@ -312,7 +312,7 @@ def test_a_tools_result_that_the_model_cannot_read_does_not_end_the_session(serv
 
 @pytest.mark.parametrize(("written", "inputs"), [({"name": "f"}, [{}]), ({"arguments": {}}, [])])
 def test_a_tool_call_that_lacks_a_field_is_no_server_error(server, written, inputs):
-    server.generator.provider.tokenizer._tool_parser = lambda text, tools: written
+    server.scheduler.info.tokenizer._tool_parser = lambda text, tools: written
     message = server.anthropic.messages.create(model="x", max_tokens=20, messages=[user("Hi")])
     assert [block.input for block in message.content if block.type == "tool_use"] == inputs
 

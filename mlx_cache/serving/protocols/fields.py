@@ -127,7 +127,8 @@ class ReplyFields(PromptFields):
             raise refusal("stop", f"words may have {_MAX_STOP_CHARACTERS:,} characters in all")
         names = {field.name for field in dataclasses.fields(defaults.sampling)}
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
-        sampling = dataclasses.replace(defaults.sampling, **given | {"top_logprobs": top_logprobs})
+        given["top_logprobs"] = top_logprobs
+        sampling = dataclasses.replace(defaults.sampling, **given)
         return self.prompt_turn(
             route, defaults, sampling=sampling, stops=stops, is_streamed=self.stream, **own
         )
