@@ -22,6 +22,7 @@ Place = tuple[Any, ...]
 
 _PICKLE_PROTOCOL = 4
 _MAX_SHOWN_KEYS = 16
+_IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 # What these do is over once an object is built, or is not part of computing with it.
 _IDLE_METHODS = frozenset({"__init__", "__post_init__", "__repr__", "__annotate_func__"})
 
@@ -145,8 +146,10 @@ class Flattener:
         ]
 
     def _class_parts(self, kind: type) -> Items:
-        # A class that ``make_dataclass`` or the like has made claims to be that library's.
-        if self.is_known(kind.__module__) and kind.__module__ not in ("types", "abc"):
+        # A class from ``exec`` or ``make_dataclass`` names a module that does not hold it.
+        outermost = getattr(sys.modules.get(kind.__module__), kind.__qualname__.split(".")[0], None)
+        is_there = outermost is kind or (outermost is not None and "." in kind.__qualname__)
+        if self.is_known(kind.__module__) and (is_there or kind.__flags__ & _IMMUTABLE_TYPE):
             return [(kind.__module__, kind.__qualname__)]
         self.has_foreign_code = True
         own = [item for item in vars(kind).items() if _is_used(*item)]

@@ -18,6 +18,7 @@ _ADAPTER_FIELDS = ("_active_adapter", "_disable_adapters")  # PEFT keeps these p
 _NOT_SETTINGS = {*vars(torch.nn.Module())} - {"training"} | {
     *("name_or_path", "_commit_hash", "transformers_version", "hf_quantizer", "hf_device_map"),
     "generation_config",
+    "forward",  # ``unkeyed`` refuses any but the class's own
 }
 
 

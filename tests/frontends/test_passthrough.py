@@ -85,15 +85,19 @@ def test_an_mlx_vlm_with_other_modules_can_still_be_imported(tmp_path):
     code = """
 import sys, mlx_cache
 sys.path.insert(0, sys.argv[1])
-sys.modules["mlx_lm.models.deepseek_v41"] = None
 with mlx_cache.install():
     import mlx_vlm
     assert mlx_vlm.generate() == "theirs"
-assert mlx_cache.CacheTypeRegistry.get_handler_by_class_name("KVCache")
 """
     assert "mlx-cache: generating without the cache" in python(code, tmp_path).stderr
 
 
-def test_a_models_own_handler_is_found_by_its_name_too():
-    handler = mlx_cache.CacheTypeRegistry.get_handler(mlx_cache.CacheType.LAYER_CACHE)
-    assert handler.cache_class.__module__ == "mlx_lm.models.deepseek_v41"
+def test_a_models_own_handler_is_imported_only_when_it_is_met():
+    code = """
+import sys
+sys.modules["mlx_lm.models.deepseek_v41"] = None  # as if this release did not have it
+from mlx_cache import CacheEngine, CacheType, CacheTypeRegistry
+del sys.modules["mlx_lm.models.deepseek_v41"]
+print(CacheTypeRegistry.get_handler(CacheType.LAYER_CACHE).cache_class.__module__)
+"""
+    assert python(code).stdout == "mlx_lm.models.deepseek_v41\n"

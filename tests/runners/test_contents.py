@@ -108,6 +108,10 @@ KINDS = {
     "a namespace": (lambda n: types.SimpleNamespace(value=n), value),
     "a class attribute": (lambda n: type("Preset", (), {"value": n})(), value),
     "a class": (lambda n: type("Preset", (), {"value": n}), value),
+    "a class of no module": (
+        lambda n: eval(f"type('P', (), dict(value={n}))", {"__name__": "builtins"}),
+        value,
+    ),
     "a dict's attribute": (Tagged, value),
     "a dict's key": (lambda n: {Plain(n): 0}, lambda s: next(iter(s)).value),
     "a dict's default": (
