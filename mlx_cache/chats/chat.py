@@ -96,7 +96,7 @@ def _message(given: Any) -> Json:
         content = [omitted("audio")]
     parts = read_each("content", content_list(content), _part)
     message.pop("tool_calls", None)  # some templates only ask whether the field is there
-    message = encodable(message | {"content": None})
+    message = dict(encodable(message | {"content": None}))
     message["content"] = without_billing_header(parts) if message["role"] == "system" else parts
     if given.get("tool_calls"):
         message["tool_calls"] = read_each("tool_calls", field(given, "tool_calls", list), _call)

@@ -1,6 +1,7 @@
 """Putting a chat into the form that a model's template reads, and making its prompt."""
 
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.errors import InputError, first_line
 
 _THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_ARGUMENTS = {"object": {"x": PROBE}, "list": [PROBE], "text": json.dumps({"x": PROBE})}
 
 
 class ChatTemplate:
@@ -24,6 +26,7 @@ class ChatTemplate:
         self._encode("")
         self._shows_in_order = functools.cache(self._try_roles)
         self._shows_thinking = functools.cache(self._try_thinking)
+        self._shows_arguments = functools.cache(self._try_arguments)
         # Marks in a system prompt lie after the same text in every request.
         self._encode_stretch = functools.lru_cache(2 * MAX_MARKS)(self._encode)
 
@@ -83,9 +86,8 @@ class ChatTemplate:
         """A reply that the client hands back, as the model had produced it."""
         if message["role"] != "assistant":
             return message
-        calls = message.get("tool_calls", ())
-        if any(map(_has_bare_arguments, calls)) and not self._shows_bare_arguments:
-            message = message | {"tool_calls": list(map(_with_named_arguments, calls))}
+        if message.get("tool_calls"):
+            message = message | {"tool_calls": list(map(self._as_readable, message["tool_calls"]))}
         parts, names = message["content"], _THINKING_NAMES
         thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
         if message.get("tool_calls"):  # the template adds again what stood before the first call
@@ -95,6 +97,19 @@ class ChatTemplate:
         if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
             thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
         return message | {"content": parts, self._thinking_name: thinking}
+
+    def _as_readable(self, call: Json) -> Json:
+        """Most templates take a call's arguments as an object, some take any value, and DeepSeek's
+        take only text."""
+        if "function" not in call:
+            return call
+        arguments = call["function"]["arguments"]
+        if self._shows_arguments("text") and not self._shows_arguments("object"):
+            is_text = isinstance(arguments, str)
+            arguments = arguments if is_text else json.dumps(arguments, ensure_ascii=False)
+        elif not isinstance(arguments, dict) and not self._shows_arguments("list"):
+            arguments = {"input": arguments}
+        return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _place_system_messages(self, messages: list[Json]) -> list[Json]:
         """One that the template would refuse, drop or move to the top joins a neighbour."""
@@ -122,32 +137,37 @@ class ChatTemplate:
     def _thinking_name(self) -> str | None:
         return next((name for name in _THINKING_NAMES if self._shows_thinking(name, "")), None)
 
-    @functools.cached_property
-    def _shows_bare_arguments(self) -> bool:
-        """Whether a call's arguments may be something other than an object."""
-        return self._shows_in_call([PROBE], {})
+    def _try_arguments(self, form: str) -> bool:
+        return self._shows_in_call(_ARGUMENTS[form], {"content": []})
 
     def _try_thinking(self, name: str, content: str) -> bool:
         """Whether the template shows that field of a tool call's message. That of gpt-oss takes
         it only if the message has no content."""
-        return self._shows_in_call({}, {"content": content, name: PROBE})
+        return self._shows_in_call({}, {"content": [text_part(content)], name: PROBE})
 
     def _shows_in_call(self, arguments: Any, fields: Json) -> bool:
         call = tool_call("call00001", "f", arguments)
         reply = {"role": "assistant", "tool_calls": [call], **fields}
-        result = {"role": "tool", "content": "c", "tool_call_id": call["id"], "name": "f"}
-        return PROBE in self._try([{"role": "user", "content": "a"}, reply, result])
+        result = {
+            "role": "tool",
+            "content": [text_part("c")],
+            "tool_call_id": call["id"],
+            "name": "f",
+        }
+        return PROBE in self._try([{"role": "user", "content": [text_part("a")]}, reply, result])
 
     def _try_roles(self, *roles: str) -> bool:
         """Whether the template takes messages of these roles, and shows each in its place."""
         texts = [f"{PROBE}{idx}" for idx in range(len(roles))]
-        found = self._try([{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)])
+        found = self._try(
+            [{"role": r, "content": [text_part(t)]} for r, t in zip(roles, texts, strict=True)]
+        )
         places = [found.find(text) for text in texts]
         return min(places) >= 0 and places == sorted(places)
 
     def _try(self, messages: list[Json]) -> str:
         try:
-            return self.render(Chat.of({"messages": messages}), {"enable_thinking": True})
+            return self.render(Chat(messages, []), {"enable_thinking": True})
         except InputError:
             return ""
 
@@ -178,17 +198,6 @@ def _without_trailing_space(parts: list[Json]) -> list[Json]:
         if stripped[at]["text"]:
             break
     return stripped
-
-
-def _has_bare_arguments(call: Json) -> bool:
-    return "function" in call and not isinstance(call["function"]["arguments"], dict)
-
-
-def _with_named_arguments(call: Json) -> Json:
-    if not _has_bare_arguments(call):
-        return call
-    function = call["function"]
-    return call | {"function": function | {"arguments": {"input": function["arguments"]}}}
 
 
 def _name_of(call: Json) -> Json:

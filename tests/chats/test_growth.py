@@ -16,6 +16,7 @@ TEXT = {"type": "text", "text": "a"}
 USE = {"type": "tool_use", "id": "1", "name": "f"}
 RESULT = {"type": "tool_result", "tool_use_id": "unknown"}
 CALL = {"type": "function_call", "call_id": "1", "name": "f"}
+OUTPUT = {"type": "function_call_output", "call_id": "unknown", "output": "a"}
 CHATS = {
     "one role": ("messages", lambda n: [said("user", "a")] * n),
     "marked blocks": ("messages", lambda n: [said("user", [TEXT | MARK] * n)]),
@@ -28,7 +29,7 @@ CHATS = {
         "responses",
         lambda n: [{"type": "reasoning", "summary": [{"text": "a" * 64}]}] * n,
     ),
-    "calls": ("responses", lambda n: [CALL] * n + [CALL | {"type": "function_call_output"}] * n),
+    "calls": ("responses", lambda n: [CALL] * n + [OUTPUT] * n),
     "system messages": ("chat", lambda n: [said("user", "a")] + [said("system", "a")] * n),
 }
 

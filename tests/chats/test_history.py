@@ -174,6 +174,16 @@ def test_a_calls_arguments_may_be_any_text(arguments, expected):
     assert shown("responses", item) == shown("chat", message) == f"<assistant>f({expected})"
 
 
+def test_a_template_that_takes_arguments_only_as_text_gets_text():
+    each = "{% for m in messages %}{{ m.content }}"
+    calls = "{% for call in m.tool_calls %}{{ '=' + call.function.arguments }}{% endfor %}"
+    template = ChatTemplate(tokenizer(each + calls + "{% endfor %}"))
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": '{"x":1}'}
+    chat = template.adapt(READERS["responses"]([call]))
+    assert template.render(chat, {}) == '={"x": 1}'
+    assert template.adapt(chat) == chat
+
+
 def test_thinking_that_was_cut_or_altered_is_still_read():
     item = {
         "type": "reasoning",
