@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_cache.errors import InputError
-from mlx_cache.layers.decode_trial import Mechanism, decode_trial
+from mlx_cache.layers.decode_trial import DecodeTrial, Mechanism, decode_trial
 from mlx_cache.layers.lockstep import Lockstep
 from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.padding import PaddedCaches, detach_recurrent
@@ -202,8 +202,11 @@ def _judge(runner: MLXRunner) -> Verdict:
     model, options = runner.target.model, runner.options
     is_quantized = options.kv_bits is not None
     refusal = "mlx-lm cannot pad a quantized cache" if is_quantized else runner.batch_refusal()
-    trial = decode_trial(model, options.max_kv_size, try_padding=not refusal)
-    mx.clear_cache()
+    if unknown := runner.target.layout.refusal:  # its state cannot be followed, so no trial is run
+        trial = DecodeTrial(None, unknown)
+    else:
+        trial = decode_trial(model, options.max_kv_size, try_padding=not refusal)
+        mx.clear_cache()
     if trial.mechanism is None:
         reason = f"each sequence has a pass of its own, because {trial.failure}"
         return Verdict(Batching.SEPARATE, reason, refusal or "the model failed the trial")

@@ -9,6 +9,7 @@ from mlx_lm.generate import StopSequences
 import mlx_cache
 from mlx_cache import CacheEngine
 from mlx_cache.frontends.batching import CachedBatch
+from tests import zoo
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
 SHARED = tokens(40)
@@ -32,7 +33,7 @@ def assert_same_batch(ours, theirs):
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", zoo.per_layout(NAMES))
 @pytest.mark.slow
 def test_a_batch_equals_each_prompt_alone_and_leaves_state_that_serves_a_single_request(name):
     model = build(name)

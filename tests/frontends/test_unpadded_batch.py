@@ -87,6 +87,7 @@ def test_long_replies_are_stored_across_wraps_of_the_ring():
         assert ask(engine, model, [*prompt, *reply[:30], 1, 1])[1].cached_tokens == len(prompt) + 30
 
 
+@pytest.mark.filterwarnings("ignore:.*BatchGenerator.__del__")  # of one that was never made
 def test_an_unknown_option_is_refused_and_max_kv_size_stays_mlx_lms():
     model, chat = build("qwen3"), tokenizer()
     engine = CacheEngine(model, chat)

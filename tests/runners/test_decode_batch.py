@@ -27,15 +27,15 @@ from tests.support import ROOT, ZOO, build, prefilled, shared, tokens
 
 # Beside one model for each layout: those whose passes differ most from Llama's.
 FAMILIES = ["ministral3", "deepseek_v3", "gemma4_text", "gemma3n", "gpt_oss", "qwen3_5", "jamba"]
-MODELS = [*FAMILIES, *zoo.per_layout(name for name in ZOO if name not in FAMILIES)]
+MODELS = [name for name in zoo.per_layout() if getattr(name, "values", [name])[0] not in FAMILIES]
 LIFE_SIZE = json.loads((ROOT / "mlx_cache/bench/life_size.json").read_text())
 # For each sequence: its prompt's length, and the steps at which it joins and leaves. One passes
 # token 64, where the zoo's scales and RoPEs change, and one wraps its windows and chunks (20, 24).
 VISITS = {"long": (61, 0, 7), "wraps": (18, 0, 9), "empty": (0, 2, 6), "late": (3, 4, 8)}
 
 
-def or_all(*names):
-    return [*names, *(zoo.full(name) for name in ZOO if name not in names)]
+def or_all(*names, but=()):
+    return [*names, *(zoo.full(name) for name in ZOO if name not in (*names, *but))]
 
 
 def runner_of(model, **options):
@@ -87,7 +87,7 @@ def decode(model, batch, visits=VISITS, tolerance=2e-4, max_kv_size=None, end_st
     assert len(batch) == 0
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FAMILIES + MODELS)
 def test_unpadded_sequences_decode_as_they_would_alone(name):
     batch = new_decode_batch(runner_of(shared(name)))
     assert batch.batching is Batching.UNPADDED

@@ -9,6 +9,8 @@ from mlx_cache.runners.decode_batch import Batching, batching_verdict, new_decod
 from tests.runners.test_decode_batch import decode, filled, or_all, runner_of, step_all
 from tests.support import build, shared
 
+# Stock mlx-lm cannot run these on a CPU once `narrowed` has quantized them.
+NOT_QUANTIZABLE = ("afm7", "deepseek_v41+exact", "kimi_k3", "seed_oss")
 LATE = 62  # beyond the trial's lengths, and among those that `decode` reaches
 
 
@@ -35,7 +37,7 @@ def planted(call, part="self_attn"):
     return model
 
 
-@pytest.mark.parametrize("name", or_all("gpt_oss", "deepseek_v3"))
+@pytest.mark.parametrize("name", or_all("gpt_oss", "ministral3", but=NOT_QUANTIZABLE))
 def test_16_bits_and_quantized_weights_change_no_verdict(name):
     wide, narrow = (batching_verdict(runner_of(m)) for m in (shared(name), narrowed(build(name))))
     assert (narrow.batching, narrow.allows_padding) == (wide.batching, wide.allows_padding)
@@ -45,6 +47,22 @@ def test_16_bits_and_quantized_weights_change_no_verdict(name):
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "gemma3_text", "gemma4_text", "gpt_oss"])
 def test_the_most_used_models_run_in_one_pass(name):
     assert batching_verdict(runner_of(shared(name))).mechanism is OnePass
+
+
+@pytest.mark.parametrize(("name", "is_one_pass"), [("gemma3_text", True), ("ministral3", False)])
+def test_kernels_that_round_a_batch_otherwise_fail_no_model(name, is_one_pass, monkeypatch):
+    """A CPU gives a row the same bits in any batch. Metal has other kernels for a single row."""
+    linear = nn.QuantizedLinear.__call__
+
+    def rounded_otherwise(module, x):
+        result = linear(module, x)
+        last_bits = 2.0**-7 * (mx.arange(result.shape[-1]) % 3 - 1)
+        return result if len(x) == 1 else (result * (1 + last_bits)).astype(result.dtype)
+
+    monkeypatch.setattr(nn.QuantizedLinear, "__call__", rounded_otherwise)
+    verdict = batching_verdict(runner_of(narrowed(build(name))))
+    assert verdict.batching is Batching.UNPADDED
+    assert (verdict.mechanism is OnePass) == is_one_pass
 
 
 def leak_from_other_rows(module, stock, x):
