@@ -46,7 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_arguments(parser)
     add = parser.add_argument_group("with --only overlap or --only memory").add_argument
     add("--all-layouts", action="store_true", help="run on each of the four life-size layouts")
-    add("--shrink", type=positive, default=1, metavar="N", help="divide the prompts' lengths by N")
+    add(
+        "--shrink",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="make prompts and replies N× shorter",
+    )
     overlap.add_arguments(parser.add_argument_group("with --only overlap"))
     memory.add_arguments(parser.add_argument_group("with --only memory"))
 

@@ -1,10 +1,11 @@
 """Workloads of requests that overlap. Each runs once on one server, and returns its figures."""
 
+import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from mlx_cache.bench.serve.layouts import Layout
@@ -41,8 +42,19 @@ class Client:
     def ask(
         self, messages: Messages, max_tokens: int, under_way: threading.Event | None = None
     ) -> Answer:
+        max_tokens = self.layout.reply_tokens(max_tokens)
         self.answers.append(answer := self.server.chat(messages, max_tokens, under_way))
         return answer
+
+    @contextlib.contextmanager
+    def streaming(self, messages: Messages, max_tokens: int) -> Iterator[Future[Answer]]:
+        """The block starts once that reply's text is coming, and ends when the reply has."""
+        under_way = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            stream = pool.submit(self.ask, messages, max_tokens, under_way)
+            stream.add_done_callback(lambda _: under_way.set())
+            under_way.wait()
+            yield stream
 
     def together(self, chats: Sequence[Messages], max_tokens: int) -> list[Answer]:
         with ThreadPoolExecutor(len(chats)) as pool:
@@ -82,11 +94,14 @@ def _mixed(client: Client) -> Figures:
 
 
 def _memory(client: Client) -> Figures:
-    chats = [client.cached_chat(6000), *(client.new_chat(150) for _ in range(4))]
-    with rss_growth(client.server) as growth:
-        answers = client.together(chats, 16)
+    """The short chats join the long one, since a server that ran them apart would not pad them."""
+    long, short = client.cached_chat(6000), [client.new_chat(150) for _ in range(4)]
+    with rss_growth(client.server) as growth, client.streaming(long, 96) as stream:
+        joined = client.together(short, 16)
+    answers = [stream.result(), *joined]
+    overlapped = min(a.arrivals_s[0] for a in joined) < stream.result().arrivals_s[-1]
     own = sum(cache_nbytes(client.layout.model, a.prompt_tokens + a.tokens) for a in answers)
-    return {"added RSS / own caches": max(growth) / own}
+    return {"added RSS / own caches": max(growth) / own if overlapped else None}
 
 
 def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float | None:
@@ -100,11 +115,8 @@ def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float 
 
 def _stall(client: Client) -> Figures:
     alone = client.ask(client.cached_chat(500), 4)
-    hit, cold, under_way = client.next_turn(alone), client.new_chat(4000), threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(client.ask, client.new_chat(150), 192, under_way)
-        stream.add_done_callback(lambda _: under_way.set())
-        under_way.wait()
+    hit, cold = client.next_turn(alone), client.new_chat(4000)
+    with client.streaming(client.new_chat(150), 192) as stream:
         cold_sent_s = time.perf_counter()
         during_ms = _hit_during_prefill(client, hit, cold)
     pairs = itertools.pairwise(stream.result().arrivals_s)
@@ -138,7 +150,8 @@ def _alone(client: Client) -> Figures:
 def _streaming(client: Client) -> Figures:
     streamed = client.ask(client.new_chat(50), 128)
     client.server.await_idle()
-    client.answers.append(whole := client.server.chat_unstreamed(client.new_chat(50), 128))
+    whole = client.server.chat_unstreamed(client.new_chat(50), streamed.max_tokens)
+    client.answers.append(whole)
     return {"speed streamed / not streamed": _seconds(whole) / _seconds(streamed)}
 
 
@@ -162,7 +175,7 @@ WORKLOADS = {
     "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
     "streaming": Workload("one short chat decodes 128 tokens", _streaming),
     "memory": Workload(
-        "a cached chat of 6,000 tokens and four of 150 decode 16 tokens",
+        "four chats of 150 tokens join a cached one of 6,000 that is decoding",
         _memory,
         needs_new_server=True,
         is_timed=False,

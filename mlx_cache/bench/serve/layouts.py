@@ -8,7 +8,7 @@ from typing import Any
 
 from mlx_cache.bench.serve.servers import Answer, save_model
 from mlx_cache.bench.subject import load_subject
-from mlx_cache.bench.tiny import CONFIGS
+from mlx_cache.bench.tiny import CHATML, CONFIGS
 from mlx_cache.bench.workloads import Messages, prose
 
 
@@ -33,6 +33,10 @@ class Layout:
         system["content"] = self.tokenizer.decode(document[:room]).strip()
         return messages
 
+    def reply_tokens(self, num_tokens: int) -> int:
+        """That length after ``--shrink``, which leaves a reply long enough to overlap others."""
+        return max(num_tokens // self.shrink, min(num_tokens, 24))
+
     def tokens(self, messages: Messages) -> list[int]:
         return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
 
@@ -47,7 +51,10 @@ class Layout:
 def layouts(args: argparse.Namespace, folder: Path) -> Iterator[Layout]:
     life_size = [name for name in CONFIGS if name.endswith("+life")]
     for idx, tiny in enumerate(life_size if args.all_layouts else [args.tiny]):
-        model, tokenizer = load_subject(argparse.Namespace(**vars(args) | {"tiny": tiny}))
+        subject = argparse.Namespace(**vars(args) | {"tiny": tiny})
+        if tiny and not args.tokenizer:
+            subject.tokenizer = _save_byte_tokenizer(folder / "tokenizer")
+        model, tokenizer = load_subject(subject)
         if tiny:
             _make_talkative(model, tokenizer)
         layout = Layout(tiny or args.model, model, tokenizer, folder / str(idx), args.shrink)
@@ -55,17 +62,34 @@ def layouts(args: argparse.Namespace, folder: Path) -> Iterator[Layout]:
         yield layout
 
 
+def _save_byte_tokenizer(folder: Path) -> str:
+    """One token a byte, in the form of BPE, which transformers forces on a saved Qwen3.5."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: idx for idx, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", chat_template=CHATML
+    )
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def _make_talkative(model: Any, tokenizer: Any) -> None:
     """Change random weights so that a reply depends on its prompt and never ends early.
 
-    Special tokens and white space, which some servers strip, get a logit of zero, which the
-    best of the other tokens always beats. Attention gets more weight than the last token's own
-    embedding, since a model with tied embeddings would otherwise only repeat that token.
+    Every token but letters and digits gets a logit of zero, which the best of those beats. So
+    no end token is chosen, nor anything that a server might strip or hold back. Attention gets
+    more weight, since a model with tied embeddings would otherwise only repeat its last token.
     """
     import mlx.core as mx
 
-    blank = tokenizer.encode(" \n", add_special_tokens=False)
-    unwanted = mx.array([*tokenizer.added_tokens_decoder, *blank])
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer.get_vocab()))])
+    unwanted = mx.array([token for token, text in enumerate(pieces) if not text.strip().isalnum()])
     for name, module in model.named_modules():
         if name.endswith(("embed_tokens", "lm_head")):
             module.weight[unwanted] = 0

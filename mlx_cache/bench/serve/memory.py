@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mlx_cache.bench.report import Cell, Progress, Table
 from mlx_cache.bench.serve.layouts import Layout
-from mlx_cache.bench.serve.servers import Server, running
+from mlx_cache.bench.serve.servers import FAILURES, Server, running
 from mlx_cache.bench.workloads import Messages
 from mlx_cache.errors import CacheError
 from mlx_cache.inputs.sizes import parse_size
@@ -60,6 +60,7 @@ def under_bound(args: argparse.Namespace, layouts: Iterable[Layout], progress: P
 
 def _row(layout: Layout, bound_nbytes: int, progress: Progress) -> dict[str, Cell]:
     chats = [layout.chat(_PROMPT_TOKENS, seed) for seed in range(_CHATS)]
+    max_tokens = layout.reply_tokens(_REPLY_TOKENS)
     progress(f"{layout.name}: all chats at once")
     flags = ["--total-memory", str(bound_nbytes)]
     bounded = Server(layout.saved, layout.folder / "bounded", flags=flags)
@@ -67,18 +68,20 @@ def _row(layout: Layout, bound_nbytes: int, progress: Progress) -> dict[str, Cel
 
     def text(messages: Messages) -> str | None:
         try:
-            return bounded.chat(messages, _REPLY_TOKENS).text
-        except (OSError, CacheError) as error:
+            return bounded.chat(messages, max_tokens).text
+        except FAILURES as error:
             errors.append(str(error))
             return None
 
     with running(bounded, environment=RETURN_FREED_MEMORY):
         with rss_growth(bounded) as growth, ThreadPoolExecutor(_CHATS) as pool:
             texts = list(pool.map(text, chats))
+        if not bounded.is_running:
+            raise CacheError(f"{bounded.name} died under --total-memory, on {layout.name}")
         stats = bounded.stats()
     progress(f"{layout.name}: each chat alone")
     with running(Server(layout.saved, layout.folder / "unbounded")) as (unbounded,):
-        expected = [unbounded.chat(messages, _REPLY_TOKENS).text for messages in chats]
+        expected = [unbounded.chat(messages, max_tokens).text for messages in chats]
     return {
         "model": layout.name,
         "all finished": not errors,

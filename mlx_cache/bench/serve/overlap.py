@@ -2,33 +2,19 @@
 
 import argparse
 import contextlib
-import http.client
 import itertools
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import psutil
-
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
 from mlx_cache.bench.serve.layouts import Layout
 from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
-from mlx_cache.bench.serve.servers import Answer, Peer, Server
+from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, Server
 from mlx_cache.bench.subject import positive
-from mlx_cache.errors import CacheError, first_line
-
-# A server can be gone, refuse a request, or reply with something that is not OpenAI's format.
-_FAILURES = (
-    CacheError,
-    OSError,
-    psutil.Error,
-    http.client.HTTPException,
-    ValueError,
-    LookupError,
-    TypeError,
-)
+from mlx_cache.errors import CacheError
 
 
 @dataclass
@@ -78,7 +64,7 @@ def compare(args: argparse.Namespace, layout: Layout, progress: Progress) -> Tab
     for idx, (name, command) in enumerate(args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
     notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
-    notes += [f"Every prompt's length is divided by {layout.shrink}."] * (layout.shrink > 1)
+    notes += [f"--shrink has divided these lengths by up to {layout.shrink}."] * (layout.shrink > 1)
     notes += [f"Memory is measured once. {RSS_NOTE}"] * ("memory" in chosen)
     table = Table(f"Overlapping requests on {layout.name}", note="\n".join(notes))
     seeds = itertools.count(1)
@@ -106,12 +92,19 @@ def _run(workload: Workload, client: Client, result: _Result) -> None:
         result.figures.append(workload.run(client))
         server.await_idle()  # so that no server works while the next is timed
         for answer in client.answers:
-            if answer.tokens != answer.max_tokens:
-                raise CacheError(f"a reply has {answer.tokens} of {answer.max_tokens} tokens")
+            _check_lengths(answer, client.layout)
             result.answers[str(answer.messages)] = answer
-    except _FAILURES as error:
-        result.failure = first_line(error) if isinstance(error, CacheError) else repr(error)
+    except FAILURES as error:
+        result.failure = str(error) if isinstance(error, CacheError) else repr(error)
         server.stop()
+
+
+def _check_lengths(answer: Answer, layout: Layout) -> None:
+    """Figures compare only if every server has done the same work."""
+    if answer.prompt_tokens != (num_tokens := len(layout.tokens(answer.messages))):
+        raise CacheError(f"a prompt has {answer.prompt_tokens} tokens instead of {num_tokens}")
+    if answer.tokens != answer.max_tokens:
+        raise CacheError(f"a reply has {answer.tokens} tokens instead of {answer.max_tokens}")
 
 
 def _start_anew(server: Server, workload: Workload) -> None:

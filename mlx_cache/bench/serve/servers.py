@@ -26,10 +26,25 @@ _STOCK = (
     "from mlx_lm.server import main; main()"
 )
 _TIMEOUT_S = 600
+_START_TIMEOUT_S = 180
 _STOP_TIMEOUT_S = 60
 _CHAT = "/v1/chat/completions"
 _STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+# A server can be gone, refuse a request, or reply with something that is not OpenAI's format.
+FAILURES = (
+    CacheError,
+    OSError,
+    psutil.Error,
+    http.client.HTTPException,
+    ValueError,
+    LookupError,
+    TypeError,
+)
+
+
+class _UnavailableError(CacheError):
+    """A 503, which some servers answer while they load the model."""
 
 
 class Answer(NamedTuple):
@@ -92,11 +107,11 @@ class Server:
         )
 
     def await_ready(self) -> None:
-        deadline = time.monotonic() + _TIMEOUT_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while self.is_running and time.monotonic() < deadline:
             try:
                 self.chat([{"role": "user", "content": "Hi"}], 2)
-            except ConnectionRefusedError:
+            except (ConnectionRefusedError, _UnavailableError):
                 time.sleep(0.1)
             else:
                 return
@@ -185,8 +200,10 @@ class Server:
         connection.request(method, path, data, {"Content-Type": "application/json"})
         response = connection.getresponse()
         if response.status != http.client.OK:
+            is_unavailable = response.status == http.client.SERVICE_UNAVAILABLE
             with response:
-                raise CacheError(f"{self.name} refused a request: {response.read(500)!r}")
+                error = _UnavailableError if is_unavailable else CacheError
+                raise error(f"{self.name} refused a request: {response.read(500)!r}")
         return response
 
 

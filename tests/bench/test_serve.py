@@ -1,0 +1,58 @@
+import json
+import shlex
+import sys
+
+import pytest
+
+from mlx_cache.bench.serve.arrivals import WORKLOADS, distinct_tokens
+from mlx_cache.cli import main
+
+pytestmark = pytest.mark.slow
+
+
+def bench(tmp_path, *words):
+    path = tmp_path / "out.json"
+    small = ["--tiny", "llama", "--shrink", "20", "--json", str(path)]
+    assert main(["bench", "serve", *words, *small]) == 0
+    (table,) = json.loads(path.read_text())["tables"]
+    return table["rows"]
+
+
+def test_both_servers_run_the_timed_workloads_though_a_peer_fails(tmp_path):
+    timed = [name for name, workload in WORKLOADS.items() if workload.is_timed]
+    peer = f"broken={shlex.quote(sys.executable)} -S -c 'raise SystemExit(\"{{port}} is taken\")'"
+    flags = ["--repeats", "1", "--peer", peer, "--workloads", *timed]
+    rows = bench(tmp_path, "--only", "overlap", *flags)
+
+    failures = [row for row in rows if row["cache"] == "broken"]
+    assert [row["workload"] for row in failures] == timed
+    assert all(row["figure"].endswith("is taken") for row in failures)
+    stock, ours = (
+        {(row["workload"], row["figure"]): row for row in rows if row["cache"] == name}
+        for name in ("mlx_lm.server", "mlx-cache serve")
+    )
+    assert {workload for workload, _ in ours} == set(timed)
+    assert all(row["same text"] for row in [*stock.values(), *ours.values()])
+    mixed, base = ours["mixed", "seconds"], stock["mixed", "seconds"]
+    assert mixed["cached tokens a run"] >= 4000 // 20
+    ratio = mixed["median (range)"]["median"] / base["median (range)"]["median"]
+    assert mixed["× mlx_lm.server"] == pytest.approx(ratio)
+
+
+def test_eight_chats_finish_under_a_bound_with_their_own_answers(tmp_path):
+    (row,) = bench(tmp_path, "--only", "memory", "--total-memory", "200MB")
+    assert row["all finished"]
+    assert row["same text"]
+    assert 0 < row["measured peak MB"] <= row["bound MB"] == 200
+    assert row["RSS growth MB"] > 0
+
+
+def test_a_shared_prefix_counts_once_and_an_equal_tail_twice():
+    assert distinct_tokens([[1, 2, 3, 9], [1, 2, 4, 9], [1, 2]]) == 6
+
+
+@pytest.mark.parametrize("peer", ["serve --port {port}", "name=serve"])
+def test_a_peer_needs_a_name_and_a_port(peer, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "serve", "--only", "overlap", "--peer", peer])
+    assert "NAME=COMMAND, with {port}" in capsys.readouterr().err
