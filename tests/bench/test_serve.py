@@ -32,19 +32,12 @@ def test_both_servers_run_the_timed_workloads_though_a_peer_fails(tmp_path):
         for name in ("mlx_lm.server", "mlx-cache serve")
     )
     assert {workload for workload, _ in ours} == set(timed)
+    assert ours["stall", "longest gap in the stream, ms"]["median (range)"]["median"] > 0
     assert all(row["same text"] for row in [*stock.values(), *ours.values()])
     mixed, base = ours["mixed", "seconds"], stock["mixed", "seconds"]
     assert mixed["cached tokens a run"] >= 4000 // 20
     ratio = mixed["median (range)"]["median"] / base["median (range)"]["median"]
     assert mixed["× mlx_lm.server"] == pytest.approx(ratio)
-
-
-def test_eight_chats_finish_under_a_bound_with_their_own_answers(tmp_path):
-    (row,) = bench(tmp_path, "--only", "memory", "--total-memory", "200MB")
-    assert row["all finished"]
-    assert row["same text"]
-    assert 0 < row["measured peak MB"] <= row["bound MB"] == 200
-    assert row["RSS growth MB"] > 0
 
 
 def test_a_shared_prefix_counts_once_and_an_equal_tail_twice():

@@ -13,9 +13,12 @@ from mlx_cache.bench.serve.memory import rss_growth
 from mlx_cache.bench.serve.servers import Answer, Server
 from mlx_cache.bench.subject import cache_nbytes
 from mlx_cache.bench.workloads import Messages
+from mlx_cache.errors import CacheError
 
 Figures = dict[str, float | None]  # None where a run cannot give that figure
 
+_STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
+_ENDLESS_TOKENS = 4000
 _HIT_DELAY_S = 0.2  # by then a cold request is being prefilled
 
 
@@ -39,22 +42,35 @@ class Client:
         said = {"role": "assistant", "content": answer.text}
         return [*answer.messages, said, {"role": "user", "content": "And then?"}]
 
-    def ask(
-        self, messages: Messages, max_tokens: int, under_way: threading.Event | None = None
-    ) -> Answer:
-        max_tokens = self.layout.reply_tokens(max_tokens)
-        self.answers.append(answer := self.server.chat(messages, max_tokens, under_way))
+    def ask(self, messages: Messages, max_tokens: int) -> Answer:
+        answer = self.server.chat(messages, self.layout.reply_tokens(max_tokens))
+        self.answers.append(answer)
         return answer
 
     @contextlib.contextmanager
-    def streaming(self, messages: Messages, max_tokens: int) -> Iterator[Future[Answer]]:
-        """The block starts once that reply's text is coming, and ends when the reply has."""
-        under_way = threading.Event()
+    def streaming(self, messages: Messages) -> Iterator[Future[Answer]]:
+        """A reply that is coming when the block starts, and is cut off when the block ends.
+
+        A reply of a fixed length could end before the server has looked at other requests.
+        """
+        under_way, done = threading.Event(), threading.Event()
+
+        def hangs_up(num_chunks: int) -> bool:
+            if num_chunks == _STARTING_CHUNKS:
+                under_way.set()
+            return done.is_set()
+
         with ThreadPoolExecutor(1) as pool:
-            stream = pool.submit(self.ask, messages, max_tokens, under_way)
+            stream = pool.submit(self.server.chat, messages, _ENDLESS_TOKENS, hangs_up)
             stream.add_done_callback(lambda _: under_way.set())
-            under_way.wait()
-            yield stream
+            try:
+                under_way.wait()
+                yield stream
+            finally:
+                done.set()
+        if not stream.result().is_cut:
+            raise CacheError("the stream ended before the requests that were to overlap it")
+        self.answers.append(stream.result())
 
     def together(self, chats: Sequence[Messages], max_tokens: int) -> list[Answer]:
         with ThreadPoolExecutor(len(chats)) as pool:
@@ -96,12 +112,12 @@ def _mixed(client: Client) -> Figures:
 def _memory(client: Client) -> Figures:
     """The short chats join the long one, since a server that ran them apart would not pad them."""
     long, short = client.cached_chat(6000), [client.new_chat(150) for _ in range(4)]
-    with rss_growth(client.server) as growth, client.streaming(long, 96) as stream:
+    with rss_growth(client.server) as growth, client.streaming(long) as stream:
         joined = client.together(short, 16)
-    answers = [stream.result(), *joined]
-    overlapped = min(a.arrivals_s[0] for a in joined) < stream.result().arrivals_s[-1]
-    own = sum(cache_nbytes(client.layout.model, a.prompt_tokens + a.tokens) for a in answers)
-    return {"added RSS / own caches": max(growth) / own if overlapped else None}
+    layout = client.layout
+    lengths = [len(layout.tokens(a.messages)) + a.tokens for a in (stream.result(), *joined)]
+    own = sum(cache_nbytes(layout.model, num_tokens) for num_tokens in lengths)
+    return {"added RSS / own caches": max(growth) / own}
 
 
 def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float | None:
@@ -116,15 +132,13 @@ def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float 
 def _stall(client: Client) -> Figures:
     alone = client.ask(client.cached_chat(500), 4)
     hit, cold = client.next_turn(alone), client.new_chat(4000)
-    with client.streaming(client.new_chat(150), 192) as stream:
-        cold_sent_s = time.perf_counter()
+    with client.streaming(client.new_chat(150)) as stream:
         during_ms = _hit_during_prefill(client, hit, cold)
     pairs = itertools.pairwise(stream.result().arrivals_s)
-    gaps_ms = [(later - earlier) * 1e3 for earlier, later in pairs if later > cold_sent_s]
     return {
         "hit alone, first token ms": alone.first_token_ms,
         "hit during the prefill, first token ms": during_ms,
-        "longest gap in the stream, ms": max(gaps_ms, default=None),
+        "longest gap in the stream, ms": 1e3 * max(later - earlier for earlier, later in pairs),
     }
 
 

@@ -34,7 +34,7 @@ class Layout:
         return messages
 
     def reply_tokens(self, num_tokens: int) -> int:
-        """That length after ``--shrink``, which leaves a reply long enough to overlap others."""
+        """That length after ``--shrink``, which leaves enough tokens to time."""
         return max(num_tokens // self.shrink, min(num_tokens, 24))
 
     def tokens(self, messages: Messages) -> list[int]:

@@ -101,6 +101,8 @@ def _run(workload: Workload, client: Client, result: _Result) -> None:
 
 def _check_lengths(answer: Answer, layout: Layout) -> None:
     """Figures compare only if every server has done the same work."""
+    if answer.is_cut:
+        return
     if answer.prompt_tokens != (num_tokens := len(layout.tokens(answer.messages))):
         raise CacheError(f"a prompt has {answer.prompt_tokens} tokens instead of {num_tokens}")
     if answer.tokens != answer.max_tokens:
@@ -117,23 +119,27 @@ def _start_anew(server: Server, workload: Workload) -> None:
     server.await_idle()
 
 
+def _agree(answer: Answer, text: str) -> bool:
+    """Streams that were cut off have different lengths, and agree as far as both go."""
+    length = min(len(answer.text), len(text)) if answer.is_cut else None
+    return answer.text[:length] == text[:length]
+
+
 def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator[dict[str, Cell]]:
     stock, ours = results[:2]
-    expected: dict[str, str] = {}
 
     def is_right(request: str, answer: Answer) -> bool:
-        """Where ours and mlx_lm.server agree, theirs is the text. Else a cold run decides."""
-        if request not in expected:
-            one, other = (
-                r.answers[request].text if request in r.answers else None for r in results[:2]
-            )
-            expected[request] = one if one and one == other else layout.cold_text(answer)
-        return answer.text == expected[request]
+        """A text that ours and mlx_lm.server both give is right. Else a cold run decides."""
+        both = (result.answers.get(request) for result in (stock, ours))
+        if all(other and _agree(answer, other.text) for other in both):
+            return True
+        return _agree(answer, layout.cold_text(answer))
 
     finished = [result for result in results if not result.failure]
+    same_text = [all(itertools.starmap(is_right, r.answers.items())) for r in finished]
     for name in finished[0].figures[0] if finished else ():
         base = stock.spread(name)
-        for result in finished:
+        for result, is_same in zip(finished, same_text, strict=True):
             value = result.spread(name)
             ratio = value.median / base.median if value and base and base.median else None
             yield {
@@ -143,7 +149,7 @@ def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator
                 "median (range)": value,
                 "× mlx_lm.server": ratio,
                 "cached tokens a run": result.cached_tokens(),
-                "same text": all(itertools.starmap(is_right, result.answers.items())),
+                "same text": is_same,
             }
     for result in results:
         if result.failure:

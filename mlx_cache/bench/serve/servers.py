@@ -9,9 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +28,6 @@ _TIMEOUT_S = 600
 _START_TIMEOUT_S = 180
 _STOP_TIMEOUT_S = 60
 _CHAT = "/v1/chat/completions"
-_STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 # A server can be gone, refuse a request, or reply with something that is not OpenAI's format.
 FAILURES = (
@@ -56,6 +54,7 @@ class Answer(NamedTuple):
     cached_tokens: int | None  # None if the server does not say
     sent_s: float  # this and the arrivals are readings of ``time.perf_counter``
     arrivals_s: list[float]  # of each piece of text
+    is_cut: bool = False  # the client hung up, and the server has given no counts
 
     @property
     def first_token_ms(self) -> float:
@@ -145,17 +144,17 @@ class Server:
         return [self._process, *self._process.children(recursive=True)]
 
     def chat(
-        self, messages: Any, max_tokens: int, under_way: threading.Event | None = None
+        self, messages: Any, max_tokens: int, hangs_up: Callable[[int], bool] | None = None
     ) -> Answer:
-        """A streamed reply. ``under_way`` is set once its text is coming."""
+        """A streamed reply. ``hangs_up`` is asked after each chunk, with the count of chunks."""
         stream = {"stream": True, "stream_options": {"include_usage": True}}
-        sent_s, lines = time.perf_counter(), []
+        sent_s, lines, is_cut = time.perf_counter(), [], False
         with self._request("POST", _CHAT, _body(messages, max_tokens) | stream) as response:
             for line in response:  # parsed afterwards, to leave the cores to the server
                 if line.startswith(b"data: {"):
                     lines.append((time.perf_counter(), line[6:]))
-                    if under_way and len(lines) == _STARTING_CHUNKS:
-                        under_way.set()
+                    if hangs_up and (is_cut := hangs_up(len(lines))):
+                        break
         text, arrivals_s, usage = "", [], None
         for at_s, line in lines:
             chunk = json.loads(line)
@@ -164,6 +163,9 @@ class Server:
                 text += choice["delta"].get("content") or ""
                 if any(map(choice["delta"].get, _TEXT_FIELDS)):
                     arrivals_s.append(at_s)
+        if is_cut:
+            count = len(arrivals_s)
+            return Answer(messages, count, text, count, 0, None, sent_s, arrivals_s, is_cut)
         if not usage:
             raise CacheError(f"{self.name} did not finish a request")
         arrivals_s = arrivals_s or [lines[-1][0]]
@@ -197,7 +199,8 @@ class Server:
     def _request(self, method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_TIMEOUT_S)
         data = None if body is None else json.dumps(body)
-        connection.request(method, path, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        connection.request(method, path, data, headers)
         response = connection.getresponse()
         if response.status != http.client.OK:
             is_unavailable = response.status == http.client.SERVICE_UNAVAILABLE
