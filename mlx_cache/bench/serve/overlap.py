@@ -2,33 +2,19 @@
 
 import argparse
 import contextlib
-import http.client
 import itertools
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import psutil
-
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
 from mlx_cache.bench.serve.layouts import Layout
 from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
-from mlx_cache.bench.serve.servers import Answer, Peer, Server
+from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, Server
 from mlx_cache.bench.subject import positive
-from mlx_cache.errors import CacheError, first_line
-
-# A server can be gone, refuse a request, or reply with something that is not OpenAI's format.
-_FAILURES = (
-    CacheError,
-    OSError,
-    psutil.Error,
-    http.client.HTTPException,
-    ValueError,
-    LookupError,
-    TypeError,
-)
+from mlx_cache.errors import CacheError
 
 
 @dataclass
@@ -78,7 +64,7 @@ def compare(args: argparse.Namespace, layout: Layout, progress: Progress) -> Tab
     for idx, (name, command) in enumerate(args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
     notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
-    notes += [f"Every prompt's length is divided by {layout.shrink}."] * (layout.shrink > 1)
+    notes += [f"--shrink has divided these lengths by up to {layout.shrink}."] * (layout.shrink > 1)
     notes += [f"Memory is measured once. {RSS_NOTE}"] * ("memory" in chosen)
     table = Table(f"Overlapping requests on {layout.name}", note="\n".join(notes))
     seeds = itertools.count(1)
@@ -106,12 +92,21 @@ def _run(workload: Workload, client: Client, result: _Result) -> None:
         result.figures.append(workload.run(client))
         server.await_idle()  # so that no server works while the next is timed
         for answer in client.answers:
-            if answer.tokens != answer.max_tokens:
-                raise CacheError(f"a reply has {answer.tokens} of {answer.max_tokens} tokens")
+            _check_lengths(answer, client.layout)
             result.answers[str(answer.messages)] = answer
-    except _FAILURES as error:
-        result.failure = first_line(error) if isinstance(error, CacheError) else repr(error)
+    except FAILURES as error:
+        result.failure = str(error) if isinstance(error, CacheError) else repr(error)
         server.stop()
+
+
+def _check_lengths(answer: Answer, layout: Layout) -> None:
+    """Figures compare only if every server has done the same work."""
+    if answer.is_cut:
+        return
+    if answer.prompt_tokens != (num_tokens := len(layout.tokens(answer.messages))):
+        raise CacheError(f"a prompt has {answer.prompt_tokens} tokens instead of {num_tokens}")
+    if answer.tokens != answer.max_tokens:
+        raise CacheError(f"a reply has {answer.tokens} tokens instead of {answer.max_tokens}")
 
 
 def _start_anew(server: Server, workload: Workload) -> None:
@@ -124,23 +119,27 @@ def _start_anew(server: Server, workload: Workload) -> None:
     server.await_idle()
 
 
+def _agree(answer: Answer, text: str) -> bool:
+    """Streams that were cut off have different lengths, and agree as far as both go."""
+    length = min(len(answer.text), len(text)) if answer.is_cut else None
+    return answer.text[:length] == text[:length]
+
+
 def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator[dict[str, Cell]]:
     stock, ours = results[:2]
-    expected: dict[str, str] = {}
 
     def is_right(request: str, answer: Answer) -> bool:
-        """Where ours and mlx_lm.server agree, theirs is the text. Else a cold run decides."""
-        if request not in expected:
-            one, other = (
-                r.answers[request].text if request in r.answers else None for r in results[:2]
-            )
-            expected[request] = one if one and one == other else layout.cold_text(answer)
-        return answer.text == expected[request]
+        """A text that ours and mlx_lm.server both give is right. Else a cold run decides."""
+        both = (result.answers.get(request) for result in (stock, ours))
+        if all(other and _agree(answer, other.text) for other in both):
+            return True
+        return _agree(answer, layout.cold_text(answer))
 
     finished = [result for result in results if not result.failure]
+    same_text = [all(itertools.starmap(is_right, r.answers.items())) for r in finished]
     for name in finished[0].figures[0] if finished else ():
         base = stock.spread(name)
-        for result in finished:
+        for result, is_same in zip(finished, same_text, strict=True):
             value = result.spread(name)
             ratio = value.median / base.median if value and base and base.median else None
             yield {
@@ -150,7 +149,7 @@ def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator
                 "median (range)": value,
                 "× mlx_lm.server": ratio,
                 "cached tokens a run": result.cached_tokens(),
-                "same text": all(itertools.starmap(is_right, result.answers.items())),
+                "same text": is_same,
             }
     for result in results:
         if result.failure:
