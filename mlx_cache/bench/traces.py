@@ -54,20 +54,11 @@ def _block_tokens(hash_ids: Any, block_tokens: int) -> list[int]:
 
 
 def _servable(request: Json) -> Json:
-    """Mends what the server would refuse: Anthropic's hosted tools are left out, and a tool call's
-    arguments that were cut short stay text."""
+    """Without Anthropic's hosted tools, which the server would refuse."""
     if "messages" in request and request.get("tools"):
         kinds = ("custom", "function")
         tools = field(request, "tools", list)
         request["tools"] = [tool for tool in tools if field(tool, "type", str, "custom") in kinds]
-    for message in field(request, "messages", list, []):
-        for call in field(message, "tool_calls", list, []):
-            function = field(call, "function", dict, {})
-            if isinstance(arguments := function.get("arguments"), str):
-                try:
-                    json.loads(arguments or "{}")
-                except ValueError:
-                    function["arguments"] = json.dumps(arguments)
     return request
 
 

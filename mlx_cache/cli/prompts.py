@@ -113,7 +113,7 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     ]
     a_token = total_nbytes(layout.rows or {})
     a_checkpoint = checkpoint_nbytes(model, args.max_kv_size, layout)
-    limit, storage = layout.refusal, _storage(layout)
+    limit, storage = runner.refusal(1), _storage(layout)
     if split := layout.split_limit:
         limit = f"past token {split.num_tokens}, only the same prompt is reused: {split.cause}"
     if args.json:

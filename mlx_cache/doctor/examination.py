@@ -50,7 +50,7 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
                 raise UnsupportedError(
                     "this model gives NaN without the cache too: try another --dtype"
                 )
-            if refusal := checks.runner.target.layout.refusal:
+            if refusal := checks.runner.refusal(1):
                 findings["the model can be cached"] = Finding(Result.FAIL, refusal)
             else:
                 findings |= {name: attempt(check) for name, check in checks.all().items()}

@@ -1,9 +1,9 @@
-"""Driving requests through mlx-lm's ``BatchGenerator``, for ``batch_generate`` and the server."""
+"""Driving requests through mlx-lm's ``BatchGenerator``, for a padded ``batch_generate``."""
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,16 +23,11 @@ class _Sequence:
     settings: dict[str, list[Any]]  # for ``insert_segments``, a list of one each
     start: int = 0  # the position at which it joined the batch
     is_decoding: bool = False
-    is_ahead: bool = False  # the caller has had the token that mlx-lm will give next
     inside: dict[int, Any] = field(default_factory=dict)  # captured in the last prefill step
 
 
 class CachedBatch:
     """A request waits here until the batch has room for it, and is only then restored."""
-
-    # mlx-lm gives a token only once it has started the step after it, and then run a prefill step
-    # for any other sequence. If someone is waiting, a first token can go out before both.
-    hurries_first_tokens = False
 
     def __init__(
         self,
@@ -60,8 +55,7 @@ class CachedBatch:
         return uid
 
     def next(self) -> tuple[list[Any], list[Any]]:
-        """One step: mlx-lm's reports on the prompts, and on the generated tokens. The step
-        after a hurried first token may report nothing, although its reply goes on."""
+        """One step: mlx-lm's reports on the prompts, and on the generated tokens."""
         self.commit_finished()
         with mx.stream(self.generator.stream):
             while self._stepped:
@@ -69,12 +63,10 @@ class CachedBatch:
             self._admit()
             mlx_lm_compat.unwind_rings(mlx_lm_compat.prefill_batch(self.generator).prompt_cache)
             prefilled, generated = self.generator.next()
-            begun = [report.uid for report in prefilled if report.end_of_prompt]
             for report in prefilled:
                 self._on_prefill(report)
-            generated = [response for response in generated if self._on_token(response)]
-            if self.hurries_first_tokens:
-                generated += filter(None, map(self._first_token, begun))
+            for response in generated:
+                self._on_token(response)
         return prefilled, generated
 
     def commit_finished(self) -> None:
@@ -84,20 +76,6 @@ class CachedBatch:
                 request = self._finished.pop(0)
                 request.finish(resident=self._wants_residents())
                 request.cache = None
-
-    def remove(self, uids: Iterable[int]) -> None:
-        """Cancel those sequences, and store what they have computed."""
-        cancelled = set(uids)
-        self._waiting = {u: each for u, each in self._waiting.items() if u not in cancelled}
-        running = [inner for inner, each in self._running.items() if each.uid in cancelled]
-        with mx.stream(self.generator.stream):
-            for request in [self._running.pop(inner).request for inner in running]:
-                if request in self._stepped:
-                    self._stepped.remove(request)
-                    request.finish()
-                else:
-                    request.salvage()
-        self.generator.remove(running)
 
     def close(self) -> None:
         self.commit_finished()
@@ -159,15 +137,7 @@ class CachedBatch:
             inside, sequence.inside = sequence.inside, {}
             sequence.request.on_prefill(sequence.start + report.progress[0], inside)
 
-    def _first_token(self, uid: int) -> Any:
-        if response := mlx_lm_compat.peek_first_token(self.generator, uid):
-            sequence = self._running[uid]
-            response.uid, sequence.is_ahead = sequence.uid, True
-            sequence.request.is_replying = True
-        return response
-
-    def _on_token(self, response: Any) -> bool:
-        """False if the caller has had this token already."""
+    def _on_token(self, response: Any) -> None:
         sequence = self._running[response.uid]
         request = sequence.request
         request.on_token(response.token)
@@ -176,9 +146,7 @@ class CachedBatch:
         else:
             request.cache, request.read_cache = response.prompt_cache, None
             self._finished.append(self._running.pop(response.uid).request)
-        is_new, sequence.is_ahead = not sequence.is_ahead, False
         response.uid = sequence.uid
-        return is_new
 
 
 def _extract(generator: Any, uid: int) -> Any:

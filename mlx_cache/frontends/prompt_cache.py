@@ -163,8 +163,8 @@ class PromptCache(Engine):
         request.bypass_if(runner.batch_refusal())  # the caller may batch, for all we know
         return request
 
-    def _runner(self, model: Any, batched: bool = False, **given: Any) -> MLXRunner:
-        provider = self._provider
+    def _runner(self, model: Any) -> MLXRunner:
+        provider, given = self._provider, {}
         if not isinstance(model, nn.Module):
             if provider is None:
                 raise InputError(
@@ -179,6 +179,4 @@ class PromptCache(Engine):
             backend, tokenizer = self._manager.store.backend, getattr(provider, "tokenizer", None)
             self._tracked[id(model)] = TrackedModel(model, backend, tokenizer)
             weakref.finalize(model, self._tracked.pop, id(model), None).atexit = False
-        return MLXRunner(
-            self._tracked[id(model)], Options(**checks.plain_integers(given)), batched=batched
-        )
+        return MLXRunner(self._tracked[id(model)], Options(**checks.plain_integers(given)))

@@ -20,14 +20,13 @@ from mlx_cache.loading.packages import mlx_lm_version
 mlx_lm_version()  # before the imports, which another version would break less clearly
 
 import mlx.core as mx  # noqa: E402
-from mlx_lm.generate import BatchGenerator, GenerationBatch  # noqa: E402
+from mlx_lm.generate import BatchGenerator  # noqa: E402
 from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache, CacheList, RotatingKVCache  # noqa: E402
 
 PRIVATE_NAMES: dict[str, list[tuple[Any, str]]] = {
     "windows": [(RotatingKVCache, "_idx")],
     "batches": [
-        *((BatchGenerator, name) for name in ("_prompt_batch", "_generation_batch")),
-        *((GenerationBatch, name) for name in ("_next_tokens", "_next_logprobs")),
+        (BatchGenerator, "_prompt_batch"),
         (BatchRotatingKVCache, "_temporal_order"),
     ],
 }
@@ -70,17 +69,6 @@ def set_next_slot(ring: Any, slot: int) -> None:
 def prefill_batch(generator: Any) -> Any:
     """The sequences that a ``BatchGenerator`` is prefilling: ``uids`` and ``prompt_cache``."""
     return generator._prompt_batch
-
-
-def peek_first_token(generator: Any, uid: int) -> Any:
-    """The response that the next step will give for a sequence whose prompt has just ended, or
-    None if that response will also be its last. It waits for the token."""
-    batch = generator._generation_batch
-    row = batch.uids.index(uid)
-    token = batch._next_tokens.tolist()[row]
-    if batch.max_tokens[row] == 1 or batch.stop_sequences[row].matcher().advance(token):
-        return None
-    return GenerationBatch.Response(uid, token, batch._next_logprobs[row], None, None, None)
 
 
 def unwind_rings(batch_cache: Sequence[Any]) -> None:

@@ -80,21 +80,22 @@ class Sequence:
         to which the lender first commits what it has. Returns how many tokens the lender gave."""
         request, standing, started = self.request, self.standing, time.perf_counter()
         stored = request.stored_tokens() if lender else standing.position
+        unshared = min(stored, standing.position)  # the lender may have committed since it came
         length = standing.borrowable[lender.standing.id] if lender else 0
         is_at_fork = lender is not None and lender.standing.position == length
         if lender and length > stored:
             (lender.request.commit_as_fork if is_at_fork else lender.request.commit_prefill)()
-        if lender and is_at_fork and length > stored and can_fork(lender.request, request, length):
+        if lender and is_at_fork and length >= stored and can_fork(lender.request, request, length):
             # MLX copies no buffer for this, until one of the two writes to it.
             request.skip_to(length, copy.deepcopy(lender.request.current_cache()), Cause.SHARED)
         else:
             self.runner.spare_tokens = min(SPARE_TOKENS, standing.max_length - stored + 1)
             request.restore()
-            if lender and request.position > stored:
+            if lender and request.position > unshared:
                 request.report(Cause.SHARED.of(request.position))
         self._embed_pictures()
         self._follow_request()
-        shared_tokens = max(0, request.position - stored) if lender else 0
+        shared_tokens = max(0, request.position - unshared) if lender else 0
         if not self._has_started:
             self._has_started, reuse, now = True, request.reuse, time.perf_counter()
             is_parted = any(reason.cause is Cause.PARTED for reason in request.reasons)

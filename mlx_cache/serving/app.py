@@ -126,7 +126,7 @@ class App:
 
         def read() -> Protocol:
             body = parse_json(data)
-            protocol = _PROTOCOLS[route].read(route, body, self._service.context)
+            protocol = _PROTOCOLS[route](route, body, self._service.context)
             if not protocol.turn.is_private:
                 logger.debug("%s: %r", route, body)
             return protocol

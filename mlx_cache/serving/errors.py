@@ -3,6 +3,7 @@
 import logging
 from http import HTTPStatus
 
+from mlx_cache.chats.fields import FieldError
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.scheduling.jobs import StoppingError
 from mlx_cache.scheduling.models import LoadError
@@ -44,6 +45,8 @@ def as_http_error(error: Exception) -> HttpError:
             )
         case StoppingError():
             return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        case FieldError():
+            return HttpError(HTTPStatus.BAD_REQUEST, first_line(error), param=error.path or None)
         case InputError() | RecursionError():
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error))
     logger.error("a request failed: %r", first_line(error), exc_info=error)

@@ -14,6 +14,7 @@ from mlx_cache.engine.repinning import outdated_pins, unproven_pins
 from mlx_cache.runners import mlx_model
 from mlx_cache.tiers.disk import DiskTier, upkeep
 from mlx_cache.tiers.disk.files import Files
+from tests.serving.support import running, until
 from tests.support import (
     ask,
     build,
@@ -243,3 +244,14 @@ def test_a_prompt_with_no_room_keeps_its_old_pin(cli, tmp_path):
 def test_flags_that_do_not_go_together_are_named(cli):
     assert "give none" in cli("warm", "--repin", "-p", "Hello", status=2)
     assert "for --repin" in cli("warm", "--id", "abcd", "-p", "Hello", status=2)
+
+
+def test_serve_pins_again_by_itself(tmp_path):
+    folder, cache = save_model("falcon_h1", tmp_path / "model"), tmp_path / "cache"
+    with before_the_upgrade(), CacheEngine(*mlx_lm.load(folder), cache_dir=cache) as old:
+        old.prefill(PROMPT, pin=True)
+    old_pins = pin_ids(cache)
+    with running(folder, cache_dir=cache) as server:
+        until(lambda: not old_pins & pin_ids(cache))
+        reply = server.call("POST", "/v1/completions", {"prompt": PROMPT, "max_tokens": 1})
+    assert (reply["cache"]["cached_tokens"], len(pin_ids(cache))) == (39, 1)

@@ -4,7 +4,6 @@ import random
 import mlx_lm
 import numpy as np
 import pytest
-from mlx_lm.generate import StopSequences
 
 import mlx_cache
 from mlx_cache import CacheEngine
@@ -145,13 +144,12 @@ def test_a_prompt_is_restored_only_when_the_batch_has_room_for_it():
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
-@pytest.mark.parametrize(("delay", "hurries"), [(1, False), (1, True), (25, False)])
-def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name, delay, hurries):
+@pytest.mark.parametrize("delay", [1, 25])
+def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name, delay):
     model, prompt, replies = shared(name), tokens(40), [[], []]
     engine = CacheEngine(model)
     first, again = (engine._open(prompt, {}) for _ in range(2))
     with contextlib.closing(CachedBatch(model)) as batch:
-        batch.hurries_first_tokens = hurries
         batch.add(first, max_tokens=[30])
         while any(reports := batch.next()):
             for response in reports[1]:
@@ -162,29 +160,3 @@ def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name,
     assert replies == [cold(model, prompt, max_tokens=30)[0]] * 2
     assert ask(engine, model, [*prompt, *replies[0], 5])[1].cached_tokens == 70
     assert engine.check() == []
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
-def test_a_hurried_first_token_comes_a_step_sooner_and_changes_nothing_else(name):
-    model, prompts = shared(name), [tokens(length, length) for length in (9, 20, 21, 40)]
-    settings = [{"max_tokens": [limit]} for limit in (3, 1, 3, 3)]
-    settings[2]["stop_sequences"] = [StopSequences([cold(model, prompts[2])[0][:1]])]
-
-    def run(hurries):
-        engine, given, first_steps = CacheEngine(model), [[] for _ in prompts], {}
-        with contextlib.closing(CachedBatch(model, prefill_step_size=16)) as batch:
-            batch.hurries_first_tokens = hurries
-            for prompt, own in zip(prompts, settings, strict=True):
-                batch.add(engine._open(prompt, {}), **own)
-            for step, (_, generated) in zip(range(12), iter(batch.next, None), strict=False):
-                for each in generated:
-                    first_steps.setdefault(each.uid, step)
-                    given[each.uid].append((each.token, each.logprobs.tolist(), each.finish_reason))
-        turns = [[*prompts[uid], *(token for token, *_ in given[uid]), 1] for uid in (0, 3)]
-        assert [ask(engine, model, turn)[1].cached_tokens for turn in turns] == [12, 43]
-        return given, [first_steps[uid] for uid in range(4)]
-
-    (expected, usual_steps), (given, steps) = run(False), run(True)
-    assert given == expected
-    assert [len(reply) for reply in given] == [3, 1, 1, 3]
-    assert np.subtract(usual_steps, steps).tolist() == [1, 0, 0, 1]

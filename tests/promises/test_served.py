@@ -23,6 +23,9 @@ def test_each_recorded_field_of_a_reply_has_its_value(name, root):
     server, changes = RECORDED["servers"][name], []
     with running(root / server["model"], *in_folder(server["flags"], root)) as clients:
         for request, reply in server["exchanges"]:
+            if request[0] == "POST /v1/completions" and "text/event-stream" in reply:
+                # Its last chunk, with the usage, said chat.completion. The SDK's type refuses that.
+                reply["text/event-stream"]["whole"]["object"] = "text_completion"
             if found := differences(reply, exchange(clients, root, *request), "reply"):
                 changes += [json.dumps(request), *(f"    {line}" for line in found)]
     assert not changes, "\n".join(changes)

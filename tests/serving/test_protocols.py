@@ -2,7 +2,6 @@
 
 import json
 import logging
-import socket
 import time
 
 import anthropic
@@ -18,7 +17,6 @@ from tests.serving.support import (
     SYSTEM,
     THOUGHT,
     running,
-    save_scripted,
     system,
     user,
 )
@@ -190,8 +188,6 @@ REFUSED = [
     ("messages", {"tool_choice": {"type": "any"}}, "tool_choice"),
     ("messages", {"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-    ("messages", {"messages": [user([{"type": "image", "source": IMAGE}])]}, "takes only text"),
-    ("messages", {"messages": [user([{"type": "search_result"}])]}, "search_result"),
     ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
     ("messages", {"max_tokens": None}, "max_tokens is missing"),
     ("messages", {"max_tokens": -1, "stream": True}, "max_tokens"),
@@ -236,26 +232,6 @@ def test_a_malformed_body_gets_a_400_and_a_huge_one_a_413(server):
         response = server.http("POST", path, headers={"Content-Length": str(2**26 + 1)})
         assert (response.status, "67,108,864 bytes" in response.text) == (413, True)
     assert server.chat([user("Hi")])["prompt_tokens"] == 10
-
-
-def test_a_name_chooses_a_model_only_if_it_is_on_this_machine(server, tmp_path, monkeypatch):
-    other = str(save_scripted("llama", tmp_path / "other"))
-
-    def served_by(name):
-        server.call("POST", ROUTES["responses"], BODIES["responses"] | {"model": name})
-        return server.generator.provider.model.model_type
-
-    monkeypatch.setattr("mlx_lm.utils.snapshot_download", lambda *a, **k: pytest.fail("download"))
-    names = ["org/unknown", "a b\0", other, "gpt-5", str(tmp_path), "default_model"]
-    assert [served_by(name)[:5] for name in names] == ["qwen3"] * 2 + ["llama"] * 3 + ["qwen3"]
-    served_by(other)
-    with monkeypatch.context() as patch:
-        patch.setattr(BatchDecoder, "step", lambda self: 1 / 0)
-        assert server.http("POST", ROUTES["responses"], BODIES["responses"]).status == 500
-    assert served_by("gpt-5") == "llama"
-    for name, status in {f"{other}/": 200, "gpt-5": 200, "default_model": 409}.items():
-        body = {"model": name, "messages": [system()]}
-        assert server.http("POST", "/cache/warm", body).status == status
 
 
 @pytest.mark.parametrize("name", ROUTES)
@@ -324,16 +300,3 @@ def test_a_private_requests_text_is_never_logged(server, caplog):
         assert not any(text in caplog.text for text in ("secret", "pepper", THOUGHT))
         server.chat([user("No secret")])
         assert "secret" in caplog.text
-
-
-def test_a_client_that_leaves_without_a_stream_ends_its_generation(server, monkeypatch):
-    monkeypatch.setattr(replying, "KEEP_ALIVE_S", 0.02)
-    endless = {"input": "Hi", "seed": 1, "logit_bias": {"5": 1e9}, "max_output_tokens": 10**9}
-    body = json.dumps(endless)
-    with socket.create_connection(("127.0.0.1", server.port)) as client:
-        client.sendall(
-            f"POST /v1/responses HTTP/1.1\nContent-Length: {len(body)}\n\n{body}".encode()
-        )
-        while not server.generator.activity.latest():
-            time.sleep(0.01)
-    assert server.chat([user("Hi")])["cached_tokens"] == 9

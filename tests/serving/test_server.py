@@ -1,8 +1,10 @@
 """``mlx-cache serve`` as a process."""
 
+import argparse
 import contextlib
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -21,12 +23,11 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.traces import read_trace
-from mlx_cache.cli import main
+from mlx_cache.cli import main, serve_flags
 from mlx_cache.mlx_lm_compat import server as compat
-from mlx_cache.serving.server import refuse_cache_fields
 from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
-from tests.serving.support import Clients
+from tests.serving.support import Clients, running
 from tests.support import build, entry_files, save_model, shared, tokens
 
 SYSTEM = {"role": "system", "content": "You are terse, and you never guess."}
@@ -59,7 +60,7 @@ def serving(model, folder, *flags, stop=signal.SIGTERM):
         await_port(port, process)
         yield Server(port)
         process.send_signal(stop)
-        assert process.wait(120) == 0
+        assert process.wait(120) == (-stop if stop == signal.SIGHUP else 0)
     finally:
         process.kill()
 
@@ -204,16 +205,45 @@ def test_the_flags_for_a_system_prompt_a_recording_a_key_and_no_disk(scripted, t
     assert record.stat().st_mode & 0o077 == 0
 
 
-def test_a_distributed_server_refuses_what_it_cannot_honour():
-    validate = stock.APIHandler.validate_model_parameters
-    with compat.stock_server_checking(refuse_cache_fields):
+def test_a_distributed_server_refuses_what_it_cannot_honour(monkeypatch):
+    def serve(*_):
         handler = SimpleNamespace(_validate=lambda *a, **k: None, logit_bias=None, body={})
         stock.APIHandler.validate_model_parameters(handler)
         for name, value in {"cache_salt": "a", "cache_store": False}.items():
             handler.body = {name: value}
             with pytest.raises(ValueError, match=f"cannot honour {name}"):
                 stock.APIHandler.validate_model_parameters(handler)
-    assert stock.APIHandler.validate_model_parameters is validate
+        served.append(True)
+
+    validate, served = stock.APIHandler.validate_model_parameters, []
+    monkeypatch.setattr(stock, "run", serve)
+    compat.run_stock_server(serve_flags.parse(argparse.ArgumentParser(), []), print)
+    assert (served, stock.APIHandler.validate_model_parameters) == ([True], validate)
+
+
+@pytest.mark.slow
+def test_a_closed_terminal_loses_nothing(scripted, tmp_path):
+    with serving(scripted, tmp_path, stop=signal.SIGHUP) as server:
+        server.chat(asking("Why?"))
+    with running(scripted, cache_dir=tmp_path) as server:
+        reuse = server.chat(asking("Why?"))
+    assert reuse["cached_tokens"] == reuse["prompt_tokens"] - 1
+
+
+@pytest.mark.parametrize("slip", ["model", "port", "system prompt"])
+def test_a_start_that_fails_evicts_nothing(slip, scripted, tmp_path, capsys):
+    with CacheEngine(shared("llama"), cache_dir=tmp_path / "cache") as engine:
+        engine.prefill(tokens(600))
+    files, text = entry_files(tmp_path / "cache"), tmp_path / "system.txt"
+    text.write_text("A long one. " * 9)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        argv = ["serve", "--cache-dir", tmp_path / "cache", "--disk-limit", "100kB"]
+        argv += ["--model", tmp_path if slip == "model" else scripted, "--context-length", 50]
+        argv += ["--port", taken.getsockname()[1] if slip == "port" else 0]
+        assert main(list(map(str, [*argv, "--system-prompt-file", text]))) != 0
+    cause = {"model": "config.json", "port": "cannot listen", "system prompt": "may have 50"}
+    assert cause[slip] in capsys.readouterr().err
+    assert entry_files(tmp_path / "cache") == files
 
 
 def test_a_small_disk_limit_is_announced_in_time_for_ctrl_c(tmp_path, monkeypatch, capsys):

@@ -1,13 +1,10 @@
 """What the server asks of a protocol."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from http import HTTPStatus
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from mlx_cache.chats.chat import Json
-from mlx_cache.errors import InputError
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.scheduling.jobs import Progress
 from mlx_cache.serving.errors import ContextOverflowError, HttpError
@@ -36,16 +33,6 @@ class Protocol(ABC):
 
     @abstractmethod
     def __init__(self, route: str, body: Json, context: Context) -> None: ...
-
-    @classmethod
-    def read(cls, route: str, body: Json, context: Context) -> Self:
-        try:
-            return cls(route, body, context)
-        except InputError as error:  # from reading the chat
-            param = re.split(r"\W", str(error), maxsplit=1)[0]
-            if param not in ("tools", "system", "instructions", "prompt"):
-                param = "input" if route.endswith("responses") else "messages"
-            raise HttpError(HTTPStatus.BAD_REQUEST, str(error), param=param) from error
 
     @staticmethod
     def error(error: HttpError) -> Json:

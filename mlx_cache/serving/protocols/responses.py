@@ -53,7 +53,8 @@ class Responses(BlockProtocol):
     streams_overflow = True  # Codex looks for it only there
 
     def __init__(self, route: str, body: Json, context: Context) -> None:
-        request, self._recent_items = _Request.read(body), context.recent_items
+        request = _Request.read(responses.with_updates(body))
+        self._recent_items = context.recent_items
         fields.require_text_format("text.format", request.text.format)
         if isinstance(items := body.get("input"), list):
             body = body | {"input": [self._resolved(item, request.cache_salt) for item in items]}

@@ -1,16 +1,14 @@
-"""Seeing and steering the cache through the server, and who may."""
+"""The /cache routes, who may use them, and prefill ahead."""
 
 import base64
 import logging
-import threading
 
 import pytest
-from mlx_lm.generate import BatchGenerator
 
 from mlx_cache.runners.mlx_runner import MLXRunner
-from mlx_cache.serving import ahead
-from mlx_cache.serving.handler import Settings
-from tests.serving.support import ROUTES, SYSTEM, TEMPLATE, THOUGHT, running, system, user
+from mlx_cache.scheduling import costs
+from mlx_cache.scheduling.policy import Priority
+from tests.serving.support import ROUTES, SYSTEM, TEMPLATE, THOUGHT, running, system, until, user
 from tests.support import entry_files, save_model
 
 pytestmark = pytest.mark.slow
@@ -61,10 +59,10 @@ def test_a_few_tokens_of_a_long_prompt_are_a_miss(server):
 
 
 def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(scripted, tmp_path):
-    with running(scripted, cache_dir=tmp_path, settings=Settings(prefills_ahead=True)) as server:
+    with running(scripted, "--prefill-ahead", cache_dir=tmp_path) as server:
         for _ in range(2):
             assert server.chat([user("A secret")], cache_store=False)["matched_tokens"] == 0
-        server.generator.cache.flush()
+        server.scheduler.manager.store.flush()
         assert (server.call("GET", "/cache/stats")["memory_bytes"], entry_files(tmp_path)) == (
             0,
             [],
@@ -114,7 +112,7 @@ def test_off_loopback_the_cache_routes_need_a_key(scripted):
     with running(scripted, host="0.0.0.0") as server:
         assert statuses(server, Authorization="Bearer None") == {403}
         assert server.chat([user("Hi")])["prompt_tokens"]
-    with running(scripted, host="0.0.0.0", settings=Settings(admin_key="kéy")) as server:
+    with running(scripted, "--admin-key", "kéy", host="0.0.0.0") as server:
         password = base64.b64encode("anyone:kéy".encode()).decode()
         assert statuses(server) == statuses(server, Authorization="Bearer key") == {401}
         assert statuses(server, Authorization="Bearer kéy".encode(), Host="192.0.2.1") == {200}
@@ -154,9 +152,10 @@ def uncached_tokens(server, messages):
 )
 def test_prefill_ahead_and_warm_leave_only_the_next_question_to_run(name, is_on, tmp_path):
     flags = save_model(name, tmp_path), "--chat-template", TEMPLATE
-    with running(*flags, settings=Settings(prefills_ahead=is_on)) as server:
+    with running(*flags, *["--prefill-ahead"] * is_on) as server:
         messages = finish_a_tool_loop(server)
-        server.generator.run(lambda: server.generator.ahead.work(lambda: False))
+        until(lambda: server.service.ahead._waiting or not is_on)
+        assert all(each.job.released.wait(60) for each in server.service.ahead._waiting)
         uncached = uncached_tokens(server, messages)
         assert uncached == len("Thanks<|end|><|answer|>") - 6 if is_on else uncached > 300
         server.call("POST", "/cache/warm", {"messages": [system()]})
@@ -164,44 +163,23 @@ def test_prefill_ahead_and_warm_leave_only_the_next_question_to_run(name, is_on,
         assert server.call("GET", "/cache/stats")["requests"] == 5
 
 
-def test_a_stop_keeps_the_steps_that_a_batch_has_prefilled(scripted, tmp_path, monkeypatch):
-    step, messages = BatchGenerator.next, [user("a" * 200)]
-
-    def step_and_stop(self):
-        server.generator.cache.is_stopping = True
-        return step(self)
-
-    with running(scripted, "--prefill-step-size", "64", cache_dir=tmp_path) as server:
-        monkeypatch.setattr(BatchGenerator, "next", step_and_stop)
-        response = server.http("POST", ROUTES["chat"], {"messages": messages, "stream": True})
-        assert "the server is stopping" in response.text
-        monkeypatch.undo()
-    with running(scripted, cache_dir=tmp_path) as server:
-        assert server.chat(messages)["cached_tokens"] == 64
-
-
 def test_prefill_ahead_gives_way_after_one_short_step_and_keeps_its_work(scripted, monkeypatch):
-    feed, widths, answers = MLXRunner.feed, [], []
+    feed, steps = MLXRunner.feed, []
 
     def feed_as_a_request_arrives(runner, cache, tokens, *rest):
-        widths.append(len(tokens))
-        if len(widths) == 3:
-            client.start()
-            while server.generator.requests.empty():
-                client.join(0.01)
+        if all(job.priority is Priority.IDLE for job in server.scheduler._model.jobs()):
+            steps.append(len(tokens))
+            if len(steps) == 3:
+                until(lambda: not server.scheduler._inbox.empty())
         return feed(runner, cache, tokens, *rest)
 
-    monkeypatch.setattr(ahead, "_STEP_S", 1e-9)
-    with running(scripted, settings=Settings(prefills_ahead=True)) as server:
-        ready = threading.Event()
-        client = threading.Thread(
-            target=lambda: (answers.append(server.chat(messages, max_tokens=1)), ready.set())
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(server.generator.ahead, "work", lambda must_give_way: None)
-            messages = finish_a_tool_loop(server)
-            start = server.call("POST", "/cache/explain", {"messages": messages})["cached_tokens"]
-            monkeypatch.setattr(MLXRunner, "feed", feed_as_a_request_arrives)
-        assert ready.wait(60)
-    assert widths[:3] == [16] * 3
-    assert answers[0]["cached_tokens"] == start + 48
+    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 1)
+    with running(scripted, "--prefill-ahead") as server:
+        monkeypatch.setattr(MLXRunner, "feed", feed_as_a_request_arrives)
+        messages = finish_a_tool_loop(server)
+        until(lambda: len(steps) == 3)
+        start = server.call("POST", "/cache/explain", {"messages": messages})["cached_tokens"]
+        cached = server.chat(messages, max_tokens=1)["cached_tokens"]
+        assert steps[:3] == [16] * 3
+        assert start < cached < 100  # of more than 300
+        assert cached >= 48
