@@ -49,11 +49,21 @@ def _finish_the_writes():
 
 
 @pytest.fixture(scope="session")
-def smollm2():
+def smollm2_folder():
+    """Its files are fetched by name, since not every mirror of the Hub can list a repository."""
+    from huggingface_hub import hf_hub_download
+
+    names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    paths = [hf_hub_download(SMOLLM2, name) for name in [*names, "model.safetensors"]]
+    return os.path.dirname(paths[-1])
+
+
+@pytest.fixture(scope="session")
+def smollm2(smollm2_folder):
     """The real model and its tokenizer, in float32. Leave both as they are."""
     from mlx_cache.loading.models import load_model
 
-    return load_model(SMOLLM2, "float32")
+    return load_model(smollm2_folder, "float32")
 
 
 @pytest.fixture

@@ -164,7 +164,8 @@ class PromptCache(Engine):
         return request
 
     def _runner(self, model: Any) -> MLXRunner:
-        provider, given = self._provider, {}
+        provider = self._provider
+        given: dict[str, Any] = {}
         if not isinstance(model, nn.Module):
             if provider is None:
                 raise InputError(

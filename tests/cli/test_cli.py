@@ -9,7 +9,6 @@ import pytest
 from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.cli import COMMANDS, main
 from mlx_cache.tiers.disk.files import Files
-from tests.conftest import SMOLLM2
 from tests.support import entry_files, flip_bit, folder_nbytes, save_model
 
 TEXT = "Today is [red]Monday[/]. The time is 09:41.\nBe brief.\n"
@@ -39,12 +38,23 @@ def stock(capsys, monkeypatch, command, *words):
 
 
 @pytest.mark.slow
-def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(smollm2, tmp_path):
+def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(
+    smollm2, smollm2_folder, tmp_path
+):
     question = "What is the capital of France?"
     prompt = smollm2[1].apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True
     )
-    command = [sys.executable, "-m", "mlx_cache", "generate", "--model", SMOLLM2, "-p", question]
+    command = [
+        sys.executable,
+        "-m",
+        "mlx_cache",
+        "generate",
+        "--model",
+        smollm2_folder,
+        "-p",
+        question,
+    ]
     command += ["-m", "8", "--dtype", "float32", "--cache-dir", tmp_path, "--json"]
     first, second = (json.loads(subprocess.check_output(command)) for _ in range(2))
     assert first["text"] == second["text"] == mlx_lm.generate(*smollm2, prompt, max_tokens=8)

@@ -73,6 +73,7 @@ def test_every_released_call_is_still_accepted(version):
 def test_every_released_default_is_kept(version, part):
     released, now = surface.recorded(version)[part], today(part)
     changed = {name for name, then in released.items() if now.get(name) != then}
+    changed -= {"serve --max-tokens"}  # a correction: without it, a chat was cut at 512 tokens
     assert changed == (CHANGED_IN_0_2 & released.keys() if version == "0.1.0" else set())
 
 

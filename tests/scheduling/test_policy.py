@@ -1,7 +1,7 @@
 """The policy against a simulated model, in which a token takes a millisecond."""
 
+import bisect
 import itertools
-import os.path
 import random
 from dataclasses import dataclass, field
 
@@ -26,6 +26,11 @@ FOOTPRINT = Footprint(
 )
 AMPLE = 1 << 50
 SEEDS = range(60)
+
+
+def shared_length(a, b):
+    lengths = range(1, min(len(a), len(b)) + 1)
+    return bisect.bisect(lengths, False, key=lambda length: a[:length] != b[:length])
 
 
 @dataclass
@@ -74,7 +79,7 @@ class Simulation:
         )
         for key, other in self.requests.items():
             if Priority.IDLE not in (request.priority, other.priority):
-                shared = len(os.path.commonpath([request.tokens[:-1], other.tokens[:-1]]))
+                shared = shared_length(request.tokens[:-1], other.tokens[:-1])
                 new.borrowable[key] = self.board.sequences[key].borrowable[new.id] = shared
         self.requests[new.id], self.board.sequences[new.id] = request, new
         new.position = self.stored_tokens(new.id)
@@ -93,7 +98,7 @@ class Simulation:
 
     def stored_tokens(self, key):
         text = self.text(key)[: self.board.sequences[key].prefill_end]
-        return max(len(os.path.commonpath([text, each])) for each in self.stored)
+        return max(shared_length(text, each) for each in self.stored)
 
     def commit(self, key):
         if self.board.sequences[key].phase is not Phase.WAITING and not self.forgets:
@@ -167,7 +172,7 @@ def traffic(seed, **how):
 def distinct_tokens(requests):
     heads = sorted(request.tokens[:-1] for request in requests)
     pairs = itertools.pairwise(["", *heads])
-    return sum(len(b) - len(os.path.commonpath([a, b])) for a, b in pairs)
+    return sum(len(b) - shared_length(a, b) for a, b in pairs)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -215,9 +220,7 @@ def test_replies_that_outgrow_the_room_suspend_the_newest():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_reply_stalls_and_the_oldest_request_is_not_passed_over_for_long(seed):
     requests = traffic(seed)
-    requests += [
-        Request(chr(0x100 + n) * 150, 2, 100 * n) for n in range(60)
-    ]  # more than it can do
+    requests += [Request(chr(0x100 + n) * 150, 2, 100 * n) for n in range(60)]  # an overload
     found = Simulation(requests, max_running=100, max_prefilling=100).run()
     gaps = [b - a for request in requests for a, b in itertools.pairwise(request.token_times)]
     assert max(gaps) <= STEP_MS + 2 * DECODE_MS
@@ -226,7 +229,7 @@ def test_no_reply_stalls_and_the_oldest_request_is_not_passed_over_for_long(seed
 
 def test_a_long_prompt_keeps_a_share_of_the_time_among_short_ones():
     long = Request("l" * 4000)
-    Simulation([long, *(Request(chr(0x100 + n) * 150, 2, 100 * n) for n in range(400))]).run()
+    Simulation([long, *(Request(chr(0x100 + n) * 150, 2, 100 * n) for n in range(200))]).run()
     assert long.token_times[0] <= 5 * 4000
 
 

@@ -40,7 +40,7 @@ def start(folder):
 
 
 class Passes:
-    """The width of each prefill pass. ``before`` is called with its number, on the model's thread."""
+    """The width of each prefill pass. The model's thread calls ``before`` with its number."""
 
     def __init__(self, monkeypatch):
         self.widths, self.before, feed = [], lambda number: None, MLXRunner.feed

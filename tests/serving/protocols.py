@@ -116,10 +116,10 @@ class Responses(Api):
             options["max_output_tokens"] = options.pop("max_tokens")
         done = self.server.openai.responses.create(**request, stream=self.stream)
         if self.stream:
-            events = list(done)
+            events, sent = list(done), done.response.request
             done = events[-1].response
             if done.error:
-                raise openai.APIError(done.error.message, None, body=done.error.to_dict())
+                raise openai.APIError(done.error.message, sent, body=done.error.to_dict())
             deltas = [e.delta for e in events if e.type == "response.output_text.delta"]
             assert "".join(deltas) == done.output_text
         calls = [item for item in done.output if item.type == "function_call"]

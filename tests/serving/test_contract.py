@@ -33,7 +33,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scripted_server(scripted):
-    with running(scripted, "--context-length", 700) as server:
+    with running(scripted, "--context-length", 600) as server:
         yield server
 
 
@@ -124,17 +124,21 @@ def test_our_own_fault_is_a_500_with_a_log_line(api, monkeypatch, caplog):
 
 def test_a_reply_with_no_limit_ends_at_the_context_length(api):
     reply = api.ask(logit_bias={"100": 1e9})
-    assert (reply.cache["prompt_tokens"] + reply.num_tokens, reply.ending) == (700, "length")
+    assert (reply.cache["prompt_tokens"] + reply.num_tokens, reply.ending) == (600, "length")
 
 
-@pytest.mark.parametrize("length", [700, 5_000_000])
-def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_know(api, length):
+@pytest.mark.parametrize("length", [600, 5_000_000])
+def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_know(
+    api, length, monkeypatch
+):
+    # OpenAI fails a response with this code too, though its client's type does not list it.
+    monkeypatch.setattr(api.server.openai, "_strict_response_validation", False)
     with pytest.raises(ERRORS) as raised:
         api.ask("a" * length)
     if isinstance(api, Messages):
-        assert raised.match(r"prompt is too long: \d+ tokens > 700 maximum")
+        assert raised.match(r"prompt is too long: \d+ tokens > 600 maximum")
     else:
-        assert raised.match("maximum context length is 700 tokens")
+        assert raised.match("maximum context length is 600 tokens")
         assert raised.value.body["code"] == "context_length_exceeded"
     is_in_stream = isinstance(api, Responses) and api.stream
     assert getattr(raised.value, "status_code", None) == (None if is_in_stream else 400)

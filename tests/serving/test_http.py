@@ -1,4 +1,4 @@
-"""What does not depend on the protocol: connections, bodies, and answering while the model works."""
+"""Connections, bodies, and answering while the model works."""
 
 import contextlib
 import http.client

@@ -25,7 +25,6 @@ from mlx_cache import CacheEngine
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.cli import main, serve_flags
 from mlx_cache.mlx_lm_compat import server as compat
-from tests.conftest import SMOLLM2
 from tests.servers import await_port, free_port
 from tests.serving.support import Clients, running
 from tests.support import build, entry_files, save_model, shared, tokens
@@ -76,7 +75,9 @@ def expected(loaded, messages, **options):
 
 
 @pytest.mark.slow
-def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(smollm2, tmp_path):
+def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(
+    smollm2, smollm2_folder, tmp_path
+):
     first = asking("Name a colour.")
     reply, length = expected(smollm2, first)
     second = [
@@ -84,7 +85,7 @@ def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(smol
         {"role": "assistant", "content": reply},
         {"role": "user", "content": "Another?"},
     ]
-    with serving(SMOLLM2, tmp_path) as server:
+    with serving(smollm2_folder, tmp_path) as server:
         assert server.chat(first) == (reply, length)
         next_reply, next_length = expected(smollm2, second)
         assert server.chat(second) == (next_reply, next_length - length - 4)
@@ -96,7 +97,7 @@ def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(smol
         assert [text for text, _ in answers] == [expected(smollm2, q)[0] for q in questions]
         assert answers[2][1] == 1
         assert [server.chat(first, cache_salt=salt)[1] for salt in "aba"] == [length, length, 1]
-    with serving(SMOLLM2, tmp_path) as server:
+    with serving(smollm2_folder, tmp_path) as server:
         assert server.chat(second) == (next_reply, 1)
         chunks = server.create(first, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply
