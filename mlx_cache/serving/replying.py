@@ -1,7 +1,6 @@
 """Running one turn through the scheduler, and sending its reply as it comes."""
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import json
@@ -15,6 +14,7 @@ from mlx_cache.chats.chat import Json, tool_call
 from mlx_cache.scheduling.jobs import Job, Output, Progress, Prompt, Started, Token
 from mlx_cache.serving.errors import ContextOverflowError, as_http_error
 from mlx_cache.serving.events import Event, Text, Thinking, ToolCall
+from mlx_cache.serving.mailbox import Mailbox
 from mlx_cache.serving.protocols.base import Protocol, WireEvents
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.reply_parser import ReplyParser
@@ -40,7 +40,8 @@ class Replying:
         self._service, self._protocol, self._arrived = service, protocol, arrived
         self._turn = protocol.turn
         self._choices: list[_Choice] = []
-        self._outputs: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        self._outputs: Mailbox[tuple[int, Output]] = Mailbox()
+        self._has_begun: set[int] = set()  # the choices that have had a token
         self._said: list[Event] = []  # by the first choice
         self._sending = asyncio.Lock()
         self._is_streaming = self._is_abandoned = False
@@ -88,10 +89,10 @@ class Replying:
         async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
             await asyncio.to_thread(self._submit, renderer)
             while not all(choice.parser.has_ended for choice in self._choices):
-                events = self._take(*await outputs.get(), renderer)
+                events: list[Json | str] = []
                 try:
-                    while not outputs.empty():  # all that has come goes out in one write
-                        events += self._take(*outputs.get_nowait(), renderer)
+                    for index, output in await outputs.take():  # they go out in one write
+                        events += self._take(index, output, renderer)
                 finally:
                     await self._stream(events)
         if service.settings.prefills_ahead and len(self._choices) == 1:
@@ -143,8 +144,11 @@ class Replying:
 
     def _hear(self, index: int, output: Output) -> None:
         """On the model's thread."""
-        with contextlib.suppress(RuntimeError):  # the event loop has ended
-            self._loop.call_soon_threadsafe(self._outputs.put_nowait, (index, output))
+        is_urgent = isinstance(output, Exception)
+        if isinstance(output, Token):
+            is_urgent = output.finish is not None or index not in self._has_begun
+            self._has_begun.add(index)
+        self._outputs.put((index, output), is_urgent=is_urgent)
 
     def _take(self, index: int, output: Output, renderer: Renderer) -> list[Json | str]:
         choice, protocol = self._choices[index], self._protocol
