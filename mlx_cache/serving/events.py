@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mlx_cache.chats.chat import Json, tool_call
+
 
 @dataclass(frozen=True)
 class Text:
@@ -47,3 +49,13 @@ class End:
 
 
 Event = Text | Thinking | ToolCall | Logprob | End
+
+
+def as_message(events: list[Event]) -> Json:
+    calls = [each for each in events if isinstance(each, ToolCall)]
+    return {
+        "role": "assistant",
+        "content": "".join(each.text for each in events if isinstance(each, Text)),
+        "reasoning": "".join(each.text for each in events if isinstance(each, Thinking)),
+        "tool_calls": [tool_call(call.id, call.name, call.arguments) for call in calls],
+    }

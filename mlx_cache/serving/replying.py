@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
-from mlx_cache.chats.chat import Json, tool_call
+from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.jobs import Job, Output, Progress, Prompt, Started, Token
 from mlx_cache.serving.errors import ContextOverflowError, as_http_error
-from mlx_cache.serving.events import Event, Text, Thinking, ToolCall
+from mlx_cache.serving.events import Event, as_message
 from mlx_cache.serving.mailbox import Mailbox
 from mlx_cache.serving.protocols.base import Protocol, WireEvents
 from mlx_cache.serving.rendering import Renderer
@@ -96,7 +96,7 @@ class Replying:
                 finally:
                     await self._stream(events)
         if service.settings.prefills_ahead and len(self._choices) == 1:
-            message = _as_message(self._said)
+            message = as_message(self._said)
             self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
 
     def _submit(self, renderer: Renderer) -> None:
@@ -194,16 +194,6 @@ class Replying:
 async def _await_departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _as_message(events: list[Event]) -> Json:
-    calls = [each for each in events if isinstance(each, ToolCall)]
-    return {
-        "role": "assistant",
-        "content": "".join(each.text for each in events if isinstance(each, Text)),
-        "reasoning": "".join(each.text for each in events if isinstance(each, Thinking)),
-        "tool_calls": [tool_call(call.id, call.name, call.arguments) for call in calls],
-    }
 
 
 def _encode(event: Json | str) -> bytes:

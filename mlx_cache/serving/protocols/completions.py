@@ -20,7 +20,7 @@ from mlx_cache.scheduling.jobs import Progress
 from mlx_cache.serving.errors import refusal
 from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall
 from mlx_cache.serving.model_names import DEFAULT
-from mlx_cache.serving.protocols import fields
+from mlx_cache.serving.protocols import constraints, fields
 from mlx_cache.serving.protocols.base import Context, Protocol, WireEvents, logprob_entry
 
 _MAX_CHOICES = 128  # OpenAI's
@@ -36,9 +36,6 @@ class _Request(fields.ReplyFields):
     stop: str | list[str] = []
     stream_options: Json = {}
     top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
-    response_format: Json = {}
-    tool_choice: str | Json = "auto"
-    parallel_tool_calls: bool = True
 
 
 class _ChatRequest(_Request):
@@ -81,7 +78,6 @@ class _Completions(Protocol):
         self, route: str, request: _Request, context: Context, top: int | None, **own: Any
     ) -> None:
         """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
-        fields.require_text_format("response_format", request.response_format)
         stops = [request.stop] if isinstance(request.stop, str) else request.stop
         limit = request.max_completion_tokens or request.max_tokens or context.defaults.max_tokens
         self.turn = request.turn(
@@ -92,9 +88,6 @@ class _Completions(Protocol):
             top_logprobs=request.top_logprobs if request.top_logprobs > 0 else top,
             num_samples=request.n,
             max_tokens=limit or (fields.CHAT_MAX_TOKENS if "chat" in own else _TEXT_MAX_TOKENS),
-            max_calls=fields.max_calls(
-                request.tool_choice, in_parallel=request.parallel_tool_calls
-            ),
             **own,
         )
         is_chat, self._ends_with_usage = "chat" in own, request.stream_options.get("include_usage")
@@ -153,7 +146,15 @@ class ChatCompletions(_Completions):
         request = _ChatRequest.read(body)
         effort, top = request.reasoning_effort, 0 if request.logprobs else None
         thinks = None if effort is None else effort != "none"
-        self._start(route, request, context, top, chat=Chat.of(body), thinks=thinks)
+        self._start(
+            route,
+            request,
+            context,
+            top,
+            chat=Chat.of(body),
+            thinks=thinks,
+            **constraints.of_completions(body),
+        )
 
     def _content(self, index: int, unsent: _Unsent) -> Json:
         is_streamed = self.turn.is_streamed
@@ -187,7 +188,7 @@ class TextCompletions(_Completions):
             raise refusal("best_of")
         wanted = request.logprobs
         top = (0 if wanted else None) if isinstance(wanted, bool) else wanted
-        self._start(route, request, context, top, texts=texts)
+        self._start(route, request, context, top, texts=texts, **constraints.of_completions(body))
         if request.echo and self.turn.sampling.top_logprobs is not None:
             raise refusal("echo", "is not supported together with logprobs")
         self._echoes = request.echo

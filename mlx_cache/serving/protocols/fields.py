@@ -132,15 +132,3 @@ class ReplyFields(PromptFields):
         return self.prompt_turn(
             route, defaults, sampling=sampling, stops=stops, is_streamed=self.stream, **own
         )
-
-
-def max_calls(choice: Any, *, in_parallel: bool) -> int | None:
-    """How many tool calls a reply may have."""
-    if choice not in ("auto", "none"):
-        raise refusal("tool_choice", f"{choice!r:.100} is not supported: give auto or none")
-    return 0 if choice == "none" else None if in_parallel else 1
-
-
-def require_text_format(param: str, given: Json) -> None:
-    if (kind := given.get("type", "text")) != "text":
-        raise refusal(param, f"{kind!r:.100} is not supported")

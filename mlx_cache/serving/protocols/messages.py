@@ -12,7 +12,7 @@ from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.jobs import Progress
 from mlx_cache.serving.errors import HttpError, refusal
 from mlx_cache.serving.events import End, Event, Logprob
-from mlx_cache.serving.protocols import fields
+from mlx_cache.serving.protocols import constraints, fields
 from mlx_cache.serving.protocols.base import Context, WireEvents
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
@@ -36,35 +36,22 @@ _DELTAS = {
 _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 
 
-class _ToolChoice(fields.Fields):
-    type: str = "auto"
-    disable_parallel_tool_use: bool = False
-
-
 class _Thinking(fields.Fields):
     type: str | None = None
 
 
-class _OutputConfig(fields.Fields):
-    format: Json = {}
-
-
 class _Request(fields.ReplyFields):
-    refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers", "output_format", "thread")
+    refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers", "thread")
 
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: list[Annotated[str, Field(min_length=1)]] = []
-    tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
-    output_config: _OutputConfig = _OutputConfig()
 
 
 class Messages(BlockProtocol):
     def __init__(self, route: str, body: Json, context: Context) -> None:
         request, chat = _Request.read(body), anthropic.read_chat(body)
-        choice, thinking = request.tool_choice, request.thinking.type
-        if request.output_config.format:
-            raise refusal("output_config.format")
+        thinking = request.thinking.type
         if not route.endswith("/count_tokens"):
             if request.max_tokens is None:
                 raise refusal("max_tokens", "is missing")
@@ -78,9 +65,7 @@ class Messages(BlockProtocol):
             thinks=None if thinking is None else thinking != "disabled",
             stops=tuple(request.stop_sequences),
             max_tokens=request.max_tokens or 1,
-            max_calls=fields.max_calls(
-                choice.type, in_parallel=not choice.disable_parallel_tool_use
-            ),
+            **constraints.of_messages(body),
         )
         self._start()
         self.result = {

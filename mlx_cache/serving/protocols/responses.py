@@ -12,11 +12,11 @@ from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.jobs import Progress
 from mlx_cache.serving.errors import HttpError, refusal
 from mlx_cache.serving.events import Logprob
-from mlx_cache.serving.protocols import fields
+from mlx_cache.serving.protocols import constraints, fields
 from mlx_cache.serving.protocols.base import Context, WireEvents, logprob_entry
 from mlx_cache.serving.protocols.blocks import Block, BlockProtocol
 
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
 # By an item's type: how its events are named, and the field that holds its text.
 _TEXTS = {
     "message": ("output_text", "text"),
@@ -24,10 +24,6 @@ _TEXTS = {
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
-
-
-class _Text(fields.Fields):
-    format: Json = {}
 
 
 class _Reasoning(fields.Fields):
@@ -45,7 +41,6 @@ class _Request(fields.ReplyFields):
     parallel_tool_calls: bool = True
     include: list[str] = []
     store: bool = True
-    text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
 
 
@@ -53,9 +48,8 @@ class Responses(BlockProtocol):
     streams_overflow = True  # Codex looks for it only there
 
     def __init__(self, route: str, body: Json, context: Context) -> None:
-        request = _Request.read(responses.with_updates(body))
-        self._recent_items = context.recent_items
-        fields.require_text_format("text.format", request.text.format)
+        body = responses.with_updates(body)
+        request, self._recent_items = _Request.read(body), context.recent_items
         if isinstance(items := body.get("input"), list):
             body = body | {"input": [self._resolved(item, request.cache_salt) for item in items]}
         has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
@@ -68,9 +62,7 @@ class Responses(BlockProtocol):
             thinks=effort != "none" if effort else None,
             top_logprobs=request.top_logprobs if has_logprobs else None,
             max_tokens=limit or fields.CHAT_MAX_TOKENS,
-            max_calls=fields.max_calls(
-                request.tool_choice, in_parallel=request.parallel_tool_calls
-            ),
+            **constraints.of_responses(body),
         )
         self._start()
         self._tools = {tool.full_name: tool for tool in responses.read_tools(body)}
