@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.serving.support import SCHEMA, user
 
@@ -46,7 +47,7 @@ class Chat(Api):
         if tools:
             request["tools"] = [{"type": "function", "function": tool} for tool in tools]
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.server.openai.chat.completions.create(
                 **request, stream=True, stream_options={"include_usage": True}
             ):
