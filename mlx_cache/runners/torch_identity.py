@@ -1,5 +1,6 @@
 """A torch model's identity: a digest of its content, checked again at every request."""
 
+import copy
 import threading
 from typing import Any
 
@@ -70,13 +71,26 @@ class TorchIdentity:
         self._lock = threading.Lock()
         self._glance: Any = None
         self._digest = ""
+        self._verdict = "", False  # the latest digest, and whether that model is a stock one
 
     def digests(self, model: Any, outline: TorchOutline) -> tuple[str, str | None]:
         """The digest, and earlier releases' if what they stored can be trusted. They read only
-        plain public fields, which is enough only for a model with nothing of the user's in it."""
+        plain public fields, which is enough only for a model that is as its config makes it."""
         earlier = self._of_weights(model)
         digest = xxhash.xxh3_128_hexdigest(repr([earlier, outline.settings]).encode())
-        return digest, None if outline.has_foreign_code or outline.has_loose_tensors else earlier
+        if self._verdict[0] != digest:
+            self._verdict = digest, self._is_stock(model, outline)
+        return digest, earlier if self._verdict == (digest, True) else None
+
+    def _is_stock(self, model: Any, outline: TorchOutline) -> bool:
+        if outline.has_foreign_code or outline.has_loose_tensors:
+            return False
+        try:
+            with torch.device("meta"):
+                twin = type(model)(copy.deepcopy(model.config)).train(model.training)
+            return TorchOutline(twin, self._backend).settings == outline.settings
+        except Exception:  # a wrapper, such as PEFT's, is not made from a config
+            return False
 
     def _of_weights(self, model: Any) -> str:
         """A digest of the parameters, the buffers and the plain public fields."""

@@ -336,3 +336,4 @@ def test_on_torch_a_stock_function_counts_and_what_was_stored_before_hits(tmp_pa
     cached_on_torch(model, tmp_path / "now")
     model.model.layers[0].mlp.act_fn.act = functions.relu
     assert cached_on_torch(model, tmp_path / "now").cached_tokens == 0
+    assert cached_on_torch(model, tmp_path / "earlier").cached_tokens == 0

@@ -17,6 +17,7 @@ from mlx_cache.scheduling.models import context_length
 from mlx_cache.scheduling.sampling import Sampling
 from mlx_cache.tiers.disk import DiskTier
 from tests.frontends.drivers import Server, Submitted
+from tests.scheduling.stress import overlap, with_room_for
 from tests.support import cold, save_model, shared, tokens
 
 KINDS = ["llama", "gemma3_text", "qwen3_5"]  # full attention, windows and recurrent
@@ -204,15 +205,6 @@ def test_a_seed_gives_mlx_lms_draws_whatever_else_runs(start):
     assert len({tuple(each.answer().tokens) for each in others}) == 3
 
 
-def with_room_for(scheduler, num_sequences, length):
-    """Shrink the bound on memory, which tiny models would never reach."""
-    model = scheduler._model
-    footprint = model.footprint
-    model.bound.shared_nbytes = num_sequences * footprint.held(length) + footprint.scratch(
-        16, length
-    )
-
-
 @pytest.mark.parametrize("place", ["disk", "nowhere"])
 @pytest.mark.parametrize("name", KINDS)
 def test_a_suspended_reply_goes_on_with_the_same_answer(name, place, start, tmp_path, monkeypatch):
@@ -237,6 +229,12 @@ def test_long_chats_stay_within_the_bound_as_mlx_counts_it(tmp_path):
     assert found == [cold(shared("llama", **wide), prompt)[0] for prompt in prompts]
     assert len(prompts) * footprint.held(700) > bound
     assert bound / 3 < stats["measured_peak_bytes"] <= stats["predicted_peak_bytes"] <= bound
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_random_arrivals_cancellations_and_suspensions_change_no_answer(seed, tmp_path):
+    assert overlap(seed, tmp_path)["answers checked"] >= 6
 
 
 def test_a_model_that_does_not_fit_is_refused_by_name(folder):
