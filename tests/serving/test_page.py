@@ -1,11 +1,14 @@
 """``GET /cache`` in a real browser."""
 
 import os
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.serving.support import SYSTEM, system, user
+from mlx_cache.scheduling import policy
+from tests.serving.support import SYSTEM, running, system, until, user
 
 MARKUP = "<img src=x>"
 
@@ -59,3 +62,67 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
     assert len(backgrounds) == 2
     assert errors == []
     assert all(url.startswith(f"{server.url}/cache") for url in urls)
+
+
+@pytest.fixture
+def busy(scripted, monkeypatch):
+    """A server that is held with three requests waiting, two running and one suspended."""
+    next_step, is_held = policy.next_step, []
+
+    def held(board):
+        replies = [s for s in board.sequences.values() if not s.awaits_first_token]
+        if len(board.sequences) < 6 or is_held:
+            return None
+        if len(replies) < 3:
+            return next_step(board)
+        is_held.append(True)
+        return policy.Suspend(replies[-1].id)
+
+    flags = "--decode-concurrency", 3, "--total-memory", "2GB"
+    with running(scripted, *flags) as server, ThreadPoolExecutor(6) as clients:
+        with monkeypatch.context() as patch:
+            patch.setattr(policy, "next_step", held)
+            endless = {"max_tokens": 30, "logit_bias": {"65": 100}, "temperature": 0}
+            chats = [clients.submit(server.chat, [system(), user(q)], **endless) for q in "abcdef"]
+            try:
+                until(lambda: server.scheduler.stats()["suspensions"])
+                until(lambda: len(server.service.activity.latest()) == 3)
+                yield server
+            finally:
+                patch.undo()
+                server.scheduler.call(lambda: None)
+        assert all(chat.result() for chat in chats)
+
+
+@pytest.mark.slow
+def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_use(busy, browser):
+    from playwright.sync_api import expect
+
+    stats, rows = busy.call("GET", "/cache/stats"), busy.service.activity.latest()
+    shared = sum(row["shared_tokens"] for row in rows)
+    assert shared >= 2 * len(SYSTEM)
+    assert min(stats[f"{use}_bytes"] for use in ("weights", "running", "memory")) > 0
+    text = busy.http("GET", "/metrics").text
+    metrics = {name: float(n) for name, n in re.findall(r"^mlx_cache_(\w+) (.*)", text, re.M)}
+    gauges = {
+        **{"waiting_requests": 3, "running_requests": 2, "suspended_requests": 1},
+        **{key: stats[key] for key in ("weights_bytes", "running_bytes", "memory_bytes")},
+        "total_memory_limit_bytes": 2e9,
+    }
+    others = {"shared_tokens_total": shared, "suspensions_total": 1, "queue_seconds_count": 3}
+    assert metrics.items() >= (gauges | others).items()
+    assert all(f"# TYPE mlx_cache_{name} gauge" in text for name in gauges)
+    queued_s = [row["queue_seconds"] for row in rows]
+    assert metrics["queue_seconds_sum"] == pytest.approx(sum(queued_s), abs=1e-3)
+
+    page = browser.new_page()
+    page.goto(f"{busy.url}/cache")
+    expect(page.locator("#now b")).to_have_text(["3", "2", "1", str(shared)], timeout=30_000)
+    weights, run, cache = (
+        page.evaluate("size", stats[f"{use}_bytes"]) for use in ("weights", "running", "memory")
+    )
+    uses = f"of 2 GBweights {weights}running requests {run}the cache {cache}"
+    expect(page.locator("#memory")).to_contain_text(uses)
+    queued = [f"queued {page.evaluate('duration', seconds)} " for seconds in queued_s]
+    expect(page.locator("summary")).to_contain_text(queued)
+    expect(page.locator("summary").first).to_contain_text(f"{rows[0]['shared_tokens']} shared with")
