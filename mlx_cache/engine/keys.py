@@ -8,7 +8,7 @@ from enum import Enum
 
 from mlx_cache.engine.labels import label
 from mlx_cache.engine.origins import origin_of
-from mlx_cache.engine.plan import Stage, plan_stages
+from mlx_cache.engine.plan import UNBOUNDED, Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.tokens import Tokens
@@ -68,7 +68,7 @@ class PromptKeys:
         earlier = [self.prompt_chain(earlier=True)] if self._runner.earlier_digests else []
         return [self.prompt_chain(), *earlier]
 
-    def query(self, stage: Stage) -> Query:
+    def query(self, stage: Stage, ceiling: int = UNBOUNDED) -> Query:
         tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
         cold_cut = schedule.quantization_cut(length)
 
@@ -81,14 +81,14 @@ class PromptKeys:
             is_free = not stage.fixed_splits or schedule.is_cold_cut(position, length)
             return position > stage.start and is_free
 
-        chain, reach = self.chain(stage, tokens), min(stage.end, length - 1)
+        chain, reach = self.chain(stage, tokens), min(stage.end, length - 1, ceiling)
         return Query(chain, reach, self._runner.needs_checkpoint, accepts, self._runner.window)
 
     def deepest(
-        self, store: PrefixStore, find: Callable[[Stage, Query], Restored]
+        self, store: PrefixStore, find: Callable[[Stage, Query], Restored], ceiling: int = UNBOUNDED
     ) -> tuple[Stage, Restored]:
         """Later stages lie deeper, so the last one that has anything has the most."""
-        misses, queries = [], {stage: self._best_query(store, stage) for stage in self.stages}
+        misses, queries = [], {stage: self._best_query(store, stage, ceiling) for stage in self.stages}
         if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
             local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
             cached = max(store.peek(query).match.cached_tokens for query in local.values())
@@ -101,9 +101,9 @@ class PromptKeys:
             misses.append(restored)
         return self.stages[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
 
-    def _best_query(self, store: PrefixStore, stage: Stage) -> Query:
+    def _best_query(self, store: PrefixStore, stage: Stage, ceiling: int) -> Query:
         """In an earlier release's namespace, if more can be resumed from there."""
-        query = self.query(stage)
+        query = self.query(stage, ceiling)
         if self._runner.earlier_digests:
             earlier = replace(query, chain=self.chain(stage, self.prompt, earlier=True))
             if earlier.chain.namespace != query.chain.namespace and store.has_earlier(

@@ -1,4 +1,4 @@
-"""Telling a request that its prompt is stored, but by another library or in another dtype."""
+"""Saying that a prompt is stored, but by another library, dtype or number of ranks."""
 
 import hashlib
 import re
@@ -12,7 +12,8 @@ from mlx_cache.tiers.base import UNKNOWN, Origin
 def origin_of(runner: ModelRunner, salt_digits: str | None) -> Origin:
     libraries = [] if runner.is_claimed else re.findall(r"\w[\w.-]* \d[\w.+!]*", runner.identity)
     salt_hash = "" if salt_digits is None else hashlib.sha256(salt_digits.encode()).hexdigest()
-    return Origin(", ".join(libraries), runner.dtype, salt_hash)
+    shared = f" on {runner.ranks.size} ranks" if runner.ranks.size > 1 else ""
+    return Origin(", ".join(libraries), runner.dtype + shared, salt_hash)
 
 
 def other_origin(

@@ -3,6 +3,8 @@
 ``restore``, then ``prefill`` (or ``on_prefill``, if the frontend's own loop runs the model), then
 ``before_step`` and ``on_token`` for each token of the reply, and ``finish``. ``salvage`` takes the
 place of ``finish`` if the request ends early.
+
+For a model on several ranks, every rank drives its own request through the same calls.
 """
 
 import contextlib
@@ -12,11 +14,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from mlx_cache.engine import agreement
 from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.labels import label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
-from mlx_cache.engine.plan import plan_passes
+from mlx_cache.engine.plan import UNBOUNDED, Plan, plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
@@ -73,6 +76,7 @@ class CachedRequest(Generic[Runner]):
         self._recorder = Recorder(manager, runner, self.keys, None, is_on=False)
         self.is_replying = False  # the reader has had a token
         self._reply: list[int] = []
+        self._is_reply_confirmed = runner.ranks.size == 1
         self._is_counted, self._has_reported, self._is_hidden = is_counted, False, False
         self._prefetched: Restored | None = None  # what ``prefetch`` has brought into memory
         self.bypass_if(runner.refusal(len(tokens)))
@@ -116,10 +120,43 @@ class CachedRequest(Generic[Runner]):
 
     def restore(self) -> None:
         """Make ``cache`` hold the longest usable prefix, and count the request."""
+        self._manager.fit_memory(self.runner.weights_nbytes)
+        if self.runner.ranks.size > 1 and not self.refusal:
+            self._restore_on_all_ranks()
+        else:
+            self._restore_up_to(UNBOUNDED)
+
+    def _restore_on_all_ranks(self) -> None:
+        """A read can fail after its position was agreed. The ranks then agree once more, and after
+        a second failure they start from nothing."""
+        ranks, limit = self.runner.ranks, None
+        for ceiling in (UNBOUNDED, UNBOUNDED, 0):
+            agreed = self._agree_on_position(ceiling)
+            self._restore_up_to(agreed.position if agreed else 0)
+            if agreed is None:
+                return
+            why = self.reuse.reason or ""
+            outcome = agreement.agree_on_plan(ranks, self._recorder.plan, self.position, why)
+            if isinstance(outcome, Plan):
+                self._recorder.plan = outcome
+                break
+            limit, self.cache = outcome, None
+        if limit := limit or (agreed and agreed.limit):
+            rank, _, cause = limit.details
+            self.report(Cause.OTHER_RANK.of(rank, self.position, cause))
+
+    def _agree_on_position(self, ceiling: int) -> agreement.Agreed | None:
+        def why(found: Restored) -> str:
+            return "; ".join(map(str, self._reasons(found)))
+
+        agreed = agreement.agree_on_position(self.runner.ranks, self.keys, self._store, ceiling, why)
+        self.bypass_if(None if agreed else "the ranks were given different prompts")
+        return agreed
+
+    def _restore_up_to(self, ceiling: int) -> None:
         runner, length = self.runner, len(self.tokens)
-        self._manager.fit_memory(runner.weights_nbytes)
         if self.refusal:
-            self.cache = runner.restore(Restored(Match()), self.keys.stages[0])
+            self._resume(Match(), runner.restore(Restored(Match()), self.keys.stages[0]))
             self.report(self.refusal)
             return
         takes, prefetched = self.stores and runner.keeps_residents, self._prefetched
@@ -135,6 +172,7 @@ class CachedRequest(Generic[Runner]):
                 window_specs=runner.window_specs,
                 take_resident=takes,
             ),
+            ceiling,
         )
         if prefetched and restored.tier == "memory":
             restored.tier = prefetched.tier or restored.tier
@@ -184,6 +222,16 @@ class CachedRequest(Generic[Runner]):
             tokens[at : at + _CONTEXT_TOKENS].tolist(),
             np.frombuffer(stored, tokens.dtype).tolist(),
         )
+
+    def explain_on_all_ranks(self) -> Explanation:
+        """The same, with the position that the ranks would agree on. Every rank must call it."""
+        is_shared = self.runner.ranks.size > 1 and not self.refusal
+        agreed = self._agree_on_position(UNBOUNDED) if is_shared else None
+        found = self.explain()
+        if agreed is None or agreed.limit is None:
+            return found
+        reuse = replace(found.reuse, cached_tokens=agreed.position).because([agreed.limit])
+        return replace(found, reuse=reuse)
 
     def current_cache(self) -> Cache:
         return self.read_cache() if self.read_cache else self.cache
@@ -279,9 +327,24 @@ class CachedRequest(Generic[Runner]):
 
     # Finishing
 
+    def has_same_tokens_on_all_ranks(self, tokens: Tokens) -> bool:
+        """Every rank must call it."""
+        return len(set(self.runner.ranks.gather(agreement.digest_of(tokens)))) == 1
+
+    def confirm_reply(self, *, is_from_one_sampler: bool = False) -> None:
+        """Ranks that sample apart may have been fed different tokens, which makes the state of
+        each of them garbage. So a reply is stored only if every rank has called this after it."""
+        if not self._is_reply_confirmed:
+            self._is_reply_confirmed = is_from_one_sampler or self.has_same_tokens_on_all_ranks(
+                self._fed_tokens()
+            )
+
     def finish(self, *, resident: bool = True) -> None:
         """Store the prompt and the reply. With ``resident``, the store also keeps the cache's own
         arrays for the next turn."""
+        if self._reply and not self._is_reply_confirmed:
+            self.salvage()
+            return
         self._recorder.commit_turn(self._fed_tokens(), self.current_cache, resident=resident)
         self._close()
 

@@ -7,6 +7,7 @@ from typing import Any
 from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Specs
 from mlx_cache.engine.plan import Boundaries, Schedule, Stage
+from mlx_cache.engine.ranks import Ranks
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 
@@ -22,6 +23,7 @@ class ModelRunner(ABC):
     identity: str  # stands for the weights and the library
     is_claimed: bool  # the identity is the caller's model_id, and may be another model's too
     schedule: Schedule
+    ranks = Ranks()  # the processes that share the model
     dtype = ""  # of the state, for people
     # For a digest in the identity or the conditions, what the first release had in its place.
     earlier_digests: Mapping[str, str] = {}

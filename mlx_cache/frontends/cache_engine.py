@@ -109,7 +109,7 @@ class CacheEngine(Engine):
 
     def explain(self, prompt: Prompt | Chat, **options: Any) -> Explanation:
         """What the prompt would reuse. It reads no state, and changes nothing."""
-        return self._open_any(prompt, options).explain()
+        return self._open_any(prompt, options).explain_on_all_ranks()
 
     def fetch(self, tokens: Prompt, *, salt: Salt = None, max_kv_size: int | None = None) -> Hit:
         """Stock mlx-lm cache objects that hold the longest usable prefix; empty on a miss."""
@@ -127,7 +127,7 @@ class CacheEngine(Engine):
     ) -> None:
         """Store a cache that holds exactly those tokens. It stays the caller's."""
         request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
-        if not request.refusal:
+        if not request.refusal and request.has_same_tokens_on_all_ranks(request.tokens):
             exchange.require_fit(request, cache, "the cache")
             if not request.commit_cache(request.tokens, list(cache), resident=True):
                 logger.info("not stored, since this model's state depends on how it was prefilled")
@@ -138,6 +138,7 @@ class CacheEngine(Engine):
             raise InputError("export_bundle cannot be combined with store=False")
         preflight.require_writable(path)
         request = self._open_any(prompt, options)
+        preflight.require_one_rank(request)
         preflight.require_room(self._manager, request)
         self._prefill(request, options.get("prompt_progress_callback"))
         bundles.export_bundle(self._manager.store, request, path)
@@ -200,6 +201,7 @@ class CacheEngine(Engine):
 
     def _open_supported(self, prompt: Prompt, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
         request = self._open(prompt, options)
+        preflight.require_one_rank(request)
         if refusal := request.runner.refusal(len(request.tokens)):
             raise UnsupportedError(refusal)
         return request
@@ -213,10 +215,12 @@ class CacheEngine(Engine):
         if pin and request.refusal:
             raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
         if pin:
-            preflight.require_room(self._manager, request, for_pin=True)
+            with request.runner.ranks.together():
+                preflight.require_room(self._manager, request, for_pin=True)
         self._prefill(request, options.get("prompt_progress_callback"))
         if pin:
-            request.pin()
+            with request.runner.ranks.together():
+                request.pin()
         return request
 
     def _prefill(

@@ -130,6 +130,8 @@ def _generate(
             request.require_feedable()
         if options.compressor is not None:
             check_compressible(model, runner.new_cache(), options.compressor)
+            if runner.target.layout.group:
+                raise UnsupportedError("cannot compress the cache of a model on several ranks")
             if refusal := runner.refusal(len(tokens)):
                 raise UnsupportedError(f"cannot compress this model's cache: {refusal}")
         if embeddings is not None:

@@ -79,6 +79,11 @@ class Installation(Engine):
             self._made = self._made or StoreManager(self._backend(), **self._options)
             return self._made
 
+    def keep_to_memory(self, cause: CacheError) -> StoreManager:
+        logger.warning("this rank caches only in memory: %s", cause)
+        self._options |= dict.fromkeys(("cache_dir", "disk_limit", "remote"))
+        return self._manager
+
     def _backend(self) -> Backend:
         if self._why_unsupported:  # MLX may be as old as mlx-lm, or missing too
             return NoArrays()
@@ -150,7 +155,10 @@ def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Cal
         try:
             manager = installed_manager()
         except CacheError as error:  # ``run`` opens the store only now
-            why = why or str(error)
+            if why is None and any(map(_group_of, _models_in(*args, *keywords.values()))):
+                manager = _installations[-1].keep_to_memory(error)  # the other ranks count on it
+            else:
+                why = why or str(error)
 
         def bypass(cause: object) -> Any:
             reuse = Reuse.bypassed(0, str(cause))
@@ -188,12 +196,27 @@ def _started_or(
 
 def _refuse_foreign_code(*arguments: Any) -> None:
     """Nobody has vouched for this program's models, as a caller of our own functions does."""
-    import mlx.nn as nn
-
     from mlx_cache.runners.foreign_code import foreign_code
+    from mlx_cache.runners.mlx_ranks import MLXRanks
 
-    for model in (each for each in arguments if isinstance(each, nn.Module)):
-        if name := foreign_code(model):
+    for model in _models_in(*arguments):
+        names = [foreign_code(model)]
+        if group := _group_of(model):  # in a pipeline, only one rank may have that code
+            names = MLXRanks(group).gather(names[0])
+        if name := next(filter(None, names), None):
             raise UnsupportedError(
                 f"the model runs {name}, which may depend on more than its input"
             )
+
+
+def _models_in(*arguments: Any) -> list[Any]:
+    import mlx.nn as nn
+
+    return [each for each in arguments if isinstance(each, nn.Module)]
+
+
+def _group_of(model: Any) -> Any:
+    from mlx_cache.layers.shards import group_of
+
+    with contextlib.suppress(UnsupportedError):  # such a model is bypassed on every rank
+        return group_of(model)

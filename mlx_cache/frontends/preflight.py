@@ -8,7 +8,7 @@ from mlx_cache.backends.tensors import total_nbytes, with_rows
 from mlx_cache.engine import room
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
-from mlx_cache.errors import CacheError, InputError
+from mlx_cache.errors import CacheError, InputError, UnsupportedError
 from mlx_cache.layers import files
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 
@@ -23,6 +23,11 @@ def require_writable(path: str | os.PathLike[str]) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}") from error
+
+
+def require_one_rank(request: CachedRequest[MLXRunner]) -> None:
+    if request.runner.target.layout.group:
+        raise UnsupportedError("one file cannot hold the state of a model on several ranks")
 
 
 def require_exportable(request: CachedRequest[MLXRunner], path: str | os.PathLike[str]) -> None:

@@ -179,5 +179,6 @@ class PromptCache(Engine):
         if id(model) not in self._tracked:
             backend, tokenizer = self._manager.store.backend, getattr(provider, "tokenizer", None)
             self._tracked[id(model)] = TrackedModel(model, backend, tokenizer)
+            self._tracked[id(model)].joins_ranks = False  # its caller chooses the passes
             weakref.finalize(model, self._tracked.pop, id(model), None).atexit = False
         return MLXRunner(self._tracked[id(model)], Options(**checks.plain_integers(given)))

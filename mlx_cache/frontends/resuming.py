@@ -32,7 +32,7 @@ def resume(
     # do that on any thread, and under any lock, so such a generator must not commit.
     sentinel = _Sentinel()
     is_reachable = weakref.ref(sentinel, lambda _: None)
-    held_back, num_tokens = None, 0
+    held_back, num_tokens, has_ended = None, 0, False
     with request.salvaging(), contextlib.ExitStack() as stack:
         with mx.stream(stream):
             model, cache = _prefill(request, keywords, stream, stack)
@@ -54,6 +54,9 @@ def resume(
                     held_back = item  # commit first, since many readers stop at this one
                     break
                 yield item
+            has_ended = True  # a reader that stops early may do so on one rank only
+    if has_ended:
+        _on_stream(stream, request.confirm_reply)
     if is_reachable() is not None:
         _on_stream(stream, request.finish if num_tokens else request.salvage)
     request.cache = None
@@ -82,7 +85,8 @@ def _prefill(
     if callers_cache is not None:
         request.salvage()  # store now and no more: from the first token on, its owner may change it
     if options.compiled:
-        if (why := why_not_compiled(model, request.cache, digest)) is None:
+        why = "the model is shared out among several processes" if runner.ranks.size > 1 else None
+        if (why := why or why_not_compiled(model, request.cache, digest)) is None:
             request.hide_cache()
             return stack.enter_context(compiled_decoding(model, request.cache, fingerprint=digest))
         runner.tracked.warn_once(f"decoding without compilation: {why}")

@@ -67,6 +67,7 @@ class UnpaddedGeneration:
                     if response.finish_reason:
                         request = self._running.pop(response.uid).request
                         response.prompt_cache = self._batch.remove(response.uid)
+                        request.confirm_reply()
                         request.finish(resident=not waiting)
                         request.cache = None
             yield from responses

@@ -21,7 +21,7 @@ from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 from mlx_cache.backends import Backend
 from mlx_cache.backends.tensors import DTYPES, Misfit, Spec, Specs, difference, with_rows
 from mlx_cache.errors import UnsupportedError
-from mlx_cache.layers import state
+from mlx_cache.layers import shards, state
 from mlx_cache.layers.config import ModelCacheConfig
 from mlx_cache.layers.handler import CacheType
 from mlx_cache.layers.libraries import is_vlm, require_text_model
@@ -32,9 +32,7 @@ from mlx_cache.layers.windows import WindowHandler
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
 _EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 _MEMOS = {"_qwen3_5_metadata_revision"}  # mlx-vlm's note about a batch's padding, and no state
-_SHARDED = "the model is shared out among several processes"
 # Operations by their labels in a graph. A compiled function's label joins those of its parts.
-_COLLECTIVE = re.compile(r'label ="\w* ?(AllReduce|AllGather|ReduceScatter|Send|Recv)"')
 _ROUNDING = re.compile(r'Round|Floor(?!Divide)|Ceil|ToFP8|QQM|"Quantize"')
 
 
@@ -60,6 +58,7 @@ class Layout:
     checkpoint_nbytes: int = 0  # once every window is full
     # The modules to run in segments, or None if each checkpoint needs a cut of the prefill.
     segmented: Sequence[Path] | None = None
+    group: Any = None  # the ``mx.distributed.Group`` that shares the model, if one does
 
     def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
         """How a caller's cache differs from this layout, if it does."""
@@ -90,12 +89,29 @@ class Layout:
 
 
 def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
+    """It runs no collective, so one rank of a shared model may call it without the others."""
     require_text_model(model)
+    try:
+        group = shards.group_of(model)
+    except UnsupportedError as error:
+        return Layout(ModelCacheConfig.from_model(model), refusal=str(error))
+    if group is None:
+        return _probe(model, max_kv_size, backend)
+    layout = _probe(shards.on_its_own(model), max_kv_size, backend)
+    refusal = layout.refusal
+    if not refusal and layout.rows is None:
+        refusal = "this rank's part of the model cannot be tried without the others"
+    if not refusal and not shards.has_ordered_collectives(
+        model(mx.array([[1, 2]]), cache=make_prompt_cache(model))
+    ):
+        refusal = "the model has collectives that each rank could run in another order"
+    return replace(layout, group=group, refusal=refusal)
+
+
+def _probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     cache = make_prompt_cache(model, max_kv_size)
     config = ModelCacheConfig.from_cache_list(cache, ModelCacheConfig.from_model(model).model_name)
     modules = model.modules()
-    if any(map(_is_shard, modules)):  # before anything runs, since the other ranks would not join
-        return Layout(config, refusal=_SHARDED)
     try:
         leaves = list(state.leaves(cache))
     except UnsupportedError as error:
@@ -118,8 +134,8 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     graph = io.StringIO()
     held = [*state.capture_rows(cache).values(), *state.capture_checkpoint(cache).arrays.values()]
     mx.export_to_dot(graph, held, tokens=tokens, logits=logits)
-    if _COLLECTIVE.search(graph.getvalue()):
-        return Layout(config, refusal=_SHARDED)
+    if shards.has_collectives(graph.getvalue()):
+        return Layout(config, refusal="the model runs a collective, and holds no group for it")
     mx.eval(model)  # a lazy memo that the run left in it would be unusable on another thread
     rows = backend.specs(state.capture_rows(cache))
     late = backend.specs(state.capture_checkpoint(cache).arrays)
@@ -194,14 +210,6 @@ def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> in
     return sum(array.nbytes for array in state.capture_checkpoint(cache).arrays.values())
 
 
-def _is_shard(module: Any) -> bool:
-    """Each rank has a store of its own, so the ranks would skip different tokens."""
-    fields = [*module.values(), *vars(module).values()]
-    sizes: list[Any] = [field.size() for field in fields if isinstance(field, mx.distributed.Group)]
-    sizes.append(vars(module).get("pipeline_size"))
-    return any(isinstance(size, int) and size > 1 for size in sizes)
-
-
 def _model_limits(model: Any, graph: str, masks_by_hand: bool) -> Iterator[SplitLimit]:
     for module in model.modules():
         if isinstance(module, DynamicNTKScalingRoPE):
@@ -219,12 +227,9 @@ def _rounds_activations(graph: str) -> bool:
     if not _ROUNDING.search(graph):
         return False
     dependent, roundings = {"tokens"}, []
-    for operation in graph.split("[label =")[1:]:  # each comes after those that it needs
-        inputs = re.findall(r'^"(\w+)" ->', operation, re.MULTILINE)
-        outputs = re.findall(r'-> "(\w+)"$', operation, re.MULTILINE)
+    for label, inputs, outputs in shards.operations(graph):
         if is_dependent := not dependent.isdisjoint(inputs):
             dependent.update(outputs)
-        label = operation.partition(",")[0]
         # On a GPU, dequantizing has the label of quantizing, and only one output.
         if _ROUNDING.search(label) and (label != '"Quantize"' or len(outputs) > 1):
             roundings.append(is_dependent)

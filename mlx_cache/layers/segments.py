@@ -41,8 +41,10 @@ def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[Path]:
 class Segmenter:
     """A hook that runs each recurrent module in segments, and collects its state at the cuts."""
 
-    def __init__(self, cache: Cache, cuts: Iterable[int]) -> None:
-        """``cuts`` count from the step's first token, and lie strictly inside the step."""
+    def __init__(self, cache: Cache, cuts: Iterable[int], *, in_order: bool = False) -> None:
+        """``cuts`` count from the step's first token, and lie strictly inside the step.
+        ``in_order`` makes each segment wait for the last one's output, and so its collectives."""
+        self._in_order = in_order
         self.states = {cut: LayerState({}) for cut in sorted(cuts)}  # named as in a checkpoint
         self._names = dict(_recurrent_layers(cache, ""))
 
@@ -60,6 +62,10 @@ class Segmenter:
             }
             if "offset" in given:  # a few modules rotate their queries by position
                 segment["offset"] = given["offset"] + start
+            if self._in_order and outputs:
+                first = next(iter(segment))
+                earlier = outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]
+                segment[first] = mx.depends(segment[first], earlier)
             outputs.append(module(**segment))
             if end in self.states:
                 self._collect(self.states[end], layer, before)

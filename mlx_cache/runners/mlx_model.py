@@ -41,6 +41,8 @@ class BatchTrial:
 class TrackedModel:
     """What has been learnt about one model, kept between requests. It does not keep it alive."""
 
+    joins_ranks = True  # if not, a model on several ranks is bypassed
+
     def __init__(
         self, model: Any, backend: Backend, tokenizer: Any = None, model_id: str | None = None
     ) -> None:
@@ -50,7 +52,7 @@ class TrackedModel:
         self._model = weakref.ref(model)
         self._identity = Identity(backend)
         self._claimed = claimed_identity(model_id)
-        self._library = f"mlx-lm {mlx_lm_version()}"
+        self.library = f"mlx-lm {mlx_lm_version()}"
         self._layouts: dict[tuple[str, int | None], Layout] = {}
         self._batch_trial: tuple[str, BatchTrial] | None = None
         self._draft: TrackedModel | None = None
@@ -88,8 +90,9 @@ class TrackedModel:
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
         """With whether it is the ``model_id``, which stands for the base model without adapters."""
         if self._claimed and not snapshot.layout.has_adapter:
-            return self._claimed, True
-        return f"{self._library}:{snapshot.digest}", False
+            group = snapshot.layout.group
+            return self._claimed + (f"\0{group.rank()}/{group.size()}" if group else ""), True
+        return f"{self.library}:{snapshot.digest}", False
 
     def draft(self, model: Any) -> Snapshot:
         tracked = self._draft

@@ -20,6 +20,7 @@ from mlx_cache.layers import LayerState, ModelCacheConfig, state
 from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.mlx_options import Options
+from mlx_cache.runners.mlx_ranks import MLXRanks, joint_snapshot
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 from mlx_cache.tiers.format import state_dtype
 
@@ -40,6 +41,9 @@ class MLXRunner(ModelRunner):
         self.tracked, self.options = tracked, options
         self.name, self.tokenizer = tracked.name, tokenizer or tracked.tokenizer
         self.target = tracked.snapshot(options.max_kv_size)
+        if (group := self.target.layout.group) and tracked.joins_ranks:
+            self.ranks = MLXRanks(group)
+            self.target = joint_snapshot(self.ranks, self.target, tracked.library, options.of_state)
         self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
         self._models = [self.target, *filter(None, [self.draft])]
         self.identity, self.is_claimed = tracked.identity(self.target)
@@ -56,7 +60,7 @@ class MLXRunner(ModelRunner):
         self.token_nbytes = total_nbytes(layout.rows or {})
         self.checkpoint_nbytes = layout.checkpoint_nbytes
         self.captures_inside = bool(layout.segmented) and (
-            not batched or tracked.batch_trial(self.target).segments_agree
+            not batched or bool(layout.group) or tracked.batch_trial(self.target).segments_agree
         )
         limits = (layout.split_limit for layout in layouts if layout.split_limit)
         split_limit, self.split_cause = min(limits, default=(None, ""))
@@ -81,6 +85,10 @@ class MLXRunner(ModelRunner):
             if why := snapshot.layout.refusal or (not is_vouched_for and snapshot.unidentified):
                 self.tracked.warn_once(f"generating without the cache: {why}")
                 return why
+        is_shared = any(snapshot.layout.group for snapshot in self._models)
+        if is_shared and (self.draft or self.ranks.size == 1):
+            how = "with a draft model" if self.draft else "on this way in"
+            return f"a model that is shared out among several processes is not cached {how}"
         if self.draft and self.needs_checkpoint:
             return "speculative decoding rewinds its caches, and these layers cannot be rewound"
         if self.draft and self.target.layout.config.num_layers != len(self.target.model.layers):
@@ -89,6 +97,8 @@ class MLXRunner(ModelRunner):
 
     def batch_refusal(self) -> str | None:
         """Why a batch cannot use the cache, if it cannot."""
+        if self.target.layout.group:
+            return self.refusal(1) or "the model is shared out among several processes"
         if self.schedule.split_limit is not None:
             return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
         if (refusal := self.refusal(1)) or not self.tracked.batch_trial(self.target).padding_leaks:
@@ -163,7 +173,7 @@ class MLXRunner(ModelRunner):
     ) -> tuple[Callable[..., mx.array], Mapping[tuple[int, int], LayerState]]:
         """A stand-in for the model in one prefill step. When it has run, the mapping holds the
         recurrent state at each wanted cut, for each wanted row of the batch."""
-        segmenter = Segmenter(cache, {cut for cut, _ in wanted})
+        segmenter = Segmenter(cache, {cut for cut, _ in wanted}, in_order=self.ranks.size > 1)
         model = hooked(self.target.model, self.target.layout.segmented or (), segmenter)
         states: dict[tuple[int, int], LayerState] = {}
 

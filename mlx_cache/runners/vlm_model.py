@@ -40,6 +40,8 @@ class View(nn.Module):
 class TrackedVLM(TrackedModel):
     """Its snapshots hold a ``View``. Their digest covers the vision tower too."""
 
+    joins_ranks = False
+
     def __init__(
         self, model: Any, backend: Backend, processor: Any = None, model_id: str | None = None
     ) -> None:
@@ -48,7 +50,7 @@ class TrackedVLM(TrackedModel):
         register_handlers()
         self.processor = processor
         super().__init__(model, backend, getattr(processor, "tokenizer", processor), model_id)
-        self._library = f"mlx-vlm {vlm_compat.VERSION}"
+        self.library = f"mlx-vlm {vlm_compat.VERSION}"
 
     def original(self) -> Any:
         return super().model()

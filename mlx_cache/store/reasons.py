@@ -24,6 +24,7 @@ class Cause(Enum):
     LIMITED = "{}"  # in the words of whoever calls ``Reuse.of``
     SHARED_IN_BATCH = "shared its first {} tokens with another prompt of the batch"
     SHARED = "shared its first {} tokens with a request that was running"
+    OTHER_RANK = "rank {} limits the hit to {} tokens: {}"
     NOT_COMPILED = "not compiled: {}"
 
     def of(self, *details: object) -> "Reason":

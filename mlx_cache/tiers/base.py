@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     """The part of a namespace that can be put into words."""
 
     library: str = UNKNOWN  # such as "mlx-lm 0.32.2"; empty under a model_id, which covers none
-    dtype: str = ""  # of the state
+    dtype: str = ""  # of the state, as in "float16" or "float16 on 2 ranks"
     salt_hash: str = UNKNOWN  # empty without a salt
 
 

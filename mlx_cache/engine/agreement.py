@@ -1,0 +1,85 @@
+"""What the ranks of one model settle for a request: where it resumes, and which passes it makes.
+
+Ranks that make different passes do not fail. They sum unrelated buffers, and give wrong tokens.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import xxhash
+
+from mlx_cache.engine.keys import PromptKeys
+from mlx_cache.engine.plan import Plan
+from mlx_cache.engine.ranks import Ranks
+from mlx_cache.inputs.tokens import Tokens
+from mlx_cache.store import Cause, PrefixStore, Reason, Restored
+
+Span = tuple[int, int]  # the first and the last of a run of positions
+
+
+class Agreed(NamedTuple):
+    position: int
+    limit: Reason | None = None  # which rank kept the others from going further, and why
+
+
+def digest_of(tokens: Tokens) -> str:
+    return xxhash.xxh3_128_hexdigest(tokens.tobytes())
+
+
+def agree_on_position(
+    ranks: Ranks,
+    keys: PromptKeys,
+    store: PrefixStore,
+    ceiling: int,
+    why: Callable[[Restored], str],
+) -> Agreed | None:
+    """The deepest position up to the ceiling at which every rank can resume, or None if the ranks
+    have different prompts. It takes one collective, and a second if their stores differ."""
+    _, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
+    offer = digest_of(keys.prompt), found.match.cached_tokens
+    digests, deepest = zip(*ranks.gather(offer), strict=True)
+    if len(set(digests)) > 1:
+        return None
+    if (least := min(deepest)) == max(deepest):
+        return Agreed(least)
+    spans, causes = zip(*ranks.gather([_resumable(keys, store, least), why(found)]), strict=True)
+    position, rank = deepest_in_all(spans), deepest.index(least)
+    return Agreed(position, Cause.OTHER_RANK.of(rank, position, causes[rank]))
+
+
+def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | Reason:
+    """After the restore: a plan with every rank's cuts and checkpoints. If a rank could not read
+    what it had offered, the result says which, and ``why`` it could not."""
+    own = [sorted(each) for each in (plan.cuts, plan.checkpoints, plan.cheap_rungs, plan.forks)]
+    positions, causes, *parts = zip(*ranks.gather([position, why[:200], *own]), strict=True)
+    if (least := min(positions)) < max(positions):
+        return Cause.OTHER_RANK.of(rank := positions.index(least), least, causes[rank])
+    cuts, checkpoints, rungs, forks = (frozenset().union(*part) for part in parts)
+    return replace(
+        plan, cuts=tuple(sorted(cuts)), checkpoints=checkpoints, cheap_rungs=rungs, forks=forks
+    )
+
+
+def deepest_in_all(offers: Sequence[Sequence[Span]]) -> int:
+    """The deepest position that lies in a span of each offer, or 0."""
+    ends = sorted({last for spans in offers for _, last in spans}, reverse=True)
+    common = (at for at in ends if all(any(a <= at <= b for a, b in spans) for spans in offers))
+    return next(common, 0)
+
+
+def _resumable(keys: PromptKeys, store: PrefixStore, ceiling: int) -> list[Span]:
+    """Rows resume anywhere, windows along a run of their blocks, and recurrent layers at points."""
+    spans = []
+    while ceiling > 0:
+        stage, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
+        match, first = found.match, stage.start + 1
+        if not (last := match.cached_tokens):
+            break
+        if match.checkpoint:
+            first = last
+        elif match.windows and (start := match.windows[0].entry.start):
+            first = min(last, max(first, start + keys.query(stage).window))
+        spans.append((first, last))
+        ceiling = first - 1
+    return spans
