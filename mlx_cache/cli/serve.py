@@ -99,6 +99,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
         wires_memory=not args.no_wired_memory,
         system_prompt=system_prompt,
         prefills_ahead=args.prefill_ahead,
+        allows_picture_urls=not args.no_picture_urls,
         recording=None if args.record is None else Recording(args.record),
     )
 

@@ -27,6 +27,7 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     add("--no-disk", action="store_true", help="write nothing to the cache folder")
     add("--system-prompt-file", metavar="FILE", help="warm and pin this system prompt at the start")
     add("--prefill-ahead", action="store_true", help="when idle, prefill what the next turn needs")
+    add("--no-picture-urls", action="store_true", help="take pictures only as data, and fetch none")
     add("--record", metavar="FILE", help="add each chat request to a file for bench --trace")
     for name, purpose in (
         ("api", "which every client must give"),

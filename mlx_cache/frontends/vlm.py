@@ -22,7 +22,7 @@ from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.vlm_families import TOKEN_TYPES, Qwen, family_of
 from mlx_cache.runners.vlm_model import TrackedVLM
 from mlx_cache.runners.vlm_prompt import NoKeyError, VisionPrompt
-from mlx_cache.runners.vlm_runner import VLMRunner
+from mlx_cache.runners.vlm_runner import PictureRunner, VLMRunner
 from mlx_cache.store import Cause
 
 Results = Generator[Any, None, None]  # mlx-vlm's ``GenerationResult``s, each with a ``reuse``
@@ -30,7 +30,7 @@ Results = Generator[Any, None, None]  # mlx-vlm's ``GenerationResult``s, each wi
 
 def open_request(
     manager: StoreManager, tracked: TrackedModel, prompt: Any, given: dict[str, Any]
-) -> CachedRequest[VLMRunner]:
+) -> CachedRequest[PictureRunner]:
     """For an engine's methods, which have nothing to do without the cache."""
     assert isinstance(tracked, TrackedVLM)
     if not isinstance(prompt, str):
@@ -69,12 +69,12 @@ class VisionCall:
             return
         yield from self._bypassed(why)
 
-    def open(self) -> CachedRequest[VLMRunner]:
+    def open(self) -> CachedRequest[PictureRunner]:
         """Raises ``NoKeyError`` if the call must go without the cache."""
         prompt = self._prepare()
         options = replace(self._options, compiled=False, **vlm_options.state_options(self._given))
         tokenizer = getattr(self._processor, "tokenizer", self._processor)
-        runner = VLMRunner(self._tracked, options, tokenizer, prompt)
+        runner = VLMRunner(self._tracked, options, tokenizer).with_prompt(prompt)
         if why := runner.refusal(len(prompt.ids)):
             raise NoKeyError(why)
         if (cache := self._given.get("prompt_cache")) is not None:
@@ -111,7 +111,7 @@ class VisionCall:
         )
         if why := vlm_options.refusal(self._given, inputs):  # the processor has added to them
             raise NoKeyError(why)
-        return VisionPrompt(family, self._given)
+        return VisionPrompt.of(family, self._given)
 
     def _bypassed(self, why: str) -> Results:
         reuse = None
@@ -126,7 +126,7 @@ class VisionCall:
                 result.reuse = reuse
                 yield result
 
-    def _resumed(self, request: CachedRequest[VLMRunner]) -> Results:
+    def _resumed(self, request: CachedRequest[PictureRunner]) -> Results:
         started, prompt_tps, closing = time.perf_counter(), 0.0, []
         request.require_feedable()
         with mx.stream(vlm_compat.generation_stream):
@@ -154,7 +154,7 @@ class VisionCall:
         yield from resume(request, keywords, start)  # type: ignore[arg-type]
         yield from closing
 
-    def _decode(self, request: CachedRequest[VLMRunner]) -> Any:
+    def _decode(self, request: CachedRequest[PictureRunner]) -> Any:
         """mlx-vlm's own loop, after our prefill. It is given the whole prompt, which its penalties
         and its thinking budget read, and a stand-in model that runs only the last token of it."""
         runner, given = request.runner, self._given

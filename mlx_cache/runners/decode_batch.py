@@ -165,6 +165,37 @@ class PaddedBatch(DecodeBatch):
         return _reordered(self._model(inputs, cache=self._padded.layers), self._rows, list(tokens))
 
 
+class MixedBatch:
+    """A batch for each of two models that were loaded from one folder: mlx-lm's for text, and
+    mlx-vlm's for prompts with pictures. Its methods are those of a ``DecodeBatch``."""
+
+    def __init__(self, runner: MLXRunner, wanted: Batching | None) -> None:
+        self._wanted = wanted
+        self._batches = {runner.tracked: new_decode_batch(runner, wanted)}
+        self._batch_of: dict[Hashable, DecodeBatch] = {}
+
+    def add(self, key: Hashable, cache: Cache, runner: MLXRunner) -> None:
+        if runner.tracked not in self._batches:
+            self._batches[runner.tracked] = new_decode_batch(runner, self._wanted)
+        self._batch_of[key] = self._batches[runner.tracked]
+        self._batch_of[key].add(key, cache)
+
+    def remove(self, key: Hashable) -> Cache:
+        return self._batch_of.pop(key).remove(key)
+
+    def cache_of(self, key: Hashable) -> Cache:
+        return self._batch_of[key].cache_of(key)
+
+    def step(self, tokens: Mapping[Any, mx.array]) -> mx.array:
+        batches = [batch for batch in self._batches.values() if len(batch)]
+        if len(batches) == 1:
+            return batches[0].step(tokens)
+        shares = [{key: token for key, token in tokens.items() if key in b} for b in batches]
+        logits = [batch.step(share) for batch, share in zip(batches, shares, strict=True)]
+        rows = [key for share in shares for key in share]
+        return _reordered(mx.concatenate(logits), rows, list(tokens))
+
+
 def _reordered(logits: mx.array, rows: list[Hashable], wanted: list[Hashable]) -> mx.array:
     return logits if rows == wanted else logits[mx.array([rows.index(key) for key in wanted])]
 

@@ -12,7 +12,7 @@ from typing import Any
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.loading.packages import require
 
-require("mlx_vlm", extra="vlm", purpose="mlx_cache.vlm")
+require("mlx_vlm", extra="vlm", purpose="a vision model")
 VERSION = metadata.version("mlx-vlm")
 if not VERSION.startswith("0.8."):
     raise UnsupportedError(
@@ -27,6 +27,7 @@ from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
 from mlx_vlm.models.cache import make_prompt_cache  # noqa: E402
 from mlx_vlm.models.rope_utils import compute_inv_freq  # noqa: E402
+from mlx_vlm.utils import load  # noqa: E402
 
 from mlx_cache.layers.segments import shallow_copy  # noqa: E402
 
@@ -35,6 +36,7 @@ __all__ = [
     "compute_inv_freq",
     "generate_step",
     "generation_stream",
+    "load",
     "make_prompt_cache",
     "maybe_quantize_kv_cache",
 ]

@@ -5,55 +5,95 @@ a picture does not depend on that picture. tests/vision holds each one to stock 
 """
 
 import math
-from itertools import accumulate
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.runners import vlm_compat
-
-Inputs = dict[str, Any]  # the keywords of a model's ``get_input_embeddings``
+from mlx_cache.runners.vlm_picture import Inputs, Picture
 
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
-
-class Picture(NamedTuple):
-    """What the vision tower embeds on its own: a picture, or one tile of it."""
-
-    inputs: dict[str, mx.array]
-    num_tokens: int
+_FLOAT32_NBYTES = 4
+_FUSED_HEAD_SIZES = (64, 80, 128)  # for these, Metal's attention never makes the matrix of scores
+_SCORE_COPIES = 3  # the scores, the masked scores and their softmax
+_WIDE_COPIES = 4  # of a layer's widest activation
+_HIDDEN_COPIES = 16  # of its hidden state: the residual, queries, keys, values and their rotations
 
 
 class Family:
-    """Pictures of one size, stacked along the first axis."""
+    """Pictures of one size, stacked along the first axis. It does not keep the model alive."""
 
     picture_inputs: tuple[str, ...] = ("pixel_values",)
     axis = 0
+    pads_heads = False  # the tower pads its heads to a size for which attention is fused
 
     def __init__(self, model: Any) -> None:
-        self.model, self.config = model, model.config
+        self.config = model.config
 
     @property
     def image_token(self) -> int:
         return int(self.config.image_token_index)
 
-    def split(self, inputs: Inputs) -> list[Picture]:
-        count = inputs["pixel_values"].shape[self.axis]
-        pieces = [mx.split(array, count, self.axis) for array in inputs.values()]
-        each = [dict(zip(inputs, arrays, strict=True)) for arrays in zip(*pieces, strict=True)]
-        return [Picture(own, self.count_tokens(own["pixel_values"])) for own in each]
+    def mark(self, processor: Any) -> str:
+        """The text that the processor expands into a picture's tokens."""
+        return str(processor.image_token)
 
-    def join(self, pictures: list[Picture]) -> Inputs:
-        return {
-            name: mx.concatenate([picture.inputs[name] for picture in pictures], self.axis)
-            for name in pictures[0].inputs
-        }
+    def reserved_ids(self) -> set[Any]:
+        """The tokens that the text of a prompt with pictures must not hold."""
+        names = ("audio_token_id", "video_token_id", "vision_start_token_id")
+        return {self.image_token, *(getattr(self.config, name, None) for name in names)}
 
-    def count_tokens(self, pixels: mx.array) -> int:
+    def pictures(self, prepared: Inputs) -> list[Picture]:
+        """Those in what the processor has made."""
+        inputs = {n: prepared[n] for n in self.picture_inputs if prepared.get(n) is not None}
+        return self._split(inputs) if "pixel_values" in inputs else []
+
+    def as_keywords(self, inputs: Inputs) -> Inputs:
+        """One picture's inputs, as the model takes them."""
+        return {name: mx.asarray(array) for name, array in inputs.items()}
+
+    def scratch_nbytes(self, picture: Picture) -> int:
+        """A bound on what the tower holds while it embeds that picture."""
+        tower, patches = self.config.vision_config, picture.num_patches
+        width = getattr(tower, "embed_dim", tower.hidden_size)
+        heads = getattr(tower, "num_attention_heads", None) or tower.num_heads
+        wide = max(4 * width, getattr(tower, "intermediate_size", 0))
+        pixels = 2 * 3 * tower.patch_size**2  # Qwen has each colour twice
+        is_fused = mx.default_device() == mx.Device(mx.gpu) and (
+            self.pads_heads or width // heads in _FUSED_HEAD_SIZES
+        )
+        scores = patches * (1 if is_fused else _SCORE_COPIES * heads)  # or just a mask
+        by_patch = _HIDDEN_COPIES * width + _WIDE_COPIES * (wide + pixels) + scores
+        return int(_FLOAT32_NBYTES * patches * by_patch)
+
+    def embedding_nbytes(self) -> int:
+        """A bound on what the model makes of one token of a picture."""
+        text, tower = self.config.text_config, self.config.vision_config
+        depths = 1 + len(getattr(tower, "deepstack_visual_indexes", None) or ())
+        by_layer = getattr(text, "hidden_size_per_layer_input", None) or 0
+        return int(
+            _FLOAT32_NBYTES * (depths * text.hidden_size + by_layer * text.num_hidden_layers)
+        )
+
+    def _split(self, inputs: Inputs) -> list[Picture]:
+        before = (slice(None),) * self.axis
+        return [
+            self._picture({name: array[*before, at : at + 1] for name, array in inputs.items()})
+            for at in range(inputs["pixel_values"].shape[self.axis])
+        ]
+
+    def _picture(self, inputs: Inputs) -> Picture:
+        sides = inputs["pixel_values"].shape[-2:]
+        num_patches = math.prod(side // self.config.vision_config.patch_size for side in sides)
+        return Picture(inputs, self.count_tokens(num_patches), num_patches)
+
+    def count_tokens(self, num_patches: int) -> int:
         """How many embeddings the model makes of one picture. Here, one for each patch."""
-        return math.prod(side // self.config.vision_config.patch_size for side in pixels.shape[-2:])
+        return num_patches
 
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
         """Why a prompt whose pictures begin at those positions cannot be cached, if it cannot."""
@@ -63,49 +103,53 @@ class Family:
         """The processor's marks on the pictures' tokens, if the model reads them."""
         return None
 
-    def is_bidirectional(self, prepared: Inputs) -> bool:
+    def is_bidirectional(self, has_token_types: bool) -> bool:
         """Whether a picture's tokens see the later ones too."""
         return False
 
     def adapt(self, language_model: Any) -> None:
         """Change a request's own copy of the language model, so that it can resume."""
 
-    def positions(self, language_model: Any, ids: mx.array, inputs: Inputs) -> Inputs:
+    def positions(self, language_model: Any, ids: mx.array, pictures: list[Picture]) -> Inputs:
         """The language model's keywords that only the whole prompt decides."""
         return {}
 
 
 class Llava(Family):
-    def count_tokens(self, pixels: mx.array) -> int:
+    def count_tokens(self, num_patches: int) -> int:
         keeps_class_token = self.config.vision_feature_select_strategy != "default"
-        return super().count_tokens(pixels) + int(keeps_class_token)
+        return num_patches + int(keeps_class_token)
 
 
 class Idefics3(Family):
     picture_inputs = ("pixel_values", "pixel_attention_mask")
     axis = 1
 
-    def count_tokens(self, pixels: mx.array) -> int:
-        return super().count_tokens(pixels) // int(self.config.scale_factor) ** 2
+    def count_tokens(self, num_patches: int) -> int:
+        return num_patches // int(self.config.scale_factor) ** 2
 
 
 class Qwen(Family):
     """One row a patch. A picture's tokens have positions in its grid, and shift all later ones."""
 
     picture_inputs = ("pixel_values", "image_grid_thw")
+    pads_heads = True
 
     @property
     def image_token(self) -> int:
         return int(self.config.image_token_id)
 
-    def split(self, inputs: Inputs) -> list[Picture]:
+    def _split(self, inputs: Inputs) -> list[Picture]:
         pixels, grids = inputs["pixel_values"], inputs["image_grid_thw"]
-        sizes = [math.prod(grid) for grid in grids.tolist()]
+        edges = [0, *accumulate(math.prod(grid) for grid in grids.tolist())]
         merged = self.config.vision_config.spatial_merge_size**2
-        pieces = mx.split(pixels, list(accumulate(sizes[:-1])))
         return [
-            Picture({"pixel_values": rows, "image_grid_thw": grid[None]}, size // merged)
-            for rows, grid, size in zip(pieces, grids, sizes, strict=True)
+            Picture(
+                {"pixel_values": pixels[start:end], "image_grid_thw": grid[None]},
+                (end - start) // merged,
+                end - start,
+            )
+            for (start, end), grid in zip(pairwise(edges), grids, strict=True)
         ]
 
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
@@ -113,21 +157,35 @@ class Qwen(Family):
             return None
         return "a picture does not follow the token that opens one, so its positions are unknown"
 
-    def positions(self, language_model: Any, ids: mx.array, inputs: Inputs) -> Inputs:
-        position_ids, deltas = language_model.get_rope_index(ids, inputs.get("image_grid_thw"))
+    def positions(self, language_model: Any, ids: mx.array, pictures: list[Picture]) -> Inputs:
+        grids = [each.grid for each in pictures if each.grid is not None]
+        joined = mx.array(np.concatenate(grids)) if grids else None
+        position_ids, deltas = language_model.get_rope_index(ids, joined)
         return {"position_ids": position_ids, "rope_deltas": deltas}
 
 
 class Qwen2(Qwen):
+    pads_heads = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        tower, text = model.vision_tower.patch_embed.proj, model.language_model.model.norm
+        self._has_one_dtype = tower.weight.dtype == text.weight.dtype
+
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
-        tower, text = self.model.vision_tower.patch_embed.proj, self.model.language_model.model.norm
-        if starts and tower.weight.dtype != text.weight.dtype:
+        if starts and not self._has_one_dtype:
             return "the vision tower has another dtype, to which a picture promotes the text too"
         return super().refusal(ids, starts)
 
 
 class Gemma3(Family):
-    def count_tokens(self, pixels: mx.array) -> int:
+    def mark(self, processor: Any) -> str:
+        return str(processor.boi_token)
+
+    def reserved_ids(self) -> set[Any]:
+        return super().reserved_ids() | {self.config.pad_token_id or 0}
+
+    def count_tokens(self, num_patches: int) -> int:
         return int(self.config.text_config.mm_tokens_per_image)
 
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
@@ -135,35 +193,36 @@ class Gemma3(Family):
             return "the model embeds the padding token differently in a prompt with a picture"
         return None
 
-    def is_bidirectional(self, prepared: Inputs) -> bool:
+    def is_bidirectional(self, has_token_types: bool) -> bool:
         return True
 
 
 class Gemma4(Family):
     """Pictures of several sizes come as a list."""
 
+    pads_heads = True
+
     @property
     def image_token(self) -> int:
         return int(self.config.image_token_id)
 
-    def split(self, inputs: Inputs) -> list[Picture]:
-        each = [mx.array(pixels) for pixels in inputs["pixel_values"]]
-        return [Picture({"pixel_values": pixels}, self.count_tokens(pixels)) for pixels in each]
+    def _split(self, inputs: Inputs) -> list[Picture]:
+        return [self._picture({"pixel_values": pixels}) for pixels in inputs["pixel_values"]]
 
-    def join(self, pictures: list[Picture]) -> Inputs:
-        return {"pixel_values": [picture.inputs["pixel_values"] for picture in pictures]}
+    def as_keywords(self, inputs: Inputs) -> Inputs:
+        return {"pixel_values": [mx.asarray(inputs["pixel_values"])]}
 
-    def count_tokens(self, pixels: mx.array) -> int:
+    def count_tokens(self, num_patches: int) -> int:
         pooled = int(self.config.vision_config.pooling_kernel_size) ** 2
-        return super().count_tokens(pixels) // pooled
+        return num_patches // pooled
 
     def token_types(self, prepared: Inputs) -> mx.array | None:
         if self.config.text_config.use_bidirectional_attention != "vision":
             return None
         return next((prepared[n] for n in TOKEN_TYPES if prepared.get(n) is not None), None)
 
-    def is_bidirectional(self, prepared: Inputs) -> bool:
-        return self.token_types(prepared) is not None
+    def is_bidirectional(self, has_token_types: bool) -> bool:
+        return has_token_types
 
     def adapt(self, language_model: Any) -> None:
         vlm_compat.let_pictures_follow_a_prefix(language_model)

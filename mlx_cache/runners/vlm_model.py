@@ -15,11 +15,20 @@ from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.vlm_families import family_of
 
 
+class ShiftedCache(list[Any]):
+    """A sequence's layers, with how far its pictures have moved the positions of later tokens."""
+
+    def __init__(self, layers: state.Cache, shift: int | mx.array) -> None:
+        super().__init__(layers)
+        self.shift = shift
+
+
 class View(nn.Module):
     """A shallow copy of an mlx-vlm model, which is called as mlx-lm's models are.
 
-    Some models keep a prompt's positions in their own fields. Each request has a view of its own,
-    so those reach neither another request nor the model's identity.
+    Some models keep a prompt's positions in their own fields. Each prompt with pictures has a view
+    of its own, so those reach neither another request nor the model's identity. A call with only
+    text leaves those fields alone, so any number of sequences can decode on one view.
     """
 
     def __init__(self, model: Any) -> None:
@@ -31,7 +40,13 @@ class View(nn.Module):
         vlm_compat.forget_positions(self.vlm.language_model)
 
     def __call__(self, tokens: mx.array, cache: state.Cache, **inputs: Any) -> Any:
-        return self.vlm.language_model(tokens, cache=cache, **inputs).logits
+        language_model = self.vlm.language_model
+        if "position_ids" not in inputs and hasattr(language_model, "get_rope_index"):
+            offset = next(layer.offset for layer in cache if hasattr(layer, "keys"))
+            positions = mx.arange(offset, offset + tokens.shape[1]) + getattr(cache, "shift", 0)
+            inputs["position_ids"] = mx.broadcast_to(positions, tokens.shape)
+        inputs.setdefault("has_image_tokens", False)
+        return language_model(tokens, cache=cache, **inputs).logits
 
     def make_cache(self) -> Any:
         return vlm_compat.make_prompt_cache(self.vlm.language_model)

@@ -1,14 +1,15 @@
 """A prompt with pictures: the tokens by which it is known, and what the model is fed."""
 
-import hashlib
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.runners.vlm_families import Family, Inputs, Picture
+from mlx_cache.inputs.tokens import Tokens, as_tokens
+from mlx_cache.runners.mlx_runner import as_array
+from mlx_cache.runners.vlm_families import Family
+from mlx_cache.runners.vlm_picture import Inputs, Picture
 
 
 class NoKeyError(Exception):
@@ -24,24 +25,47 @@ class Span(NamedTuple):
 class VisionPrompt:
     """``ids`` are the model's. ``keys`` have a picture's own negative id for each of its tokens."""
 
-    def __init__(self, family: Family, prepared: dict[str, Any]) -> None:
-        """``prepared`` is what the processor made of the prompt."""
-        ids, mask = prepared["input_ids"], prepared["mask"]
-        if ids.ndim != 2 or len(ids) != 1 or (mask is not None and not np.all(np.equal(mask, 1))):
-            raise NoKeyError("the prompt is a batch, or is masked")
-        self.family, self.ids = family, as_tokens(ids)
-        self.inputs = {n: prepared[n] for n in family.picture_inputs if prepared.get(n) is not None}
-        self.token_types = family.token_types(prepared)
-        self.spans = self._find_spans()
-        self.is_bidirectional = bool(self.spans) and family.is_bidirectional(prepared)
+    def __init__(
+        self, family: Family, ids: Tokens, pictures: list[Picture], *, has_token_types: bool
+    ) -> None:
+        """``has_token_types`` says whether the model is told which tokens are the pictures'."""
+        self.family, self.ids, self.has_token_types = family, ids, has_token_types
+        self.spans = self._find_spans(pictures)
+        self.is_bidirectional = bool(self.spans) and family.is_bidirectional(has_token_types)
         if refusal := self._refusal():
             raise NoKeyError(refusal)
         self.keys = self.ids.copy()
-        for span in self.spans:
-            self.keys[span.start : span.end] = self._key(span)
+        for start, end, picture in reversed(self.spans):  # the latest pixels may still be at hand
+            self.keys[start:end] = picture.key(start, self.is_bidirectional)
 
-    def _find_spans(self) -> list[Span]:
-        pictures = self.family.split(self.inputs) if "pixel_values" in self.inputs else []
+    @classmethod
+    def of(cls, family: Family, prepared: Inputs) -> Self:
+        """From what the processor made of the prompt."""
+        ids, mask = prepared["input_ids"], prepared["mask"]
+        if ids.ndim != 2 or len(ids) != 1 or (mask is not None and not np.all(np.equal(mask, 1))):
+            raise NoKeyError("the prompt is a batch, or is masked")
+        tokens, types = as_tokens(ids), family.token_types(prepared)
+        prompt = cls(family, tokens, family.pictures(prepared), has_token_types=types is not None)
+        if types is not None and not np.array_equal(types, [tokens == family.image_token]):
+            raise NoKeyError("the token types mark other tokens than the pictures'")
+        return prompt
+
+    def spans_in(self, start: int, end: int) -> list[Span]:
+        """Those that have a token in ``[start, end)``."""
+        return [span for span in self.spans if span.start < end and start < span.end]
+
+    def prefetch(self, start: int) -> None:
+        """Begin to read the pixels of the first picture from that position on."""
+        for span in self.spans_in(start, len(self.ids))[:1]:
+            span.picture.prefetch()
+
+    def scratch_nbytes(self, start: int) -> int:
+        """A bound on what the pictures from that position on need beside the cache."""
+        family, pictures = self.family, [s.picture for s in self.spans_in(start, len(self.ids))]
+        embeddings = family.embedding_nbytes() * sum(each.num_tokens for each in pictures)
+        return embeddings + max(map(family.scratch_nbytes, pictures), default=0)
+
+    def _find_spans(self, pictures: list[Picture]) -> list[Span]:
         at = np.flatnonzero(self.ids == self.family.image_token)
         edges = np.cumsum([0, *(picture.num_tokens for picture in pictures)])
         if edges[-1] != len(at) or not all(picture.num_tokens for picture in pictures):
@@ -59,53 +83,78 @@ class VisionPrompt:
         for name in ("audio_token_id", "video_token_id"):
             if np.any(ids == getattr(family.config, name, None)):
                 return "audio and video are not cached"
-        types = self.token_types
-        if types is not None and not np.array_equal(types, [ids == family.image_token]):
-            return "the token types mark other tokens than the pictures'"
         starts = [span.start for span in spans]
         if self.is_bidirectional and {span.end for span in spans} & {*starts, len(ids)}:
             return "a picture whose tokens see each other is not followed by text"
         return family.refusal(ids, starts)
 
-    def _key(self, span: Span) -> int:
-        """It covers the position, so that a request can resume between two equal pictures."""
-        digest = hashlib.sha256(repr((span.start, span.end, self.is_bidirectional)).encode())
-        for name, array in span.picture.inputs.items():
-            digest.update(repr((name, str(array.dtype), array.shape)).encode())
-            digest.update(np.ascontiguousarray(array.view(mx.uint8)).data)
-        return -1 - (int.from_bytes(digest.digest()[:8], "little") >> 1)
-
 
 class Embedded:
-    """A prompt from one position on. The vision tower sees only the pictures that lie there."""
+    """A prompt's embeddings, step by step. The vision tower sees one picture at a time, and only
+    those that a step reaches."""
 
-    def __init__(self, prompt: VisionPrompt, model: Any, start: int) -> None:
-        family, ids = prompt.family, mx.array(prompt.ids.astype(np.int32))[None]
-        pictures = [span.picture for span in prompt.spans if span.start >= start]
-        inputs = family.join(pictures) if pictures else {}
-        self._prompt, self._start = prompt, start
-        self._features = model.get_input_embeddings(ids[:, start:], **inputs)
-        self._positions = family.positions(model.language_model, ids, prompt.inputs)
+    def __init__(self, prompt: VisionPrompt, model: Any) -> None:
+        self._prompt, self._model, self._ids = prompt, model, as_array(prompt.ids)[None]
+        pictures = [span.picture for span in prompt.spans]
+        self.positions = prompt.family.positions(model.language_model, self._ids, pictures)
+        self._seen: dict[int, Any] = {}  # what the model has made of a picture, by its start
+
+    def see_next(self, start: int, end: int) -> bool:
+        """Run the tower on the next picture that the step ``[start, end)`` lacks, if one."""
+        prompt = self._prompt
+        span = next((s for s in prompt.spans_in(start, end) if s.start not in self._seen), None)
+        if span is None:
+            return False
+        inputs = prompt.family.as_keywords(span.picture.inputs())
+        prompt.prefetch(span.end)
+        features = self._model.get_input_embeddings(self._ids[:, span.start : span.end], **inputs)
+        mx.eval(features.inputs_embeds, features.per_layer_inputs, features.deepstack_visual_embeds)
+        self._seen[span.start] = features
+        return True
 
     def step(self, start: int, end: int) -> Inputs:
         """The language model's keywords for the tokens in ``[start, end)``."""
-        prompt, features = self._prompt, self._features
-        own = slice(start - self._start, end - self._start)
-        has_picture = any(span.start < end and start < span.end for span in prompt.spans)
-        inputs: Inputs = self._positions | {
-            "inputs_embeds": features.inputs_embeds[:, own],
-            "has_image_tokens": has_picture,
+        while self.see_next(start, end):
+            pass
+        prompt, spans = self._prompt, self._prompt.spans_in(start, end)
+        pieces = self._pieces(start, end, spans)
+        self._seen = {s.start: self._seen[s.start] for s in spans if s.end > end}
+
+        def joined(name: str) -> mx.array:
+            return mx.concatenate([getattr(features, name)[:, own] for features, own in pieces], 1)
+
+        inputs: Inputs = self.positions | {
+            "inputs_embeds": joined("inputs_embeds"),
+            "has_image_tokens": bool(spans),
             "logits_to_keep": 1,
         }
         if "position_ids" in inputs:
             inputs["position_ids"] = inputs["position_ids"][..., start:end]
-        if features.per_layer_inputs is not None:
-            inputs["per_layer_inputs"] = features.per_layer_inputs[:, own]
-        if has_picture and prompt.token_types is not None:
-            inputs["mm_token_type_ids"] = prompt.token_types[:, start:end]
-        if has_picture and features.deepstack_visual_embeds is not None:
-            # The model finds a step's share of these by the cache's offset.
-            skipped = [(0, 0), (self._start, 0)]
-            inputs["visual_pos_masks"] = mx.pad(features.visual_pos_masks, skipped)
-            inputs["deepstack_visual_embeds"] = features.deepstack_visual_embeds
+        if pieces[0][0].per_layer_inputs is not None:
+            inputs["per_layer_inputs"] = joined("per_layer_inputs")
+        is_picture = self._ids[:, start:end] == prompt.family.image_token
+        if spans and prompt.has_token_types:
+            inputs["mm_token_type_ids"] = is_picture.astype(mx.int32)
+        deep = [
+            [layer[own] for layer in features.deepstack_visual_embeds]
+            for features, own in pieces
+            if features.deepstack_visual_embeds is not None
+        ]
+        if deep:
+            inputs["visual_pos_masks"] = is_picture
+            inputs["deepstack_visual_embeds"] = [
+                mx.concatenate(list(layer)) for layer in zip(*deep, strict=True)
+            ]
         return inputs
+
+    def _pieces(self, start: int, end: int, spans: list[Span]) -> list[tuple[Any, slice]]:
+        """For each picture and each stretch of text, its features and the step's share of them."""
+        edges = sorted({start, end, *(at for s in spans for at in s[:2] if start < at < end)})
+        pieces = []
+        for first, last in pairwise(edges):
+            if span := next((s for s in spans if s.start <= first < s.end), None):
+                features, origin = self._seen[span.start], span.start
+            else:
+                features, origin = self._model.get_input_embeddings(self._ids[:, first:last]), first
+            pieces.append((features, slice(first - origin, last - origin)))
+        return pieces

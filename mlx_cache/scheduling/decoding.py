@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import speculative_generate_step
 
-from mlx_cache.runners.decode_batch import Batching, new_decode_batch
+from mlx_cache.runners.decode_batch import Batching, MixedBatch
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.scheduling.sequence import Sequence
 
@@ -47,7 +47,7 @@ class BatchDecoder(Decoder):
     device is never idle. A reply's last token is fed too, for the next turn to go on from."""
 
     def __init__(self, runner: MLXRunner, batching: Batching | None) -> None:
-        self._batch = new_decode_batch(runner, batching)
+        self._batch = MixedBatch(runner, batching)
         self._can_undo = batching is not Batching.PADDED
         self._members: dict[Sequence, _Member] = {}
         self._num_steps = 0
@@ -56,7 +56,7 @@ class BatchDecoder(Decoder):
         request = sequence.request
         if sequence.sampler.processors:
             sequence.sampler.begin(as_array(request.inputs[:-1]))
-        self._batch.add(sequence, request.cache)
+        self._batch.add(sequence, *sequence.for_decoding())
         self._members[sequence] = _Member(as_array(request.inputs[-1:]))
         request.cache, request.read_cache = None, functools.partial(self._batch.cache_of, sequence)
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mlx_cache.engine.reuse import Explanation, Reuse
 from mlx_cache.errors import CacheError
@@ -12,6 +12,9 @@ from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.sampling import Sampling
 from mlx_cache.store import Reason
 
+if TYPE_CHECKING:
+    from mlx_cache.runners.vlm_prompt import VisionPrompt
+
 
 class StoppingError(CacheError):
     def __init__(self) -> None:
@@ -19,6 +22,8 @@ class StoppingError(CacheError):
 
 
 class Picture(NamedTuple):
+    """For a model to which mlx-lm itself gives pictures."""
+
     start: int  # the position of its first token
     pixel_values: Any  # an evaluated mx.array
     token: int  # the negative id that stands for its tokens in the store
@@ -29,6 +34,7 @@ class Prompt:
     tokens: Tokens
     marks: tuple[int, ...] = ()  # positions at which the client expects to resume
     pictures: tuple[Picture, ...] = ()
+    vision: "VisionPrompt | None" = None  # for mlx-vlm's model; the tokens begin with its ids
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Loading the model that the scheduler runs."""
 
+import contextlib
 import gc
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 from mlx_lm import load
 from mlx_lm.processors import load_processor
+from mlx_lm.utils import load_config
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.errors import InputError, first_line
@@ -17,6 +20,12 @@ from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling.costs import arrays_in
+
+if TYPE_CHECKING:
+    from mlx_cache.runners.vlm_loading import Eyes, VisionModel
+    from mlx_cache.runners.vlm_runner import VLMRunner
+
+logger = logging.getLogger("mlx_cache")
 
 _LENGTH_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions"),
@@ -55,10 +64,11 @@ class ModelInfo:
     key: ModelKey
     name: str  # as the store lists it
     tokenizer: Any
-    processor: Any  # of pictures, or None
+    processor: Any  # mlx-lm's own for pictures, or None
     context_length: int | None  # by its config
     vocab_size: int | None
     needs_checkpoint: bool
+    eyes: "Eyes | None" = None  # if mlx-vlm's model takes the prompts with pictures
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class Loaded:
     info: ModelInfo
     runner: MLXRunner
     num_heads: int | None
+    vision: "VLMRunner | None" = None  # for those prompts; without mlx-lm's model, also ``runner``
 
 
 def load_replacing(
@@ -73,8 +84,53 @@ def load_replacing(
 ) -> Loaded:
     """All that can be checked without reading a weight is checked first. Only then is ``make_room``
     called, with the bytes of the weights."""
+    try:
+        model, tokenizer, config, vision = _open(key, settings)
+        if settings.use_default_chat_template and tokenizer.chat_template is None:
+            tokenizer.chat_template = tokenizer.default_chat_template
+        draft = load(str(key.draft), lazy=True)[0] if key.draft else None
+        processor = load_processor(model, config)
+        models = [each for each in (model, draft) if each is not None]
+        for each in models:
+            cast_lazily(each, settings.dtype)
+        if model is not None and processor is None and config.get("vision_config"):
+            with _optional_vision(key):
+                vision = _open_vision(key, settings, (model, tokenizer))
+        weights_nbytes = sum(weight.nbytes for weight in arrays_in(models))
+        make_room(weights_nbytes + (vision.added_nbytes() if vision else 0))
+        gc.collect()
+        mx.clear_cache()
+        mx.eval(models)
+        options = Options(draft_model=draft, **settings.options)
+        seeing = None
+        if vision:
+            with contextlib.nullcontext() if model is None else _optional_vision(key):
+                seeing = vision.start(options)
+    except Exception as error:  # the tokenizer and MLX each raise their own kinds
+        raise LoadError(key.name, first_line(error) or type(error).__name__) from error
+    if model is None and seeing:
+        runner: MLXRunner = seeing
+    else:
+        runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), options)
+    if seeing:
+        both = arrays_in([*models, seeing.original])
+        runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
+    text_config = config | (config.get("text_config") or {})
+    info = ModelInfo(
+        *(key, runner.name, tokenizer, processor, context_length(text_config)),
+        *(runner.vocab_size, runner.needs_checkpoint),
+        eyes=vision.eyes if vision and seeing else None,
+    )
+    num_heads = _whole(text_config, "num_attention_heads", "n_heads", "n_head")
+    return Loaded(info, runner, num_heads, seeing)
+
+
+def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:
+    """mlx-lm's model, tokenizer and config. Of a vision model that mlx-lm cannot load there is
+    mlx-vlm's model, as the last, and the first is None."""
     trust = {"trust_remote_code": settings.trust_remote_code}
     template = {"chat_template": settings.chat_template} if settings.chat_template else {}
+    config = load_config(key.folder)
     try:
         model, tokenizer, config = load(
             str(key.folder),
@@ -84,27 +140,43 @@ def load_replacing(
             return_config=True,
             **trust,
         )
-        if settings.use_default_chat_template and tokenizer.chat_template is None:
-            tokenizer.chat_template = tokenizer.default_chat_template
-        draft = load(str(key.draft), lazy=True)[0] if key.draft else None
-        processor = load_processor(model, config)
-        models = [model] if draft is None else [model, draft]
-        for each in models:
-            cast_lazily(each, settings.dtype)
-        make_room(sum(weight.nbytes for weight in arrays_in(models)))
-        gc.collect()
-        mx.clear_cache()
-        mx.eval(models)
-    except Exception as error:  # the tokenizer and MLX each raise their own kinds
-        raise LoadError(key.name, first_line(error) or type(error).__name__) from error
-    tracked = TrackedModel(model, MLXBackend(), tokenizer)
-    runner = MLXRunner(tracked, Options(draft_model=draft, **settings.options))
-    text_config = config | (config.get("text_config") or {})
-    info = ModelInfo(
-        *(key, tracked.name, tokenizer, processor, context_length(text_config)),
-        *(runner.vocab_size, runner.needs_checkpoint),
+    except Exception as refusal:
+        if not config.get("vision_config"):
+            raise
+        try:
+            vision = _open_vision(key, settings)
+        except Exception as error:
+            raise InputError(f"{first_line(error)} (mlx-lm says: {first_line(refusal)})") from error
+        return None, vision.tokenizer, config, vision
+    return model, tokenizer, config, None
+
+
+def _open_vision(
+    key: ModelKey, settings: LoadSettings, text: tuple[Any, Any] | None = None
+) -> "VisionModel":
+    """``text`` is mlx-lm's model and tokenizer, if it has them."""
+    if key.draft:
+        raise InputError("a draft model cannot see pictures")
+    if key.adapter and text:
+        raise InputError("the adapter is for mlx-lm's model, which cannot see pictures")
+    from mlx_cache.runners.vlm_loading import VisionModel  # without the extra, this names it
+
+    return VisionModel(
+        key.folder,
+        text,
+        adapter=key.adapter,
+        dtype=settings.dtype,
+        chat_template=settings.chat_template,
+        trust_remote_code=settings.trust_remote_code,
     )
-    return Loaded(info, runner, _whole(text_config, "num_attention_heads", "n_heads", "n_head"))
+
+
+@contextlib.contextmanager
+def _optional_vision(key: ModelKey) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # mlx-vlm, its processors and MLX each raise their own kinds
+        logger.warning("serving %s for text only: %s", key.name, first_line(error))
 
 
 def context_length(config: Mapping[str, Any]) -> int | None:

@@ -39,7 +39,7 @@ class RunningModel:
     """A loaded model, with its sequences."""
 
     def __init__(self, loaded: Loaded, limits: Limits, counts: Counter[str]) -> None:
-        self.info, self.runner = loaded.info, loaded.runner
+        self.info, self.runner, self.vision = loaded.info, loaded.runner, loaded.vision
         self.bound = MemoryBound(limits.total_nbytes, self.runner.weights_nbytes)
         self.sequences: dict[int, Sequence] = {}  # by id
         self._limits, self._counts, self._ids = limits, counts, itertools.count()
@@ -55,9 +55,9 @@ class RunningModel:
             *(limits.max_running, limits.max_prefilling),
         )
 
-    def fitting_length(self, manager: StoreManager | None) -> int:
+    def fitting_length(self, manager: StoreManager | None, beside_nbytes: int = 0) -> int:
         """Of the longest prompt and reply that fit in memory alone. On any thread."""
-        schedule, room = self.runner.schedule, self.bound.room_nbytes(manager)
+        schedule, room = self.runner.schedule, self.bound.room_nbytes(manager) - beside_nbytes
         length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
         if schedule.split_limit is None:
             return length
@@ -138,6 +138,8 @@ class RunningModel:
                 if lending:
                     self._note_captures(lending)
                 self._after_prefill(sequence)
+            case Prefill() if sequence.see_next_picture(step.num_tokens):
+                self._after_prefill(sequence)  # the tower has had a step of its own
             case Prefill():
                 self._prefill(sequence, step)
                 self._after_prefill(sequence)
@@ -155,6 +157,7 @@ class RunningModel:
         standing, started = sequence.standing, time.perf_counter()
         # With company, one large commit after the first token would stall the others.
         commits_steps = len(self.sequences) > 1 or not sequence.job.max_tokens
+        step = dataclasses.replace(step, num_tokens=sequence.step_tokens(step.num_tokens))
         sequence.prefill(step.num_tokens, is_fork=step.ends_at_fork, commits_steps=commits_steps)
         self._pace.observe(step.num_tokens, standing.position, time.perf_counter() - started)
         scratch_nbytes = mx.get_peak_memory() - mx.get_active_memory()
@@ -196,7 +199,7 @@ class RunningModel:
         standing, embeddings = sequence.standing, sequence.request.embeddings
         cache_nbytes += 0 if embeddings is None else embeddings.nbytes
         predicted = self.footprint.held(standing.reserved_tokens)
-        standing.surplus_nbytes = max(0, cache_nbytes - predicted)
+        standing.surplus_nbytes = max(0, cache_nbytes - predicted) + sequence.picture_nbytes()
         self._note_captures(sequence)
 
     def _note_captures(self, sequence: Sequence) -> None:

@@ -90,9 +90,9 @@ class Scheduler:
         """In place of the loaded model, whose jobs end. If it fails, that model stays."""
         return self.call(lambda: self._load(key))
 
-    def fitting_length(self) -> int:
+    def fitting_length(self, beside_nbytes: int = 0) -> int:
         """Of the longest prompt and reply that fit in memory."""
-        return self._loaded().fitting_length(self._manager)
+        return self._loaded().fitting_length(self._manager, beside_nbytes)
 
     def open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
         """A request to look into the store with, or to pin. It must not run the model."""
@@ -103,7 +103,7 @@ class Scheduler:
         """They arrive together. If the model is at work, this thread first reads what they need
         from the disk or the remote."""
         model = self._loaded()
-        sequences = [Sequence(job, self.manager, model.runner) for job in jobs]
+        sequences = [Sequence(job, self.manager, model.runner, model.vision) for job in jobs]
         if any(job.priority is not Priority.IDLE and not job.is_over for job in model.jobs()):
             for sequence in sequences:
                 sequence.request.prefetch()

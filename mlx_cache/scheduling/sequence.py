@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import time
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +12,7 @@ from mlx_cache.engine.keys import Images
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.sharing import can_fork, shareable_length
+from mlx_cache.layers.state import Cache
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.scheduling.footprint import SPARE_TOKENS
 from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
@@ -19,16 +20,21 @@ from mlx_cache.scheduling.policy import Phase, Standing
 from mlx_cache.scheduling.sampling import Sampler
 from mlx_cache.store import Cause
 
+if TYPE_CHECKING:
+    from mlx_cache.runners.vlm_runner import VLMRunner
+
 
 def open_request(
     manager: StoreManager, runner: MLXRunner, prompt: Prompt, **how: Any
 ) -> CachedRequest[MLXRunner]:
     """On any thread. ``how`` are keywords of ``CachedRequest``."""
-    key = prompt.tokens.copy() if prompt.pictures else prompt.tokens
+    images = Images.BY_CONTENT if prompt.pictures or prompt.vision else None
+    key = prompt.tokens.copy() if images else prompt.tokens
+    if prompt.vision:
+        key[: len(prompt.vision.keys)] = prompt.vision.keys
     for start, _, token in prompt.pictures:
         others = np.flatnonzero(prompt.tokens[start:] != prompt.tokens[start])
         key[start : start + others[0]] = token
-    images = Images.BY_CONTENT if prompt.pictures else None
     request = CachedRequest(manager, runner, key, images=images, **how)
     request.inputs, request.marks = prompt.tokens, prompt.marks
     return request
@@ -37,9 +43,16 @@ def open_request(
 class Sequence:
     """It is made on the thread that submits the job. All but ``prefetch`` is for the model's."""
 
-    def __init__(self, job: Job, manager: StoreManager, runner: MLXRunner) -> None:
+    def __init__(
+        self, job: Job, manager: StoreManager, runner: MLXRunner, vision: "VLMRunner | None" = None
+    ) -> None:
         self.job, self._manager = job, manager
-        self.runner = runner = runner.with_draft_tokens(job.sampling.num_draft_tokens)
+        pictured = job.prompt.vision
+        self._pictured = vision.with_prompt(pictured) if vision and pictured else None
+        assert self._pictured or not pictured, "the prompt was made for another model"
+        self.runner = runner = self._pictured or runner.with_draft_tokens(
+            job.sampling.num_draft_tokens
+        )
         self.reply: list[int] = []  # the tokens that the job has been told
         self._sampler: Sampler | None = None
         self._arrived, self._has_started = time.perf_counter(), False
@@ -57,6 +70,7 @@ class Sequence:
             fixed_width=schedule.step if stages[-1].fixed_splits else None,
             can_suspend=is_replayable or not job.max_tokens,
         )
+        self.standing.surplus_nbytes = self.picture_nbytes()
 
     @property
     def sampler(self) -> Sampler:
@@ -94,6 +108,8 @@ class Sequence:
             if lender and request.position > unshared:
                 request.report(Cause.SHARED.of(request.position))
         self._embed_pictures()
+        if self._pictured:
+            self._pictured.prompt.prefetch(request.position)
         self._follow_request()
         shared_tokens = max(0, request.position - unshared) if lender else 0
         if not self._has_started:
@@ -108,6 +124,25 @@ class Sequence:
             )
             self.job.tell(output)
         return shared_tokens
+
+    def picture_nbytes(self) -> int:
+        """What the vision tower and its embeddings need, for the pictures that it may still see."""
+        return self._pictured.prompt.scratch_nbytes(self.request.position) if self._pictured else 0
+
+    def step_tokens(self, wanted: int) -> int:
+        """How many tokens the next step takes, since some pictures cannot be divided."""
+        start, runner = self.request.position, self._pictured
+        return runner.step_end(start, start + wanted) - start if runner else wanted
+
+    def see_next_picture(self, wanted: int) -> bool:
+        """Run the tower on one picture, if a step of about that many tokens still lacks one."""
+        start, runner = self.request.position, self._pictured
+        return bool(runner and runner.embedded.see_next(start, start + self.step_tokens(wanted)))
+
+    def for_decoding(self) -> tuple[Cache, MLXRunner]:
+        """Its cache, and the runner whose batch it joins."""
+        cache, runner = self.request.cache, self._pictured
+        return (runner.shifted(cache), runner.shared) if runner else (cache, self.runner)
 
     def prefill(self, num_tokens: int, *, is_fork: bool, commits_steps: bool) -> None:
         request = self.request
@@ -149,6 +184,8 @@ class Sequence:
         else:
             request.salvage()
         request.cache = request.embeddings = None
+        if self._pictured:
+            self._pictured.forget_pictures()
 
     def suspend(self) -> None:
         """Store it, and make it wait as a prompt that ends with its reply so far."""
@@ -158,7 +195,7 @@ class Sequence:
         self.request = self._open(dataclasses.replace(prompt, tokens=tokens), is_counted=False)
         standing.phase, standing.position = Phase.WAITING, self.request.stored_tokens()
         standing.prefill_end = len(tokens) - bool(self.job.max_tokens)
-        standing.surplus_nbytes = standing.captured_nbytes = 0
+        standing.surplus_nbytes, standing.captured_nbytes = self.picture_nbytes(), 0
 
     def _open(self, prompt: Prompt, *, is_counted: bool) -> CachedRequest[MLXRunner]:
         how = {"salt": self.job.salt, "store": self.job.stores, "is_counted": is_counted}

@@ -27,12 +27,19 @@ class Renderer:
     """For one loaded model. It works on its callers' threads, and never on the model's."""
 
     def __init__(
-        self, info: ModelInfo, scheduler: Scheduler, orders: ToolOrders, context_length: int | None
+        self,
+        info: ModelInfo,
+        scheduler: Scheduler,
+        orders: ToolOrders,
+        context_length: int | None,
+        *,
+        allows_picture_urls: bool,
     ) -> None:
         """``context_length`` takes the place of the model's own, and 0 stands for none."""
         self.info, self.tokenizer = info, info.tokenizer
         self._scheduler, self._orders = scheduler, orders
         self._template = ChatTemplate(info.tokenizer)
+        self._pictures = pictures.pictures_of(info, scheduler, allows_urls=allows_picture_urls)
         self._stated_length = info.context_length if context_length is None else context_length
         self._has_warned = False
 
@@ -47,8 +54,7 @@ class Renderer:
         keep the order of its tools."""
         if turn.chat is None:
             return turn
-        has_eyes = self.info.processor is not None and self.tokenizer.has_chat_template
-        chat = turn.chat if has_eyes else turn.chat.without_images()
+        chat = turn.chat if self._pictures else turn.chat.without_images()
         if chat.tools and not (self.tokenizer.has_tool_calling or self._has_warned):
             self._has_warned = True
             logger.warning(
@@ -63,7 +69,9 @@ class Renderer:
         limit = self.context_length
         if turn.chat is not None:
             self._refuse_huge(_texts_of(turn.chat), limit)
-            return [_within(self._chat_prompt(turn, with_marks=turn.stores), limit)]
+            prompt = _within(self._chat_prompt(turn, with_marks=turn.stores), limit)
+            pictures.require_room(prompt, self._scheduler)
+            return [prompt]
         prompts = []
         for text in turn.texts:
             if isinstance(text, str):
@@ -95,14 +103,15 @@ class Renderer:
 
     def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
         assert turn.chat is not None
+        if self._pictures and turn.chat.has_images:
+            if isinstance(made := self._pictures.prompt(turn), Prompt):
+                return made
+            return self._chat_prompt(dataclasses.replace(turn, chat=made), with_marks=with_marks)
         template, settings = self._template, turn.template_settings
         if not self.tokenizer.has_chat_template:
             text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
             return Prompt(as_tokens(self.tokenizer.encode(text)))
         chat = template.adapt(turn.chat)
-        if chat.has_images:
-            text, images = template.render(chat, settings), pictures.decoded(chat)
-            return pictures.prompt_with(text, images, self.info, self._scheduler)
         tokens = template.prompt(chat, settings)
         has_marks = with_marks and self.info.needs_checkpoint
         marks = template.marks(turn.chat, tokens, settings) if has_marks else ()

@@ -54,6 +54,7 @@ class Server:
             if names.served:
                 scheduler.load(names.served)
             self.service = Service(settings, scheduler, names)
+            self.service.models.allows_picture_urls = settings.allows_picture_urls
             self._open_store()
             self.app = App(self.service, address)
             stack.enter_context(_serving_http(self.app, listener))

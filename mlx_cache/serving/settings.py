@@ -38,4 +38,5 @@ class Settings:
     wires_memory: bool
     system_prompt: str | None
     prefills_ahead: bool
+    allows_picture_urls: bool
     recording: Recording | None

@@ -18,6 +18,7 @@ class Models:
     def __init__(self, scheduler: Scheduler, names: ModelNames, context_length: int | None) -> None:
         self.names, self.tool_orders = names, ToolOrders()
         self._scheduler, self._context_length = scheduler, context_length
+        self.allows_picture_urls = False
         self._renderer: Renderer | None = None
         self._queue, self._is_unused = asyncio.Lock(), asyncio.Event()
         self._num_users = 0
@@ -32,7 +33,13 @@ class Models:
         if info is None:
             return None
         if renderer is None or renderer.info is not info:
-            renderer = Renderer(info, self._scheduler, self.tool_orders, self._context_length)
+            renderer = Renderer(
+                info,
+                self._scheduler,
+                self.tool_orders,
+                self._context_length,
+                allows_picture_urls=self.allows_picture_urls,
+            )
         self._renderer = renderer
         return renderer
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import mlx.core as mx
 import mlx_vlm
 import numpy as np
 import transformers
+from mlx.utils import tree_flatten
 from mlx_vlm.tokenizer_utils import NaiveStreamingDetokenizer
 from mlx_vlm.utils import StoppingCriteria, update_module_configs
 from PIL import Image
@@ -149,11 +151,10 @@ def outcome(results):
     return told, np.array(mx.stack([r.logprobs for r in results]).astype(mx.float32))
 
 
-def build(name, **changes):
-    """A new model, which the test may change."""
+def _config(name, changes):
     arch, (text, tower) = name.partition("+")[0], copy.deepcopy(CONFIGS[name])
     text = _TEXT | {"model_type": arch} | text | changes
-    config = (text if arch.startswith("qwen2") else {}) | {
+    return (text if arch.startswith("qwen2") else {}) | {
         "model_type": arch,
         "text_config": text,
         "vision_config": _TOWER | {"model_type": arch} | tower,
@@ -166,6 +167,23 @@ def build(name, **changes):
         "audio_token_id": AUDIO,
         "vision_start_token_id": OPEN,
     }
+
+
+def save(name, folder, template):
+    """A folder that ``mlx_vlm.load`` reads. ``template`` has an @ for a picture."""
+    subject, config = shared(name), _config(name, {})
+    folder.mkdir(parents=True)
+    weights = dict(tree_flatten(subject.model.parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config))
+    subject.processor.tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(template.replace("@", subject.mark))
+    return folder
+
+
+def build(name, **changes):
+    """A new model, which the test may change."""
+    arch, config = name.partition("+")[0], _config(name, changes)
     package = importlib.import_module(f"mlx_vlm.models.{arch}")
     parsed = package.ModelConfig.from_dict(config)
     mx.random.seed(0)
