@@ -93,6 +93,7 @@ class BatchDecoder(Decoder):
         return any(sequence.job.is_over for sequence in self._members)
 
     def _sample(self, logits: mx.array) -> dict[Sequence, _Member]:
+        self._await_constrained(logits)
         plain = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         greedy, members = mx.argmax(plain, axis=-1), {}
         arrays: list[Any] = []
@@ -101,15 +102,25 @@ class BatchDecoder(Decoder):
             if sequence.runner.options.kv_bits is not None:
                 sequence.runner.end_step(self._batch.cache_of(sequence))
             logprobs = plain[own]
-            if sampler.processors:
-                processed = sampler.processed(member.token, logits[own])
+            is_processed = sampler.processors or sampler.is_constrained
+            if is_processed:
+                processed = _processed(sequence, member.token, logits[own])
                 logprobs = processed - mx.logsumexp(processed, keepdims=True)
-            is_plain = sampler.is_greedy and not sampler.processors
+            is_plain = sampler.is_greedy and not is_processed
             members[sequence] = _Member(greedy[own] if is_plain else sampler(logprobs), logprobs)
             arrays += [members[sequence].token, *([] if is_plain else sampler.state)]
             arrays += [] if sequence.job.sampling.top_logprobs is None else [logprobs]
         mx.async_eval(arrays)
         return members
+
+    def _await_constrained(self, logits: mx.array) -> None:
+        """A mask depends on the token that is being fed. The pass is started before that token is
+        waited for, so masks are computed while the device runs."""
+        constrained = [each for each in self._members if each.sampler.is_constrained]
+        if constrained:
+            mx.async_eval(logits)
+        for sequence in constrained:
+            self._tell(sequence, self._members[sequence])
 
     def _tell(self, sequence: Sequence, member: _Member) -> int:
         token = int(member.token.item())  # type: ignore[arg-type]
@@ -128,6 +139,7 @@ class DraftDecoder(Decoder):
     def join(self, sequence: Sequence) -> None:
         request, runner = sequence.request, sequence.runner
         options = runner.options
+        masks = [functools.partial(_masked_draft, sequence)] * sequence.sampler.is_constrained
         # mlx-lm may be unable to divide a bypassed model's cache, so it starts again with its own.
         start, cache = (0, None) if request.is_bypassed else (request.position, request.cache)
         self._members[sequence] = speculative_generate_step(
@@ -138,7 +150,7 @@ class DraftDecoder(Decoder):
             num_draft_tokens=options.num_draft_tokens,
             max_tokens=sequence.job.max_tokens,
             sampler=sequence.sampler,
-            logits_processors=sequence.sampler.processors,
+            logits_processors=[*sequence.sampler.processors, *masks],
             prompt_cache=cache,
             prefill_step_size=options.prefill_step_size,
             kv_bits=options.kv_bits,
@@ -154,6 +166,32 @@ class DraftDecoder(Decoder):
             if not sequence.job.is_over:
                 sequence.request.before_step()
                 token, logprobs, _ = next(steps)
+                _end_if_failed(sequence)
                 sequence.tell_token(token, logprobs)
                 sequence.request.on_token(token)
                 sequence.standing.position = sequence.request.position
+
+
+def _processed(sequence: Sequence, fed: mx.array, logits: mx.array) -> mx.array:
+    sampler = sequence.sampler
+    if sampler.processors:
+        logits = sampler.processed(fed, logits)
+    if sampler.is_constrained and not sequence.job.is_over:
+        logits = sampler.masked(sequence.reply, logits)
+        _end_if_failed(sequence)
+    return logits
+
+
+def _masked_draft(sequence: Sequence, tokens: mx.array, logits: mx.array) -> mx.array:
+    """For both models. ``tokens`` are the prompt's last, the reply, and those not yet accepted.
+    With no draft tokens, mlx-lm passes only the latest."""
+    has_drafts = sequence.runner.options.num_draft_tokens
+    reply: Any = tokens[1:].tolist() if has_drafts else sequence.reply
+    return sequence.sampler.masked(reply, logits)
+
+
+def _end_if_failed(sequence: Sequence) -> None:
+    """Its cache is sound, so it leaves as a cancelled job does, and the others go on."""
+    if sequence.sampler.failure and not sequence.job.is_over:
+        sequence.job.is_over = True
+        sequence.job.tell(sequence.sampler.failure.with_traceback(None))

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlx_cache.errors import InputError
+from mlx_cache.scheduling.grammar import Grammar, GrammarError, Matcher
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Sampling:
     seed: int | None = None
     num_draft_tokens: int = 3
     top_logprobs: int | None = None  # None for no log-probability at all
+    grammar: Grammar | None = None  # which the reply must follow
 
     def check(self, vocab_size: int | None) -> None:
         """A parameter that failed inside a batch would fail every request of that batch."""
@@ -80,6 +82,9 @@ class Sampler:
         self._key = mx.random.key(secrets.randbits(64) if sampling.seed is None else sampling.seed)
         self._penalty_tokens = sampling.penalty_tokens
         self._context = mx.array([], mx.int32)
+        self._matcher = sampling.grammar and Matcher(sampling.grammar)
+        self.is_constrained = self._matcher is not None
+        self.failure: GrammarError | None = None  # once set, no token that is drawn may be used
 
     def __call__(self, logprobs: mx.array) -> mx.array:
         if self.is_greedy:
@@ -102,6 +107,19 @@ class Sampler:
         for processor in self.processors:
             logits = processor(self._context, logits)
         return logits
+
+    def masked(self, reply: list[int], logits: mx.array) -> mx.array:
+        """The logits that follow the reply, without the tokens that its grammar forbids. It raises
+        nothing, since that would fail the whole batch."""
+        if self._matcher is None or self.failure:
+            return logits
+        try:
+            allowed = mx.array(self._matcher.allowed(reply, logits.shape[-1]))
+        except GrammarError as error:
+            self.failure = error
+            return logits
+        # The grammar outranks a bias that has banned all that it allows.
+        return mx.where(allowed, mx.maximum(logits, mx.finfo(logits.dtype).min), -mx.inf)
 
     @property
     def state(self) -> list[mx.array]:

@@ -4,13 +4,13 @@ import asyncio
 import dataclasses
 import functools
 import json
-import math
 import time
 from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
 from mlx_cache.chats.chat import Json
+from mlx_cache.scheduling.grammar import Grammar
 from mlx_cache.scheduling.jobs import Job, Output, Progress, Prompt, Started, Token
 from mlx_cache.serving.errors import ContextOverflowError, as_http_error
 from mlx_cache.serving.events import Event, as_message
@@ -109,8 +109,9 @@ class Replying:
         for prompt in renderer.prompts(turn):
             max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
             begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
+            grammar = self._service.grammars.of(turn, renderer, begins_thinking=begins_thinking)
             for sample in range(turn.num_samples):
-                job = self._job(prompt, len(choices), sample, renderer)
+                job = self._job(prompt, len(choices), sample, grammar)
                 job.max_tokens, job.family = max_tokens, family
                 parser = ReplyParser(
                     renderer.tokenizer,
@@ -124,14 +125,12 @@ class Replying:
         if not self._is_abandoned:
             self._service.scheduler.submit(*(choice.job for choice in choices))
 
-    def _job(self, prompt: Prompt, index: int, sample: int, renderer: Renderer) -> Job:
+    def _job(self, prompt: Prompt, index: int, sample: int, grammar: Grammar | None) -> Job:
         turn, sampling = self._turn, self._turn.sampling
+        if grammar is not None:
+            sampling = dataclasses.replace(sampling, grammar=grammar)
         if sampling.seed is not None:
             sampling = dataclasses.replace(sampling, seed=(sampling.seed + sample) % (1 << 64))
-        call_start = list(renderer.tokenizer.tool_call_start_tokens or ())
-        if turn.max_calls == 0 and len(call_start) == 1:  # the tools stay in the prompt
-            bias = {**sampling.logit_bias, call_start[0]: -math.inf}
-            sampling = dataclasses.replace(sampling, logit_bias=bias)
         return Job(
             prompt,
             functools.partial(self._hear, index),

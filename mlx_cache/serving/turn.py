@@ -17,6 +17,19 @@ class ModelChoice:
 
 
 @dataclass(frozen=True)
+class OutputFormat:
+    schema: Json
+    param: str  # the field of the request that gave it
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    is_required: bool = False
+    names: tuple[str, ...] | None = None  # of the tools that may be called; None for all
+    strict_names: frozenset[str] = frozenset()  # of those whose arguments must fit their schemas
+
+
+@dataclass(frozen=True)
 class Turn:
     route: str
     model: ModelChoice
@@ -29,6 +42,8 @@ class Turn:
     max_tokens: int = 1
     stops: tuple[str, ...] = ()
     max_calls: int | None = None  # of tools
+    tool_choice: ToolChoice = ToolChoice()
+    output_format: OutputFormat | None = None
     is_streamed: bool = False
     salt: str | None = None
     stores: bool = True

@@ -1,0 +1,1 @@
+"""Grammars that hold a reply to a JSON schema, or to calls in the model's own format."""

@@ -1,0 +1,215 @@
+"""The grammar of a call's arguments, for models that do not write them as JSON."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from llguidance import regex_to_lark
+
+from mlx_cache.chats.chat import Json
+from mlx_cache.scheduling.grammar import GrammarError
+from mlx_cache.serving.grammars.call_format import Pairs
+from mlx_cache.serving.grammars.rules import ANY_TEXT, EMPTY, Rules, plain, quoted
+from mlx_cache.serving.grammars.schemas import moved, with_options, with_separators
+
+_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "x-guidance"}
+_KEY = "/[A-Za-z0-9_]+/"  # of an object whose schema lists none
+# llguidance has patterns for formats only inside JSON's quotes. These allow the usual spellings.
+_DATE = (
+    r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    r"|([1-9]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+)
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOST = r"[A-Za-z0-9]+([.-][A-Za-z0-9]+)*"
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_IN_URI = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": r"P(\d+D|(\d+D)?T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}\.[A-Za-z]{{2,}}",
+    "hostname": _HOST,
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": rf"[a-z][a-z0-9+.-]*:{_IN_URI}(#{_IN_URI})?",
+    "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+}
+
+
+class PairsWriter:
+    """For one tool, whose schema llguidance has found valid."""
+
+    def __init__(self, rules: Rules, pairs: Pairs, schema: Json) -> None:
+        self._rules, self._pairs, self._root = rules, pairs, schema
+        self._nested_rules: dict[str, str] = {}  # by schema, since one may hold itself
+
+    def arguments(self) -> str:
+        rules, pairs = self._rules, self._pairs
+        first, later = rules.markup(pairs.before_first_key), rules.markup(pairs.before_later_key)
+        objects = [each for each in self._choices(self._root) if each["type"] == "object"]
+        return self._any([self._members(each, first, later, self._argument) for each in objects])
+
+    def _argument(self, schema: Any) -> str:
+        """From the end of its key."""
+        rules, pairs, found = self._rules, self._pairs, []
+        before, after = map(rules.markup, pairs.around_other)
+        for choice in self._choices(schema):
+            if choice["type"] == "string":
+                text = rules.until(_string_pattern(choice), pairs.around_string[1])
+                found.append(f"{rules.markup(pairs.around_string[0])} {text}")
+                continue
+            values = [self._nested(choice) if pairs.quote else self._json(choice)]
+            if choice["type"] == "boolean" and pairs.capitalizes_booleans:
+                values += [plain(str(each)) for each in choice.get("enum", (True, False))]
+            found.append(f"{before} {rules.either(values)} {after}")
+        return self._any(found)
+
+    def _json(self, schema: Json) -> str:
+        if '"$ref"' in json.dumps(schema):
+            root = moved(self._root, "#/$defs/root")
+            schema = moved(schema, "#/$defs/root") | {"$defs": {"root": root}}
+        schema = with_options(schema, self._root["x-guidance"])
+        return self._rules.json(with_separators(schema, ", ", ": "))
+
+    def _nested(self, schema: Any) -> str:
+        """A value with bare keys, and the model's own quotes."""
+        key = json.dumps(schema)
+        if key not in self._nested_rules:
+            name = self._nested_rules[key] = self._rules.reserve()
+            self._rules.define(name, self._any(list(map(self._value, self._choices(schema)))))
+        return self._nested_rules[key]
+
+    def _value(self, schema: Json) -> str:
+        rules, quote = self._rules, self._pairs.quote
+        if schema["type"] == "string":
+            return f"{rules.markup(quote)} {rules.until(_string_pattern(schema), quote)}"
+        if schema["type"] == "object":
+            members = self._members(schema, "", '","', lambda each: f'":" {self._nested(each)}')
+            return f'"{{" {members} "}}"'
+        return f'"[" {self._items(schema)} "]"' if schema["type"] == "array" else self._json(schema)
+
+    def _items(self, schema: Json) -> str:
+        self._refuse(schema, "enum")
+        leading, other = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(other, list):  # as before 2020
+            leading, other = other, schema.get("additionalItems", True)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        most = len(leading) if other is False and most is None else most
+        leading = (leading or ([] if other is False else [other]))[:most]
+        rest = ""
+        if other is not False and (most is None or most > len(leading)):
+            counts = f"{max(0, least - len(leading))},{'' if most is None else most - len(leading)}"
+            rest = f'("," {self._nested(other)}){{{counts}}}'
+        for at, item in reversed(list(enumerate(leading))):
+            rest = f"{quoted(',') if at else ''} {self._nested(item)} {rest}"
+            rest = self._rules.optional(rest) if at >= least else rest
+        return rest
+
+    def _members(self, schema: Json, first: str, later: str, value: Callable[[Any], str]) -> str:
+        """``first`` and ``later`` stand before the keys."""
+        self._refuse(schema, "enum", "patternProperties", "minProperties", "maxProperties")
+        rules, required = self._rules, schema.get("required", [])
+        other = schema.get("additionalProperties", True)
+        listed = dict(schema.get("properties", {}))
+        listed |= {name: other for name in required if name not in listed}
+        if not listed and other is not False:
+            member = rules.rule(f"{_KEY} {value(other)}")
+            return rules.optional(f"{first} {member} ({later} {member})*")
+        names = sorted(listed, key=str.lower) if self._pairs.is_sorted else list(listed)
+        as_first = as_later = EMPTY  # the members from here on, if none or some came before
+        for name in reversed([name for name in names if listed[name] is not False]):
+            rest = rules.rule(f"{plain(name)} {value(listed[name])} {as_later}")
+            may_skip = name not in required
+            as_first = rules.either([f"{first} {rest}", *[as_first] * may_skip])
+            as_later = rules.either([f"{later} {rest}", *[as_later] * may_skip])
+        return as_first
+
+    def _choices(self, schema: Any, depth: int = 0) -> Iterator[Json]:
+        """Schemas of one type each, with no reference or union at their tops."""
+        if depth > 16:
+            raise GrammarError("its references and unions lie more than 16 deep")
+        if schema is False:
+            return
+        node: Json = {} if schema is True else {k: v for k, v in schema.items() if k not in _NOTES}
+        if key := next((k for k in ("$ref", "anyOf", "oneOf", "allOf") if k in node), None):
+            parts = [self._resolved(node.pop(key))] if key == "$ref" else node.pop(key)
+            if key == "allOf":
+                parts = [functools.reduce(_merged, (self._only(p, depth) for p in parts), {})]
+            for choice in (each for part in parts for each in self._choices(part, depth + 1)):
+                yield from self._choices(_merged(choice, node), depth + 1)
+            return
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
+        types = node.get("type", _TYPES)
+        for kind in [types] if isinstance(types, str) else types:
+            if "enum" not in node:
+                yield node | {"type": kind}
+            elif values := [each for each in node["enum"] if _is_of(each, kind)]:
+                yield node | {"type": kind, "enum": values}
+
+    def _only(self, schema: Any, depth: int) -> Json:
+        """One part of an ``allOf``, with a reference at its top followed."""
+        while isinstance(schema, dict) and "$ref" in schema and (depth := depth + 1) <= 16:
+            rest = {key: value for key, value in schema.items() if key != "$ref"}
+            schema = _merged(self._resolved(schema["$ref"]), rest)
+        return schema if isinstance(schema, dict) else {}
+
+    def _resolved(self, reference: str) -> Any:
+        found: Any = self._root
+        try:
+            if reference != "#" and not reference.startswith("#/"):
+                raise LookupError
+            for step in unquote(reference).split("/")[1:]:
+                name = step.replace("~1", "/").replace("~0", "~")
+                found = found[int(name) if isinstance(found, list) else name]
+        except LookupError:
+            raise GrammarError(f"the reference {reference!r:.100} is no JSON pointer") from None
+        return found
+
+    def _any(self, choices: list[str]) -> str:
+        if not choices:
+            raise GrammarError("no value fits a part of it")
+        return self._rules.either(choices)
+
+    def _refuse(self, schema: Json, *keywords: str) -> None:
+        if found := next((each for each in keywords if each in schema), None):
+            raise GrammarError(f"{found} on an {schema['type']} does not suit this model's calls")
+
+
+def _merged(one: Json, other: Json) -> Json:
+    """A schema for the values that fit both."""
+    both = one | other
+    if "required" in one and "required" in other:
+        both["required"] = [*one["required"], *other["required"]]
+    for key in (one.keys() & other.keys()) - _NOTES - {"required"}:
+        if one[key] != other[key]:
+            raise GrammarError(f"{key} from two subschemas does not suit this model's calls")
+    return both
+
+
+def _is_of(value: Any, kind: str) -> bool:
+    kinds = {str: "string", bool: "boolean", list: "array", dict: "object", float: "number"}
+    if type(value) is int:
+        return kind in ("integer", "number")
+    return kinds.get(type(value), "null") == kind
+
+
+def _string_pattern(schema: Json) -> str:
+    patterns = []
+    if "enum" in schema:
+        patterns.append(f"({' | '.join(map(quoted, schema['enum']))})")
+    if schema.keys() & {"minLength", "maxLength"}:
+        patterns.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if "format" in schema:
+        if schema["format"] not in _FORMATS:
+            raise GrammarError(f"the format {schema['format']} does not suit this model's calls")
+        patterns.append(f"/{regex_to_lark(_FORMATS[schema['format']], 'dw')}/")
+    if pattern := schema.get("pattern"):  # it may match anywhere, unless it is anchored
+        has_end = pattern.endswith("$") and not pattern.endswith("\\$")
+        inner = regex_to_lark(pattern[: -1 if has_end else None].removeprefix("^"), "dw")
+        before, after = ANY_TEXT * (pattern[0] != "^"), ANY_TEXT * (not has_end)
+        patterns.append(f"({before} /({inner})/ {after})")
+    return " & ".join(patterns) or ANY_TEXT
