@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, tool_call
+from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool_call
 from mlx_cache.chats.marks import MAX_MARKS, PROBE, locate, shared_length, with_probes
 from mlx_cache.chats.parts import add_paragraph, text_part
+from mlx_cache.chats.plain_tools import with_plain_tools
 from mlx_cache.errors import InputError, first_line
 
 _THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
@@ -30,10 +31,25 @@ class ChatTemplate:
         # Marks in a system prompt lie after the same text in every request.
         self._encode_stretch = functools.lru_cache(2 * MAX_MARKS)(self._encode)
 
+    @functools.cached_property
+    def describes_tools(self) -> bool:
+        """Whether the template has no place for tools, so that ``adapt`` describes them in the
+        system prompt, and asks for calls in the form of ``plain_tools``."""
+        argument = {"type": "string", "description": "b"}
+        schema = {"type": "object", "properties": {"x": argument}, "required": ["x"]}
+        question, tool = (
+            {"role": "user", "content": [text_part("a")]},
+            function_tool(PROBE, "c", schema),
+        )
+        return self._shows_in_order("user") and PROBE not in self._try([question], tool)
+
     def adapt(self, chat: Chat) -> Chat:
         """The same conversation, such that each turn's tokens begin with the previous turn's."""
         if not self._shows_in_order("user"):  # there is no template
             return chat
+        if self._needs_plain_tools(chat):
+            messages = list(map(_without_space_before_calls, chat.messages))
+            chat = with_plain_tools(replace(chat, messages=messages))
         messages = [self._as_generated(self._as_result(message)) for message in chat.messages]
         return replace(chat, messages=self._place_system_messages(messages))
 
@@ -76,6 +92,14 @@ class ChatTemplate:
             return []
         return locate(text, probes, prompt, self._encode_stretch)
 
+    def _needs_plain_tools(self, chat: Chat) -> bool:
+        if chat.tools or chat.changed_tools:
+            return self.describes_tools
+        has_calls = any(message.get("tool_calls") for message in chat.messages)
+        return (
+            has_calls and self.describes_tools and not any(map(self._shows_arguments, _ARGUMENTS))
+        )
+
     def _as_result(self, message: Json) -> Json:
         """Few templates know ``function``, the older name of the role ``tool``."""
         if message["role"] != "function" or self._shows_in_order("user", "assistant", "function"):
@@ -88,10 +112,8 @@ class ChatTemplate:
             return message
         if message.get("tool_calls"):
             message = message | {"tool_calls": list(map(self._as_readable, message["tool_calls"]))}
-        parts, names = message["content"], _THINKING_NAMES
+        parts, names = _without_space_before_calls(message)["content"], _THINKING_NAMES
         thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
-        if message.get("tool_calls"):  # the template adds again what stood before the first call
-            parts = _without_trailing_space(parts)
         if not thinking or self._thinking_name is None:
             return message | {"content": parts}
         if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
@@ -165,9 +187,9 @@ class ChatTemplate:
         places = [found.find(text) for text in texts]
         return min(places) >= 0 and places == sorted(places)
 
-    def _try(self, messages: list[Json]) -> str:
+    def _try(self, messages: list[Json], *tools: Json) -> str:
         try:
-            return self.render(Chat(messages, []), {"enable_thinking": True})
+            return self.render(Chat(messages, list(tools)), {"enable_thinking": True})
         except InputError:
             return ""
 
@@ -189,7 +211,11 @@ class ChatTemplate:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
 
-def _without_trailing_space(parts: list[Json]) -> list[Json]:
+def _without_space_before_calls(message: Json) -> Json:
+    """The template adds again what stood before the first call."""
+    if not message.get("tool_calls"):
+        return message
+    parts = message["content"]
     stripped = list(parts)
     for at in reversed(range(len(parts))):
         if parts[at]["type"] != "text":
@@ -197,7 +223,7 @@ def _without_trailing_space(parts: list[Json]) -> list[Json]:
         stripped[at] = parts[at] | {"text": parts[at]["text"].rstrip()}
         if stripped[at]["text"]:
             break
-    return stripped
+    return message | {"content": stripped}
 
 
 def _name_of(call: Json) -> Json:

@@ -49,7 +49,8 @@ class Renderer:
             return turn
         has_eyes = self.info.processor is not None and self.tokenizer.has_chat_template
         chat = turn.chat if has_eyes else turn.chat.without_images()
-        if chat.tools and not (self.tokenizer.has_tool_calling or self._has_warned):
+        can_call = self.tokenizer.has_tool_calling or self._template.describes_tools
+        if chat.tools and not (can_call or self._has_warned):
             self._has_warned = True
             logger.warning(
                 "a request has tools, and mlx-lm knows no way for this model to call one"

@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from mlx_lm.generate import TextStateMachine, make_text_state_machine
+from mlx_lm.tool_parsers import json_tools
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from mlx_cache.chats.plain_tools import CALL_END, CALL_START
+from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.scheduling.jobs import Token
 from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall
 from mlx_cache.serving.turn import Turn
@@ -39,12 +42,27 @@ class StopWords:
         return str(text) if self.found is None else ""
 
 
+class _WithPlainCalls:
+    """A tokenizer whose model has been asked for calls in the form of ``plain_tools``."""
+
+    has_tool_calling, tool_call_start, tool_call_end = True, CALL_START, CALL_END
+    tool_parser = staticmethod(json_tools.parse_tool_call)
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+
 class ReplyParser:
     """For one reply. A stop word is looked for in the text that the user sees, unless it holds one
     of the model's own markers. The reply to a plain text is all text, markers included."""
 
     def __init__(self, tokenizer: Any, turn: Turn, *, begins_thinking: bool, is_clipped: bool):
         """``is_clipped`` says that the context length leaves less than the turn's limit."""
+        if turn.chat and turn.chat.callable_tools and ChatTemplate(tokenizer).describes_tools:
+            tokenizer = _WithPlainCalls(tokenizer)
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
         self._detokenizer = tokenizer.detokenizer
         machine, self._state = TextStateMachine(), "normal"

@@ -154,7 +154,8 @@ def test_a_legacy_function_call_is_a_tool_call():
     result = {"role": "function", "name": "f", "content": "2"}
     assert shown("chat", call, result) == "<assistant>f(x=1)<tool>2"
     chat = READERS["chat"]([said("user", "a"), call, result])
-    assert ChatTemplate(tokenizer()).adapt(chat) == chat  # this template shows any role
+    shows_any_role = ChatTemplate(tokenizer("{{ tools }}{{ messages }}"))
+    assert shows_any_role.adapt(chat) == chat
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.support import tokenizer
 
 EACH = "{% for m in messages %}BODY{% endfor %}>"
 SHOW = "[{{ m.role }}:{{ m.content }}]"
+TOOLS = "{{ tools or '' }}"  # the template has a place for them
 REFUSE = "{{ raise_exception('no') }}"
 ALTERNATING = "{% if not loop.first and m.role == loop.previtem.role %}" + REFUSE + "{% endif %}"
 TEMPLATES = {
@@ -187,7 +188,7 @@ def test_text_before_a_call_joins_the_thinking_if_the_template_takes_only_one_of
     body = "{% if m.content and m.thinking %}" + REFUSE + "{% endif %}({{ m.thinking }})" + SHOW
     chat = chat_of("uat")
     chat.messages[1] |= {"reasoning": "hm ", "tool_calls": [{"id": "1"}]}
-    assert "(hm text1)[assistant:]" in rendered(EACH.replace("BODY", body), chat)
+    assert "(hm text1)[assistant:]" in rendered(TOOLS + EACH.replace("BODY", body), chat)
 
 
 def test_anthropics_form_is_known_without_a_system_prompt():
