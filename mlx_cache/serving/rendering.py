@@ -55,7 +55,8 @@ class Renderer:
         if turn.chat is None:
             return turn
         chat = turn.chat if self._pictures else turn.chat.without_images()
-        if chat.tools and not (self.tokenizer.has_tool_calling or self._has_warned):
+        can_call = self.tokenizer.has_tool_calling or self._template.describes_tools
+        if chat.tools and not (can_call or self._has_warned):
             self._has_warned = True
             logger.warning(
                 "a request has tools, and mlx-lm knows no way for this model to call one"
