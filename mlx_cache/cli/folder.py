@@ -219,7 +219,8 @@ def _keys_by_origin(folder: Folder, args: argparse.Namespace) -> set[bytes]:
     return {
         key
         for key, origin in listing.origins(folder, _contents(folder)[0]).items()
-        if args.dtype in (None, origin.dtype.partition(" ")[0]) and (not args.stale or is_stale(origin.library))
+        if args.dtype in (None, origin.dtype.partition(" ")[0])
+        and (not args.stale or is_stale(origin.library))
     }
 
 

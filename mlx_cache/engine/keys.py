@@ -88,7 +88,10 @@ class PromptKeys:
         self, store: PrefixStore, find: Callable[[Stage, Query], Restored], ceiling: int = UNBOUNDED
     ) -> tuple[Stage, Restored]:
         """Later stages lie deeper, so the last one that has anything has the most."""
-        misses, queries = [], {stage: self._best_query(store, stage, ceiling) for stage in self.stages}
+        misses, queries = (
+            [],
+            {stage: self._best_query(store, stage, ceiling) for stage in self.stages},
+        )
         if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
             local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
             cached = max(store.peek(query).match.cached_tokens for query in local.values())

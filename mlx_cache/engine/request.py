@@ -149,7 +149,9 @@ class CachedRequest(Generic[Runner]):
         def why(found: Restored) -> str:
             return "; ".join(map(str, self._reasons(found)))
 
-        agreed = agreement.agree_on_position(self.runner.ranks, self.keys, self._store, ceiling, why)
+        agreed = agreement.agree_on_position(
+            self.runner.ranks, self.keys, self._store, ceiling, why
+        )
         self.bypass_if(None if agreed else "the ranks were given different prompts")
         return agreed
 

@@ -141,7 +141,7 @@ def _pads(runner: MLXRunner, lengths: Sequence[int]) -> bool:
     """Whether mlx-lm's padded batch is the faster way for prompts of these lengths, and exact."""
     mean = statistics.fmean(lengths)
     is_faster = max(lengths) - mean <= _MEAN_PADDING and mean <= _MEAN_LENGTH
-    return is_faster and batching_verdict(runner).allows_padding
+    return is_faster and runner.ranks.size == 1 and batching_verdict(runner).allows_padding
 
 
 @contextlib.contextmanager

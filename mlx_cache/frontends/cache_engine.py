@@ -24,6 +24,7 @@ from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.layers.libraries import is_vlm, require_text_model
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
+from mlx_cache.runners.mlx_room import require_room
 from mlx_cache.runners.mlx_runner import MLXRunner
 
 logger = logging.getLogger("mlx_cache")
@@ -139,7 +140,7 @@ class CacheEngine(Engine):
         preflight.require_writable(path)
         request = self._open_any(prompt, options)
         preflight.require_one_rank(request)
-        preflight.require_room(self._manager, request)
+        require_room(self._manager, request)
         self._prefill(request, options.get("prompt_progress_callback"))
         bundles.export_bundle(self._manager.store, request, path)
 
@@ -216,7 +217,7 @@ class CacheEngine(Engine):
             raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
         if pin:
             with request.runner.ranks.together():
-                preflight.require_room(self._manager, request, for_pin=True)
+                require_room(self._manager, request, for_pin=True)
         self._prefill(request, options.get("prompt_progress_callback"))
         if pin:
             with request.runner.ranks.together():

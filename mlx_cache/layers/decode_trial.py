@@ -19,6 +19,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.errors import UnsupportedError, first_line
+from mlx_cache.layers import shards
 from mlx_cache.layers.lockstep import Lockstep, Meeting
 from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.padding import PaddedCaches, closeness
@@ -45,8 +46,6 @@ class DecodeTrial:
 
 
 def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
-    if any(getattr(module, "pipeline_size", 1) > 1 for module in model.modules()):
-        return DecodeTrial(None, "the stages of its pipeline could mix up the sequences")
     try:
         step = _Step(model, max_kv_size)
         mechanism: Mechanism = OnePass
@@ -58,6 +57,28 @@ def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> D
     except Exception as error:
         return DecodeTrial(None, _in_words(error))
     return DecodeTrial(mechanism, None, try_padding and not _failure(step.padded))
+
+
+def shard_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
+    """For one rank's part of a model. It runs no collective."""
+    own = shards.on_its_own(model)
+    trial = decode_trial(own, max_kv_size, try_padding=try_padding)
+    if trial.mechanism is None:
+        return trial
+    if trial.mechanism is not OnePass and shards.is_pipeline(model):
+        failure = "the stages of its pipeline could mix up the sequences"
+        return DecodeTrial(None, failure, trial.padding_agrees)
+
+    def in_order() -> _Checks:
+        assert trial.mechanism is not None
+        step = _Step(own, max_kv_size)
+        logits = trial.mechanism(model)(step.tokens, step.new_caches())  # never evaluated
+        is_ordered = logits is not None and shards.has_ordered_collectives(logits)
+        return [("each rank could run its collectives in another order", mx.array(is_ordered))]
+
+    if why := _failure(in_order):
+        return DecodeTrial(None, why, trial.padding_agrees)
+    return trial
 
 
 def _failure(run: Callable[[], _Checks]) -> str | None:

@@ -26,6 +26,7 @@ from mlx_lm.models.cache import (
 )
 
 from mlx_cache.errors import UnsupportedError
+from mlx_cache.layers.shards import is_pipeline
 from mlx_cache.layers.shared_modules import copy_as, modules_by_path, rebuilt
 from mlx_cache.layers.state import Cache
 
@@ -38,6 +39,7 @@ class OnePass:
     """The user's model is not changed: a shallow copy of it opens the sealed values."""
 
     def __init__(self, model: Any) -> None:
+        self._is_pipeline = is_pipeline(model)
         opening = functools.cache(_opening)
         changes = {
             path: functools.partial(copy_as, subclass)
@@ -53,11 +55,20 @@ class OnePass:
         None, with nothing changed, if the recurrent states cannot be stacked, as when a sequence
         has none yet. Afterwards each sequence's recurrent state is a view of the stacked one.
         """
+        if self._is_pipeline and any(cache[0].empty() for cache in caches):
+            return None  # the stages must decide alike, whichever of them have recurrent layers
         step, self._stacks = _Step(self._stacks), {}
         try:
             stand_ins = [step.stand_in(layers) for layers in zip(*caches, strict=True)]
         except _UnevenStates:
+            if self._is_pipeline:
+                raise UnsupportedError("this stage's recurrent states cannot be stacked") from None
             return None
+        if self._is_pipeline:  # a stage hangs its send on these keys, which a decode step can skip
+            last = stand_ins[-1]
+            for layer in last.caches if type(last) is CacheList else [last]:
+                if type(layer) is _AttentionCaches:
+                    layer.keys = tokens[0]
         logits: mx.array = self._model(mx.concatenate(list(tokens)), cache=stand_ins)
         self._stacks = step.hand_back()
         return logits
@@ -149,7 +160,8 @@ class _Each(_Sealed):
 class _AttentionCaches(_Sealed):
     """One layer's cache of each sequence."""
 
-    __slots__ = ("_offsets", "_parts")
+    __slots__ = ("_offsets", "_parts", "keys")
+    keys: mx.array  # unset, and so refused, except at the end of a pipeline's stage
 
     def __init__(self, layers: Sequence[Any], offsets: Callable[[Any], _Offsets]) -> None:
         self._parts, self._offsets = layers, offsets

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import mlx.core as mx
 
 from mlx_cache.errors import InputError
-from mlx_cache.layers.decode_trial import DecodeTrial, Mechanism, decode_trial
+from mlx_cache.layers.decode_trial import DecodeTrial, Mechanism, decode_trial, shard_trial
 from mlx_cache.layers.lockstep import Lockstep
 from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.padding import PaddedCaches, detach_recurrent
@@ -209,7 +209,7 @@ def batching_verdict(runner: MLXRunner) -> Verdict:
     known, digest = _verdicts.get(runner.tracked, {}), runner.target.digest
     options = runner.options
     key = digest, options.max_kv_size, options.kv_bits is None, options.draft_model is None
-    if key not in known:
+    if not all(runner.ranks.gather(key in known)):
         known = {other: verdict for other, verdict in known.items() if other[0] == digest}
         known[key] = _judge(runner)
         _verdicts[runner.tracked] = known
@@ -229,18 +229,30 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
     return SeparateBatch(model)
 
 
+def _trial_on_all_ranks(runner: MLXRunner, *, try_padding: bool) -> DecodeTrial:
+    own = shard_trial(runner.target.model, runner.options.max_kv_size, try_padding=try_padding)
+    mx.clear_cache()
+    gathered = runner.ranks.gather([own.failure, own.mechanism is OnePass, own.padding_agrees])
+    failures, kinds, agreements = zip(*gathered, strict=True)
+    failure = next(filter(None, failures), None if len(set(kinds)) == 1 else "the ranks differ")
+    return DecodeTrial(None if failure else own.mechanism, failure, all(agreements))
+
+
 def _judge(runner: MLXRunner) -> Verdict:
     model, options = runner.target.model, runner.options
     is_quantized = options.kv_bits is not None
     refusal = "mlx-lm cannot pad a quantized cache" if is_quantized else runner.batch_refusal()
     if unknown := runner.target.layout.refusal:  # its state cannot be followed, so no trial is run
         trial = DecodeTrial(None, unknown)
+    elif runner.ranks.size > 1:
+        trial = _trial_on_all_ranks(runner, try_padding=not refusal)
     else:
         trial = decode_trial(model, options.max_kv_size, try_padding=not refusal)
         mx.clear_cache()
     if trial.mechanism is None:
         reason = f"each sequence has a pass of its own, because {trial.failure}"
-        return Verdict(Batching.SEPARATE, reason, refusal or "the model failed the trial")
+        refusal = refusal or (None if trial.padding_agrees else "the model failed the trial")
+        return Verdict(Batching.SEPARATE, reason, refusal)
     if not refusal and not trial.padding_agrees:
         refusal = "mlx-lm's padded caches do not serve this model"
     # The trial is too short for a model that reads its lengths. The tests cover mlx-lm's own.

@@ -14,6 +14,7 @@ from mlx_cache.inputs.tokens import checked_tokenizer
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 from mlx_cache.layers.segment_trial import segments_agree_in_batches
+from mlx_cache.layers.shards import on_its_own
 from mlx_cache.loading.packages import mlx_lm_version
 from mlx_cache.runners.mlx_identity import Identity
 from mlx_cache.runners.mlx_outline import Outline
@@ -104,6 +105,7 @@ class TrackedModel:
         """Made at the first batch, since it computes a little."""
         if self._batch_trial is None or self._batch_trial[0] != snapshot.digest:
             model, paths = snapshot.model, snapshot.layout.segmented
+            model = on_its_own(model) if snapshot.layout.group else model
             try:
                 leaks = padding_leaks(model)
             except Exception:  # mlx-lm cannot batch this model, and will say so itself

@@ -38,6 +38,12 @@ class Options:
     kv_group_size: int = _ORDINARY["kv_group_size"].default
     quantized_kv_start: int = _ORDINARY["quantized_kv_start"].default
 
+    @property
+    def of_state(self) -> str:
+        """Those that change the state, or the passes that make it."""
+        quantization = self.kv_bits, self.kv_group_size, self.quantized_kv_start
+        return repr([self.prefill_step_size, self.max_kv_size, *quantization])
+
     @classmethod
     def split(cls, given: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
         """A caller's options as these, and as the keywords for mlx-lm, with mlx-lm's defaults."""

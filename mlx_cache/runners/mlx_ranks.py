@@ -19,8 +19,7 @@ _LENGTH_NBYTES = 8
 
 
 class RankLostError(CacheError):
-    def __init__(self, cause: BaseException) -> None:
-        super().__init__(f"another rank of this model has gone: {first_line(cause)}")
+    """The ranks are out of step for good. No collective may follow, since it could hang."""
 
 
 class MLXRanks(Ranks):
@@ -39,8 +38,12 @@ class MLXRanks(Ranks):
             if max(lengths) > _FRAME_NBYTES:
                 frames = self._exchange(message, max(lengths))
         except RuntimeError as error:
-            raise RankLostError(error) from error
+            raise RankLostError(f"another rank has gone: {first_line(error)}") from error
         return [json.loads(f[_LENGTH_NBYTES:end]) for f, end in zip(frames, lengths, strict=True)]
+
+    def of_first(self, array: mx.array) -> mx.array:
+        """Rank 0's array, lazily. Each rank gives one of that shape, which the result waits for."""
+        return mx.distributed.all_sum(array if self.rank == 0 else array * 0, group=self.group)
 
     def _exchange(self, message: bytes, nbytes: int) -> list[bytes]:
         frame = mx.array(np.frombuffer(message[:nbytes].ljust(nbytes), np.uint8))

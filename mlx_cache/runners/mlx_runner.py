@@ -97,12 +97,12 @@ class MLXRunner(ModelRunner):
 
     def batch_refusal(self) -> str | None:
         """Why a batch cannot use the cache, if it cannot."""
-        if self.target.layout.group:
-            return self.refusal(1) or "the model is shared out among several processes"
         if self.schedule.split_limit is not None:
             return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
-        if (refusal := self.refusal(1)) or not self.tracked.batch_trial(self.target).padding_leaks:
+        if refusal := self.refusal(1):
             return refusal
+        if not any(self.ranks.gather(self.tracked.batch_trial(self.target).padding_leaks)):
+            return None
         return "in mlx-lm, a batch's padding changes this model's state"
 
     def is_current(self) -> bool:

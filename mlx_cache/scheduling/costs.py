@@ -90,10 +90,13 @@ def measure(
             seconds, scratch = time.perf_counter() - started, mx.get_peak_memory()
             passes.append(_Pass(width, scratch - mx.get_active_memory(), cache_nbytes(cache)))
             pace.observe(width, width, seconds)
-            if (seconds > _TRIAL_S and width > 1) or 16 * sum(passes[-1][1:]) > room_nbytes:
+            is_last = (seconds > _TRIAL_S and width > 1) or 16 * sum(passes[-1][1:]) > room_nbytes
+            if any(runner.ranks.gather(is_last)):
                 break
         is_fused = _has_fused_attention(runner)
     except Exception as error:  # a request will meet it too, and report it to its client
+        if runner.ranks.size > 1:
+            raise
         logger.warning("could not measure the model's prefill: %s", error)
         is_fused = False
     scores = 1 if is_fused else _SCORE_COPIES * (num_heads or _DEFAULT_HEADS)  # or just a mask
@@ -133,6 +136,8 @@ def _footprint(runner: MLXRunner, passes: list[_Pass], score_nbytes: int) -> Foo
     else:
         step_nbytes += _CHECKPOINTS_A_STEP * checkpoint_nbytes
         state_nbytes = _STATE_COPIES * checkpoint_nbytes
+    logits_nbytes = _SCORE_COPIES * _FLOAT32_NBYTES * (runner.vocab_size or 0)
+    step_nbytes += MIN_STEP_TOKENS * logits_nbytes if runner.draft else 0  # to verify its tokens
     options, quantized = runner.options, {}
     if options.kv_bits is not None:
         group = options.kv_group_size  # each has a scale and a bias
@@ -142,7 +147,7 @@ def _footprint(runner: MLXRunner, passes: list[_Pass], score_nbytes: int) -> Foo
         )
     return Footprint(
         token_nbytes,
-        state_nbytes + _SCORE_COPIES * _FLOAT32_NBYTES * (runner.vocab_size or 0),  # and logits
+        state_nbytes + logits_nbytes,
         step_nbytes,
         width_nbytes,
         score_nbytes,

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import speculative_generate_step
 
-from mlx_cache.runners.decode_batch import Batching, MixedBatch
+from mlx_cache.runners.decode_batch import Batching, MixedBatch, batching_verdict
+from mlx_cache.runners.mlx_ranks import MLXRanks
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.scheduling.sequence import Sequence
 
@@ -18,6 +20,8 @@ _CLEAR_POOL_STEPS = 256  # as in mlx-lm
 
 class Decoder(ABC):
     """A member whose job is over stays until it is told to leave."""
+
+    pads = False
 
     @abstractmethod
     def join(self, sequence: Sequence) -> None:
@@ -29,6 +33,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def step(self) -> None: ...
+
+    @abstractmethod
+    def agree_to_pause(self, is_wanted: bool) -> bool:
+        """Whether a run of steps ends here. Every rank gets the same answer."""
 
     def catch_up(self) -> None:
         """Tell each job the token that is being computed for it, before other work delays it."""
@@ -48,9 +56,11 @@ class BatchDecoder(Decoder):
 
     def __init__(self, runner: MLXRunner, batching: Batching | None) -> None:
         self._batch = MixedBatch(runner, batching)
-        self._can_undo = batching is not Batching.PADDED
+        self.pads = batching is Batching.PADDED and batching_verdict(runner).allows_padding
         self._members: dict[Sequence, _Member] = {}
-        self._num_steps = 0
+        self._num_steps, self._ranks = 0, runner.ranks
+        self._wants_pause = False
+        self._pauses = deque[mx.array](maxlen=2)  # as sent with the last two steps' tokens
 
     def join(self, sequence: Sequence) -> None:
         request = sequence.request
@@ -67,7 +77,7 @@ class BatchDecoder(Decoder):
     def step(self) -> None:
         fed = self._members
         for sequence in fed:
-            sequence.request.before_step(can_undo=self._can_undo)
+            sequence.request.before_step(can_undo=not self.pads)
         logits = self._batch.step({sequence: member.token for sequence, member in fed.items()})
         self._members = self._sample(logits)
         for sequence, member in fed.items():
@@ -89,8 +99,15 @@ class BatchDecoder(Decoder):
         if self._has_ended():
             self.step()
 
+    def agree_to_pause(self, is_wanted: bool) -> bool:
+        """Rank 0's wish travels with the next step's tokens, so that no rank waits for it."""
+        self._wants_pause = is_wanted
+        if self._ranks.size == 1 or self._has_ended():
+            return is_wanted or self._has_ended()
+        return len(self._pauses) == 2 and bool(self._pauses[0].item())
+
     def _has_ended(self) -> bool:
-        return any(sequence.job.is_over for sequence in self._members)
+        return any(sequence.has_ended for sequence in self._members)
 
     def _sample(self, logits: mx.array) -> dict[Sequence, _Member]:
         self._await_constrained(logits)
@@ -108,10 +125,21 @@ class BatchDecoder(Decoder):
                 logprobs = processed - mx.logsumexp(processed, keepdims=True)
             is_plain = sampler.is_greedy and not is_processed
             members[sequence] = _Member(greedy[own] if is_plain else sampler(logprobs), logprobs)
-            arrays += [members[sequence].token, *([] if is_plain else sampler.state)]
+            arrays += [] if is_plain else sampler.state
             arrays += [] if sequence.job.sampling.top_logprobs is None else [logprobs]
-        mx.async_eval(arrays)
+        if isinstance(self._ranks, MLXRanks):
+            self._take_first_ranks_tokens(self._ranks, list(members.values()))
+        mx.async_eval([member.token for member in members.values()], arrays, list(self._pauses))
         return members
+
+    def _take_first_ranks_tokens(self, ranks: MLXRanks, members: list[_Member]) -> None:
+        """Only rank 0 has the samplers. Other Macs might also round a near tie another way."""
+        own = [*(member.token for member in members), mx.array([self._wants_pause], mx.uint32)]
+        *tokens, pause = mx.split(ranks.of_first(mx.concatenate(own)), len(own))
+        self._pauses.append(pause)
+        self._wants_pause = False
+        for member, token in zip(members, tokens, strict=True):
+            member.token = token
 
     def _await_constrained(self, logits: mx.array) -> None:
         """A mask depends on the token that is being fed. The pass is started before that token is
@@ -160,6 +188,9 @@ class DraftDecoder(Decoder):
 
     def leave(self, sequence: Sequence) -> None:
         self._members.pop(sequence).close()  # which rewinds the tokens that were not accepted
+
+    def agree_to_pause(self, is_wanted: bool) -> bool:
+        return True  # one step gives several tokens, and so may outgrow the room sooner
 
     def step(self) -> None:
         for sequence, steps in self._members.items():

@@ -1,7 +1,8 @@
 """How many bytes a sequence holds, and how many more a step needs. Integers only."""
 
 import bisect
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 from mlx_cache.inputs.tokens import MAX_PROMPT_TOKENS
 
@@ -24,6 +25,10 @@ class Footprint:
         plain = self.token_nbytes * min(rows, self.plain_tokens + SPARE_TOKENS)
         return self.state_nbytes + max(plain, self.quantized_token_nbytes * rows)
 
+    def stored(self, length: int) -> int:
+        """About what the store needs for a prefix of that length."""
+        return self.held(length - SPARE_TOKENS // 2)
+
     def scratch(self, width: int, end: int) -> int:
         """Of a step of that many tokens, after which the sequence has ``end``."""
         by_token = self.width_nbytes + self.score_nbytes * end
@@ -38,3 +43,15 @@ class Footprint:
         """The longest sequence that fits in those bytes with steps of that width."""
         lengths = range(1, MAX_PROMPT_TOKENS + 1)
         return bisect.bisect(lengths, nbytes, key=lambda n: self.held(n) + self.scratch(width, n))
+
+
+def tightest(ranks: Sequence[tuple[Footprint, int]]) -> Footprint:
+    """From each rank's footprint and room: one that fits in the first's room only if each rank's
+    own fits in that rank's."""
+    first, first_room = ranks[0]
+    sizes = {
+        name: max(-(-getattr(own, name) * first_room // max(1, room)) for own, room in ranks)
+        for name in asdict(first)
+        if name.endswith("_nbytes")
+    }
+    return Footprint(**sizes, plain_tokens=first.plain_tokens)

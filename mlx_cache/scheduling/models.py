@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,13 @@ from mlx_lm.processors import load_processor
 from mlx_lm.utils import load_config
 
 from mlx_cache.backends.mlx import MLXBackend
-from mlx_cache.errors import InputError, first_line
-from mlx_cache.loading.models import cast_lazily
+from mlx_cache.engine.ranks import Ranks
+from mlx_cache.errors import CacheError, InputError, first_line
+from mlx_cache.loading.models import cast_lazily, set_dtype
+from mlx_cache.loading.shards import load_shard, shard_nbytes
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
+from mlx_cache.runners.mlx_ranks import MLXRanks, RankLostError
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling.costs import arrays_in
 
@@ -55,6 +58,7 @@ class LoadSettings:
     chat_template: str = ""
     use_default_chat_template: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)  # fields of ``Options``
+    is_pipeline: bool = False  # on several ranks: each has some layers, and not a share of each
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,12 @@ class Loaded:
 
 
 def load_replacing(
-    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None]
+    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: Ranks
 ) -> Loaded:
     """All that can be checked without reading a weight is checked first. Only then is ``make_room``
     called, with the bytes of the weights."""
+    if isinstance(ranks, MLXRanks):
+        return _load_shard(key, settings, make_room, ranks)
     try:
         model, tokenizer, config, vision = _open(key, settings)
         if settings.use_default_chat_template and tokenizer.chat_template is None:
@@ -115,14 +121,54 @@ def load_replacing(
     if seeing:
         both = arrays_in([*models, seeing.original])
         runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
+    loaded = _described(key, runner, config, processor)
+    if vision and seeing:
+        return replace(loaded, info=replace(loaded.info, eyes=vision.eyes), vision=seeing)
+    return loaded
+
+
+def _load_shard(
+    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: MLXRanks
+) -> Loaded:
+    """Each rank finds the model by its name, since a download lies elsewhere on each machine."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    template = {"chat_template": settings.chat_template} if settings.chat_template else {}
+    try:
+        with ranks.together():
+            nbytes = shard_nbytes(
+                key.name, ranks.group, settings.is_pipeline, settings.dtype, **trust
+            )
+        make_room(nbytes)
+    except RankLostError:
+        raise
+    except CacheError as error:
+        raise LoadError(key.name, error) from error
+    gc.collect()
+    mx.clear_cache()
+    try:
+        model, tokenizer, config = load_shard(
+            key.name, ranks.group, settings.is_pipeline, tokenizer_config=trust | template, **trust
+        )
+        set_dtype(model, settings.dtype)
+    except Exception as error:  # the other ranks wait inside mlx-lm's own collective
+        raise RankLostError(
+            f"rank {ranks.rank} could not load its part: {first_line(error)}"
+        ) from error
+    if settings.use_default_chat_template and tokenizer.chat_template is None:
+        tokenizer.chat_template = tokenizer.default_chat_template
+    runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), Options(**settings.options))
+    loaded = _described(key, runner, config, load_processor(model, config))
+    needs_checkpoint = any(ranks.gather(runner.needs_checkpoint))
+    return replace(loaded, info=replace(loaded.info, needs_checkpoint=needs_checkpoint))
+
+
+def _described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
     text_config = config | (config.get("text_config") or {})
     info = ModelInfo(
-        *(key, runner.name, tokenizer, processor, context_length(text_config)),
+        *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, runner.needs_checkpoint),
-        eyes=vision.eyes if vision and seeing else None,
     )
-    num_heads = _whole(text_config, "num_attention_heads", "n_heads", "n_head")
-    return Loaded(info, runner, num_heads, seeing)
+    return Loaded(info, runner, _whole(text_config, "num_attention_heads", "n_heads", "n_head"))
 
 
 def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:

@@ -1,6 +1,5 @@
 """What the model does next. Pure functions of integers, so they are tested without a model."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
@@ -13,6 +12,8 @@ _HEADROOM_TOKENS = 256  # each reply must be able to grow by this much before an
 _PATIENCE_STEPS = 2  # for how many steps' time the oldest request lets others go first
 _DECODE_DIVISOR = 4  # replies are owed a quarter of the time that each prefill step has taken
 _IDLE_STEP_MS = 200
+_RUN_STEPS = 32  # the most decode steps between two decisions
+_LEAST_SCRATCH_DIVISOR = 8  # a prefill step may always use this part of the free room
 
 
 class Phase(Enum):
@@ -61,6 +62,7 @@ class Board:
     max_running: int
     max_prefilling: int
     sequences: dict[int, Standing] = field(default_factory=dict)  # by id, the oldest first
+    pads: bool = False  # in a batch, every cache is as long as the longest
     expects_company: bool = False  # requests have overlapped lately
     # ``record`` keeps these.
     stall_ms: int = 0  # since the replies last got a token
@@ -89,7 +91,9 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Decode:
-    """Give each reply its next token."""
+    """Give each reply its next tokens, until one ends or a request arrives."""
+
+    max_steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -116,8 +120,10 @@ def next_step(board: Board) -> Step | None:
         return step
     decoding = [each for each in running if each.phase is Phase.DECODING]
     chosen = _next_to_prefill(board, running)
-    if chosen is None or (decoding and _is_decode_due(board, chosen, decoding)):
-        return Decode() if decoding else None
+    if chosen is None:
+        return Decode(_RUN_STEPS if _fits(board, running, _RUN_STEPS) else 1) if decoding else None
+    if decoding and _is_decode_due(board, chosen, decoding):
+        return Decode()
     if chosen.phase is Phase.WAITING:
         lender = _lender(board, chosen)
         return Admit(chosen.id, lender.id if lender else None)
@@ -158,13 +164,23 @@ def needed_nbytes(board: Board, step: Step) -> int:
     return held_nbytes(board, running) + scratch
 
 
-def held_nbytes(board: Board, sequences: Iterable[Standing], headroom_tokens: int = 0) -> int:
-    return sum(
+def held_nbytes(board: Board, sequences: list[Standing], headroom_tokens: int = 0) -> int:
+    held = [
         board.footprint.held(min(each.reserved_tokens + headroom_tokens, each.max_length))
-        + each.surplus_nbytes
-        + each.captured_nbytes
         for each in sequences
-    )
+    ]
+    if board.pads and len(held) > 1:  # and all of it is copied when one joins or leaves
+        held = [2 * max(held)] * len(held)
+    return sum(held) + sum(each.surplus_nbytes + each.captured_nbytes for each in sequences)
+
+
+def _awaited_nbytes(board: Board) -> int:
+    """Of the longest prefix that a waiting sequence counts on finding in the store."""
+    waiting = [each for each in board.sequences.values() if each.phase is Phase.WAITING]
+    lengths = [each.position for each in waiting]
+    lengths += [each.borrowable.get(lender.id, 0) for lender in board.running for each in waiting]
+    longest = max(lengths, default=0)
+    return board.footprint.stored(longest) if longest >= WORTH_SHARING else 0
 
 
 def _least_scratch(board: Board, running: list[Standing]) -> int:
@@ -174,17 +190,24 @@ def _least_scratch(board: Board, running: list[Standing]) -> int:
     return max((scratch(s.fixed_width or narrowest, s.reserved_tokens) for s in running), default=0)
 
 
-def _fits(board: Board, sequences: list[Standing], headroom_tokens: int = 0) -> bool:
-    held = held_nbytes(board, sequences, headroom_tokens)
+def _fits(
+    board: Board, sequences: list[Standing], headroom_tokens: int = 0, beside: int = 0
+) -> bool:
+    held = held_nbytes(board, sequences, headroom_tokens) + beside
     return held + _least_scratch(board, sequences) <= board.room_nbytes
 
 
 def _give_way(board: Board, running: list[Standing]) -> Step | None:
-    """Work for which nobody waits yields to any request. Replies that have outgrown the room are
-    relieved of what they have captured, and then the newest is suspended."""
+    """Work for which nobody waits yields to any request, and warming to one that lacks room.
+    Replies that have outgrown the room commit what they have captured, and then the newest is
+    suspended."""
     idle = next((each for each in running if each.priority is Priority.IDLE), None)
     if idle and any(each.priority is not Priority.IDLE for each in board.sequences.values()):
         return Suspend(idle.id)
+    if warm := next((each for each in running if each.priority is Priority.WARM), None):
+        blocked = _blocked_replies(board, running)
+        if any(_lender(board, each) is not warm for each in blocked):
+            return Suspend(warm.id)
     if not running or _fits(board, running):
         return None
     if (fullest := max(running, key=lambda each: each.captured_nbytes)).captured_nbytes:
@@ -193,10 +216,21 @@ def _give_way(board: Board, running: list[Standing]) -> Step | None:
     return Suspend(movable[-1].id) if movable and len(running) > 1 else None
 
 
+def _blocked_replies(board: Board, running: list[Standing]) -> list[Standing]:
+    """The requests for a reply that wait, and that there is no room to admit."""
+    awaited_nbytes = _awaited_nbytes(board)
+    return [
+        each
+        for each in board.sequences.values()
+        if (each.phase, each.priority) == (Phase.WAITING, Priority.REPLY)
+        and not _has_room_for(board, each, running, awaited_nbytes)
+    ]
+
+
 def _oldest(board: Board) -> Standing | None:
-    """Of the requests that have prefill left."""
+    """Of the requests for a reply that have prefill left."""
     for each in board.sequences.values():
-        if each.phase is not Phase.DECODING and each.priority is not Priority.IDLE:
+        if each.phase is not Phase.DECODING and each.priority is Priority.REPLY:
             return each
     return None
 
@@ -218,6 +252,10 @@ def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
     """The one whose work brings some request soonest to its first token, unless the oldest request
     has waited too long. A request that waits for a lender counts as that lender's work."""
     sequences = board.sequences.values()
+    if len(running) >= board.max_running and all(s.phase is Phase.DECODING for s in running):
+        return None
+    waiting = (each.priority for each in sequences if each.phase is Phase.WAITING)
+    most_urgent, awaited_nbytes = min(waiting, default=Priority.IDLE), _awaited_nbytes(board)
     is_idle = all(each.priority is Priority.IDLE for each in sequences)
     oldest, is_overdue = _oldest(board), board.passed_over_ms >= _PATIENCE_STEPS * board.step_ms
     ranked: list[tuple[tuple[int, ...], Standing]] = []
@@ -237,17 +275,20 @@ def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
         is_overdue
         and oldest is not None
         and oldest.phase is Phase.WAITING
-        and not _has_room_for(board, oldest, running)
+        and not _has_room_for(board, oldest, running, awaited_nbytes)
     )
     for _, worker in sorted(ranked, key=lambda item: item[0]):
         if worker.phase is Phase.PREFILLING:
             return worker
-        if not is_reserved and _has_room_for(board, worker, running):
+        may_enter = worker.priority is most_urgent and not is_reserved
+        if may_enter and _has_room_for(board, worker, running, awaited_nbytes):
             return worker
     return None
 
 
-def _has_room_for(board: Board, waiting: Standing, running: list[Standing]) -> bool:
+def _has_room_for(
+    board: Board, waiting: Standing, running: list[Standing], awaited_nbytes: int
+) -> bool:
     if not running:  # its length was checked when it came
         return True
     num_prefilling = sum(each.phase is Phase.PREFILLING for each in running)
@@ -255,7 +296,7 @@ def _has_room_for(board: Board, waiting: Standing, running: list[Standing]) -> b
     return (
         len(running) < board.max_running
         and (is_short or num_prefilling < board.max_prefilling)
-        and _fits(board, [*running, waiting], _HEADROOM_TOKENS)
+        and _fits(board, [*running, waiting], _HEADROOM_TOKENS, awaited_nbytes)
     )
 
 
@@ -268,7 +309,9 @@ def _is_decode_due(board: Board, chosen: Standing, decoding: list[Standing]) -> 
         if lender in decoding and lender.position == chosen.borrowable[lender.id]:
             return False  # a decode step would take the lender past the fork
     is_awaited = any(each.awaits_first_token for each in decoding)
-    if left * 1000 < chosen.tokens_per_s * budget_ms and (left <= _SHORT_TOKENS or not is_awaited):
+    is_repaying = board.stall_ms == 0 and board.decode_debt_ms > 0
+    is_brief = left * 1000 < chosen.tokens_per_s * budget_ms and not is_repaying
+    if is_brief and (left <= _SHORT_TOKENS or not is_awaited):
         return False
     return is_awaited or board.stall_ms > 0 or board.decode_debt_ms > 0
 
@@ -282,8 +325,11 @@ def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill
     }
     width = min(at for at in (chosen.next_cut, *forks) if at > position) - position
     if chosen.fixed_width is None:
+        # A wide step must not push out of the store what this prompt, or a waiting one, needs there.
+        free = board.room_nbytes - held_nbytes(board, running)
+        kept = max(_awaited_nbytes(board), board.footprint.stored(chosen.prefill_end))
         most = board.footprint.widest(
-            board.room_nbytes - held_nbytes(board, running), position, width
+            max(free - kept, free // _LEAST_SCRATCH_DIVISOR), position, width
         )
         is_alone = len(board.sequences) == 1 and not board.expects_company
         if not is_alone or chosen.priority is not Priority.REPLY:

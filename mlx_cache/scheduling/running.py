@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -15,9 +15,11 @@ from mlx_cache.engine.manager import StoreManager
 from mlx_cache.runners.decode_batch import Batching
 from mlx_cache.scheduling import costs, policy
 from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
+from mlx_cache.scheduling.footprint import Footprint, tightest
 from mlx_cache.scheduling.jobs import Job, Progress, Stored
 from mlx_cache.scheduling.memory import MemoryBound
-from mlx_cache.scheduling.models import Loaded
+from mlx_cache.scheduling.models import Loaded, LoadError
+from mlx_cache.scheduling.orders import Orders, job_as_data, step_as_data
 from mlx_cache.scheduling.policy import Admit, Commit, Decode, Phase, Prefill, Priority, Suspend
 from mlx_cache.scheduling.sequence import Sequence
 
@@ -36,9 +38,13 @@ class Limits:
 
 
 class RunningModel:
-    """A loaded model, with its sequences."""
+    """A loaded model, with its sequences. Rank 0 calls ``step``, which decides. The other ranks
+    call ``add``, ``release``, ``catch_up`` and ``carry_out`` as its orders say."""
 
-    def __init__(self, loaded: Loaded, limits: Limits, counts: Counter[str]) -> None:
+    def __init__(
+        self, loaded: Loaded, limits: Limits, counts: Counter[str], orders: Orders
+    ) -> None:
+        self._orders, self._ranks = orders, loaded.runner.ranks
         self.info, self.runner, self.vision = loaded.info, loaded.runner, loaded.vision
         self.bound = MemoryBound(limits.total_nbytes, self.runner.weights_nbytes)
         self.sequences: dict[int, Sequence] = {}  # by id
@@ -49,23 +55,42 @@ class RunningModel:
         self.footprint, self._pace = costs.measure(
             self.runner, loaded.num_heads, self.info.context_length or 1 << 20, room_nbytes
         )
-        self._decoder = self._new_decoder()
+        gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
+        if self._ranks.rank == 0:
+            self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
+        self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(self.runner)
         self.board = policy.Board(
             *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
             *(limits.max_running, limits.max_prefilling),
+            pads=self._decoder.pads,
         )
 
     def fitting_length(self, manager: StoreManager | None, beside_nbytes: int = 0) -> int:
         """Of the longest prompt and reply that fit in memory alone. On any thread."""
-        schedule, room = self.runner.schedule, self.bound.room_nbytes(manager) - beside_nbytes
+        schedule, room = self.runner.schedule, self._room_nbytes(manager) - beside_nbytes
         length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
-        if schedule.split_limit is None:
-            return length
-        return max(min(length, schedule.split_limit), self.footprint.longest(room, schedule.step))
+        if schedule.split_limit is not None:
+            widest = self.footprint.longest(room, schedule.step)
+            length = max(min(length, schedule.split_limit), widest)
+        return min(length, self._longest_tokens or length)
+
+    def unforeseen_share(self, manager: StoreManager | None) -> float:
+        """The part of this rank's room that holds pins, and more than its footprint says."""
+        shared_nbytes, standings = self.bound.shared_nbytes, list(self.board.sequences.values())
+        more = sum(each.surplus_nbytes + each.captured_nbytes for each in standings)
+        return (shared_nbytes - self.bound.room_nbytes(manager) + more) / max(1, shared_nbytes)
+
+    def _room_nbytes(self, manager: StoreManager | None) -> int:
+        """Less what the fullest other rank has lost beyond this one."""
+        theirs = self._orders.unforeseen_share
+        lost = max(0.0, theirs - self.unforeseen_share(manager)) if theirs else 0
+        return self.bound.room_nbytes(manager) - int(lost * self.bound.shared_nbytes)
 
     def add(self, sequence: Sequence) -> None:
         standing = sequence.standing
         standing.id = next(self._ids)
+        if self._ranks.size > 1:
+            self._orders.note("add", job_as_data(sequence.job))
         others = list(self.sequences.values())
         for other in others:
             if other.standing.priority is not Priority.IDLE:
@@ -73,30 +98,42 @@ class RunningModel:
                 if other.standing.phase is Phase.WAITING and standing.priority is not Priority.IDLE:
                     self._connect(other, sequence)
         if standing.priority is Priority.REPLY and any(
-            o.job.priority is Priority.REPLY and o.job.family is not sequence.job.family
-            for o in others
+            o.job.priority is Priority.REPLY and o.job.family != sequence.job.family for o in others
         ):
             self._company_until = time.monotonic() + _COMPANY_S
         self.sequences[standing.id], self.board.sequences[standing.id] = sequence, standing
         for each in (sequence, *others[:1]) if others else ():  # one that is alone needs no rank
-            if each.standing.phase is Phase.WAITING:
-                each.standing.position = each.request.stored_tokens()
+            if each.standing.phase is Phase.WAITING and self._ranks.rank == 0:
+                with self._failing([each]):
+                    each.standing.position = each.request.stored_tokens()
                 self._note_pace(each)
 
-    def step(self, manager: StoreManager) -> bool:
-        """False if there is nothing to do."""
+    def step(self, manager: StoreManager, has_mail: Callable[[], bool]) -> bool:
+        """False if there is nothing to do. ``has_mail`` cuts a run of decode steps short."""
         board = self.board
-        self.release_finished()
-        board.room_nbytes = self.bound.room_nbytes(manager)
+        self.release_finished(manager)
+        board.room_nbytes = self._room_nbytes(manager)
         board.expects_company = time.monotonic() < self._company_until
         if (step := policy.next_step(board)) is None:
-            manager.cap_memory(self.bound.shared_nbytes)
             return False
-        if not isinstance(step, Decode):
-            with self._failing_replies():
-                self._decoder.catch_up()
-            if self.release_finished():  # what they have stored may change the next step
+        if not isinstance(step, Decode) and self._replies():
+            self._orders.give("catch_up")
+            self.catch_up()
+            if self.release_finished(manager):  # what they have stored may change the next step
                 return True
+        self._orders.give("step", *step_as_data(step))
+        self.carry_out(step, manager, has_mail)
+        self.release_finished(manager)
+        return True
+
+    def catch_up(self) -> None:
+        with self._failing_replies():
+            self._decoder.catch_up()
+
+    def carry_out(
+        self, step: policy.Step, manager: StoreManager, has_mail: Callable[[], bool] = bool
+    ) -> None:
+        board = self.board
         started, needed_nbytes = time.perf_counter(), policy.needed_nbytes(board, step)
         is_short = manager.store.memory.nbytes + needed_nbytes > self.bound.shared_nbytes
         if is_short and isinstance(step, Admit):  # a resident that is taken over needs no new room
@@ -106,26 +143,43 @@ class RunningModel:
         self.bound.before_step(manager, needed_nbytes)
         if isinstance(step, Decode):
             with self._failing_replies():
-                self._decode()
+                self._decode(step.max_steps, has_mail)
         else:
             with self._failing([self.sequences[step.id]]):
                 self._carry_out(step, self.sequences[step.id])
         policy.record(board, step, round(1000 * (time.perf_counter() - started)))
-        self.release_finished()
         self.bound.after_step(manager, needed_nbytes)
-        return True
+        self._let_store_grow(manager)
 
-    def release_finished(self) -> bool:
-        """Store and forget the sequences whose jobs are over. False if there was none."""
-        finished = [each for each in self.sequences.values() if each.job.is_over]
-        for sequence in finished:
+    def release_finished(self, manager: StoreManager) -> bool:
+        """Release the sequences whose jobs are over. False if there was none."""
+        if finished := [key for key, each in self.sequences.items() if each.job.is_over]:
+            self._orders.give("release", finished)  # which fails if their last collective did
+            self.release(finished, manager)
+        return bool(finished)
+
+    def release(self, ids: list[int], manager: StoreManager) -> None:
+        """Store those sequences, and forget them."""
+        for key in ids:
+            if (sequence := self.sequences.get(key)) is None:  # it has failed with another
+                continue
             with self._failing([sequence]):
                 if sequence.standing.phase is Phase.DECODING:
                     self._decoder.leave(sequence)
                 if sequence.standing.phase is not Phase.WAITING:
                     sequence.store()
                 self._forget(sequence)
-        return bool(finished)
+        self._let_store_grow(manager)
+
+    def abandon(self) -> None:
+        """Forget every sequence, and store nothing of any."""
+        for sequence in list(self.sequences.values()):
+            sequence.request.abandon()
+            self._forget(sequence)
+
+    def _let_store_grow(self, manager: StoreManager) -> None:
+        """Between steps, no prefill's scratch is held."""
+        manager.cap_memory(self.bound.shared_nbytes - policy.needed_nbytes(self.board, Decode()))
 
     def _carry_out(self, step: Admit | Prefill | Commit | Suspend, sequence: Sequence) -> None:
         standing = sequence.standing
@@ -154,13 +208,13 @@ class RunningModel:
                 self._counts["suspensions"] += standing.priority is not Priority.IDLE
 
     def _prefill(self, sequence: Sequence, step: Prefill) -> None:
-        standing, started = sequence.standing, time.perf_counter()
+        standing, started, before = sequence.standing, time.perf_counter(), mx.get_active_memory()
         # With company, one large commit after the first token would stall the others.
         commits_steps = len(self.sequences) > 1 or not sequence.job.max_tokens
         step = dataclasses.replace(step, num_tokens=sequence.step_tokens(step.num_tokens))
         sequence.prefill(step.num_tokens, is_fork=step.ends_at_fork, commits_steps=commits_steps)
         self._pace.observe(step.num_tokens, standing.position, time.perf_counter() - started)
-        scratch_nbytes = mx.get_peak_memory() - mx.get_active_memory()
+        scratch_nbytes = mx.get_peak_memory() - max(before, mx.get_active_memory())
         footprint = self.board.footprint
         if (missed := scratch_nbytes - footprint.scratch(step.num_tokens, standing.position)) > 0:
             # The prediction was too low for this device, so later steps are narrower.
@@ -185,10 +239,13 @@ class RunningModel:
             self._forget(sequence)
             sequence.job.tell(Stored())
 
-    def _decode(self) -> None:
+    def _decode(self, max_steps: int, has_mail: Callable[[], bool]) -> None:
         replies = self._replies()
         first = [each for each in replies if each.standing.position == each.standing.prefill_end]
-        self._decoder.step()
+        for _ in range(max_steps):
+            self._decoder.step()
+            if self._decoder.agree_to_pause(has_mail() or any(j.is_over for j in self.jobs())):
+                break
         for sequence in first:  # a ring has dropped the rows of its last prefill step
             cache = sequence.request.current_cache()
             self._note_bytes(sequence, costs.cache_nbytes(cache, is_evaluated=False))
@@ -239,10 +296,13 @@ class RunningModel:
     @contextlib.contextmanager
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
         """After an exception any of their arrays may hold garbage, so nothing of them is stored.
-        One reply takes the others with it, since they share the batch."""
+        One reply takes the others with it, since they share the batch. Several ranks cannot tell
+        any more which collective comes next, so there it ends the scheduler."""
         try:
             yield
         except Exception as error:
+            if self._ranks.size > 1:
+                raise
             logger.exception("the model failed")
             if any(each.standing.phase is Phase.DECODING for each in sequences):
                 sequences, self._decoder = self._replies(), self._new_decoder()
@@ -260,3 +320,20 @@ class RunningModel:
     def jobs(self) -> list[Job]:
         """On any thread."""
         return [sequence.job for sequence in list(self.sequences.values())]
+
+
+def _quantizable_length(runner: MLXRunner) -> int | None:
+    """mlx-lm cannot quantize some caches, and would fail a whole batch when one reply got there."""
+    try:
+        runner.new_cache(quantized=runner.options.kv_bits is not None)
+    except NotImplementedError:
+        start = runner.options.quantized_kv_start
+        if start <= 2:
+            raise LoadError(runner.name, "mlx-lm cannot apply --kv-bits to its cache") from None
+        logger.warning(
+            "mlx-lm cannot apply --kv-bits to this model's cache, so a prompt and its reply "
+            "must stay under --quantized-kv-start, %d tokens",
+            start,
+        )
+        return start - 1
+    return None

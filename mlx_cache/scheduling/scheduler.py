@@ -5,6 +5,7 @@ import gc
 import logging
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,13 +15,17 @@ import mlx.core as mx
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine.manager import StoreManager
+from mlx_cache.engine.ranks import Ranks
 from mlx_cache.engine.request import CachedRequest
-from mlx_cache.errors import InputError
+from mlx_cache.errors import InputError, first_line
 from mlx_cache.inputs.sizes import format_size
+from mlx_cache.runners.mlx_ranks import RankLostError
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling.jobs import Job, Prompt, StoppingError
 from mlx_cache.scheduling.models import LoadError, LoadSettings, ModelInfo, ModelKey, load_replacing
+from mlx_cache.scheduling.orders import Orders
 from mlx_cache.scheduling.policy import Phase, Priority, held_nbytes
+from mlx_cache.scheduling.prompt_actions import PromptAction, act_on_prompt
 from mlx_cache.scheduling.running import Limits, RunningModel
 from mlx_cache.scheduling.sequence import Sequence, open_request
 
@@ -29,13 +34,19 @@ logger = logging.getLogger("mlx_cache")
 T = TypeVar("T")
 
 _COMMIT_WAIT_S = 2.0
+_SHORTEST_NAP_S, _LONGEST_NAP_S = 0.001, 0.02
 
 
 class Scheduler:
-    """Its thread is the only one that runs the model. Any thread may call these methods."""
+    """Its thread is the only one that runs the model. Any thread may call these methods.
 
-    def __init__(self, settings: LoadSettings, limits: Limits) -> None:
-        self.limits, self._settings = limits, settings
+    On several ranks this is rank 0's, and each of the others has a ``Follower``.
+    """
+
+    def __init__(self, settings: LoadSettings, limits: Limits, ranks: Ranks | None = None) -> None:
+        self.limits, self._settings, self.ranks = limits, settings, ranks or Ranks()
+        self.failure: str | None = None  # why the thread has ended, unless it was stopped
+        self._orders = Orders(self.ranks)
         self._manager: StoreManager | None = None
         self._model: RunningModel | None = None
         self._counts = Counter(suspensions=0, shared_tokens=0)
@@ -67,9 +78,7 @@ class Scheduler:
 
     def open_store(self, **options: Any) -> None:
         """Apart from the constructor, since opening a folder may evict from it."""
-        self._manager = self.call(lambda: StoreManager(MLXBackend(), **options))
-        if model := self._model:
-            self._manager.fit_memory(model.runner.weights_nbytes)
+        self._on_all_ranks(["open_store"], lambda: self._open_store(options))
 
     def call(self, task: Callable[[], T]) -> T:
         """Run it on the model's thread, between two steps, and wait for its result."""
@@ -82,22 +91,44 @@ class Scheduler:
                 future.set_result(task())
             except Exception as error:
                 future.set_exception(error)
+                if isinstance(error, RankLostError):
+                    raise
 
         self._post(run)
         return future.result()
 
     def load(self, key: ModelKey) -> ModelInfo:
         """In place of the loaded model, whose jobs end. If it fails, that model stays."""
-        return self.call(lambda: self._load(key))
+        if self.ranks.size > 1 and (key.adapter or key.draft):
+            raise LoadError(key.name, "on several ranks, it can have no adapter and no draft model")
+        return self._on_all_ranks(["load", key.name], lambda: self._load(key))
 
     def fitting_length(self, beside_nbytes: int = 0) -> int:
         """Of the longest prompt and reply that fit in memory."""
         return self._loaded().fitting_length(self._manager, beside_nbytes)
 
     def open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
-        """A request to look into the store with, or to pin. It must not run the model."""
+        """A request to look into this rank's store with. It must not run the model."""
         self.await_commits()
-        return open_request(self.manager, self.runner, prompt, salt=salt, is_counted=False)
+        return self._open(prompt, salt)
+
+    def on_prompt(self, action: PromptAction, prompt: Prompt, salt: str | None) -> Any:
+        """Do that to the prompt's entries in every rank's store."""
+        self.await_commits()
+
+        def run() -> Any:
+            return act_on_prompt(action, self.manager, self._open(prompt, salt))
+
+        if self.ranks.size == 1 and action is not PromptAction.REQUIRE_ROOM_TO_PIN:
+            return run()  # it touches no array, so it need not wait for a step
+        return self._on_all_ranks(["on_prompt", action, prompt.tokens.tolist(), salt], run)
+
+    def clear_store(self) -> None:
+        self.await_commits()
+        if self.ranks.size == 1:
+            self._clear_store()
+        else:
+            self._on_all_ranks(["clear_store"], self._clear_store)
 
     def submit(self, *jobs: Job) -> None:
         """They arrive together. If the model is at work, this thread first reads what they need
@@ -174,6 +205,28 @@ class Scheduler:
         if self._manager:
             self._manager.close()
 
+    def _on_all_ranks(self, order: list[Any], task: Callable[[], T]) -> T:
+        """Call the task, and have the other ranks carry out that order at the same time."""
+
+        def run() -> T:
+            self._orders.give(*order)
+            return task()
+
+        return self.call(run)
+
+    def _open_store(self, options: dict[str, Any]) -> None:
+        with self.ranks.together():
+            self._manager = StoreManager(MLXBackend(), **options)
+        if model := self._model:
+            self._manager.fit_memory(model.runner.weights_nbytes)
+
+    def _clear_store(self) -> None:
+        with self.ranks.together():
+            self.manager.store.clear()
+
+    def _open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
+        return open_request(self.manager, self.runner, prompt, salt=salt, is_counted=False)
+
     def _post(self, task: Callable[[], object]) -> None:
         with self._lock:
             if self._is_stopping:
@@ -188,18 +241,17 @@ class Scheduler:
     def _run(self) -> None:
         pool_nbytes = mx.set_cache_limit(0)
         try:
-            is_busy = False
-            while not self._is_stopping:
-                if not is_busy:
-                    self._inbox.get()()
-                self._empty_inbox()
-                is_busy = not self._is_stopping and self._step()
-        except Exception:
-            logger.exception("the scheduler failed")
+            self._work()
+        except Exception as error:
+            is_lost = isinstance(error, RankLostError) or "peer was lost" in str(error)
+            logger.error("the scheduler failed: %s", error, exc_info=not is_lost)
+            self.failure = first_line(error) or type(error).__name__
         finally:
             self.stop()
             self._empty_inbox()
-            self._unload()
+            if model := self._model:  # after a failure, any of its arrays may hold garbage
+                model.abandon()
+            self._model = model = None
             gc.collect()  # on the thread that made the arrays
             mx.set_cache_limit(pool_nbytes)
             # Otherwise MLX frees this thread's state after join() has returned, and aborts the
@@ -207,12 +259,36 @@ class Scheduler:
             mx.clear_streams()
             self._has_ended.set()
 
+    def _work(self) -> None:
+        is_busy = False
+        while not (self._is_stopping or self._orders.is_stop_wanted):
+            if not is_busy:
+                self._await_mail()
+            self._empty_inbox()
+            is_busy = not self._is_stopping and self._step()
+        self.stop()
+        self._orders.give("stop")
+        self._unload()
+
+    def _await_mail(self) -> None:
+        """A rank that waits in a collective spins, so idle ranks sleep between short meetings."""
+        if self.ranks.size == 1:
+            self._inbox.get()()
+            return
+        idle_since = time.monotonic()
+        while not self._orders.is_stop_wanted:
+            nap_s = min(_LONGEST_NAP_S, _SHORTEST_NAP_S + (time.monotonic() - idle_since) / 200)
+            self._orders.give("sleep", nap_s)
+            try:
+                task = self._inbox.get(timeout=nap_s)
+            except queue.Empty:
+                continue
+            task()
+            return
+
     def _step(self) -> bool:
-        return (
-            self._model is not None
-            and self._manager is not None
-            and self._model.step(self._manager)
-        )
+        model, manager = self._model, self._manager
+        return bool(model and manager and model.step(manager, lambda: not self._inbox.empty()))
 
     def _empty_inbox(self) -> None:
         while not self._inbox.empty():
@@ -225,15 +301,18 @@ class Scheduler:
                 job.tell(StoppingError())
 
     def _unload(self) -> None:
+        """Every rank calls it at the same point."""
         self._end_jobs()
         model, self._model = self._model, None
-        if model:
-            model.release_finished()
+        if model and self._manager:
+            model.release(list(model.sequences), self._manager)
 
     def _load(self, key: ModelKey) -> ModelInfo:
         previous = self.info
         try:
             self._model = self._start(key)
+        except RankLostError:
+            raise
         except Exception:
             if previous and self._model is None:  # it failed only as its weights were read
                 with contextlib.suppress(LoadError):
@@ -245,16 +324,16 @@ class Scheduler:
         total = f"--total-memory is {format_size(self.limits.total_nbytes)}"
 
         def make_room(weights_nbytes: int) -> None:
-            if weights_nbytes >= self.limits.total_nbytes:
-                raise InputError(f"its weights take {format_size(weights_nbytes)}, and {total}")
+            with self.ranks.together():
+                if weights_nbytes >= self.limits.total_nbytes:
+                    raise InputError(f"its weights take {format_size(weights_nbytes)}, and {total}")
             self._unload()
             if self._manager:
                 self._manager.cap_memory(self.limits.total_nbytes - weights_nbytes)
 
-        model = RunningModel(
-            load_replacing(key, self._settings, make_room), self.limits, self._counts
-        )
-        if model.fitting_length(None) < 2:
+        loaded = load_replacing(key, self._settings, make_room, self.ranks)
+        model = RunningModel(loaded, self.limits, self._counts, self._orders)
+        if min(self.ranks.gather(model.fitting_length(None))) < 2:
             weights = format_size(model.bound.weights_nbytes)
             raise LoadError(key.name, f"no request fits beside its {weights} of weights: {total}")
         return model

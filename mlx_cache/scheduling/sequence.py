@@ -16,7 +16,7 @@ from mlx_cache.layers.state import Cache
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.scheduling.footprint import SPARE_TOKENS
 from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
-from mlx_cache.scheduling.policy import Phase, Standing
+from mlx_cache.scheduling.policy import MIN_STEP_TOKENS, Phase, Standing
 from mlx_cache.scheduling.sampling import Sampler
 from mlx_cache.store import Cause
 
@@ -48,12 +48,12 @@ class Sequence:
     ) -> None:
         self.job, self._manager = job, manager
         pictured = job.prompt.vision
+        num_drafts = min(job.sampling.num_draft_tokens, MIN_STEP_TOKENS - 1)  # as scratch allows
         self._pictured = vision.with_prompt(pictured) if vision and pictured else None
         assert self._pictured or not pictured, "the prompt was made for another model"
-        self.runner = runner = self._pictured or runner.with_draft_tokens(
-            job.sampling.num_draft_tokens
-        )
+        self.runner = runner = self._pictured or runner.with_draft_tokens(num_drafts)
         self.reply: list[int] = []  # the tokens that the job has been told
+        self._has_last_token = False
         self._sampler: Sampler | None = None
         self._arrived, self._has_started = time.perf_counter(), False
         self.request = self._open(job.prompt, is_counted=job.is_counted)
@@ -81,9 +81,14 @@ class Sequence:
             self._sampler = Sampler(sampling, spared)
         return self._sampler
 
+    @property
+    def has_ended(self) -> bool:
+        """Only rank 0 hears of a cancellation, so on several ranks that does not count here."""
+        return self._has_last_token or (self.runner.ranks.size == 1 and self.job.is_over)
+
     def can_borrow(self, lender: "Sequence") -> int:
         """How many of its tokens this sequence could take from that one's prefill."""
-        if not (lender.request.stores or lender.job.family is self.job.family):
+        if not (lender.request.stores or lender.job.family == self.job.family):
             return 0
         length = shareable_length(lender.request, self.request)
         is_useful = lender.request.stores or can_fork(lender.request, self.request, length)
@@ -93,7 +98,9 @@ class Sequence:
         """Restore it: from the lender's live cache if that stands at the fork, else from the store,
         to which the lender first commits what it has. Returns how many tokens the lender gave."""
         request, standing, started = self.request, self.standing, time.perf_counter()
-        stored = request.stored_tokens() if lender else standing.position
+        stored = (
+            min(self.runner.ranks.gather(request.stored_tokens())) if lender else standing.position
+        )
         unshared = min(stored, standing.position)  # the lender may have committed since it came
         length = standing.borrowable[lender.standing.id] if lender else 0
         is_at_fork = lender is not None and lender.standing.position == length
@@ -153,7 +160,7 @@ class Sequence:
 
     def tell_token(self, token: int, logprobs: mx.array) -> None:
         job, wanted = self.job, self.job.sampling.top_logprobs
-        if job.is_over:
+        if self.has_ended:
             return
         self.reply.append(token)
         finish: Literal["stop", "length"] | None = None
@@ -161,7 +168,9 @@ class Sequence:
             finish = "stop"
         elif len(self.reply) == job.max_tokens:
             finish = "length"
-        output = Token(token, finish)
+        self._has_last_token, output = finish is not None, Token(token, finish)
+        if job.is_over:
+            return
         if wanted is not None:
             values = np.array(logprobs.astype(mx.float32)).reshape(-1)
             count = min(wanted, len(values))
@@ -176,6 +185,7 @@ class Sequence:
     def store(self, *, resident: bool = True) -> None:
         """Store all that has been computed, and let go of the cache."""
         request = self.request
+        request.confirm_reply(is_from_one_sampler=True)
         is_warm = not self.job.max_tokens and request.position == len(request.tokens)
         if is_warm and self.job.is_fork:
             request.finish_as_fork()

@@ -1,0 +1,52 @@
+"""Loading this rank's part of a model, under ``mlx.launch``."""
+
+from pathlib import Path
+from typing import Any
+
+from mlx_cache.errors import InputError, first_line
+from mlx_cache.loading.models import cast_lazily, model_folder
+
+# All of a repository but its weights, of which a pipeline's stage downloads only its own.
+WITHOUT_WEIGHTS = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
+
+
+def shard_nbytes(
+    name: str, group: Any, is_pipeline: bool, dtype: str, *, trust_remote_code: bool
+) -> int:
+    """The bytes of this rank's weights. It reads none of them and runs no collective, so it is
+    the check to make before ``load_shard``, whose failure on one rank leaves the others waiting."""
+    from huggingface_hub import snapshot_download
+    from mlx.utils import tree_flatten
+    from mlx_lm.utils import load_model
+
+    try:
+        folder = model_folder(name) or Path(snapshot_download(name, allow_patterns=WITHOUT_WEIGHTS))
+        model, _ = load_model(folder, lazy=True, strict=False, trust_remote_code=trust_remote_code)
+        if model_folder(name) and not any(folder.glob("model*.safetensors")):
+            raise InputError(f"{folder} holds no weights")
+        can_pipeline = hasattr(getattr(model, "model", None), "pipeline")
+        if not (can_pipeline if is_pipeline else hasattr(model, "shard")):
+            hint = "try without --pipeline" if is_pipeline else "try --pipeline"
+            is_other_way_open = hasattr(model, "shard") or can_pipeline
+            raise InputError(
+                f"mlx-lm cannot share it out this way: {hint}"
+                if is_other_way_open
+                else "mlx-lm cannot share it out among several ranks"
+            )
+        (model.model.pipeline if is_pipeline else model.shard)(group)
+    except Exception as error:  # the Hub, mlx-lm and MLX each raise their own kinds
+        raise InputError(first_line(error) or type(error).__name__) from error
+    cast_lazily(model, dtype)
+    weights: Any = tree_flatten(model.parameters())
+    return sum(weight.nbytes for _, weight in weights)
+
+
+def load_shard(name: str, group: Any, is_pipeline: bool, **options: Any) -> tuple[Any, Any, Any]:
+    """The model, the tokenizer and the config. Every rank must call it."""
+    from mlx_lm.utils import sharded_load
+
+    groups = (group, None) if is_pipeline else (None, group)
+    model, tokenizer, config = sharded_load(
+        str(model_folder(name) or name), *groups, True, **options
+    )
+    return model, tokenizer, config
