@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, visible
-from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
@@ -81,15 +80,18 @@ def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it changes nothing
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         found = engine.explain(tokens, **options)
-    texts = parting_texts(found, tokenizer)
+    texts = found.texts(tokenizer)
     if args.json:
         print_json(asdict(found.reuse) | texts)
         return
     print(f"{describe(found.reuse, 'Would reuse')}.")
     if found.prompt_after and found.stored_after:
-        print(f"\nboth end with    …{visible(texts['shared'])}")
-        print(f"then this prompt  {visible(texts['prompt_after'])}…")
-        print(f"then the stored   {visible(texts['stored_after'])}…")
+        shown = {name: visible(text or "") for name, text in texts.items()}
+        print(f"\nboth end with    …{shown['shared']}")
+        print(f"then this prompt  {shown['prompt_after']}…")
+        print(f"then the stored   {shown['stored_after']}…")
+        if shown["difference"]:
+            print(f"the difference    {shown['difference']}")
 
 
 def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:

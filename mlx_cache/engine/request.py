@@ -30,6 +30,7 @@ Runner = TypeVar("Runner", bound=ModelRunner)
 OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 
 _CONTEXT_TOKENS = 24
+_PROBES, _URGENT_PROBES = 1024, 32
 
 
 class CachedRequest(Generic[Runner]):
@@ -171,13 +172,16 @@ class CachedRequest(Generic[Runner]):
         if self._is_counted:
             self._manager.count(self.reuse, instead_of=earlier)
 
-    def explain(self) -> Explanation:
-        """What ``restore`` would find. It reads no state, and changes nothing."""
+    def explain(self, *, is_urgent: bool = False) -> Explanation:
+        """What ``restore`` would find. It reads no state, and changes nothing. If a first token
+        waits for this, it compares fewer stored prompts, and fewest before a short prefill."""
         if self.refusal:
             return Explanation(self.reuse.because([self.refusal]), [], [], [])
         stage, found = self.keys.deepest(self._store, lambda _, query: self._store.peek(query))
         tokens, at = self.tokens, found.match.matched_tokens
-        stored = self._store.continuation(self.keys.query(stage), found.match, _CONTEXT_TOKENS)
+        num_probes = min(_URGENT_PROBES, (len(tokens) - at) // 2) if is_urgent else _PROBES
+        query = self.keys.query(stage)
+        stored = self._store.likest_continuation(query, found.match, _CONTEXT_TOKENS, num_probes)
         return Explanation(
             Reuse.of(found, len(tokens)).because(self._reasons(found)),
             tokens[max(0, at - _CONTEXT_TOKENS) : at].tolist(),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from mlx_cache.engine.parting import parting_texts
 from mlx_cache.store import Cause, Reason, Restored
 
 
@@ -45,15 +46,12 @@ class Explanation:
     reuse: Reuse
     shared: list[int]
     prompt_after: list[int]
-    stored_after: list[int]  # of the nearest stored prompt
+    stored_after: list[int]  # of the stored prompt that is most like it
 
-
-def parting_texts(found: Explanation, tokenizer: Any) -> dict[str, str]:
-    """Its tokens as text, less those that stand for pictures."""
-    return {
-        name: tokenizer.decode([token for token in getattr(found, name) if token >= 0])
-        for name in ("shared", "prompt_after", "stored_after")
-    }
+    def texts(self, tokenizer: Any) -> dict[str, str | None]:
+        """The three lists as text, cut between whole characters, and ``difference``: what differs
+        where the eye might not tell, such as the two sides' code points."""
+        return parting_texts(tokenizer, self.shared, self.prompt_after, self.stored_after)
 
 
 def reasons_for(restored: Restored, prompt_tokens: int, limit: Reason | None) -> list[Reason]:

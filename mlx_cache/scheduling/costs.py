@@ -3,9 +3,8 @@
 import io
 import itertools
 import logging
-import statistics
+import math
 import time
-from collections import deque
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -23,7 +22,6 @@ logger = logging.getLogger("mlx_cache")
 _TRIAL_TOKENS = (1, 8, 32, 128, 512)  # the first pass only loads kernels
 _TRIAL_S = 0.2
 _TYPICAL_TOKENS = 128  # a shorter prefill takes much longer for each token
-_MAX_SAMPLES = 15
 _AIM = 0.8  # of the allowed time, which leaves some for noise and for a decode step
 _SCORE_COPIES = 3  # unfused attention holds the scores, the masked scores and their softmax
 _FLOAT32_NBYTES = 4
@@ -39,17 +37,28 @@ class Pace:
 
     def __init__(self) -> None:
         self._latest: dict[int, tuple[int, float]] = {}  # by bit length: end, and seconds a token
-        self._typical: deque[float] = deque(maxlen=_MAX_SAMPLES)
+        self._fastest_s = math.inf  # a token, in any step
+        self._widest: dict[int, int] = {}  # of the steps that began below each power of two
 
-    @property
-    def seconds_per_token(self) -> float:
-        """The median of recent steps."""
-        return statistics.median(tuple(self._typical) or [0.0])
+    def seconds_per_token(self, num_tokens: int) -> float:
+        """What a prompt's first tokens would take on average, erring low, since it is claimed as
+        time saved. Noise and a step's fixed cost only ever add, so the fastest step sets the rate.
+        A narrow step vouches for no more tokens than it had, and one that lay deeper than the
+        middle of these tokens for proportionally fewer."""
+        if not (num_tokens and self._widest):
+            return 0.0
+        return self._fastest_s * max(
+            (1 if width >= _TYPICAL_TOKENS else min(1, width / num_tokens))
+            * min(1, num_tokens / 2 / depth)
+            for depth, width in self._widest.items()
+        )
 
     def observe(self, width: int, end: int, seconds: float) -> None:
+        if width > 1:  # the trial's pass of one token also loads kernels
+            depth = 1 << (end - width).bit_length()
+            self._fastest_s = min(self._fastest_s, seconds / width)
+            self._widest[depth] = max(width, self._widest.get(depth, 0))
         is_typical = width >= _TYPICAL_TOKENS or (seconds > _TRIAL_S and width > 1)
-        if is_typical:
-            self._typical.append(seconds / width)
         if is_typical or (width >= MIN_STEP_TOKENS and end.bit_length() not in self._latest):
             self._latest[end.bit_length()] = end, seconds / width
         elif width >= MIN_STEP_TOKENS:  # its fixed cost hides the rate, unless it is a better one

@@ -5,6 +5,7 @@ import gc
 import logging
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -42,6 +43,7 @@ class Scheduler:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that nothing enters the inbox after the stop
         self._is_stopping, self._has_ended = False, threading.Event()
+        self._busy_since: float | None = None  # when the present step or task began
         self._thread = threading.Thread(target=self._run, name="mlx-cache-model")
         self._thread.start()
 
@@ -125,15 +127,15 @@ class Scheduler:
         """Wait a moment until the jobs that are over have been stored. A client that has had its
         reply expects to find it in the store."""
         for job in model.jobs() if (model := self._model) else ():
-            if job.is_over:
-                job.released.wait(_COMMIT_WAIT_S)
+            if job.is_over and not job.released.wait(_COMMIT_WAIT_S):
+                return  # the thread is held up, and the others would each take as long
 
     def num_running(self) -> int:
         sequences = list(model.sequences.values()) if (model := self._model) else []
         return sum(each.standing.phase is not Phase.WAITING for each in sequences)
 
     def stats(self) -> dict[str, int]:
-        model = self._model
+        model, busy_since = self._model, self._busy_since
         standings = [s.standing for s in list(model.sequences.values())] if model else []
         requests = [each for each in standings if each.priority is not Priority.IDLE]
         waiting = [each for each in requests if each.phase is Phase.WAITING]
@@ -144,6 +146,7 @@ class Scheduler:
             "waiting_requests": len(waiting) - num_suspended,
             "running_requests": len(requests) - len(waiting),
             "suspended_requests": num_suspended,
+            "current_step_seconds": int(time.monotonic() - busy_since) if busy_since else 0,
             "total_memory_limit": self.limits.total_nbytes,
             "weights_bytes": model.bound.weights_nbytes if model else 0,
             "running_bytes": held_nbytes(model.board, running) if model else 0,
@@ -190,8 +193,11 @@ class Scheduler:
         try:
             is_busy = False
             while not self._is_stopping:
-                if not is_busy:
-                    self._inbox.get()()
+                self._busy_since = None
+                task = None if is_busy else self._inbox.get()
+                self._busy_since = time.monotonic()
+                if task:
+                    task()
                 self._empty_inbox()
                 is_busy = not self._is_stopping and self._step()
         except Exception:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -75,7 +76,7 @@ class Sequence:
         is_useful = lender.request.stores or can_fork(lender.request, self.request, length)
         return length if is_useful else 0
 
-    def admit(self, lender: "Sequence | None", seconds_per_token: float) -> int:
+    def admit(self, lender: "Sequence | None", seconds_per_token: Callable[[int], float]) -> int:
         """Restore it: from the lender's live cache if that stands at the fork, else from the store,
         to which the lender first commits what it has. Returns how many tokens the lender gave."""
         request, standing, started = self.request, self.standing, time.perf_counter()
@@ -99,12 +100,14 @@ class Sequence:
         if not self._has_started:
             self._has_started, reuse, now = True, request.reuse, time.perf_counter()
             is_parted = any(reason.cause is Cause.PARTED for reason in request.reasons)
+            shows_parting = is_parted and self.job.shows_text
+            skipped_s = reuse.cached_tokens * seconds_per_token(reuse.cached_tokens)
             output = Started(
                 *(reuse, tuple(request.reasons), request.refusal),
-                parting=request.explain() if is_parted and self.job.shows_text else None,
+                parting=request.explain(is_urgent=True) if shows_parting else None,
                 shared_tokens=shared_tokens,
                 queued_s=started - self._arrived,
-                saved_s=max(0.0, reuse.cached_tokens * seconds_per_token - (now - started)),
+                saved_s=max(0.0, skipped_s - (now - started)),
             )
             self.job.tell(output)
         return shared_tokens

@@ -8,7 +8,6 @@ from collections import deque
 from dataclasses import asdict
 
 from mlx_cache.chats.chat import Json
-from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.scheduling.jobs import Started
 from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.serving.metrics import Metrics
@@ -17,11 +16,14 @@ from mlx_cache.serving.turn import Turn
 logger = logging.getLogger("mlx_cache")
 
 _MAX_REQUESTS = 100
+_EXCERPT_CHARACTERS = 200
+_EXCERPT_TOKENS = 40
 
 
 class Activity:
     def __init__(self) -> None:
         self.metrics = Metrics()
+        self.cleared_at: float | None = None  # when the requests were last forgotten
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._latest: deque[Json] = deque(maxlen=_MAX_REQUESTS)
@@ -44,7 +46,8 @@ class Activity:
             "queue_seconds": round(started.queued_s, 4),
             "first_token_seconds": round(first_token_s, 4),
             "private": turn.is_private,
-            "parting": started.parting and parting_texts(started.parting, model.tokenizer),
+            "text": None if turn.is_private else _excerpt(turn, model),
+            "parting": started.parting and started.parting.texts(model.tokenizer),
         }
         with self._lock:
             self._latest.appendleft({"id": next(self._ids)} | row)
@@ -70,3 +73,17 @@ class Activity:
     def forget_requests(self) -> None:
         with self._lock:
             self._latest.clear()
+            self.cleared_at = time.time()
+
+
+def _excerpt(turn: Turn, model: ModelInfo) -> str | None:
+    """How a chat's last text begins, or a plain prompt. None for a request of several prompts."""
+    if turn.chat is not None:
+        parts = (p for m in reversed(turn.chat.messages) for p in reversed(m["content"]))
+        text = next((part["text"] for part in parts if part.get("text")), "")
+    elif len(turn.texts) != 1:
+        return None
+    elif not isinstance(text := turn.texts[0], str):
+        text = model.tokenizer.decode(text[:_EXCERPT_TOKENS])
+    line = " ".join(text[:_EXCERPT_CHARACTERS].encode(errors="replace").decode().split())
+    return line + "…" * (len(text) > _EXCERPT_CHARACTERS)

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from http import HTTPStatus
 
 from mlx_cache.chats.chat import Chat, Json
-from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import InputError
 from mlx_cache.scheduling.jobs import Prompt
 from mlx_cache.scheduling.policy import Priority
@@ -47,7 +46,7 @@ async def explain(service: Service, body: Json) -> Json:
     def run(renderer: Renderer) -> Json:
         turn, prompt = _render(service, renderer, body)
         found = service.scheduler.open(prompt, turn.salt).explain()
-        texts = {} if turn.is_private else parting_texts(found, renderer.tokenizer)
+        texts = {} if turn.is_private else found.texts(renderer.tokenizer)
         return asdict(found.reuse) | texts
 
     return await asyncio.to_thread(run, await service.models.whichever())
@@ -74,7 +73,12 @@ def clear(service: Service) -> Json:
 def stats(service: Service) -> Json:
     counts = service.stats()
     pins = [asdict(pin) for pin in service.scheduler.manager.store.pins()]
-    return counts | {"seconds_saved": service.activity.seconds_saved, "pins": pins}
+    return counts | {
+        "seconds_saved": service.activity.seconds_saved,
+        "pins": pins,
+        "cleared_at": service.activity.cleared_at,
+        "loading": service.models.is_loading,
+    }
 
 
 def _render(

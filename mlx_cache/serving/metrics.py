@@ -9,7 +9,16 @@ from mlx_cache.loading.packages import require
 from mlx_cache.scheduling.jobs import Started
 from mlx_cache.store import Cause
 
-_GAUGES = ("_bytes", "_limit", "_blocks", "_checkpoints", "_files", "residents", "_requests")
+_GAUGES = (
+    "_bytes",
+    "_limit",
+    "_blocks",
+    "_checkpoints",
+    "_files",
+    "residents",
+    "_requests",
+    "_step_seconds",
+)
 # Prometheus wants a name to end in its unit, so these keys are given under a second name too.
 _WITH_UNIT = {"_limit": "_limit_bytes", "_bytes_written": "_written_bytes"}
 _SHARES = (0.01, 0.1, 0.5, 0.9, 0.99)

@@ -16,7 +16,7 @@ from mlx_cache.backends.tensors import Payload
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.residents import Resident, Residents
 from mlx_cache.store.tree import Node, Tree
-from mlx_cache.tiers.base import Pin, prompt_id
+from mlx_cache.tiers.base import Label, Pin, prompt_id
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.eviction import FORK_HITS, eviction_rank
 
@@ -221,11 +221,13 @@ class Memory(Tree):
                 return
 
     @_locked
-    def pin(self, chain: Chain, path: list[Entry], model: str) -> bool:
+    def pin(self, chain: Chain, path: list[Entry], label: Label) -> bool:
         if not all(entry.key in self.nodes for entry in path):
             return False
         nbytes = sum(self.nodes[entry.key].nbytes for entry in path)
-        self.pins[chain.key] = Pin(prompt_id(chain.key), model, chain.num_tokens, nbytes)
+        self.pins[chain.key] = Pin(
+            prompt_id(chain.key), label.model, chain.num_tokens, nbytes, label.public_text
+        )
         for entry in path:
             self.nodes[entry.key].pins |= {chain.key}
             self._dequeue(self.nodes[entry.key])

@@ -9,6 +9,7 @@ import errno
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mlx_cache.backends import Backend
 from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_rows
@@ -16,6 +17,7 @@ from mlx_cache.errors import CacheError
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
 from mlx_cache.store.guarded import GuardedTier
+from mlx_cache.store.likeness import COMPARED_TOKENS, branches, most_like
 from mlx_cache.store.lookup import Found, Match, Query, lookup
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Cause, Reason
@@ -103,19 +105,29 @@ class PrefixStore:
 
     def continuation(self, query: Query, match: Match, num_tokens: int) -> bytes:
         """How the nearest stored prompt goes on after the match, across a block's end too."""
-        chain, tokens = query.chain, match.departure
-        if tokens:
-            block = chain.block(min(match.matched_tokens // chain.block_size, chain.num_blocks - 1))
-            shared = block.tokens[: (match.matched_tokens - block.start) * TOKEN_NBYTES]
-            block = block.sibling(shared + tokens)
+        if not match.departure:
+            return b""
         places = [self.memory, *(w for w in self.writers if w.is_local or query.asks_remote)]
-        while tokens and len(tokens) < num_tokens * TOKEN_NBYTES:
-            probe = Entry(Kind.BLOCK, block.key, b"", block.end)
-            following = [t for place in places for t in place.neighbours(probe)]
-            if not following or not following[0] or len(following[0]) % TOKEN_NBYTES:
-                break
-            block, tokens = probe.sibling(following[0]), tokens + following[0]
-        return tokens[: num_tokens * TOKEN_NBYTES]
+        return _follow(_matched_part(query.chain, match), match.departure, places, num_tokens)
+
+    def likest_continuation(
+        self, query: Query, match: Match, num_tokens: int, num_probes: int
+    ) -> bytes:
+        """The same, but of the stored prompts that match equally far, it takes the one that goes on
+        most like the query. It looks at the newest in memory and at a spread of the others, and
+        its work is in proportion to ``num_probes``, however much is stored."""
+        rest = query.chain.tokens[match.matched_tokens * TOKEN_NBYTES :]
+        if not (rest and match.departure):
+            return self.continuation(query, match, num_tokens)
+        shared = _matched_part(query.chain, match)
+        local = [self.memory, *(writer for writer in self.writers if writer.is_local)]
+        blocks = [tokens for place in local for tokens in branches(shared, place, num_probes)]
+        if len(set(blocks)) < 2:
+            return self.continuation(query, match, num_tokens)
+        blocks = [*self.memory.newest_blocks(shared)[:num_probes], *blocks]
+        departures = dict.fromkeys([*(t[len(shared.tokens) :] for t in blocks), match.departure])
+        candidates = [_follow(shared, each, local, COMPARED_TOKENS) for each in departures if each]
+        return most_like(rest, candidates)[: num_tokens * TOKEN_NBYTES]
 
     def restore(
         self,
@@ -203,7 +215,7 @@ class PrefixStore:
         self.flush()
         with self.memory.lock:
             entries = sorted(path(self.memory), key=path_order)
-            pinned = self.memory.pin(chain, entries, label.model)
+            pinned = self.memory.pin(chain, entries, label)
             nodes = [self.memory.nodes[entry.key] for entry in entries if pinned]
         for disk in (writer for writer in self.writers if writer.is_local):
             # A hit from memory does not write again what the disk has lost since.
@@ -226,12 +238,14 @@ class PrefixStore:
         return found
 
     def pins(self) -> list[Pin]:
-        """The pinned prompts, in memory or on disk. It reads only the pins' own small files."""
+        """The pinned prompts, in memory or on disk. It reads only their small files and headers."""
         with self.memory.lock:
-            found = list(self.memory.pins.values())
+            found = {pin.id: pin for pin in self.memory.pins.values()}
         for writer in self.writers:
-            found += writer.attempt(writer.tier.pins, list[Pin]())
-        return list({pin.id: pin for pin in found}.values())
+            for pin in writer.attempt(writer.tier.pins, list[Pin]()):
+                # On disk, a longer prompt may have written the block whose label gave the text.
+                found[pin.id] = replace(pin, text=found.get(pin.id, pin).text)
+        return list(found.values())
 
     def pinned_on_disk(self) -> list[tuple[Chain, Label]]:
         """Each pinned prompt of which the disk has every block."""
@@ -393,3 +407,21 @@ class PrefixStore:
             if path := [entry for entry, place in parts if writer.is_local or place is writer]:
                 touch = functools.partial(writer.tier.touch, path, lease.used, hit=True)
                 (writer.later if writer.is_local else writer.submit)(touch)
+
+
+def _matched_part(chain: Chain, match: Match) -> Entry:
+    """Of the block in which the match ends."""
+    block = chain.block(min(match.matched_tokens // chain.block_size, chain.num_blocks - 1))
+    return block.sibling(block.tokens[: (match.matched_tokens - block.start) * TOKEN_NBYTES])
+
+
+def _follow(shared: Entry, tokens: bytes, places: Sequence[Catalog], num_tokens: int) -> bytes:
+    """``tokens`` are the rest of a stored block that begins with ``shared``. Add those below it."""
+    block = shared.sibling(shared.tokens + tokens)
+    while len(tokens) < num_tokens * TOKEN_NBYTES:
+        probe = Entry(Kind.BLOCK, block.key, b"", block.end)
+        following = next((t for place in places for t in place.neighbours(probe)), b"")
+        if not following or len(following) % TOKEN_NBYTES:
+            break
+        block, tokens = probe.sibling(following), tokens + following
+    return tokens[: num_tokens * TOKEN_NBYTES]

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from mlx_cache.backends.tensors import Payload
 from mlx_cache.tiers.base import Catalog
 from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
+
+_RECENT_NODES = 2048
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +58,14 @@ class Tree(Catalog):
             siblings = self._children.get((block.parent, block.kind), [])
             at = bisect.bisect_left(siblings, block.tokens)
             return siblings[max(0, at - 1) : at + 1]
+
+    def newest_blocks(self, prefix: Entry) -> list[bytes]:
+        """The tokens of the blocks that begin like it and were added lately, the newest first."""
+        with self.lock:
+            recent = itertools.islice(reversed(self.nodes.values()), _RECENT_NODES)
+            siblings = [node.entry for node in recent if node.entry.parent == prefix.parent]
+        blocks = (entry.tokens for entry in siblings if entry.kind is Kind.BLOCK)
+        return [tokens for tokens in blocks if tokens.startswith(prefix.tokens)]
 
     def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
         with self.lock:

@@ -33,6 +33,11 @@ class Label:
     opening: str = ""  # and its beginning
     origin: Origin = field(default_factory=Origin)
 
+    @property
+    def public_text(self) -> str | None:
+        """The prompt's beginning, if it is known to have had no salt."""
+        return None if self.origin.salt_hash else self.opening
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -42,6 +47,7 @@ class Pin:
     model: str
     tokens: int
     bytes: int
+    text: str | None = None  # how it begins, unless it may have a salt
 
 
 class PinnedPrompt(NamedTuple):

@@ -40,7 +40,8 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
     assert miss["reason"] in line
     newest, parted, _ = server.call("GET", "/cache/requests")["requests"]
     assert (newest["outcome"], parted["outcome"]) == ("hit", "miss")
-    assert [text[:3] for text in parted["parting"].values()] == ["<|s", "57.", "41."]
+    sides = [parted["parting"][side][:3] for side in ("shared", "prompt_after", "stored_after")]
+    assert sides == ["<|s", "57.", "41."]
     metrics = server.http("GET", "/metrics").text
     for expected in (
         'misses_by_reason_total{reason="nothing_stored"} 1.0',
@@ -50,6 +51,43 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
         "saved_seconds_total ",
     ):
         assert f"mlx_cache_{expected}" in metrics
+
+
+def test_a_miss_is_compared_with_the_stored_prompt_that_is_most_like_it(server):
+    for text in (f"Monday 23:59. {SYSTEM}", "Rhyme. " * 20, "Use French. " * 20):
+        server.chat([system(text), user("Hi")])
+    tuesday = [system(f"Tuesday 00:01. {SYSTEM}"), user("Hi")]
+    explained = server.call("POST", "/cache/explain", {"messages": tuesday})
+    server.chat(tuesday)
+    row = server.call("GET", "/cache/requests")["requests"][0]
+    assert row["parting"]["stored_after"] == explained["stored_after"] == "Monday 23:59. You report"
+
+
+def test_the_time_saved_is_the_pace_of_the_skipped_tokens_less_the_restore(server, monkeypatch):
+    monkeypatch.setattr(costs.Pace, "seconds_per_token", lambda pace, num_tokens: 10 * num_tokens)
+    miss, hit = (server.chat([user("Hi")]) for _ in range(2))
+    assert miss["seconds_saved"] == 0
+    assert 0 < 10 * hit["cached_tokens"] ** 2 - hit["seconds_saved"] < 60
+
+
+def test_a_row_shows_the_last_message_or_the_prompt(server):
+    server.chat(
+        [user("First"), {"role": "assistant", "content": "Yes"}, user("Then\n" + "a" * 300)]
+    )
+    for prompt in ("Once upon", [40, 41], ["One", "Two"]):
+        server.call("POST", "/v1/completions", {"prompt": prompt, "max_tokens": 1})
+    rows = server.call("GET", "/cache/requests")["requests"]
+    assert [row["text"] for row in rows] == [None, None, "DE", "Once upon", f"Then {'a' * 195}…"]
+
+
+def test_a_pin_shows_its_text_unless_it_has_a_salt_also_after_a_restart(scripted, tmp_path):
+    for is_restarted in (False, True):
+        with running(scripted, cache_dir=tmp_path) as server:
+            for text, salt in [] if is_restarted else [(SYSTEM, None), ("A secret", "s")]:
+                body = {"messages": [system(text)], "pin": True, "cache_salt": salt}
+                server.call("POST", "/cache/warm", body)
+            texts = {pin["text"] for pin in server.call("GET", "/cache/stats")["pins"]}
+            assert texts == {f"<|start|>system {SYSTEM[:32].strip()}", None}
 
 
 def test_a_few_tokens_of_a_long_prompt_are_a_miss(server):
@@ -72,7 +110,9 @@ def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(s
             assert "parted" in server.chat([user("A sermon")], **options)["reason"]
             found = server.call("POST", "/cache/explain", {"messages": [user("A sea")], **options})
             assert "shared" not in found
-        assert "A se" not in server.http("GET", "/cache/requests").text
+        rows = server.call("GET", "/cache/requests")["requests"]
+        assert [row["private"] for row in rows] == [True, False, True, True, True, True]
+        assert ["A se" in str(row) for row in rows] == [not row["private"] for row in rows]
 
 
 def test_a_warmed_system_message_serves_every_chat_until_the_cache_is_cleared(scripted, tmp_path):

@@ -1,8 +1,10 @@
 """``GET /cache`` in a real browser."""
 
+import logging
 import os
 import re
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +15,7 @@ from tests.serving.support import SYSTEM, running, system, until, user
 MARKUP = "<img src=x>"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     program = shutil.which("chromium")
     if not os.environ.get("MLX_CACHE_REQUIRE_BROWSER"):
@@ -26,24 +28,39 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
-@pytest.mark.slow
-def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, browser):
+@pytest.fixture
+def page(browser):
+    """``page.clock.fast_forward`` brings its next refresh about at once."""
     from playwright.sync_api import expect
 
-    page, urls, errors = browser.new_page(viewport={"width": 340, "height": 700}), [], []
+    expect.set_options(timeout=30_000)
+    with browser.new_context(viewport={"width": 340, "height": 700}) as context:
+        context.clock.install()
+        yield context.new_page()
+
+
+@pytest.mark.slow
+def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, page):
+    from playwright.sync_api import expect
+
+    urls, errors = [], []
     page.on("request", lambda request: urls.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(f"{server.url}/cache")
-    expect.set_options(timeout=30_000)
-    expect(page.locator("#requests")).to_have_text("No requests yet.")
+    expect(page.locator("#no-requests")).to_have_text("No requests yet.")
+    expect(page.locator("#welcome")).to_contain_text(f"curl {server.url}/v1/chat/completions")
+    expect(page.locator("#welcome")).to_be_visible()
 
     server.call("POST", "/cache/warm", {"messages": [system()], "pin": True})
     for text in (f"Look {MARKUP}", f"Look\n{MARKUP}"):
-        server.chat([system(f"{text} {SYSTEM}"), user("Hi")])
+        server.chat([system(f"{text} {SYSTEM}"), user(MARKUP)])
     expect(page.locator("details.miss")).to_have_count(2)
     page.locator("summary").first.click()
     marks = page.locator("details[open] mark")
     expect(marks).to_have_text(["↵ <img·src=x>·You·report·", "·<img·src=x>·You·report·"])
+    expect(page.locator("details .text")).to_have_text([MARKUP] * 2)
+    expect(page.locator("#pins .text")).to_contain_text(SYSTEM[:20])
+    expect(page.locator("#welcome")).to_be_hidden()
     assert page.locator("img").count() == 0
     assert page.evaluate("visible('a\\u00a0\\u200b\\r')") == "a⟨U+00A0⟩⟨U+200B⟩⟨CR⟩"
 
@@ -60,6 +77,8 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
         page.emulate_media(color_scheme=scheme)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+    page.reload()
+    expect(marks).to_have_count(2)
     assert errors == []
     assert all(url.startswith(f"{server.url}/cache") for url in urls)
 
@@ -95,7 +114,7 @@ def busy(scripted, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_use(busy, browser):
+def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_use(busy, page):
     from playwright.sync_api import expect
 
     stats, rows = busy.call("GET", "/cache/stats"), busy.service.activity.latest()
@@ -115,9 +134,8 @@ def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_us
     queued_s = [row["queue_seconds"] for row in rows]
     assert metrics["queue_seconds_sum"] == pytest.approx(sum(queued_s), abs=1e-3)
 
-    page = browser.new_page()
     page.goto(f"{busy.url}/cache")
-    expect(page.locator("#now b")).to_have_text(["3", "2", "1", str(shared)], timeout=30_000)
+    expect(page.locator("#now b")).to_have_text(["3", "2", "1", str(shared)])
     weights, run, cache = (
         page.evaluate("size", stats[f"{use}_bytes"]) for use in ("weights", "running", "memory")
     )
@@ -126,3 +144,78 @@ def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_us
     queued = [f"queued {page.evaluate('duration', seconds)} " for seconds in queued_s]
     expect(page.locator("summary")).to_contain_text(queued)
     expect(page.locator("summary").first).to_contain_text(f"{rows[0]['shared_tokens']} shared with")
+
+
+@pytest.mark.slow
+def test_a_refresh_keeps_a_selection_and_logs_nothing_and_a_clear_is_explained(
+    server, page, caplog
+):
+    from playwright.sync_api import expect
+
+    server.call("POST", "/cache/warm", {"messages": [system()], "pin": True})
+    server.chat([user("Hi")])
+    with caplog.at_level(logging.DEBUG):
+        page.goto(f"{server.url}/cache")
+        expect(page.locator("#status")).to_have_text("live")
+    assert [r.message for r in caplog.records if r.name.startswith(("mlx_cache", "uvicorn"))] == []
+    for number, selector in enumerate(["#pins small", "#totals small", "details .text"], 2):
+        page.locator(selector).first.select_text()
+        selected = page.evaluate("getSelection().toString()")
+        server.chat([user("Hi")])
+        page.clock.fast_forward(2000)
+        expect(page.locator("details")).to_have_count(number)
+        assert page.evaluate("getSelection().toString()") == selected != ""
+    server.call("DELETE", "/cache")
+    page.clock.fast_forward(2000)
+    note = re.compile("since the cache was cleared at .* still count the 4 requests")
+    expect(page.locator("#no-requests")).to_have_text(note)
+    expect(page.locator("details")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_the_status_tells_a_stalled_model_a_frozen_server_and_an_outage_apart(scripted, page):
+    from playwright.sync_api import expect
+
+    def expect_status(start):
+        page.clock.fast_forward(5000)
+        expect(page.locator("#status")).to_have_text(re.compile(f"^{start}"))
+
+    with running(scripted) as server, ThreadPoolExecutor(1) as caller:
+        page.goto(f"{server.url}/cache")
+        expect_status("live")
+        scheduler, has_begun, goes_on = server.scheduler, threading.Event(), threading.Event()
+        caller.submit(scheduler.call, lambda: (has_begun.set(), goes_on.wait(60)))
+        assert has_begun.wait(60)
+        scheduler._busy_since -= 40
+        assert re.search(
+            r"current_step_seconds gauge\n\S+ 4\d", server.http("GET", "/metrics").text
+        )
+        expect_status(r"stalled: the model has been inside one step for \d\d")
+        goes_on.set()
+        expect_status("live")
+
+        goes_on.clear()
+        server.service.stats = lambda stats=server.service.stats: goes_on.wait(60) and stats()
+        with page.expect_request("**/cache/stats"):
+            page.clock.fast_forward(2000)
+        expect_status("frozen: the server has not answered")
+        expect(page.locator("body")).to_have_class("stale")
+        goes_on.set()
+        expect_status("live")
+    expect_status("the server cannot be reached")
+
+
+@pytest.mark.slow
+def test_a_refused_key_is_no_outage(scripted, browser):
+    from playwright.sync_api import expect
+
+    key = {"username": "", "password": "old"}
+    with (
+        running(scripted, "--admin-key", "old") as server,
+        browser.new_context(http_credentials=key) as context,
+    ):
+        page = context.new_page()
+        page.goto(f"{server.url}/cache")
+        expect(page.locator("#status")).to_have_text("live", timeout=30_000)
+        object.__setattr__(server.service.settings, "admin_key", "new")  # as after a restart
+        expect(page.locator("#status")).to_contain_text("refused the admin key", timeout=30_000)

@@ -41,10 +41,13 @@ def pinned_paths(folder: Folder, index: Index) -> PinnedPaths:
     return paths
 
 
-def describe_pin(pin: bytes, path: Sequence[Row]) -> Pin:
+def describe_pin(pin: bytes, path: Sequence[Row], folder: Folder | None = None) -> Pin:
+    """With the folder, it reads one file's header for the text."""
     last = _last_block(path)
+    label = folder.label(last.key) if folder else None
+    text = label.public_text if label else None
     nbytes = sum(row.nbytes for row in path)
-    return Pin(prompt_id(pin), last.model, _own_tail(pin, last.entry).end, nbytes)
+    return Pin(prompt_id(pin), last.model, _own_tail(pin, last.entry).end, nbytes, text)
 
 
 def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedPrompt | None:

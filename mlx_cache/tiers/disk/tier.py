@@ -160,7 +160,7 @@ class DiskTier(Tier):
 
     def pins(self) -> list[Pin]:
         paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
-        return [listing.describe_pin(pin, path) for pin, path in paths.items()]
+        return [listing.describe_pin(pin, path, self.folder) for pin, path in paths.items()]
 
     def pinned_prompts(self) -> list[PinnedPrompt]:
         paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
