@@ -10,7 +10,7 @@ from rich.markup import escape
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
-from mlx_cache.errors import InputError, UnsupportedError
+from mlx_cache.errors import InputError
 from mlx_cache.loading.models import load_model, start_mlx
 
 
@@ -18,6 +18,9 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     start_mlx()
     import mlx.core as mx
     from mlx_lm.chat import setup_arg_parser
+
+    from mlx_cache.cli.shards import load_on_all_ranks
+    from mlx_cache.runners.mlx_ranks import launched_ranks
 
     for action in setup_arg_parser()._actions:
         if action.dest != "help":
@@ -32,25 +35,30 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     flags.cache_options(args)
     latest = platformdirs.user_state_path("mlx-cache") / "chat.json"
     path = Path(args.conversation or latest).expanduser().resolve()
-    if args.resume and not path.exists():
-        raise InputError(f"there is no conversation to resume in {path}")
-    goes_on = (args.resume or args.conversation) and path.exists()
-    messages = conversation.load(path) if goes_on else []
-    conversation.require_savable(path)
-    if args.model is None:
-        defaults |= _own_model(path, messages, defaults["model"])
+    ranks, messages = launched_ranks(), []
+    with ranks.together():  # only rank 0 keeps the conversation
+        if ranks.rank == 0:
+            if args.resume and not path.exists():
+                raise InputError(f"there is no conversation to resume in {path}")
+            goes_on = (args.resume or args.conversation) and path.exists()
+            messages = conversation.load(path) if goes_on else []
+            conversation.require_savable(path)
+            if args.model is None:
+                defaults |= _own_model(path, messages, defaults["model"])
+    messages, defaults = ranks.gather([messages, defaults])[0]
     vars(args).update({k: value for k, value in defaults.items() if getattr(args, k) is None})
-    if mx.distributed.init().size() > 1:
-        raise UnsupportedError("chat runs in one process: use mlx_lm.chat for several")
     mx.random.seed(args.seed)
-    trust = {"trust_remote_code": args.trust_remote_code}
-    model, tokenizer = load_model(
-        args.model, args.dtype, adapter_path=args.adapter_path, tokenizer_config=trust, **trust
-    )
+    if ranks.size > 1:
+        model, tokenizer = load_on_all_ranks(args, ranks)
+    else:
+        trust = {"trust_remote_code": args.trust_remote_code}
+        model, tokenizer = load_model(
+            args.model, args.dtype, adapter_path=args.adapter_path, tokenizer_config=trust, **trust
+        )
     if not tokenizer.has_chat_template:
         raise InputError(f"the model {args.model!r} has no chat template")
     with flags.open_engine(args, model, tokenizer) as engine:
-        _converse(args, engine, tokenizer, messages, path)
+        _converse(args, engine, tokenizer, messages, None if ranks.rank else path)
 
 
 def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
@@ -66,8 +74,9 @@ def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
 
 
 def _converse(
-    args: argparse.Namespace, engine: Any, tokenizer: Any, messages: Messages, path: Path
+    args: argparse.Namespace, engine: Any, tokenizer: Any, messages: Messages, path: Path | None
 ) -> None:
+    """Without a path this is another rank than the first, which shows and saves nothing."""
     from mlx_lm.cli_ui import ChatUI
 
     if args.system_prompt is not None:
@@ -78,7 +87,7 @@ def _converse(
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
     # mlx-lm's heading reads these as markup.
     shown = {k: escape(printable(v)) if isinstance(v, str) else v for k, v in vars(args).items()}
-    with ChatUI(argparse.Namespace(**shown)) as ui:
+    with ChatUI(argparse.Namespace(**shown), rank=int(path is None)) as ui:
         for message in _split(messages)[1][-2:]:
             print(f"{printable(message['role'])}: {printable(message['content'])}")
         while (query := _ask(ui)) != "q":
@@ -96,7 +105,8 @@ def _converse(
                 messages.append({"role": "assistant", "content": "".join(pieces), **model_fields})
                 ui.end_turn(response)
                 print(f"  {describe(response.reuse)}")
-                conversation.save(path, messages)
+                if path:
+                    conversation.save(path, messages)
         ui.say_bye()
 
 

@@ -1,6 +1,8 @@
 """``mlx-cache doctor``."""
 
 import argparse
+import contextlib
+import io
 import math
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ from mlx_cache.inputs import checks
 
 if TYPE_CHECKING:
     from mlx_cache.doctor.batching import Timing
+    from mlx_cache.doctor.examination import Report
 
 _LEAST_TOKENS = 64
 
@@ -30,31 +33,45 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         checks.whole("--prompt-tokens", args.prompt_tokens, _LEAST_TOKENS)
 
     from mlx_cache.doctor.examination import examine
+    from mlx_cache.runners.mlx_ranks import launched_ranks
 
-    report = examine(*flags.load(args), args.prompt_tokens)
-    failures, findings = report.failures, report.findings.items()
+    report, ranks = examine(*flags.load(args), args.prompt_tokens), launched_ranks()
     if args.json:
-        listed = [{"check": name, **_plain(finding)} for name, finding in findings]
-        figures = {"noise": report.noise, "tolerance": report.tolerance}
-        batching = {
-            "decode_steps": list(map(asdict, report.timings)),
-            "serve_batching": report.advice,
-        }
-        print_json(
-            {**report.setting, **figures, **batching, "checks": listed, "passed": not failures}
-        )
+        each = ranks.gather(_as_json(report))
+        everyone = {"ranks": each, "passed": all(own["passed"] for own in each)}
+        print_json(each[0] | (everyone if ranks.size > 1 else {}))
+    elif ranks.size == 1:
+        _print(report)
     else:
-        for name, value in report.setting.items():
-            print(f"{name:<13}{printable(value)}")
-        print_table("", ({"check": name, **_cells(finding)} for name, finding in findings))
-        print(
-            f"Differences are in log-probability, and may be up to {report.tolerance:.1e}. With "
-            f"the prefill split elsewhere, mlx-lm differs from itself by {report.noise:.1e}."
-        )
-        print_table("A decode step of four sequences", map(_timing_cells, report.timings))
-        print(f"On this device, use: mlx-cache serve --batching {report.advice}")
-        print(f"FAIL: {'; '.join(failures)}." if failures else "PASS")
-    return int(bool(failures))
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            _print(report)
+        print(*ranks.gather(text.getvalue()), sep="\n", end="")
+    return int(any(ranks.gather(bool(report.failures))))
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    return {
+        **report.setting,
+        "noise": report.noise,
+        "tolerance": report.tolerance,
+        "decode_steps": list(map(asdict, report.timings)),
+        "serve_batching": report.advice,
+        "checks": [{"check": name, **_plain(found)} for name, found in report.findings.items()],
+        "passed": not report.failures,
+    }
+
+
+def _print(report: "Report") -> None:
+    for name, value in report.setting.items():
+        print(f"{name:<13}{printable(value)}")
+    print_table("", ({"check": name, **_cells(found)} for name, found in report.findings.items()))
+    print(
+        f"Differences are in log-probability, and may be up to {report.tolerance:.1e}. With "
+        f"the prefill split elsewhere, mlx-lm differs from itself by {report.noise:.1e}."
+    )
+    print_table("A decode step of four sequences", map(_timing_cells, report.timings))
+    print(f"On this device, use: mlx-cache serve --batching {report.advice}")
+    print(f"FAIL: {'; '.join(report.failures)}." if report.failures else "PASS")
 
 
 def _timing_cells(timing: "Timing") -> dict[str, str]:

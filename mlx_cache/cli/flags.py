@@ -86,6 +86,9 @@ def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -
         parser.add_argument("--salt", help="share state only with requests that have the same salt")
         parser.add_argument("--model-id", help="a name that stands for the model's content")
         add_cache(parser)
+    parser.add_argument(
+        "--pipeline", action="store_true", help="under mlx.launch, divide the model by layers"
+    )
     add_json(parser)
 
 
@@ -157,7 +160,12 @@ def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
 def load(args: argparse.Namespace) -> tuple[Any, Any]:
     from mlx_lm.generate import DEFAULT_MODEL
 
+    from mlx_cache.cli.shards import load_on_all_ranks
+    from mlx_cache.runners.mlx_ranks import launched_ranks
+
     args.model = args.model or DEFAULT_MODEL
+    if (ranks := launched_ranks()).size > 1:
+        return load_on_all_ranks(args, ranks)
     return load_model(
         args.model,
         args.dtype,

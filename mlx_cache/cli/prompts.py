@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, visible
-from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
@@ -34,12 +33,15 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     # What is only in memory would end with this command.
     opened = flags.open_engine(args, model, tokenizer, memory_limit=0)
     with opened as engine, prefill_bar() as on_step:
-        if not args.pin:
-            preflight.require_room_to_begin(engine._manager, engine._open(tokens, options))
+        request = engine._open(tokens, options)
+        with request.runner.ranks.together():
+            if not args.pin:
+                preflight.require_room_to_begin(engine._manager, request)
         request = engine._warm(tokens, args.pin, options | {"prompt_progress_callback": on_step})
         engine.flush()
-        if request.refusal or not engine.explain(tokens, **options).reuse.matched_tokens:
-            raise CacheError(f"nothing could be stored: {request.refusal or preflight.NO_ROOM}")
+        with request.runner.ranks.together():
+            if request.refusal or not request.explain().reuse.matched_tokens:
+                raise CacheError(f"nothing could be stored: {request.refusal or preflight.NO_ROOM}")
         engine._manager.store.enforce_disk_limit()  # so that the report says what stays
         stored = engine.explain(tokens, **options).reuse
     if args.json:
@@ -81,15 +83,18 @@ def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it changes nothing
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
         found = engine.explain(tokens, **options)
-    texts = parting_texts(found, tokenizer)
+    texts = found.texts(tokenizer)
     if args.json:
         print_json(asdict(found.reuse) | texts)
         return
     print(f"{describe(found.reuse, 'Would reuse')}.")
     if found.prompt_after and found.stored_after:
-        print(f"\nboth end with    …{visible(texts['shared'])}")
-        print(f"then this prompt  {visible(texts['prompt_after'])}…")
-        print(f"then the stored   {visible(texts['stored_after'])}…")
+        shown = {name: visible(text or "") for name, text in texts.items()}
+        print(f"\nboth end with    …{shown['shared']}")
+        print(f"then this prompt  {shown['prompt_after']}…")
+        print(f"then the stored   {shown['stored_after']}…")
+        if shown["difference"]:
+            print(f"the difference    {shown['difference']}")
 
 
 def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:

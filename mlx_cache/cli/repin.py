@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms
 from mlx_cache.cli.output import prefill_bar, print_json
+from mlx_cache.engine.agreement import digest_of
 from mlx_cache.engine.repinning import OutdatedPin, outdated_pins, unproven_pins
 from mlx_cache.errors import CacheError, InputError
 
@@ -36,6 +37,9 @@ def run(args: argparse.Namespace) -> None:
                     f"the prompt {vouched_id} is not one that another version of mlx-lm pinned "
                     "for a model of this name and dtype, under this --salt"
                 )
+        held = runner.ranks.gather([digest_of(pin.tokens) for pin in pins])
+        pins = [pin for pin in pins if all(digest_of(pin.tokens) in own for own in held)]
+        pins.sort(key=lambda pin: digest_of(pin.tokens))  # each rank must take them in one order
         failures = [failure for pin in pins if (failure := _repin(engine, pin, options))]
         if failures:
             raise CacheError(

@@ -1,9 +1,7 @@
 """``mlx-cache serve``."""
 
 import argparse
-import functools
 import logging
-import signal
 import sys
 import time
 from typing import TYPE_CHECKING, Any
@@ -13,16 +11,13 @@ from mlx_cache.errors import InputError
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import parse_size
 from mlx_cache.inputs.textfile import read_text
-from mlx_cache.loading.models import hide_unwatched_progress, set_dtype, start_mlx
+from mlx_cache.loading.models import hide_unwatched_progress, start_mlx
 from mlx_cache.tiers.disk import limit_warning
 
 if TYPE_CHECKING:
     from mlx_cache.serving.settings import Settings
 
-logger = logging.getLogger("mlx_cache")
-
 _PAUSE_S = 10
-_STOCK_MAX_TOKENS = 512
 _OPTIONS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
 _LEAST = {
     **dict.fromkeys(("max_tokens", "decode_concurrency", "prompt_concurrency", "max_queued"), 1),
@@ -34,18 +29,14 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = serve_flags.parse(parser, argv)
     start_mlx()
     hide_unwatched_progress()
-    import mlx.core as mx
-
+    from mlx_cache.runners.mlx_ranks import launched_ranks
     from mlx_cache.serving.server import serve
 
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
     settings = read_settings(args)
-    if mx.distributed.init().size() > 1:
-        _serve_distributed(args)
-        return
     if args.disk_limit is not None:
         _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
-    serve(settings)
+    serve(settings, launched_ranks())
 
 
 def read_settings(args: argparse.Namespace) -> "Settings":
@@ -79,6 +70,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
             args.chat_template,
             args.use_default_chat_template,
             options,
+            args.pipeline,
         ),
         limits=Limits(
             default_total_nbytes() if total is None else total,
@@ -131,18 +123,6 @@ def _store_options(args: argparse.Namespace) -> dict[str, Any]:
     if options["memory_limit"] is None and args.prompt_cache_bytes is not None:
         options["memory_limit"] = parse_size(args.prompt_cache_bytes, "--prompt-cache-bytes")
     return options
-
-
-def _serve_distributed(args: argparse.Namespace) -> None:
-    from mlx_cache.mlx_lm_compat.server import run_stock_server
-
-    if args.api_key is not None:
-        raise InputError("a distributed server is mlx-lm's own, which cannot check --api-key")
-    logger.warning("every rank must skip the same tokens, so this is mlx-lm's own server")
-    args.max_tokens = args.max_tokens or _STOCK_MAX_TOKENS
-    args.prompt_cache_bytes = args.prompt_cache_bytes and parse_size(args.prompt_cache_bytes)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    run_stock_server(args, functools.partial(set_dtype, dtype=args.dtype))
 
 
 def _warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:

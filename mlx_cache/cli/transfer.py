@@ -51,14 +51,14 @@ def _import_bundle(args: argparse.Namespace) -> int:
 
 
 def _import_file(args: argparse.Namespace) -> int:
-    from mlx_cache.frontends import preflight
+    from mlx_cache.runners.mlx_room import require_room
 
     if args.pin:
         raise InputError("--pin is for a --bundle")
     model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=True)
     with flags.open_engine(args, model, tokenizer, memory_limit=0) as engine:
         options = flags.state_options(args)
-        preflight.require_room(engine._manager, engine._open(tokens, options))
+        require_room(engine._manager, engine._open_supported(tokens, options))
         try:
             engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
         except DtypeError as error:

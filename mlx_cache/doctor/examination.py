@@ -59,7 +59,8 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
     for way in batching.ways:
         if way is not Batching.SEPARATE:  # which the others are held to
             findings[f"{way} decoding"] = attempt(functools.partial(batching.check, way))
-        if way is Batching.SEPARATE or findings[f"{way} decoding"].result is Result.PASS:
+        has_passed = way is Batching.SEPARATE or findings[f"{way} decoding"].result is Result.PASS
+        if all(runner.ranks.gather(has_passed)):
             sound.append(way)
     timings = batching.timings(sound)
     best = advice([each.step_ms for each in timings], batching_verdict(runner).batching)
@@ -82,6 +83,8 @@ def _setting(runner: MLXRunner) -> dict[str, str]:
         "layout": ", ".join(f"{count} × {layer}" for layer, count in layers.items()),
         "batching": batching_verdict(runner).describe(),
     }
+    if runner.ranks.size > 1:
+        setting["rank"] = f"{runner.ranks.rank} of {runner.ranks.size}"
     if layout.needs_checkpoint and not layout.window:
         alone, batched = (
             "captured inside a pass" if is_inside else "each cuts the prefill"

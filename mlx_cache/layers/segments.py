@@ -51,7 +51,8 @@ class Segmenter:
     def __call__(self, path: Path, module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         given = dict(zip(_parameters(module), args, strict=False)) | kwargs
         layer = next(filter(_is_recurrent, given.values()))
-        step_shape, before, outputs = next(iter(given.values())).shape[:2], list(layer.cache), []
+        step_shape, before = next(iter(given.values())).shape[:2], list(layer.cache)
+        outputs: list[Any] = []
         lengths = layer.lengths  # in a padded batch, how many of each row's tokens are real
         for start, end in pairwise([0, *self.states, step_shape[1]]):
             if lengths is not None:

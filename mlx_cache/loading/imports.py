@@ -20,7 +20,8 @@ def after_import(package: str, action: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
+        if sys.meta_path:  # Python empties it as it exits
+            sys.meta_path.remove(finder)
 
 
 class _Finder:

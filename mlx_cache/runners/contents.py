@@ -5,12 +5,14 @@ known libraries count by their names.
 """
 
 import copyreg
+import dis
 import functools
 import logging
+import re
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -23,8 +25,11 @@ Place = tuple[Any, ...]
 _PICKLE_PROTOCOL = 4
 _MAX_SHOWN_KEYS = 16
 _IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
-# What these do is over once an object is built, or is not part of computing with it.
-_IDLE_METHODS = frozenset({"__init__", "__post_init__", "__repr__", "__annotate_func__"})
+# What Python and its library note in a class, and what is no part of computing with it.
+_BOOKKEEPING = re.compile(
+    r"_abc_impl|__(module|qualname|doc|repr|firstlineno|static_attributes|slots|slotnames"
+    r"|match_args|abstractmethods|orig_bases|parameters|annotat\w+|dataclass_\w+)__"
+)
 
 
 class Flattener:
@@ -132,9 +137,9 @@ class Flattener:
         return [*fields_of(value).items(), ("__class__", kind), ("state", [*recipe[:3], *members])]
 
     def _function_parts(self, function: types.FunctionType) -> Items:
-        """What it computes with, short of globals."""
+        """All that it computes with."""
         module = function.__globals__.get("__name__")  # functools.wraps copies __module__
-        if not self.is_known(module):
+        if is_foreign := not self.is_known(module):
             self.has_foreign_code = True
         elif not function.__closure__ and "<" not in function.__code__.co_qualname:
             return [(module, function.__code__.co_qualname)]
@@ -143,7 +148,23 @@ class Flattener:
             # An empty cell is compared without a look at the other's value.
             *((name, cell.cell_contents) for name, cell in cells if types.CellType() != cell),
             *_attributes(function, "__code__", "__defaults__", "__kwdefaults__", "__dict__"),
+            *(self._globals(function) if is_foreign else ()),
         ]
+
+    def _globals(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+        """Those that its code names. Of a module of the user's, the attributes that it names."""
+        own, attributes = _names_in(function.__code__)
+        waiting = [
+            (name, function.__globals__[name]) for name in own if name in function.__globals__
+        ]
+        visited = set()
+        for path, value in waiting:
+            if not isinstance(value, types.ModuleType) or self.is_known(value.__name__):
+                yield path, value
+            elif value not in visited:
+                visited.add(value)
+                held = vars(value)
+                waiting += [(f"{path}.{name}", held[name]) for name in attributes if name in held]
 
     def _class_parts(self, kind: type) -> Items:
         # A class from ``exec`` or ``make_dataclass`` names a module that does not hold it.
@@ -175,7 +196,16 @@ def _attributes(value: Any, *names: str) -> list[tuple[str, Any]]:
 
 def _is_used(name: str, attribute: Any) -> bool:
     """Whether a class's attribute is more than Python's own bookkeeping."""
-    if name.startswith("__") and name.endswith("__"):
-        is_method = callable(attribute) and not isinstance(attribute, type)
-        return is_method and name not in _IDLE_METHODS
-    return name != "_abc_impl" and not isinstance(attribute, types.GetSetDescriptorType)
+    return not (_BOOKKEEPING.fullmatch(name) or isinstance(attribute, types.GetSetDescriptorType))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it reads, and all names that it uses, with those of the code inside it."""
+    reads = ("LOAD_GLOBAL", "LOAD_NAME")
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in reads]
+    names = list(code.co_names)
+    for inner in (each for each in code.co_consts if isinstance(each, types.CodeType)):
+        own += _names_in(inner)[0]
+        names += _names_in(inner)[1]
+    return list(dict.fromkeys(own)), list(dict.fromkeys(names))

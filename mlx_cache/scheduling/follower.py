@@ -63,8 +63,8 @@ class Follower(Scheduler):
                 self._load(ModelKey(values[0], Path(values[0])))
             case "open_store":
                 self._open_store(self._store_options)
-            case "clear_store":
-                self._clear_store()
+            case "on_store":
+                self._on_store(*values)
             case "on_prompt":
                 action, tokens, salt = values
                 request = self._open(Prompt(as_tokens(tokens)), salt)

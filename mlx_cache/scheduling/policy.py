@@ -325,7 +325,7 @@ def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill
     }
     width = min(at for at in (chosen.next_cut, *forks) if at > position) - position
     if chosen.fixed_width is None:
-        # A wide step must not push out of the store what this prompt, or a waiting one, needs there.
+        # A wide step must not push out of the store what this prompt or a waiting one needs.
         free = board.room_nbytes - held_nbytes(board, running)
         kept = max(_awaited_nbytes(board), board.footprint.stored(chosen.prefill_end))
         most = board.footprint.widest(

@@ -13,6 +13,7 @@ import mlx.core as mx
 
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.runners.decode_batch import Batching
+from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling import costs, policy
 from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
 from mlx_cache.scheduling.footprint import Footprint, tightest

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import mlx.core as mx
 
@@ -18,7 +18,7 @@ from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.ranks import Ranks
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.inputs.sizes import format_size
+from mlx_cache.inputs.sizes import format_size, parse_disk_size
 from mlx_cache.runners.mlx_ranks import RankLostError
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling.jobs import Job, Prompt, StoppingError
@@ -53,6 +53,7 @@ class Scheduler:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that nothing enters the inbox after the stop
         self._is_stopping, self._has_ended = False, threading.Event()
+        self._busy_since: float | None = None  # when the present step or task began
         self._thread = threading.Thread(target=self._run, name="mlx-cache-model")
         self._thread.start()
 
@@ -77,7 +78,8 @@ class Scheduler:
         return not self._is_stopping
 
     def open_store(self, **options: Any) -> None:
-        """Apart from the constructor, since opening a folder may evict from it."""
+        """The folder comes down to its limit at the first write, or at ``enforce_disk_limit``. So
+        a start that fails before then has evicted nothing."""
         self._on_all_ranks(["open_store"], lambda: self._open_store(options))
 
     def call(self, task: Callable[[], T]) -> T:
@@ -123,12 +125,13 @@ class Scheduler:
             return run()  # it touches no array, so it need not wait for a step
         return self._on_all_ranks(["on_prompt", action, prompt.tokens.tolist(), salt], run)
 
-    def clear_store(self) -> None:
+    def on_store(self, method: Literal["clear", "enforce_disk_limit"]) -> None:
+        """Call that method of every rank's store."""
         self.await_commits()
         if self.ranks.size == 1:
-            self._clear_store()
+            self._on_store(method)
         else:
-            self._on_all_ranks(["clear_store"], self._clear_store)
+            self._on_all_ranks(["on_store", method], lambda: self._on_store(method))
 
     def submit(self, *jobs: Job) -> None:
         """They arrive together. If the model is at work, this thread first reads what they need
@@ -156,15 +159,15 @@ class Scheduler:
         """Wait a moment until the jobs that are over have been stored. A client that has had its
         reply expects to find it in the store."""
         for job in model.jobs() if (model := self._model) else ():
-            if job.is_over:
-                job.released.wait(_COMMIT_WAIT_S)
+            if job.is_over and not job.released.wait(_COMMIT_WAIT_S):
+                return  # the thread is held up, and the others would each take as long
 
     def num_running(self) -> int:
         sequences = list(model.sequences.values()) if (model := self._model) else []
         return sum(each.standing.phase is not Phase.WAITING for each in sequences)
 
     def stats(self) -> dict[str, int]:
-        model = self._model
+        model, busy_since = self._model, self._busy_since
         standings = [s.standing for s in list(model.sequences.values())] if model else []
         requests = [each for each in standings if each.priority is not Priority.IDLE]
         waiting = [each for each in requests if each.phase is Phase.WAITING]
@@ -175,6 +178,7 @@ class Scheduler:
             "waiting_requests": len(waiting) - num_suspended,
             "running_requests": len(requests) - len(waiting),
             "suspended_requests": num_suspended,
+            "current_step_seconds": int(time.monotonic() - busy_since) if busy_since else 0,
             "total_memory_limit": self.limits.total_nbytes,
             "weights_bytes": model.bound.weights_nbytes if model else 0,
             "running_bytes": held_nbytes(model.board, running) if model else 0,
@@ -216,13 +220,16 @@ class Scheduler:
 
     def _open_store(self, options: dict[str, Any]) -> None:
         with self.ranks.together():
-            self._manager = StoreManager(MLXBackend(), **options)
+            others = {name: value for name, value in options.items() if name != "disk_limit"}
+            self._manager = StoreManager(MLXBackend(), **others)
+            if (limit := options.get("disk_limit")) is not None:
+                self._manager.store.set_disk_limit(parse_disk_size(limit, "--disk-limit"))
         if model := self._model:
             self._manager.fit_memory(model.runner.weights_nbytes)
 
-    def _clear_store(self) -> None:
+    def _on_store(self, method: str) -> None:
         with self.ranks.together():
-            self.manager.store.clear()
+            getattr(self.manager.store, method)()
 
     def _open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
         return open_request(self.manager, self.runner, prompt, salt=salt, is_counted=False)
@@ -262,29 +269,28 @@ class Scheduler:
     def _work(self) -> None:
         is_busy = False
         while not (self._is_stopping or self._orders.is_stop_wanted):
-            if not is_busy:
-                self._await_mail()
+            self._busy_since = None
+            task = None if is_busy else self._await_mail()
+            self._busy_since = time.monotonic()
+            if task:
+                task()
             self._empty_inbox()
             is_busy = not self._is_stopping and self._step()
         self.stop()
         self._orders.give("stop")
         self._unload()
 
-    def _await_mail(self) -> None:
+    def _await_mail(self) -> Callable[[], object] | None:
         """A rank that waits in a collective spins, so idle ranks sleep between short meetings."""
         if self.ranks.size == 1:
-            self._inbox.get()()
-            return
+            return self._inbox.get()
         idle_since = time.monotonic()
         while not self._orders.is_stop_wanted:
             nap_s = min(_LONGEST_NAP_S, _SHORTEST_NAP_S + (time.monotonic() - idle_since) / 200)
             self._orders.give("sleep", nap_s)
-            try:
-                task = self._inbox.get(timeout=nap_s)
-            except queue.Empty:
-                continue
-            task()
-            return
+            with contextlib.suppress(queue.Empty):
+                return self._inbox.get(timeout=nap_s)
+        return None
 
     def _step(self) -> bool:
         model, manager = self._model, self._manager

@@ -5,16 +5,16 @@ from dataclasses import asdict
 from http import HTTPStatus
 
 from mlx_cache.chats.chat import Chat, Json
-from mlx_cache.engine.reuse import parting_texts
 from mlx_cache.errors import InputError
 from mlx_cache.scheduling.jobs import Prompt
 from mlx_cache.scheduling.policy import Priority
+from mlx_cache.scheduling.prompt_actions import PromptAction
 from mlx_cache.serving.errors import HttpError
 from mlx_cache.serving.protocols.fields import PromptFields
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.service import Service
-from mlx_cache.serving.turn import Turn
-from mlx_cache.serving.warming import Warming, require_room_to_pin
+from mlx_cache.serving.turn import ModelChoice, Turn
+from mlx_cache.serving.warming import Warming
 
 
 class _Fields(PromptFields):
@@ -28,16 +28,17 @@ async def warm(service: Service, body: Json) -> Json:
     async with service.models.using((await service.models.whichever()).info.key) as renderer:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
         if pin:
-            await asyncio.to_thread(require_room_to_pin, scheduler, prompt, turn.salt)
+            await asyncio.to_thread(
+                scheduler.on_prompt, PromptAction.REQUIRE_ROOM_TO_PIN, prompt, turn.salt
+            )
         warming = Warming(prompt, turn.salt, Priority.WARM, is_fork=True)
         await asyncio.to_thread(scheduler.submit, warming.job)
         started = await asyncio.wrap_future(warming.done)
 
         def finish() -> int:
-            request = scheduler.open(prompt, turn.salt)
             if pin:
-                request.pin()
-            return request.explain().reuse.matched_tokens
+                scheduler.on_prompt(PromptAction.PIN, prompt, turn.salt)
+            return scheduler.open(prompt, turn.salt).explain().reuse.matched_tokens
 
         stored = await asyncio.to_thread(finish)
     return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
@@ -46,8 +47,8 @@ async def warm(service: Service, body: Json) -> Json:
 async def explain(service: Service, body: Json) -> Json:
     def run(renderer: Renderer) -> Json:
         turn, prompt = _render(service, renderer, body)
-        found = service.scheduler.open(prompt, turn.salt).explain()
-        texts = {} if turn.is_private else parting_texts(found, renderer.tokenizer)
+        found = service.scheduler.on_prompt(PromptAction.EXPLAIN, prompt, turn.salt)
+        texts = {} if turn.is_private else found.texts(renderer.tokenizer)
         return asdict(found.reuse) | texts
 
     return await asyncio.to_thread(run, await service.models.whichever())
@@ -56,7 +57,7 @@ async def explain(service: Service, body: Json) -> Json:
 async def unpin(service: Service, body: Json) -> Json:
     def run(renderer: Renderer) -> Json:
         turn, prompt = _render(service, renderer, body)
-        return {"unpinned": service.scheduler.open(prompt, turn.salt).unpin()}
+        return {"unpinned": service.scheduler.on_prompt(PromptAction.UNPIN, prompt, turn.salt)}
 
     return await asyncio.to_thread(run, await service.models.whichever())
 
@@ -67,14 +68,19 @@ def clear(service: Service) -> Json:
     service.models.tool_orders.clear()
     service.context.recent_items.clear()
     service.activity.forget_requests()
-    service.scheduler.manager.store.clear()
+    service.scheduler.on_store("clear")
     return {"cleared": True}
 
 
 def stats(service: Service) -> Json:
     counts = service.stats()
     pins = [asdict(pin) for pin in service.scheduler.manager.store.pins()]
-    return counts | {"seconds_saved": service.activity.seconds_saved, "pins": pins}
+    return counts | {
+        "seconds_saved": service.activity.seconds_saved,
+        "pins": pins,
+        "cleared_at": service.activity.cleared_at,
+        "loading": service.models.is_loading,
+    }
 
 
 def _render(
@@ -84,7 +90,8 @@ def _render(
     if chat.has_images or not (chat.messages or chat.tools):
         raise InputError("give messages or tools, with no images")
     turn = _Fields.read(body).prompt_turn("/cache", service.settings.defaults, chat=chat)
-    if service.models.names.folder_of(turn.model.name) not in (None, renderer.info.key.folder):
+    loaded, is_named = renderer.info.key, turn.model != ModelChoice()
+    if is_named and service.models.names.resolve(turn.model, loaded) != loaded:
         raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")
     turn = renderer.prepare(turn, remember=is_stored)
     return turn, renderer.opening(turn, must_fit=is_stored)

@@ -1,5 +1,6 @@
 """What a client's name for a model means."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.loading.models import model_folder
+from mlx_cache.loading.shards import WITHOUT_WEIGHTS
 from mlx_cache.scheduling.models import LoadError, ModelKey
 from mlx_cache.serving.turn import ModelChoice
 
@@ -20,11 +22,21 @@ _LISTED_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_confi
 class ModelNames:
     """Making one downloads the served model and its draft model, if need be."""
 
-    def __init__(self, model: str | None, adapter: str | None, draft: str | None) -> None:
-        self._draft = None if draft is None else _fetch(draft)
+    def __init__(
+        self,
+        model: str | None,
+        adapter: str | None,
+        draft: str | None,
+        *,
+        fetches_weights: bool = True,
+    ) -> None:
+        self._fetch = functools.partial(
+            _fetch, patterns=DEFAULT_ALLOW_PATTERNS if fetches_weights else WITHOUT_WEIGHTS
+        )
+        self._draft = None if draft is None else self._fetch(draft)
         self.served: ModelKey | None = None
         if model is not None:
-            self.served = ModelKey(model, _fetch(model), _resolved(adapter), self._draft)
+            self.served = ModelKey(model, self._fetch(model), _resolved(adapter), self._draft)
 
     def is_quick(self, choice: ModelChoice) -> bool:
         """Whether ``resolve`` is sure not to download anything."""
@@ -43,7 +55,7 @@ class ModelNames:
         draft = base.draft
         if choice.draft not in (None, DEFAULT):
             draft = _local_folder(choice.draft or "") or (
-                _fetch(choice.draft or "") if choice.may_download else None
+                self._fetch(choice.draft or "") if choice.may_download else None
             )
             if draft is None:
                 raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
@@ -56,7 +68,7 @@ class ModelNames:
         if not name:
             return None
         is_wanted = may_download and _HUB_ID.fullmatch(name) and not Path(name).exists()
-        return _local_folder(name) or (_fetch(name) if is_wanted else None)
+        return _local_folder(name) or (self._fetch(name) if is_wanted else None)
 
     def listed(self, only: str | None = None) -> list[str]:
         """The downloads that mlx-lm's server lists, or only that one, and the served model."""
@@ -77,11 +89,9 @@ class ModelNames:
         return list(dict.fromkeys(names))
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, patterns: list[str]) -> Path:
     try:
-        folder = model_folder(name) or snapshot_download(
-            name, allow_patterns=DEFAULT_ALLOW_PATTERNS
-        )
+        folder = model_folder(name) or snapshot_download(name, allow_patterns=patterns)
     except InputError:
         raise
     except Exception as error:  # the Hub's client and the network each raise their own kinds

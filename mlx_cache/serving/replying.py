@@ -43,7 +43,8 @@ class Replying:
         self._outputs: Mailbox[tuple[int, Output]] = Mailbox()
         self._has_begun: set[int] = set()  # the choices that have had a token
         self._said: list[Event] = []  # by the first choice
-        self._sending = asyncio.Lock()
+        self._sending = asyncio.Lock()  # which keeps the writes in their order
+        self._writes: set[asyncio.Future[None]] = set()
         self._is_streaming = self._is_abandoned = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,6 +66,7 @@ class Replying:
                 self._service.scheduler.cancel(choice.job)
             departure.cancel()
             is_whole = not work.cancel()
+        await asyncio.gather(*self._writes)
         if not is_whole:
             return
         try:
@@ -93,8 +95,9 @@ class Replying:
                 try:
                     for index, output in await outputs.take():  # they go out in one write
                         events += self._take(index, output, renderer)
-                finally:
-                    await self._stream(events)
+                finally:  # a client that stops reading must not keep the model loaded
+                    self._writes.add(write := asyncio.ensure_future(self._stream(events)))
+                    write.add_done_callback(self._writes.discard)
         if service.settings.prefills_ahead and len(self._choices) == 1:
             message = as_message(self._said)
             self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)

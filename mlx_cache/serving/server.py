@@ -15,8 +15,10 @@ import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_cache.chats.chat import Chat
+from mlx_cache.engine.ranks import Ranks
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
+from mlx_cache.scheduling.follower import Follower
 from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.app import App
@@ -38,16 +40,21 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that a token waits for the interpreter
 class Server:
     """It listens from the start of a ``with`` block to its end, on threads of its own."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
+        self._settings, self._ranks = settings, ranks or Ranks()
 
     def __enter__(self) -> Self:
         settings = self._settings
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(_bound_socket(settings.host, settings.port))
             address, self.port = listener.getsockname()[:2]
-            names = ModelNames(settings.model, settings.adapter, settings.draft_model)
-            scheduler = self.scheduler = Scheduler(settings.loading, settings.limits)
+            names = ModelNames(
+                settings.model,
+                settings.adapter,
+                settings.draft_model,
+                fetches_weights=self._ranks.size == 1,
+            )
+            scheduler = self.scheduler = Scheduler(settings.loading, settings.limits, self._ranks)
             stack.callback(scheduler.close)
             if settings.wires_memory:
                 scheduler.call(maybe_set_recommended_wired_limit)
@@ -69,7 +76,6 @@ class Server:
         self._stack.close()
 
     def _open_store(self) -> None:
-        """Last of all that can fail, since opening a folder may evict from it."""
         settings, scheduler, renderer = self._settings, self.scheduler, self.service.models.loaded()
         prompt = None
         if settings.system_prompt is not None:
@@ -96,9 +102,29 @@ class Server:
         if prompt:
             warm_and_pin(scheduler, prompt, Priority.WARM)
             _say(f"pinned the system prompt, {len(prompt.tokens):,} tokens")
+        scheduler.on_store("enforce_disk_limit")  # last, since it evicts
 
 
-def serve(settings: Settings) -> None:
+class _Following:
+    """Any rank but the first. It listens only to rank 0."""
+
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
+
+    def __enter__(self) -> Self:
+        settings = self._settings
+        if settings.wires_memory:
+            maybe_set_recommended_wired_limit()
+        self.scheduler = Follower(
+            settings.loading, settings.limits, self._ranks, settings.store_options
+        )
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.scheduler.close()
+
+
+def serve(settings: Settings, ranks: Ranks) -> None:
     """Serve until Ctrl-C, SIGTERM or SIGHUP, and then flush."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     caught: list[int] = []
@@ -111,9 +137,12 @@ def serve(settings: Settings) -> None:
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     previous: dict[int, Any] = {number: signal.signal(number, interrupt) for number in numbers}
     try:
-        with Server(settings) as server, contextlib.suppress(KeyboardInterrupt):
+        role = Server if ranks.rank == 0 else _Following
+        with role(settings, ranks) as server, contextlib.suppress(KeyboardInterrupt):
             server.scheduler.await_end()
-            raise CacheError("the scheduler has failed, so the server stops")
+        if failure := server.scheduler.failure:
+            who = f"rank {ranks.rank}" if ranks.size > 1 else "the server"
+            raise CacheError(f"{who} has flushed its cache and stopped: {failure}")
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

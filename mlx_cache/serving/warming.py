@@ -5,9 +5,9 @@ from concurrent.futures import Future
 
 from mlx_cache.engine.repinning import outdated_pins, unproven_pins
 from mlx_cache.errors import CacheError
-from mlx_cache.frontends.preflight import require_room
 from mlx_cache.scheduling.jobs import Job, Output, Prompt, Started, StoppingError, Stored
 from mlx_cache.scheduling.policy import Priority
+from mlx_cache.scheduling.prompt_actions import PromptAction
 from mlx_cache.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger("mlx_cache")
@@ -37,19 +37,13 @@ class Warming:
             self.done.set_exception(output)
 
 
-def require_room_to_pin(scheduler: Scheduler, prompt: Prompt, salt: str | None) -> None:
-    """Before the prompt is warmed, since storing it evicts."""
-    request = scheduler.open(prompt, salt)
-    scheduler.call(lambda: require_room(scheduler.manager, request, for_pin=True))
-
-
 def warm_and_pin(scheduler: Scheduler, prompt: Prompt, priority: Priority) -> None:
     """It waits, so it is not for the event loop."""
-    require_room_to_pin(scheduler, prompt, None)
+    scheduler.on_prompt(PromptAction.REQUIRE_ROOM_TO_PIN, prompt, None)
     warming = Warming(prompt, None, priority, is_fork=True)
     scheduler.submit(warming.job)
     warming.done.result()
-    scheduler.open(prompt, None).pin()
+    scheduler.on_prompt(PromptAction.PIN, prompt, None)
 
 
 def renew_pins(scheduler: Scheduler) -> None:
@@ -67,8 +61,8 @@ def renew_pins(scheduler: Scheduler) -> None:
                 return
             if len(old.tokens) < scheduler.fitting_length():
                 warm_and_pin(scheduler, Prompt(old.tokens), Priority.IDLE)
-                if old.release():
-                    logger.info("pinned %d tokens again, for this mlx-lm", len(old.tokens))
+                scheduler.on_prompt(PromptAction.RELEASE_OUTDATED, Prompt(old.tokens), None)
+                logger.info("pinned %d tokens again, for this mlx-lm", len(old.tokens))
     except StoppingError:  # the old pins stay, and the next start goes on
         return
     except CacheError as error:

@@ -99,6 +99,16 @@ def in_the_middle(number):
 
 
 # How to make a setting of a number, and how to read the number back.
+def as_module(number):
+    module = types.ModuleType("settings")
+    module.value, module.unused = number, threading.Lock()
+    return module
+
+
+def with_constructor(number):
+    return type("Preset", (), {"__init__": lambda self: setattr(self, "value", number)})
+
+
 KINDS = {
     "a dataclass": (Setting, value),
     "an Enum": (Strength, value),
@@ -130,6 +140,10 @@ KINDS = {
     "a partial": (lambda n: functools.partial(value, Plain(n)), call),
     "a function's attribute": (with_attribute, call),
     "a cached function": (lambda n: functools.cache(lambda: n), call),
+    "a global": (lambda n: eval("lambda: [GAIN for _ in 'a'][0]", {"GAIN": n}), call),
+    "a global of another module": (lambda n: eval("lambda: m.value", {"m": as_module(n)}), call),
+    "a class's constructor": (with_constructor, lambda kind: kind().value),
+    "a class's dunder field": (lambda n: type("Preset", (), {"__gain__": n}), lambda s: s.__gain__),
 }
 MLX_KINDS = {
     "a dataclass with an array": (lambda n: Setting(mx.array(n)), value),

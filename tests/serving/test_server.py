@@ -1,6 +1,5 @@
 """``mlx-cache serve`` as a process."""
 
-import argparse
 import contextlib
 import json
 import signal
@@ -10,21 +9,18 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx_lm
 import openai
 import pytest
 from mlx.utils import tree_flatten
-from mlx_lm import server as stock
 from mlx_lm.sample_utils import make_logits_processors
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.traces import read_trace
-from mlx_cache.cli import main, serve_flags
-from mlx_cache.mlx_lm_compat import server as compat
+from mlx_cache.cli import main
 from tests.servers import await_port, free_port
 from tests.serving.support import Clients, running
 from tests.support import build, entry_files, save_model, shared, tokens
@@ -206,22 +202,6 @@ def test_the_flags_for_a_system_prompt_a_recording_a_key_and_no_disk(scripted, t
     assert record.stat().st_mode & 0o077 == 0
 
 
-def test_a_distributed_server_refuses_what_it_cannot_honour(monkeypatch):
-    def serve(*_):
-        handler = SimpleNamespace(_validate=lambda *a, **k: None, logit_bias=None, body={})
-        stock.APIHandler.validate_model_parameters(handler)
-        for name, value in {"cache_salt": "a", "cache_store": False}.items():
-            handler.body = {name: value}
-            with pytest.raises(ValueError, match=f"cannot honour {name}"):
-                stock.APIHandler.validate_model_parameters(handler)
-        served.append(True)
-
-    validate, served = stock.APIHandler.validate_model_parameters, []
-    monkeypatch.setattr(stock, "run", serve)
-    compat.run_stock_server(serve_flags.parse(argparse.ArgumentParser(), []), print)
-    assert (served, stock.APIHandler.validate_model_parameters) == ([True], validate)
-
-
 @pytest.mark.slow
 def test_a_closed_terminal_loses_nothing(scripted, tmp_path):
     with serving(scripted, tmp_path, stop=signal.SIGHUP) as server:
@@ -231,7 +211,7 @@ def test_a_closed_terminal_loses_nothing(scripted, tmp_path):
     assert reuse["cached_tokens"] == reuse["prompt_tokens"] - 1
 
 
-@pytest.mark.parametrize("slip", ["model", "port", "system prompt"])
+@pytest.mark.parametrize("slip", ["model", "port", "system prompt", "pin"])
 def test_a_start_that_fails_evicts_nothing(slip, scripted, tmp_path, capsys):
     with CacheEngine(shared("llama"), cache_dir=tmp_path / "cache") as engine:
         engine.prefill(tokens(600))
@@ -239,10 +219,12 @@ def test_a_start_that_fails_evicts_nothing(slip, scripted, tmp_path, capsys):
     text.write_text("A long one. " * 9)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         argv = ["serve", "--cache-dir", tmp_path / "cache", "--disk-limit", "100kB"]
-        argv += ["--model", tmp_path if slip == "model" else scripted, "--context-length", 50]
+        argv += ["--model", tmp_path if slip == "model" else scripted]
+        argv += ["--memory-limit", 0] if slip == "pin" else ["--context-length", 50]
         argv += ["--port", taken.getsockname()[1] if slip == "port" else 0]
         assert main(list(map(str, [*argv, "--system-prompt-file", text]))) != 0
     cause = {"model": "config.json", "port": "cannot listen", "system prompt": "may have 50"}
+    cause["pin"] = "cannot pin"
     assert cause[slip] in capsys.readouterr().err
     assert entry_files(tmp_path / "cache") == files
 
