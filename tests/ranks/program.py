@@ -52,7 +52,9 @@ def every_kind_of_reuse(folder, name):
         assert gather.call_count == 4
     with engine_on(own, model) as engine:
         assert reuse_of(engine, model, turn).cached_tokens == len(turn) - 1
-        assert 54 <= reuse_of(engine, model, [*PROMPT[:60], 1, 2]).cached_tokens <= 60
+        # A recurrent layer resumes at its checkpoint, 16 tokens before the prompt's end.
+        expected = len(turn) - (16 if "recurrent" in name else 10)
+        assert reuse_of(engine, model, [*turn[:-10], 1, 2]).cached_tokens == expected
         prompts = [[*turn, 5], tokens(3, 2), [7]]
         batch = engine.batch_generate(prompts, max_tokens=2, return_token_ids=True)
         assert batch.token_ids == [cold(model, prompt, max_tokens=2)[0] for prompt in prompts]
