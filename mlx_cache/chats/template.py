@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -51,6 +52,8 @@ class ChatTemplate:
             messages = list(map(_without_space_before_calls, chat.messages))
             chat = with_plain_tools(replace(chat, messages=messages))
         messages = [self._as_generated(self._as_result(message)) for message in chat.messages]
+        if any(len(m.get("tool_calls") or ()) > 1 for m in messages) and self._takes_one_call:
+            messages = _one_call_each(messages)
         return replace(chat, messages=self._place_system_messages(messages))
 
     def render(self, chat: Chat, settings: Json) -> str:
@@ -116,6 +119,8 @@ class ChatTemplate:
         thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
         if not thinking or self._thinking_name is None:
             return message | {"content": parts}
+        before, after = self._around_thinking
+        thinking = thinking.removeprefix(before).removesuffix(after)
         if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
             thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
         return message | {"content": parts, self._thinking_name: thinking}
@@ -159,24 +164,35 @@ class ChatTemplate:
     def _thinking_name(self) -> str | None:
         return next((name for name in _THINKING_NAMES if self._shows_thinking(name, "")), None)
 
+    @functools.cached_property
+    def _around_thinking(self) -> tuple[str, str]:
+        """The line breaks that the template puts there. The model wrote them too, and Gemma 4's
+        template would show them twice."""
+        shown = self._with_calls([{}], {"content": [], str(self._thinking_name): PROBE})
+        before, _, after = shown.partition(PROBE)
+        return "\n" * before.endswith("\n"), "\n" * after.startswith("\n")
+
+    @functools.cached_property
+    def _takes_one_call(self) -> bool:
+        """Of two calls in a message, gpt-oss's template drops one, and Llama 3's refuses both."""
+        shown = self._with_calls([{}, _ARGUMENTS["object"]], {"content": []})
+        return self._shows_arguments("object") and PROBE not in shown
+
     def _try_arguments(self, form: str) -> bool:
-        return self._shows_in_call(_ARGUMENTS[form], {"content": []})
+        return PROBE in self._with_calls([_ARGUMENTS[form]], {"content": []})
 
     def _try_thinking(self, name: str, content: str) -> bool:
         """Whether the template shows that field of a tool call's message. That of gpt-oss takes
         it only if the message has no content."""
-        return self._shows_in_call({}, {"content": [text_part(content)], name: PROBE})
+        return PROBE in self._with_calls([{}], {"content": [text_part(content)], name: PROBE})
 
-    def _shows_in_call(self, arguments: Any, fields: Json) -> bool:
-        call = tool_call("call00001", "f", arguments)
-        reply = {"role": "assistant", "tool_calls": [call], **fields}
-        result = {
-            "role": "tool",
-            "content": [text_part("c")],
-            "tool_call_id": call["id"],
-            "name": "f",
-        }
-        return PROBE in self._try([{"role": "user", "content": [text_part("a")]}, reply, result])
+    def _with_calls(self, arguments: list[Any], fields: Json) -> str:
+        """The text of a chat in which a reply with these fields makes a call for each item."""
+        calls = [tool_call(f"call0000{at}", "f", each) for at, each in enumerate(arguments, 1)]
+        reply = {"role": "assistant", "tool_calls": calls, **fields}
+        result = {"role": "tool", "content": [text_part("c")], "name": "f"}
+        results = [result | {"tool_call_id": call["id"]} for call in calls]
+        return self._try([{"role": "user", "content": [text_part("a")]}, reply, *results])
 
     def _try_roles(self, *roles: str) -> bool:
         """Whether the template takes messages of these roles, and shows each in its place."""
@@ -224,6 +240,26 @@ def _without_space_before_calls(message: Json) -> Json:
         if stripped[at]["text"]:
             break
     return message | {"content": stripped}
+
+
+def _one_call_each(messages: list[Json]) -> list[Json]:
+    """Each call of a reply becomes a reply of its own, followed by its result."""
+    groups: list[list[Json]] = []
+    unanswered: defaultdict[str, deque[list[Json]]] = defaultdict(deque)  # by the call's id
+    for message in messages:
+        if message["role"] == "tool" and (waiting := unanswered[str(message.get("tool_call_id"))]):
+            waiting.popleft().append(message)
+        elif len(calls := message.get("tool_calls") or ()) > 1:
+            unanswered.clear()
+            for at, call in enumerate(calls):
+                reply = {"role": "assistant", "content": []} if at else message
+                groups.append([reply | {"tool_calls": [call]}])
+                unanswered[str(call.get("id"))].append(groups[-1])
+        else:
+            groups.append([message])
+            if message["role"] == "assistant":
+                unanswered.clear()
+    return [message for group in groups for message in group]
 
 
 def _name_of(call: Json) -> Json:

@@ -15,6 +15,7 @@ from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving import pictures
 from mlx_cache.serving.errors import ContextOverflowError
+from mlx_cache.serving.reply_parser.call_formats import has_own_calls
 from mlx_cache.serving.turn import Turn
 
 logger = logging.getLogger("mlx_cache")
@@ -49,12 +50,10 @@ class Renderer:
             return turn
         has_eyes = self.info.processor is not None and self.tokenizer.has_chat_template
         chat = turn.chat if has_eyes else turn.chat.without_images()
-        can_call = self.tokenizer.has_tool_calling or self._template.describes_tools
+        can_call = has_own_calls(self.tokenizer) or self._template.describes_tools
         if chat.tools and not (can_call or self._has_warned):
             self._has_warned = True
-            logger.warning(
-                "a request has tools, and mlx-lm knows no way for this model to call one"
-            )
+            logger.warning("a request has tools, and this model has no known way to call one")
         return dataclasses.replace(
             turn, chat=self._orders.stable(chat, turn.salt, remember=remember)
         )
@@ -87,12 +86,11 @@ class Renderer:
         return _within(prompt, self.context_length) if must_fit else prompt
 
     def ends_in_thinking(self, prompt: Prompt) -> bool:
-        tokenizer = self.tokenizer
-        if not tokenizer.has_thinking:
+        """Whether the template has opened the thinking. A message may mention the marker too."""
+        if not self.tokenizer.has_thinking:
             return False
-        tokens = prompt.tokens.tolist()
-        start = tokenizer.rfind_think_start(tokens)
-        return bool(start >= 0 and tokenizer.rfind_think_end(tokens, start=start) < 0)
+        end = self.tokenizer.decode(prompt.tokens[-len(self.tokenizer.think_start) - 8 :].tolist())
+        return bool(end.rstrip().endswith(self.tokenizer.think_start))
 
     def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
         assert turn.chat is not None

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlx_cache.chats.chat import Json
-from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall
+from mlx_cache.serving.events import (
+    Arguments,
+    CallEnd,
+    End,
+    Event,
+    Logprob,
+    Text,
+    Thinking,
+    ToolCall,
+)
 from mlx_cache.serving.protocols.base import Protocol, WireEvents
 
 Kind = Literal["thinking", "text", "call"]
@@ -16,10 +25,16 @@ Kind = Literal["thinking", "text", "call"]
 class Block:
     index: int
     kind: Kind
-    text: str = ""  # for a call, its arguments
+    pieces: list[str] = field(default_factory=list)
     call_id: str = ""
     name: str = ""
+    is_whole: bool = True  # if not, it is a call whose JSON is unfinished
     logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
 
 
 class BlockProtocol(Protocol):
@@ -51,6 +66,10 @@ class BlockProtocol(Protocol):
             case ToolCall():
                 yield from self._open("call", call_id=event.id, name=event.name)
                 yield from self._grow(event.arguments)
+            case Arguments():
+                yield from self._grow(event.text)
+            case CallEnd():
+                self.blocks[-1].is_whole = event.is_whole
                 yield from self._close()
             case End():
                 self.ending, (kind, space) = event, self._held
@@ -76,7 +95,7 @@ class BlockProtocol(Protocol):
 
     def _grow(self, text: str) -> WireEvents:
         block, logprobs, self._logprobs = self.blocks[-1], self._logprobs, []
-        block.text += text
+        block.pieces.append(text)
         block.logprobs += logprobs
         return self.grew(block, text, logprobs)
 

@@ -18,7 +18,16 @@ from mlx_cache.chats.chat import Chat, Json, text_part, tool_call
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.scheduling.jobs import Progress
 from mlx_cache.serving.errors import refusal
-from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall
+from mlx_cache.serving.events import (
+    Arguments,
+    CallEnd,
+    End,
+    Event,
+    Logprob,
+    Text,
+    Thinking,
+    whole_calls,
+)
 from mlx_cache.serving.model_names import DEFAULT
 from mlx_cache.serving.protocols import constraints, fields
 from mlx_cache.serving.protocols.base import Context, Protocol, WireEvents, logprob_entry
@@ -65,7 +74,7 @@ class _Unsent:
     num_calls: int = 0  # that have been sent
     text_offset: int = 0
 
-    def text(self, kind: type[Text] | type[Thinking]) -> str:
+    def text(self, kind: type[Text | Thinking | Arguments]) -> str:
         return "".join(event.text for event in self.events if isinstance(event, kind))
 
     @property
@@ -114,7 +123,7 @@ class _Completions(Protocol):
         self._unsent[index].events.append(event)
         if isinstance(event, End):
             self._ends[index] = event
-        if not self.turn.is_streamed or isinstance(event, Logprob):
+        if not self.turn.is_streamed or isinstance(event, Logprob | CallEnd):
             return ()
         chunk = self._head | {"choices": [self._choice(index)]}
         is_last = len(self._ends) == self.turn.num_samples * max(1, len(self.turn.texts))
@@ -163,7 +172,9 @@ class ChatCompletions(_Completions):
             said["content"] = text or None
         if thinking := unsent.text(Thinking):
             said["reasoning"] = thinking
-        for call in (event for event in unsent.events if isinstance(event, ToolCall)):
+        if is_streamed and (more := unsent.text(Arguments)):
+            said["tool_calls"] = [{"index": unsent.num_calls - 1, "function": {"arguments": more}}]
+        for call in whole_calls(unsent.events):
             place = {"index": unsent.num_calls} if is_streamed else {}
             said.setdefault("tool_calls", []).append(
                 tool_call(call.id, call.name, call.arguments) | place

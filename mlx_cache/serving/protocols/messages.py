@@ -1,11 +1,13 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Annotated, ClassVar
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from mlx_cache.chats import anthropic
 from mlx_cache.chats.chat import Json
@@ -33,6 +35,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 
 
@@ -99,7 +102,10 @@ class Messages(BlockProtocol):
 
     def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> WireEvents:
         kind, name = _DELTAS[block.kind]
-        text = json.dumps(_input(block)) if block.kind == "call" else text  # it comes whole
+        if block.kind == "call" and not block.pieces[0].startswith("{"):  # it comes whole
+            text = json.dumps(_input(block))
+        elif block.kind == "call":
+            text = _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text)
         return [_delta(block, {"type": kind, name: text})]
 
     def closed(self, block: Block) -> Iterator[Json]:
@@ -133,12 +139,15 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+    call = {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
+    return call if block.is_whole else call | {"partial_json": block.text}
 
 
 def _input(call: Block) -> Json:
-    """Clients take only an object, and a model may write anything."""
-    arguments = json.loads(call.text or "{}")
+    """Clients take only an object, and a model may write anything. Of an unfinished call, it has
+    the values that are whole, which is what the SDK makes of the stream."""
+    text = call.text or "{}"
+    arguments = json.loads(text) if call.is_whole else from_json(text, allow_partial=True)
     return arguments if isinstance(arguments, dict) else {"input": arguments}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -42,6 +43,36 @@ class _Request(fields.ReplyFields):
     include: list[str] = []
     store: bool = True
     reasoning: _Reasoning = _Reasoning()
+
+
+class _FreeText:
+    """A custom tool's input. The model writes it as the argument ``input`` of a function."""
+
+    _OPENING = '{"input": "'
+    _INSIDE_STRING = re.compile(r'(?:[^"\\]|\\.)*+')
+
+    def __init__(self) -> None:
+        self.is_streamed = self._is_over = False
+
+    def more(self, arguments: str) -> str:
+        """The input in the next piece of the arguments, if they open with it."""
+        if not (self.is_streamed or self._is_over):
+            self.is_streamed = arguments.startswith(self._OPENING)
+            self._is_over, arguments = not self.is_streamed, arguments[len(self._OPENING) :]
+        if self._is_over or not (found := self._INSIDE_STRING.match(arguments)):
+            return ""
+        self._is_over = found.end() < len(arguments)
+        return str(json.loads(f'"{found[0]}"'))
+
+    @classmethod
+    def of(cls, call: Block) -> str:
+        reader = cls()
+        text = "".join(map(reader.more, call.pieces))
+        if reader.is_streamed or not call.pieces:
+            return text
+        arguments = json.loads(call.text) if call.is_whole else None
+        given = arguments.get("input") if isinstance(arguments, dict) else arguments
+        return given if isinstance(given, str) else call.text
 
 
 class Responses(BlockProtocol):
@@ -93,20 +124,21 @@ class Responses(BlockProtocol):
         return [self._event("in_progress", response=self.result)]
 
     def opened(self, block: Block) -> Iterator[Json]:
-        item = self._item(block) | {"status": "in_progress"}
+        item, self._free_text = self._item(block) | {"status": "in_progress"}, _FreeText()
         empty = item if block.kind == "call" else item | {"content": []}
         yield self._event("output_item.added", output_index=block.index, item=empty)
         if block.kind != "call":
             yield self._event("content_part.added", **self._place(block), part=item["content"][0])
 
     def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> WireEvents:
-        if block.kind == "call":  # it comes whole
-            item = self._item(block)
-            text = item[_TEXTS[item["type"]][1]]
-        return [self._text_event(block, "delta", logprobs, delta=text)]
+        if self._type(block) == "custom_tool_call":
+            text = self._free_text.more(text)
+        return [self._text_event(block, "delta", logprobs, delta=text)] if text else ()
 
     def closed(self, block: Block) -> Iterator[Json]:
         item = self._item(block)
+        if item["type"] == "custom_tool_call" and not self._free_text.is_streamed:
+            yield self._text_event(block, "delta", [], delta=item["input"])
         holder, name = item.get("content", [item])[0], _TEXTS[item["type"]][1]
         yield self._text_event(block, "done", block.logprobs, **{name: holder[name]})
         if block.kind != "call":
@@ -176,13 +208,12 @@ class Responses(BlockProtocol):
             encoded = responses.encode_thinking(text) if self._encodes_thinking else None
             return item | {"encrypted_content": encoded}
         item |= {"call_id": block.call_id, "name": block.name}
+        item |= {} if block.is_whole else {"status": "incomplete"}
         if (tool := self._tools.get(block.name)) and tool.namespace:
             item |= {"namespace": tool.namespace, "name": tool.declared["name"]}
         if kind == "function_call":
             return item | {"arguments": text}
-        arguments = json.loads(text or '""')
-        given = arguments.get("input") if isinstance(arguments, dict) else arguments
-        return item | {"input": given if isinstance(given, str) else text}
+        return item | {"input": _FreeText.of(block)}
 
     def _place(self, block: Block) -> Json:
         prefix = {"text": "msg", "thinking": "rs", "call": "fc"}[block.kind]

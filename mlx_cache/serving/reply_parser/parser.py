@@ -1,20 +1,20 @@
-"""Turning a reply's tokens into text, thinking and tool calls."""
+"""From a reply's tokens to its events: the text, stop words, logprobs and the reason it ends."""
 
 import functools
-import json
 import re
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from mlx_lm.generate import TextStateMachine, make_text_state_machine
-from mlx_lm.tool_parsers import json_tools
+from mlx_lm.generate import TextStateMachine
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlx_cache.chats.plain_tools import CALL_END, CALL_START
-from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.scheduling.jobs import Token
-from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall
+from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall, joined
+from mlx_cache.serving.reply_parser.call_formats import call_formats, has_channels
+from mlx_cache.serving.reply_parser.calls import Calls
+from mlx_cache.serving.reply_parser.channels import ChannelReader
+from mlx_cache.serving.reply_parser.sections import TEXT, THINKING, SectionReader
+from mlx_cache.serving.reply_parser.source import Reading, Source
 from mlx_cache.serving.turn import Turn
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
@@ -42,43 +42,25 @@ class StopWords:
         return str(text) if self.found is None else ""
 
 
-class _WithPlainCalls:
-    """A tokenizer whose model has been asked for calls in the form of ``plain_tools``."""
-
-    has_tool_calling, tool_call_start, tool_call_end = True, CALL_START, CALL_END
-    tool_parser = staticmethod(json_tools.parse_tool_call)
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-
 class ReplyParser:
     """For one reply. A stop word is looked for in the text that the user sees, unless it holds one
     of the model's own markers. The reply to a plain text is all text, markers included."""
 
     def __init__(self, tokenizer: Any, turn: Turn, *, begins_thinking: bool, is_clipped: bool):
         """``is_clipped`` says that the context length leaves less than the turn's limit."""
-        if turn.chat and turn.chat.callable_tools and ChatTemplate(tokenizer).describes_tools:
-            tokenizer = _WithPlainCalls(tokenizer)
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
-        self._detokenizer = tokenizer.detokenizer
-        machine, self._state = TextStateMachine(), "normal"
-        if turn.chat is not None:
-            machine = make_text_state_machine(tokenizer)
-            if tokenizer.has_chat_template:
-                self._state = "reasoning" if begins_thinking else "normal"
-                self._state = tokenizer.response_initial_state or self._state
-        self._markers = machine.make_state(self._state)
-        names = ("think_start", "think_end", "tool_call_start", "tool_call_end")
-        markers = [marker for name in names if (marker := getattr(tokenizer, name))]
-        raw = {word for word in turn.stops if any(marker in word for marker in markers)}
+        self._detokenizer, self._source = tokenizer.detokenizer, Source()
+        self._found: list[Event] = []  # by the reader, since the last token
+        tools = turn.chat.callable_tools if turn.chat else []
+        self._calls = Calls(self._source, self._found.append, tools, turn.max_calls)
+        self._formats = call_formats(tokenizer, tools)
+        self._reader = self._read(begins_thinking)
+        markers = [tokenizer.think_start, tokenizer.think_end]
+        markers += [marker for form in self._formats for marker in (form.start, form.end)]
+        raw = {word for word in turn.stops if any(m in word for m in filter(None, markers))}
         self._raw_stops, self._stops = StopWords(raw), StopWords(set(turn.stops) - raw)
-        self._call = ""  # the text of the tool call that is being written
-        self._num_calls = self._num_tokens = self._thinking_tokens = self._shown_tokens = 0
-        self.has_ended = False
+        self._num_tokens = self._thinking_tokens = self._shown_tokens = 0
+        self._has_calls = self.has_ended = False
 
     def feed(self, token: Token) -> list[Event]:
         """Nothing comes after the ``End``."""
@@ -104,65 +86,40 @@ class ReplyParser:
             reason: Literal["end", "stop_word", "length", "context"] = "end"
             if stop_word is not None:
                 reason = "stop_word"
-            elif token.finish == "length":
+            elif token.finish == "length" and not self._calls.are_complete:
                 reason = "context" if self._is_clipped else "length"
             counts = self._num_tokens, self._thinking_tokens
-            events.append(End(reason, stop_word, self._num_calls > 0, *counts))
+            events.append(End(reason, stop_word, self._has_calls, *counts))
             self.has_ended = True
         return events
 
+    def _read(self, begins_thinking: bool) -> Reading[object]:
+        source, emit, tokenizer = self._source, self._found.append, self._tokenizer
+        if self._turn.chat is None:
+            return source.until((), lambda text: emit(Text(text)))
+        if has_channels(tokenizer):
+            return ChannelReader(source, emit, self._calls).read()
+        state = THINKING if begins_thinking else TEXT
+        state = (tokenizer.response_initial_state or state) if tokenizer.has_chat_template else TEXT
+        return SectionReader(source, emit, self._calls, tokenizer, self._formats).read(state)
+
     def _parse(self, text: str, is_last: bool) -> Iterator[Event]:
-        self._markers, pieces = TextStateMachine.split(self._markers, text)
-        if is_last:
-            self._markers, rest, state = TextStateMachine.flush(self._markers)
-            pieces.append((state, rest))
-        for state, piece in pieces:
-            if state != self._state:
-                yield from self._leave_state(is_whole=True)
-                self._state = state
-                self.has_ended |= state == "tool" and 0 < self._num_calls == self._turn.max_calls
-            if self.has_ended:
-                return
-            if state == "tool":
-                self._call += piece
-            elif state == "reasoning" and piece:
-                yield Thinking(piece)
-            elif state == "normal":
-                yield from self._text(self._stops.passed(piece))
-        if is_last:
-            yield from self._leave_state(is_whole=False)
-
-    def _text(self, text: str) -> Iterator[Event]:
-        self.has_ended |= self._stops.found is not None
-        if text:
-            yield Text(text)
-
-    def _leave_state(self, *, is_whole: bool) -> Iterator[Event]:
-        written, self._call = self._call, ""
-        if calls := self._read_calls(written) if written and self._turn.max_calls != 0 else []:
-            calls = calls[: self._turn.max_calls]
-            self._num_calls += len(calls)
-            yield from calls
-        elif written:  # what is no call is given as the model wrote it
-            start, end = self._tokenizer.tool_call_start, self._tokenizer.tool_call_end
-            yield from self._text(self._stops.passed(f"{start}{written}{end if is_whole else ''}"))
-        yield from self._text(self._stops.release())
-
-    def _read_calls(self, written: str) -> list[ToolCall]:
-        tools = self._turn.chat and self._turn.chat.callable_tools
+        self._source.add(text, is_last=is_last)
         try:
-            parsed = self._tokenizer.tool_parser(written, tools or None)
-            calls = [
-                ToolCall(
-                    call.get("id") or str(uuid.uuid4()),
-                    call["name"],
-                    json.dumps(call.get("arguments", {}), ensure_ascii=False),
-                )
-                for call in (parsed if isinstance(parsed, list) else [parsed])
-            ]
-        except Exception:  # each of mlx-lm's parsers fails in its own way
-            return []
-        return calls if all(isinstance(call.name, str) for call in calls) else []
+            next(self._reader)
+        except StopIteration:
+            self.has_ended = True
+        found = joined(self._found)
+        self._found.clear()
+        for event in found:
+            if isinstance(event, Text):
+                yield from _as_text(self._stops.passed(event.text))
+            elif self._stops.found is None:
+                self._has_calls |= isinstance(event, ToolCall)
+                yield from (*_as_text(self._stops.release()), event)
+        self.has_ended |= self._stops.found is not None
+        if self.has_ended:
+            yield from _as_text(self._stops.release())
 
     def _logprob(self, token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         raw = self._bytes_of(token)
@@ -184,6 +141,10 @@ class ReplyParser:
     @functools.cached_property
     def _anchor(self) -> list[int]:
         return list(self._tokenizer.encode("a", add_special_tokens=False))
+
+
+def _as_text(text: str) -> list[Event]:
+    return [Text(text)] if text else []
 
 
 @functools.cache

@@ -1,0 +1,56 @@
+"""One tool call, while it is being read."""
+
+import json
+import uuid
+from collections.abc import Callable
+
+from mlx_cache.serving.events import Arguments, CallEnd, Event, ToolCall
+from mlx_cache.serving.reply_parser.source import Source
+
+HELD_CHARACTERS = 100
+
+
+class UnreadableError(Exception):
+    """The text does not go on as a call must."""
+
+
+class Call:
+    """Its arguments are written to it as JSON, spaced as ``json.dumps`` spaces them. The first
+    ``HELD_CHARACTERS`` are held back, so that what turns out to be no call can still be text."""
+
+    def __init__(self, source: Source, emit: Callable[[Event], None]) -> None:
+        self.name, self.id = "", str(uuid.uuid4())
+        self.held = ""
+        self.has_begun = False  # the client has been told of it
+        self.read_to = source.mark()  # the text before this is in the arguments
+        self._source, self._emit = source, emit
+
+    def write(self, text: str) -> None:
+        self.read_to = self._source.mark()
+        if self.has_begun:
+            self._emit(Arguments(text))
+            return
+        self.held += text
+        if len(self.held) > HELD_CHARACTERS:
+            self.begin()
+
+    def write_in_string(self, text: str) -> None:
+        self.write(as_json(text)[1:-1])
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._emit(ToolCall(self.id, self.name, self.held))
+
+    def end(self, *, is_whole: bool) -> None:
+        self.begin()
+        self._emit(CallEnd(is_whole))
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def require(found: object) -> None:
+    if not found:
+        raise UnreadableError

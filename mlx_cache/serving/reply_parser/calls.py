@@ -1,0 +1,128 @@
+"""Deciding whether what follows a call's marker is a call, and counting those that are."""
+
+from collections.abc import Callable
+
+from mlx_cache.chats.chat import Json
+from mlx_cache.chats.parts import encodable
+from mlx_cache.serving.events import Event, Text
+from mlx_cache.serving.reply_parser.call import Call, UnreadableError, as_json
+from mlx_cache.serving.reply_parser.call_formats import CallFormat
+from mlx_cache.serving.reply_parser.source import Reading, Source
+from mlx_cache.serving.reply_parser.tagged_arguments import GLM, read_name
+
+_MAX_ENDS = 8  # that are tried for one call, since its arguments may hold the marker
+_MAX_LAST_SPACE = 4  # characters between the last call and the model's end token
+
+
+class Calls:
+    """For one reply. A method that finds no call leaves the source where it was."""
+
+    def __init__(
+        self, source: Source, emit: Callable[[Event], None], tools: list[Json], limit: int | None
+    ) -> None:
+        self._source, self._emit, self._tools, self._limit = source, emit, tools, limit
+        functions = [f for tool in tools if isinstance(f := tool.get("function", tool), dict)]
+        self._schemas = {str(f.get("name")): f.get("parameters") for f in functions}
+        self._count = 0
+
+    @property
+    def are_complete(self) -> bool:
+        """The reply has all the calls that it may have."""
+        return 0 < self._count == self._limit
+
+    def read(self, form: CallFormat) -> Reading[bool]:
+        """After the format's start."""
+        if self._limit == 0:
+            return False
+        if (read := form.read) and (
+            yield from self.stream(lambda call: read(form, self._source, call, self._schemas))
+        ):
+            return True
+        mark = self._source.mark()
+        if form.parse is not None and (yield from self._read_whole(form)):
+            return True
+        self._source.rewind(mark)
+        return False
+
+    def stream(self, read: Callable[[Call], Reading[None]]) -> Reading[bool]:
+        """A call that breaks off after the client has been told of it is left unfinished, so that
+        it cannot pass for a whole one. The rest of it is then read as text."""
+        if self._limit == 0:
+            return False
+        mark, call = self._source.mark(), Call(self._source, self._emit)
+        try:
+            yield from read(call)
+        except UnreadableError:
+            self._source.rewind(call.read_to if call.has_begun else mark)
+            if call.has_begun:
+                call.end(is_whole=False)
+            return call.has_begun
+        call.write("}")
+        call.end(is_whole=True)
+        self._count += 1
+        return True
+
+    def await_end(self) -> Reading[None]:
+        """After the last call. If the model's end token comes next, it must be generated, since
+        the next turn's prompt has it."""
+        if space := (yield from self._source.span(r"\s", _MAX_LAST_SPACE)):
+            self._emit(Text(space))
+        yield from self._source.peek()
+
+    def _read_whole(self, form: CallFormat) -> Reading[bool]:
+        source, mark = self._source, self._source.mark()
+        if not source.may_look_far or not (yield from self._may_parse(form)):
+            return False
+        for _ in range(_MAX_ENDS):
+            end = yield from source.until((form.end or form.start,))
+            written = source.since(mark).removesuffix(end)
+            if found := self._parsed(form, written):
+                break
+            if not end:
+                return False
+        # Most parsers skip what they do not know, such as prose between the marker and a call.
+        _, marker, rest = written.rpartition(form.start)
+        if not found or (marker and self._parsed(form, rest) == found):
+            return False
+        if form.parses == "JSON or a name" and GLM.key_start in written:
+            return False  # the parser would leave out the argument that could not be read
+        if end and not form.end:
+            source.rewind(source.mark() - 1)  # it starts the next call
+        for call_id, name, arguments in found:
+            if not self.are_complete:
+                call = Call(source, self._emit)
+                call.id, call.name, call.held = call_id or call.id, name, arguments
+                call.end(is_whole=True)
+                self._count += 1
+        return True
+
+    def _may_parse(self, form: CallFormat) -> Reading[bool]:
+        if form.parses == "anything":
+            return True
+        name = yield from read_name(self._source)
+        if name:
+            return form.parses == "JSON or a name" and name in self._schemas
+        return (yield from self._source.peek()) in ("{", "[")
+
+    def _parsed(self, form: CallFormat, written: str) -> list[tuple[str, str, str]]:
+        """Each call's id, name and arguments."""
+        assert form.parse is not None
+        try:
+            parsed = encodable(form.parse(written, self._tools or None))
+            found = [
+                (
+                    str(call.get("id") or ""),
+                    call["name"],
+                    as_json(call.get("arguments", call.get("parameters", {}))),
+                )
+                for call in (parsed if isinstance(parsed, list) else [parsed])
+            ]
+        except Exception:  # each of mlx-lm's parsers fails in its own way
+            return []
+        names = [name for _, name, _ in found]
+        if not all(isinstance(name, str) for name in names):
+            return []
+        is_guess = form.parses == "JSON or a name" and not all(
+            name in self._schemas or as_json(name) in written for name in names
+        )
+        return [] if is_guess else found
