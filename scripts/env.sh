@@ -40,6 +40,13 @@ ensure_env() {
         python -m pip install --quiet --no-compile --editable ".${1:+[$1]}"
         cp pyproject.toml "$stamp"
     fi
+    case "${1:-}" in test | dev) ensure_chat_templates ;; esac
+}
+
+# The tests read the chat templates that trl ships. They never import it, so it needs nothing else.
+ensure_chat_templates() {
+    python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("trl"))' ||
+        python -m pip install --quiet --no-compile --no-deps "trl==1.20.0"
 }
 
 # On a CPU, MLX builds each compiled kernel with g++, which mostly parses the same header again.

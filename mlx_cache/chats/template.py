@@ -123,7 +123,8 @@ class ChatTemplate:
         thinking = thinking.removeprefix(before).removesuffix(after)
         if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
             thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
-        return message | {"content": parts, self._thinking_name: thinking}
+        given = filter(message.get, names)
+        return message | {"content": parts} | dict.fromkeys([self._thinking_name, *given], thinking)
 
     def _as_readable(self, call: Json) -> Json:
         """Most templates take a call's arguments as an object, some take any value, and DeepSeek's

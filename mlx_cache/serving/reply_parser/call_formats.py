@@ -68,10 +68,10 @@ def _read_field(key: str, reader: JsonReader, call: Call) -> Reading[None]:
         call.id = value
 
 
-def _read_end(form: CallFormat, source: Source) -> Reading[None]:
+def _read_end(form: CallFormat, source: Source, *next_starts: str) -> Reading[None]:
     yield from source.space()
-    is_over = not (yield from source.peek())
-    require(is_over or (yield from source.take(form.end)) or (yield from source.sees(form.start)))
+    if (yield from source.peek()) and not (yield from source.take(form.end)):
+        require((yield from source.sees(form.start, *next_starts)))
 
 
 def _read_qwen(form: CallFormat, source: Source, call: Call, schemas: Schemas) -> Reading[None]:
@@ -98,14 +98,17 @@ def _read_gemma(form: CallFormat, source: Source, call: Call, schemas: Schemas) 
     yield from source.space()
     require((yield from source.take("call:")))
     call.name = yield from read_name(source)
-    require(call.name)
+    require(call.name and (form.is_marked or call.name in schemas))
     yield from JsonReader(source, call, form.end).open_object()
-    yield from _read_end(form, source)
+    yield from _read_end(form, source, "call:")
 
 
 def _read_mistral(form: CallFormat, source: Source, call: Call, schemas: Schemas) -> Reading[None]:
     """``f[ARGS]{"x": 1}``"""
     call.name = yield from read_name(source)
+    if (yield from source.take("[CALL_ID]")):
+        call.id = (yield from read_name(source)) or call.id
+    yield from source.space()
     require(call.name and (yield from source.take("[ARGS]")))
     yield from JsonReader(source, call, form.start).open_object()
     yield from _read_end(form, source)
@@ -134,10 +137,11 @@ def call_formats(tokenizer: Any, tools: list[Json]) -> list[CallFormat]:
             own = [CallFormat(start, end, _read_qwen), bare]
         case "glm47":  # whose parser makes a call of any text
             own = [CallFormat(start, end, _read_glm, parse, "JSON or a name")]
-        case "gemma4":
-            own = [CallFormat(start, end, _read_gemma, parse)]
+        case "gemma4":  # one pair of markers may hold several calls
+            further = CallFormat("", end, _read_gemma, is_marked=False)
+            own = [CallFormat(start, end, _read_gemma), further]
         case "mistral":
-            own = [CallFormat(start, end, _read_mistral, parse)]
+            own = [CallFormat(start, end, _read_mistral, parse, "JSON")]
         case _:
             own = [CallFormat(start, end, None, parse)]
     return described + own

@@ -1,15 +1,17 @@
 """Deciding whether what follows a call's marker is a call, and counting those that are."""
 
+import json
 from collections.abc import Callable
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.chats.parts import encodable
 from mlx_cache.serving.events import Event, Text
-from mlx_cache.serving.reply_parser.call import Call, UnreadableError, as_json
+from mlx_cache.serving.reply_parser.call import Call, UnreadableError, as_json, require
 from mlx_cache.serving.reply_parser.call_formats import CallFormat
 from mlx_cache.serving.reply_parser.source import Reading, Source
 from mlx_cache.serving.reply_parser.tagged_arguments import GLM, read_name
 
+_FIELDS = {"type", "id", "name", "arguments", "parameters"}  # any other would be lost
 _MAX_ENDS = 8  # that are tried for one call, since its arguments may hold the marker
 _MAX_LAST_SPACE = 4  # characters between the last call and the model's end token
 
@@ -84,8 +86,10 @@ class Calls:
         _, marker, rest = written.rpartition(form.start)
         if not found or (marker and self._parsed(form, rest) == found):
             return False
-        if form.parses == "JSON or a name" and GLM.key_start in written:
-            return False  # the parser would leave out the argument that could not be read
+        # GLM's parser leaves out an argument that it cannot read, and makes up a missing name.
+        is_guess = GLM.key_start in written or found[0][1] not in written
+        if form.parses == "JSON or a name" and is_guess:
+            return False
         if end and not form.end:
             source.rewind(source.mark() - 1)  # it starts the next call
         for call_id, name, arguments in found:
@@ -107,22 +111,14 @@ class Calls:
     def _parsed(self, form: CallFormat, written: str) -> list[tuple[str, str, str]]:
         """Each call's id, name and arguments."""
         assert form.parse is not None
+        found = []
         try:
+            require(form.parses != "JSON" or json.loads(written))
             parsed = encodable(form.parse(written, self._tools or None))
-            found = [
-                (
-                    str(call.get("id") or ""),
-                    call["name"],
-                    as_json(call.get("arguments", call.get("parameters", {}))),
-                )
-                for call in (parsed if isinstance(parsed, list) else [parsed])
-            ]
+            for call in parsed if isinstance(parsed, list) else [parsed]:
+                name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+                require(name.split() == [name] and call.keys() <= _FIELDS)
+                found.append((str(call.get("id") or ""), name, as_json(arguments)))
         except Exception:  # each of mlx-lm's parsers fails in its own way
             return []
-        names = [name for _, name, _ in found]
-        if not all(isinstance(name, str) for name in names):
-            return []
-        is_guess = form.parses == "JSON or a name" and not all(
-            name in self._schemas or as_json(name) in written for name in names
-        )
-        return [] if is_guess else found
+        return found

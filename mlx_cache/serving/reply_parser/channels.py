@@ -56,7 +56,8 @@ class ChannelReader:
                 continue
             word = yield from source.span(r"[^\s<]")
             is_cut = not (yield from source.peek()) and any(w.startswith(word) for w in _WORDS)
-            if not (word in _WORDS or _RECIPIENT.fullmatch(word) or is_cut):
+            is_recipient = _RECIPIENT.fullmatch(word) and not any(map(_RECIPIENT.fullmatch, words))
+            if not (word in _WORDS or is_recipient or is_cut):
                 if word and (yield from source.sees("<|message|>")):
                     continue  # a channel or a type of content that is not known here
                 source.rewind(mark)

@@ -22,7 +22,7 @@ class Source:
         self._text, self._at = "", 0  # what is unread begins there
         self._read: list[str] = []
         self._is_whole = False
-        self._position = self._furthest = self._num_reread = 0
+        self.position = self._furthest = self._num_reread = 0
 
     def add(self, text: str, *, is_last: bool) -> None:
         self._text, self._at, self._is_whole = self._text[self._at :] + text, 0, is_last
@@ -41,7 +41,7 @@ class Source:
             self._at -= len(text)
         else:
             self._text, self._at = text + self._text[self._at :], 0
-        self._position -= len(text)
+        self.position -= len(text)
         self._num_reread += len(text)
 
     @property
@@ -99,8 +99,8 @@ class Source:
         if text := self._text[self._at : self._at + count]:
             self._read.append(text)
             self._at += count
-            self._position += count
-            self._furthest = max(self._furthest, self._position)
+            self.position += count
+            self._furthest = max(self._furthest, self.position)
         return text
 
 

@@ -16,7 +16,7 @@ from mlx_cache.serving.reply_parser.argument_types import (
 )
 from mlx_cache.serving.reply_parser.call import Call, UnreadableError, as_json, require
 from mlx_cache.serving.reply_parser.json_arguments import MAX_SCALAR_CHARACTERS, JsonReader
-from mlx_cache.serving.reply_parser.source import Reading, Source
+from mlx_cache.serving.reply_parser.source import Reading, Sink, Source
 
 CALL_START, CALL_END, FUNCTION = "<tool_call>", "</tool_call>", "<function="
 _MAX_NAME_CHARACTERS = 256
@@ -27,6 +27,7 @@ _Sequel = Literal["text", "argument", "unknown argument", "nothing", "call", "pr
 
 @dataclass(frozen=True)
 class Tags:
+    name_start: str
     key_start: str
     key_end: str
     value_start: str  # empty if the value follows its key
@@ -41,9 +42,24 @@ class Tags:
 
 
 _TEXT_OR_JSON: Types = frozenset({str, dict, list, NULL})
-QWEN = Tags("<parameter=", ">", "", "</parameter>", "</function>", "\n", _TEXT_OR_JSON)
+QWEN = Tags(
+    name_start=FUNCTION,
+    key_start="<parameter=",
+    key_end=">",
+    value_start="",
+    value_end="</parameter>",
+    arguments_end="</function>",
+    padding="\n",
+    default_types=_TEXT_OR_JSON,
+)
 GLM = Tags(
-    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "", ""),
+    name_start=CALL_START,
+    key_start="<arg_key>",
+    key_end="</arg_key>",
+    value_start="<arg_value>",
+    value_end="</arg_value>",
+    arguments_end="",
+    padding="",
     default_types=_TEXT_OR_JSON | {int, float, bool},
 )
 
@@ -82,6 +98,7 @@ class TaggedReader:
     def __init__(self, source: Source, call: Call, tags: Tags, parameters: Any) -> None:
         self._source, self._call, self._tags, self._parameters = source, call, tags, parameters
         self._keys: set[str] = set()
+        self._earliest_end = 0  # a position in the source that the call is known to reach
 
     def arguments(self) -> Reading[None]:
         """All that follows the tool's name. The last brace of the arguments is not written."""
@@ -118,34 +135,44 @@ class TaggedReader:
         return key
 
     def _value(self, types: Types) -> Reading[None]:
-        source, tags, mark = self._source, self._tags, self._source.mark()
+        source, mark = self._source, self._source.mark()
         yield from source.span(r"\s", MAX_SCALAR_CHARACTERS)
         bracket = yield from source.peek()
         source.rewind(mark)
         may_be_json = (bracket == "{" and dict in types) or (bracket == "[" and list in types)
         if may_be_json and str not in types and (yield from self._json_value()):
             return
-        value, depth = _Value(self._call, types, may_be_json=may_be_json), 0
-        markers = (tags.padding + tags.value_end, tags.value_end, tags.opener)
-        found = yield from source.until(markers, value.add)
-        while True:
-            require(found)
-            if found == tags.opener:
-                depth += 1
-            elif (is_end := (yield from self._ends_value(is_nested=depth > 0))) is None:
-                if (stretch := (yield from self._through_spare_end())) is None:
-                    break
-                text = (found + stretch).removesuffix(tags.value_end).removesuffix(tags.padding)
-                value.add(text)
-                found, depth = (found + stretch)[len(text) :], max(0, depth - 1)
-                continue
-            elif is_end:
-                break
-            else:
-                depth = max(0, depth - 1)
-            value.add(found)
-            found = yield from source.until(markers, value.add)
+        value = _Value(self._call, types, may_be_json=may_be_json)
+        yield from self._text(value.add)
         value.end()
+
+    def _text(self, sink: Sink) -> Reading[None]:
+        """A value's text, and the tag that really closes it."""
+        source, tags = self._source, self._tags
+        ends = (tags.padding + tags.value_end, tags.value_end)
+        num_open, has_example = 0, False  # of the value's own tags, and of a call
+        while True:
+            require(found := (yield from source.until((*ends, tags.opener, tags.name_start), sink)))
+            num_open += found == tags.opener
+            has_example |= found == tags.name_start and (yield from self._opens_arguments())
+            if found in ends:
+                if (yield from self._ends_value(num_open > 0, has_example)):
+                    return
+                num_open = max(0, num_open - 1)
+            sink(found)
+
+    def _ends_value(self, is_nested: bool, has_example: bool) -> Reading[bool]:
+        """After a closing tag, which is nested if the value has an open tag of its own."""
+        sequel, is_early = (yield from self._sequel()), self._source.position < self._earliest_end
+        if sequel in ("text", "nothing"):
+            return sequel == "nothing"
+        if sequel == "unknown argument" or (sequel == "argument" and (is_early or not is_nested)):
+            return not is_nested
+        if is_early or (sequel == "prose" and is_nested and has_example):
+            return False
+        if sequel == "call" and not is_nested:
+            return True
+        return not (yield from self._has_spare_end(is_in_call=sequel == "argument"))
 
     def _json_value(self) -> Reading[bool]:
         source, call = self._source, self._call
@@ -162,19 +189,24 @@ class TaggedReader:
             return False
         return True
 
-    def _ends_value(self, *, is_nested: bool) -> Reading[bool | None]:
-        """After a closing tag. None if only the rest of the reply can tell. ``is_nested`` says that
-        the value has an opening tag of its own that is still open."""
-        mark = self._source.mark()
-        sequel = yield from self._sequel()
-        self._source.rewind(mark)
-        if sequel in ("text", "nothing"):
-            return sequel == "nothing"
-        if is_nested:
-            return None if sequel in ("argument", "call") else False
-        return None if sequel == "prose" else True
+    def _opens_arguments(self) -> Reading[bool]:
+        """Whether a tool's name and a key come next. They stay unread."""
+        source, mark = self._source, self._source.mark()
+        name = yield from read_name(source)
+        yield from source.take(">")
+        yield from source.space()
+        key_start = yield from source.sees(self._tags.key_start)
+        source.rewind(mark)
+        return bool(name and key_start)
 
     def _sequel(self) -> Reading[_Sequel]:
+        """It stays unread."""
+        mark = self._source.mark()
+        sequel = yield from self._read_sequel()
+        self._source.rewind(mark)
+        return sequel
+
+    def _read_sequel(self) -> Reading[_Sequel]:
         source = self._source
         if (yield from self._call_end()):
             yield from source.space()
@@ -187,15 +219,19 @@ class TaggedReader:
             return "argument" if is_expected else "unknown argument"
         return "text"
 
-    def _through_spare_end(self) -> Reading[str | None]:
-        """Read through a later closing tag that has no opening one, and return all that text. If
-        there is none, read nothing."""
-        source, tags, mark, depth = self._source, self._tags, self._source.mark(), 0
-        while source.may_look_far and (
-            found := (yield from source.until((tags.opener, tags.value_end)))
-        ):
-            depth += 1 if found == tags.opener else -1
-            if depth < 0:
-                return source.since(mark)
+    def _has_spare_end(self, *, is_in_call: bool) -> Reading[bool]:
+        """Whether more calls would end than begin in the rest of the reply, if the value ended
+        here. That text stays unread."""
+        source, tags, mark = self._source, self._tags, self._source.mark()
+        markers, num_open = (tags.name_start, tags.value_end), int(is_in_call)
+        while num_open >= 0 and source.may_look_far:
+            if not (found := (yield from source.until(markers))):
+                break
+            if found == tags.name_start:
+                num_open += yield from self._opens_arguments()
+            elif (yield from self._sequel()) in ("nothing", "call", "prose"):
+                num_open -= 1
+        if num_open < 0:
+            self._earliest_end = source.position
         source.rewind(mark)
-        return None
+        return num_open < 0
