@@ -120,7 +120,7 @@ def test_with_parallel_calls_off_the_second_is_not_generated(xml_server, connect
 
 def test_gpt_oss_finishes_a_tool_loop_and_reuses_all_that_it_wrote(channel_server, connect):
     api = connect(channel_server)
-    ask = functools.partial(api.ask, tools=FUNCTIONS, cache_salt=repr(api))
+    ask = functools.partial(api.ask, tools=FUNCTIONS, cache_salt=f"{type(api)}{api.stream}")
     first = ask("Go.")
     assert (first.thinking, first.text, first.calls) == (
         "I must write.",
