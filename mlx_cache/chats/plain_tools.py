@@ -41,8 +41,13 @@ def with_plain_tools(chat: Chat) -> Chat:
 
 
 def _description(tools: list[Json]) -> list[Json]:
-    lines = [text_part(f"{_json(_function(unmarked(tool)))}\n", tool.get(MARK)) for tool in tools]
+    lines = [text_part(f"{_json(_shown(tool))}\n", tool.get(MARK)) for tool in tools]
     return [text_part(_BEFORE_TOOLS), *lines, text_part(_AFTER_TOOLS)]
+
+
+def _shown(tool: Json) -> Json:
+    """``strict`` is for the server. Showing it would make the prompt differ between protocols."""
+    return {name: each for name, each in _function(unmarked(tool)).items() if name != "strict"}
 
 
 def _with_calls_as_text(message: Json) -> Json:

@@ -68,3 +68,8 @@ def test_a_mark_on_a_tool_lies_after_its_description():
     prompt = template.tokens(chat, {})
     (mark,) = template.marks(chat, prompt, {})
     assert template.tokenizer.decode(prompt[:mark]).endswith('"parameters": {}}\n')
+
+
+def test_a_strict_tool_has_the_same_prompt():
+    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    assert text_of(CHATML, LOOP, strict) == text_of(CHATML, LOOP)
