@@ -26,7 +26,8 @@ class Reply:
 
 
 class Api:
-    """``ask`` takes the options under chat's names. Those that it does not know go in the body."""
+    """``ask`` takes the options under chat's names. Those that it does not know go in the body.
+    ``schema`` is that of the reply, and ``force`` names the tool that must be called."""
 
     def __init__(self, server, stream):
         self.server, self.stream = server, stream
@@ -46,6 +47,11 @@ class Chat(Api):
         request = {"model": model, "messages": messages, "extra_body": options}
         if tools:
             request["tools"] = [{"type": "function", "function": tool} for tool in tools]
+        if schema := options.pop("schema", None):
+            described = {"name": "reply", "schema": schema}
+            options["response_format"] = {"type": "json_schema", "json_schema": described}
+        if name := options.pop("force", None):
+            options["tool_choice"] = {"type": "function", "function": {"name": name}}
         if self.stream:
             state = ChatCompletionStreamState()
             for chunk in self.server.openai.chat.completions.create(
@@ -83,7 +89,11 @@ class Messages(Api):
         if "stop" in options:
             options["stop_sequences"] = options.pop("stop")
         if choice := options.get("tool_choice"):
-            options["tool_choice"] = {"type": choice}
+            options["tool_choice"] = {"type": "any" if choice == "required" else choice}
+        if schema := options.pop("schema", None):
+            options["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        if name := options.pop("force", None):
+            options["tool_choice"] = {"type": "tool", "name": name}
         if self.stream:
             with self.server.anthropic.messages.stream(**request) as events:
                 cache = next(e.cache for e in events if e.type == "message_delta")
@@ -115,6 +125,10 @@ class Responses(Api):
             request["tools"] = [{"type": "function", "strict": False, **tool} for tool in tools]
         if "max_tokens" in options:
             options["max_output_tokens"] = options.pop("max_tokens")
+        if schema := options.pop("schema", None):
+            options["text"] = {"format": {"type": "json_schema", "name": "reply", "schema": schema}}
+        if name := options.pop("force", None):
+            options["tool_choice"] = {"type": "function", "name": name}
         done = self.server.openai.responses.create(**request, stream=self.stream)
         if self.stream:
             events, sent = list(done), done.response.request

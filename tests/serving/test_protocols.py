@@ -185,7 +185,9 @@ def test_a_mark_is_a_place_to_resume(server):
 IMAGE = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
 REFUSED = [
     ("messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search_20250305"),
-    ("messages", {"tool_choice": {"type": "any"}}, "tool_choice"),
+    ("messages", {"tool_choice": {"type": "any"}, "tools": []}, "no tool to call"),
+    ("messages", {"tool_choice": {"type": "tool", "name": "x"}}, "'x', which is not among"),
+    ("messages", {"tool_choice": {"type": "tool"}}, "does not name a tool"),
     ("messages", {"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
     ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
@@ -193,8 +195,10 @@ REFUSED = [
     ("messages", {"max_tokens": -1, "stream": True}, "max_tokens"),
     ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
     ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
-    ("responses", {"text": {"format": {"type": "json_object"}}}, "text.format"),
-    ("responses", {"tool_choice": "required"}, "tool_choice"),
+    ("responses", {"text": {"format": {"type": "grammar"}}}, "text.format"),
+    ("responses", {"tool_choice": "always"}, "tool_choice"),
+    ("responses", {"tool_choice": {"type": "web_search"}}, "does not name a tool"),
+    ("responses", {"tool_choice": {"type": "allowed_tools"}}, "must list the allowed tools"),
     ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
     ("responses", {"input": [5]}, "expected an object"),
     ("responses", {"temperature": 1, "top_k": 9999, "stream": True}, "top_k"),

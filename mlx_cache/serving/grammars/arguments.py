@@ -13,30 +13,14 @@ from mlx_cache.scheduling.grammar import GrammarError
 from mlx_cache.serving.grammars.call_format import Pairs
 from mlx_cache.serving.grammars.rules import ANY_TEXT, EMPTY, Rules, plain, quoted
 from mlx_cache.serving.grammars.schemas import moved, with_options, with_separators
+from mlx_cache.serving.grammars.string_formats import PATTERNS
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "x-guidance"}
+_OF_SCALARS = {"type", "enum", "multipleOf", "minimum", "maximum"}
+_OF_SCALARS |= {"exclusiveMinimum", "exclusiveMaximum"}
+_MAX_MEMBERS = 400  # their rules form a chain, along which llguidance recurses
 _KEY = "/[A-Za-z0-9_]+/"  # of an object whose schema lists none
-# llguidance has patterns for formats only inside JSON's quotes. These allow the usual spellings.
-_DATE = (
-    r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    r"|([1-9]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
-)
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOST = r"[A-Za-z0-9]+([.-][A-Za-z0-9]+)*"
-_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IN_URI = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "duration": r"P(\d+D|(\d+D)?T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}\.[A-Za-z]{{2,}}",
-    "hostname": _HOST,
-    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
-    "uri": rf"[a-z][a-z0-9+.-]*:{_IN_URI}(#{_IN_URI})?",
-    "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-}
 
 
 class PairsWriter:
@@ -45,6 +29,7 @@ class PairsWriter:
     def __init__(self, rules: Rules, pairs: Pairs, schema: Json) -> None:
         self._rules, self._pairs, self._root = rules, pairs, schema
         self._nested_rules: dict[str, str] = {}  # by schema, since one may hold itself
+        self._num_members = 0
 
     def arguments(self) -> str:
         rules, pairs = self._rules, self._pairs
@@ -68,6 +53,8 @@ class PairsWriter:
         return self._any(found)
 
     def _json(self, schema: Json) -> str:
+        if schema["type"] not in ("array", "object"):
+            schema = {key: value for key, value in schema.items() if key in _OF_SCALARS}
         if '"$ref"' in json.dumps(schema):
             root = moved(self._root, "#/$defs/root")
             schema = moved(schema, "#/$defs/root") | {"$defs": {"root": root}}
@@ -99,6 +86,7 @@ class PairsWriter:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         most = len(leading) if other is False and most is None else most
         leading = (leading or ([] if other is False else [other]))[:most]
+        self._count(len(leading))
         rest = ""
         if other is not False and (most is None or most > len(leading)):
             counts = f"{max(0, least - len(leading))},{'' if most is None else most - len(leading)}"
@@ -118,6 +106,7 @@ class PairsWriter:
         if not listed and other is not False:
             member = rules.rule(f"{_KEY} {value(other)}")
             return rules.optional(f"{first} {member} ({later} {member})*")
+        self._count(len(listed))
         names = sorted(listed, key=str.lower) if self._pairs.is_sorted else list(listed)
         as_first = as_later = EMPTY  # the members from here on, if none or some came before
         for name in reversed([name for name in names if listed[name] is not False]):
@@ -169,6 +158,11 @@ class PairsWriter:
             raise GrammarError(f"the reference {reference!r:.100} is no JSON pointer") from None
         return found
 
+    def _count(self, num_members: int) -> None:
+        self._num_members += num_members
+        if self._num_members > _MAX_MEMBERS:
+            raise GrammarError(f"for this model's calls it may have {_MAX_MEMBERS} properties")
+
     def _any(self, choices: list[str]) -> str:
         if not choices:
             raise GrammarError("no value fits a part of it")
@@ -204,9 +198,9 @@ def _string_pattern(schema: Json) -> str:
     if schema.keys() & {"minLength", "maxLength"}:
         patterns.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
     if "format" in schema:
-        if schema["format"] not in _FORMATS:
+        if schema["format"] not in PATTERNS:
             raise GrammarError(f"the format {schema['format']} does not suit this model's calls")
-        patterns.append(f"/{regex_to_lark(_FORMATS[schema['format']], 'dw')}/")
+        patterns.append(f"/{regex_to_lark(PATTERNS[schema['format']], 'dw')}/")
     if pattern := schema.get("pattern"):  # it may match anywhere, unless it is anchored
         has_end = pattern.endswith("$") and not pattern.endswith("\\$")
         inner = regex_to_lark(pattern[: -1 if has_end else None].removeprefix("^"), "dw")

@@ -89,12 +89,13 @@ class Probe:
         quote = after_string.removesuffix(after_other)
         nested: Any = {"k": ["v", 1]}
         if quote in self._vocabulary.special:
-            end, shown = "", f"{{k:[{quote}v{quote},1]}}"
+            end, spellings = "", [f"{{k:[{quote}v{quote},1]}}"]
         elif after_string == after_other and (tag := _TAG.match(after_other)):
-            end, shown, quote = tag[0], json.dumps(nested), ""
+            end, spellings, quote = tag[0], [json.dumps(nested), str(nested)], ""
         else:
             raise ValueError
-        if not tail.startswith(end) or shown not in self._body({_KEYS[0]: nested}):
+        shown = self._body({_KEYS[0]: nested})
+        if not (tail.startswith(end) and any(each in shown for each in spellings)):
             raise ValueError
         middle = self._body({})
         middle = middle[: middle.index(self._closing(tail.removeprefix(end)))]

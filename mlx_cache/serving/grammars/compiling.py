@@ -20,6 +20,7 @@ from mlx_cache.serving.turn import Turn
 MAX_TOOLS_CHARACTERS = 1_000_000
 _NUM_KEPT = 32
 _ANY_OBJECT = {"type": "object"}
+_OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 class _Tool(NamedTuple):
@@ -62,7 +63,7 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
     choice, output, chat = turn.tool_choice, turn.output_format, turn.chat
     functions = (tool.get("function", tool) for tool in (chat.callable_tools if chat else ()))
     offered = {
-        each["name"]: each.get("parameters") or {"properties": {}, "additionalProperties": False}
+        each["name"]: each.get("parameters") or {"properties": {}}
         for each in functions
         if isinstance(each, dict) and isinstance(each.get("name"), str)
     }
@@ -142,6 +143,8 @@ class Compiler:
             given = json.loads(tool.schema)
             if not isinstance(given, dict) or given.get("type", "object") != "object":
                 raise GrammarError("its parameters must be of the type object")
+            if given.get("properties") == {} and given.keys() <= _OF_NO_ARGUMENTS:
+                given["additionalProperties"] = bool(given.get("required"))
             schema = schemas.enforceable(given | _ANY_OBJECT, is_strict=tool.is_strict)
             if self._markup.calls and isinstance(self._markup.calls.arguments, Pairs):
                 trial = Rules(self._vocabulary)  # a fault must not get into the reply's rules

@@ -115,7 +115,7 @@ def _prose(rules: Rules, markers: list[str], until: str | None = None) -> str:
 
 def _calls(rules: Rules, form: CallFormat, shape: Shape) -> str:
     """From the first one's name."""
-    middle = rules.rule(rules.markup(form.middle))
+    middle = rules.markup(form.middle)
     call = rules.either(f"{plain(tool.name)} {middle} {tool.arguments}" for tool in shape.tools)
     is_single = shape.is_single_call or form.between is None
     more = "" if is_single else f"({rules.markup(form.between or '')} {call})*"
@@ -156,7 +156,7 @@ def _in_channels(rules: Rules, shape: Shape) -> str:
         if isinstance(shape.answer, dict):
             answer = rules.json(with_options(shape.answer, FREE_SPACING))
         choices.append(f"{markup('<|channel|>final<|message|>')} {answer}")
-    channel, to = rules.rule(markup("<|channel|>commentary")), rules.rule(plain(" to=functions."))
+    channel, to = markup("<|channel|>commentary"), rules.rule(plain(" to=functions."))
     kinds = rules.either(map(markup, ["", " json", " <|constrain|>json", "<|constrain|>json"]))
     end = "" if "<|call|>" in rules.vocabulary.end_texts else markup("<|call|>")
     for tool in shape.tools:

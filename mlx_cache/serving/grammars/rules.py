@@ -50,7 +50,8 @@ class Rules:
     def markup(self, text: str) -> str:
         """Text of the template's, in which special tokens stand for themselves."""
         pieces, special = self.vocabulary.split(text), self.vocabulary.special
-        return " ".join(f"<[{special[p]}]>" if at % 2 else plain(p) for at, p in enumerate(pieces))
+        parts = (f"<[{special[p]}]>" if at % 2 else plain(p) for at, p in enumerate(pieces))
+        return self.rule(" ".join(parts)) if text else ""
 
     def terminal(self, pattern: str) -> str:
         if (pattern, "terminal") not in self._names:

@@ -11,8 +11,11 @@ from llguidance import LLMatcher
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.grammar import LIMITS, GrammarError
+from mlx_cache.serving.grammars.string_formats import PATTERNS
 
-MAX_SCHEMA_CHARACTERS = 200_000
+# llguidance recurses along references, and overflows its thread's stack at some 2,000 in a row.
+# Its time grows with the square of an object's properties.
+_MOST = {"characters": 200_000, "subschemas and required names": 2_000, "distinct references": 250}
 # White space is bounded, or a model that wants to write something else pads without end.
 FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 
@@ -29,8 +32,7 @@ _NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)"  # zod's pattern for an address begins so
 
 def enforceable(schema: Json, *, is_strict: bool = True) -> Json:
     """Unless ``is_strict``, keywords that cannot be enforced are left out instead of refused."""
-    if (size := len(json.dumps(schema))) > MAX_SCHEMA_CHARACTERS:
-        raise GrammarError(f"it has {size:,} characters, and the most is {MAX_SCHEMA_CHARACTERS:,}")
+    _check_size(schema)
     rewritten = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
     _check(rewritten)
     merges: list[Json] = []
@@ -58,6 +60,24 @@ def moved(schema: Any, pointer: str) -> Any:
         return node | {"$ref": pointer + node["$ref"][1:]} if is_local else node
 
     return _mapped(schema, move)
+
+
+def _check_size(schema: Json) -> None:
+    """A reference can make a subschema of any object, wherever that lies."""
+    num_parts, references = 0, set()
+    values: list[Any] = [schema]
+    for value in values:
+        if isinstance(value, dict):
+            values += value.values()
+            references |= {value["$ref"]} if isinstance(value.get("$ref"), str) else set()
+            num_parts += len(value["required"]) if isinstance(value.get("required"), list) else 0
+        elif isinstance(value, list):
+            values += value
+        num_parts += isinstance(value, dict | bool)
+    sizes = len(json.dumps(schema)), num_parts, len(references)
+    for size, (unit, most) in zip(sizes, _MOST.items(), strict=True):
+        if size > most:
+            raise GrammarError(f"it has {size:,} {unit}, and the most is {most:,}")
 
 
 def _check(schema: Json) -> None:
@@ -88,6 +108,8 @@ def _rewritten(node: Json) -> Json:
         node = {"pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"} | node | {"format": "uuid"}
     if node.get("format") not in _FORMATS:  # JSON Schema takes any other for a mere note
         node.pop("format", None)
+    if node.get("format") in ("date", "time", "date-time"):  # or any year has a 29 February
+        node.setdefault("pattern", f"^({PATTERNS[node['format']]})$")
     if node.get("format") == "email" and str(node.get("pattern")).startswith(_NO_STRAY_DOTS):
         node["pattern"] = "^" + node["pattern"].removeprefix(_NO_STRAY_DOTS)  # the format says it
     if node.get("uniqueItems") is False:

@@ -1,6 +1,7 @@
 """A model's tokens, as llguidance knows them."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -8,24 +9,21 @@ from llguidance.hf import from_tokenizer
 
 
 class Vocabulary:
-    """It takes about a second to make. A special token matches no text in a grammar, only its id.
+    """It takes a second or two to make. A special token matches no text in a grammar, only its id.
     Every added token of the form <...> counts as special."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.end_tokens = sorted(tokenizer.eos_token_ids)
-        # mlx-lm's wrapper forwards a method, and this is the public way to the object inside.
-        inner = tokenizer.get_vocab.__self__
-        try:
-            self.tokenizer = from_tokenizer(inner, eos_token=self.end_tokens)
-        except ValueError:
-            wrapper = TokenizerWrapper(_DecodedTokens(inner, self.end_tokens))
-            self.tokenizer = LLTokenizer(wrapper, eos_token=self.end_tokens)
+        self.end_texts = [str(tokenizer.decode([token])) for token in self.end_tokens]
         self.special: dict[str, int] = {
-            text: token
-            for text, token in inner.get_added_vocab().items()
-            if self.tokenizer.is_special_token(token)
+            added.content: token
+            for token, added in tokenizer.added_tokens_decoder.items()
+            if added.special or re.fullmatch("<.*>", added.content)
         }
-        self.end_texts = [str(inner.decode([token])) for token in self.end_tokens]
+        # mlx-lm's wrapper forwards a method, and this is the public way to the object inside.
+        inner, special = tokenizer.get_vocab.__self__, {*self.special.values(), *self.end_tokens}
+        tokens = TokenizerWrapper(_Tokens(inner, special, self.end_tokens[0]))
+        self.tokenizer = LLTokenizer(tokens, eos_token=self.end_tokens)
         longest_first = sorted(self.special, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -34,23 +32,44 @@ class Vocabulary:
         return self._special.split(text)
 
 
-class _DecodedTokens:
-    """For a tokenizer whose file llguidance cannot read. A token that is only a part of a
-    character is never allowed."""
+class _Tokens:
+    """What llguidance asks of a tokenizer. Its own reading of one would answer a schema that
+    holds a special token's text with that token, and then fail on it."""
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Any, end_tokens: list[int]) -> None:
-        self.eos_token_id = end_tokens[0]
-        marked = [
-            t for text, t in tokenizer.get_added_vocab().items() if text[0] + text[-1] == "<>"
-        ]
-        self.special_token_ids = sorted({*marked, *tokenizer.all_special_ids, *end_tokens})
-        # Some tokenizers drop the space that begins a text, so each token is decoded after another.
-        anchor = tokenizer.encode("a", add_special_tokens=False)
-        texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
-        self.tokens = [b"" if "\ufffd" in t else t.removeprefix("a").encode() for t in texts]
+    def __init__(self, tokenizer: Any, special: set[int], end_token: int) -> None:
+        self.eos_token_id, self.special_token_ids = end_token, sorted(special)
+        self._reading: LLTokenizer | None = None
+        try:
+            self._reading = read = from_tokenizer(tokenizer, eos_token=end_token, slices=[])
+            self.tokens = [read.decode_bytes([token]) for token in range(read.vocab_size)]
+        except ValueError:  # llguidance cannot read its file
+            self.tokens = _decoded(tokenizer)
+        self._ids = {raw: token for token, raw in enumerate(self.tokens) if token not in special}
+        self._special, self._longest = special, max(map(len, self._ids))
 
-    def __call__(self, text: str | bytes) -> list[int]:
-        """llguidance would force the tokens that this gives, and none is to be forced."""
-        return []
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens of text that a grammar forces."""
+        if self._reading is not None:
+            usual = self._reading.tokenize_bytes(text)
+            if self._special.isdisjoint(usual) and self._reading.decode_bytes(usual) == text:
+                return usual
+        return list(self._longest_first(text))
+
+    def _longest_first(self, text: bytes) -> Iterator[int]:
+        at = 0
+        while at < len(text):
+            starts = (text[at : at + length] for length in range(self._longest, 0, -1))
+            if (start := next((each for each in starts if each in self._ids), None)) is None:
+                return
+            yield self._ids[start]
+            at += len(start)
+
+
+def _decoded(tokenizer: Any) -> list[bytes]:
+    """A token that is only a part of a character gets no bytes, and is never allowed."""
+    # Some tokenizers drop the space that begins a text, so each token is decoded after another.
+    anchor = tokenizer.encode("a", add_special_tokens=False)
+    texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
+    return [b"" if "\ufffd" in text else text.removeprefix("a").encode() for text in texts]
