@@ -102,6 +102,8 @@ class Replying:
     def _submit(self, renderer: Renderer) -> None:
         """On a worker thread."""
         turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
+        if turn.output_format and turn.chat and not turn.chat.callable_tools:
+            turn = dataclasses.replace(turn, max_calls=0)  # a string of the JSON may quote a call
         turn.sampling.check(renderer.info.vocab_size)
         self._service.ahead.forget_earlier_turns(turn)
         choices: list[_Choice] = []

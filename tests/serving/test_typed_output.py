@@ -1,6 +1,7 @@
 """Schemas and forced calls through the server, on a model that would never write them itself."""
 
 import concurrent.futures
+import functools
 from typing import Literal
 
 import mlx.core as mx
@@ -42,11 +43,13 @@ def expected(llama):
     model, tokenizer = load(llama)
     grammar = Compiler(tokenizer).grammar(wanted_by(turn_of(schema=SCHEMA), begins_thinking=False))
 
+    @functools.cache
     def expected(text, is_constrained=True):
         matcher, prompt, reply = Matcher(grammar), tokenizer.encode(text), []
 
         def mask(tokens, logits):
             allowed = matcher.allowed(tokens[len(prompt) :].tolist(), logits.shape[-1])
+            logits[:, 3] -= 100  # long runs of white space would only cost time
             return mx.where(mx.array(allowed), logits, -mx.inf)
 
         options = {"logits_processors": [mask]} if is_constrained else {"max_tokens": 40}
@@ -59,8 +62,14 @@ def expected(llama):
     return expected
 
 
+@pytest.fixture(scope="module")
+def server(scripted):
+    with running(scripted) as clients:
+        yield clients
+
+
 def complete(server, prompt, **body):
-    body = {"prompt": prompt, "response_format": FORMAT} | body
+    body = {"prompt": prompt, "response_format": FORMAT, "logit_bias": {3: -100}} | body
     return [choice["text"] for choice in server.call("POST", "/v1/completions", body)["choices"]]
 
 
@@ -84,10 +93,11 @@ def test_forced_and_strict_calls_are_valid(name, server):
     api, tool = APIS[name](server, stream=False), TOOL | {"parameters": SCHEMA}
     other, strict = tool | {"name": "other"}, tool | {"strict": True}
     assert api.ask(tools=[strict]).text == ANSWER
+    ask = functools.partial(api.ask, logit_bias=dict.fromkeys(SPACES, -1))
     replies = [
-        ("weather", api.ask(tools=[tool], tool_choice="required")),
-        ("other", api.ask(tools=[tool, other], force="other")),
-        ("weather", api.ask(tools=[strict], thinks=True)),  # it would pass other arguments
+        ("weather", ask(tools=[tool], tool_choice="required")),
+        ("other", ask(tools=[tool, other], force="other")),
+        ("weather", ask(tools=[strict], thinks=True)),  # it would pass other arguments
     ]
     for called, reply in replies:
         assert (reply.calls[0][0], reply.ending) == (called, "calls")
@@ -106,7 +116,7 @@ def at_once(server, *requests):
     return futures
 
 
-FREE = {"prompt": "Free", "response_format": None, "max_tokens": 40}
+FREE = {"prompt": "Free", "response_format": None, "logit_bias": None, "max_tokens": 40}
 
 
 @pytest.mark.parametrize("is_short_of_memory", [False, True])

@@ -9,6 +9,7 @@ from mlx_cache.chats.chat import Chat, function_tool, text_part, tool_call
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.errors import InputError
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
+from mlx_cache.serving.reply_parser.call_formats import has_own_calls
 
 _QUESTION, _RESULT, _THOUGHT, _NAME, _CALL_ID = "Qzq", "Rzq", "Tzq", "nzq", "callzq00"
 _KEYS = ("zzq", "azq")  # not in the alphabet's order
@@ -52,7 +53,10 @@ class Probe:
         return markup in self._reply([{}], thinking=_THOUGHT)
 
     def call_format(self) -> CallFormat | None:
-        """None if calls are not shown, or in a form that is not understood."""
+        """None if calls are not shown, or in a form that is not understood, or one that the reply's
+        parser would give back as text."""
+        if not (has_own_calls(self._tokenizer) or self._template.describes_tools):
+            return None
         try:
             return self._learn()
         except ValueError:  # something was not found where it had to be

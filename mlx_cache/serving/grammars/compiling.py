@@ -15,6 +15,7 @@ from mlx_cache.serving.grammars.call_format import Pairs, Probe
 from mlx_cache.serving.grammars.rules import Rules
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.rendering import Renderer
+from mlx_cache.serving.reply_parser.call_formats import has_channels
 from mlx_cache.serving.turn import Turn
 
 MAX_TOOLS_CHARACTERS = 1_000_000
@@ -105,7 +106,7 @@ class Compiler:
                 tokenizer.tool_call_start,
                 (tokenizer.think_start, tokenizer.think_end) if thinks else None,
                 shows_thinking=thinks and probe.renders(tokenizer.think_end),
-                has_channels=probe.renders("<|channel|>analysis<|message|>"),
+                has_channels=has_channels(tokenizer),
             )
         self.grammar = functools.lru_cache(_NUM_KEPT)(self._compile)
 

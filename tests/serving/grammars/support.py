@@ -4,11 +4,11 @@ import functools
 import importlib.util
 import random
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
-from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.tokenizer_utils import load
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -26,8 +26,8 @@ ENDS += ["<|observation|>", "<|user|>", "</s>"]
 
 
 def real_template(name):
-    if (spec := importlib.util.find_spec("trl")) is None:
-        pytest.skip("the real chat templates come with trl")
+    spec = importlib.util.find_spec("trl")
+    assert spec, "scripts/test installs trl, for its chat templates"
     return Path(spec.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
 
 
@@ -45,9 +45,11 @@ class Model:
             tokenizer_object=core, eos_token="</s>", bos_token="</s>", chat_template=template
         )
         self.ends = [end for end in ENDS if end in tags]
-        self.tokenizer = TokenizerWrapper(
-            inner, eos_token_ids=inner.convert_tokens_to_ids(self.ends)
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            inner.save_pretrained(folder)
+            self.tokenizer = load(
+                Path(folder), eos_token_ids=inner.convert_tokens_to_ids(self.ends)
+            )
         self.compiler, self.template = Compiler(self.tokenizer), ChatTemplate(self.tokenizer)
 
     def prompt(self, turn, *messages):

@@ -7,7 +7,10 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
+from mlx_cache.scheduling.jobs import Token
 from mlx_cache.serving.errors import HttpError
+from mlx_cache.serving.events import as_message
+from mlx_cache.serving.reply_parser import ReplyParser
 from tests.serving.grammars.support import model_of, tool, turn_of
 
 FORMATS = [
@@ -78,6 +81,19 @@ def test_a_strict_tool_takes_only_arguments_that_fit(allows, choice):
     assert not allows(turn, ("cook", TRIP))
     assert not allows(turn, ("book", {k: v for k, v in TRIP.items() if k != "mode"}))
     assert [change for change in WRONG if allows(turn, ("book", TRIP | change))] == []
+
+
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
+    model, turn = model_of(name), turn_of(BOOK, tool_choice="required", thinks=False)
+    for seed in range(6):
+        how = {"begins_thinking": model.begins_thinking(turn), "is_clipped": False}
+        parser = ReplyParser(model.tokenizer, turn, **how)
+        *reply, end = model.random_reply(turn, seed)
+        tokens = [*map(Token, reply), Token(end, "stop")]
+        message = as_message([event for token in tokens for event in parser.feed(token)])
+        assert message.get("tool_calls"), model.tokenizer.decode(reply)
+        for call in message["tool_calls"]:
+            Trip.model_validate_json(call["function"]["arguments"])
 
 
 def test_a_tool_that_is_not_strict_takes_any_arguments_unless_it_is_forced(allows):

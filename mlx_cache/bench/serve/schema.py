@@ -1,0 +1,74 @@
+"""What a JSON schema costs in decode speed."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.serve.servers import Server, running, save_model
+from mlx_cache.bench.subject import load_subject
+from mlx_cache.errors import CacheError
+
+_ROUNDS = 5
+_TOKENS = 96
+_CITY = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 30},
+        "population": {"type": "integer", "minimum": 0, "maximum": 50_000_000},
+        "climate": {"enum": ["cold", "mild", "hot"]},
+        "history": {"type": "string"},
+    },
+    "required": ["name", "population", "climate", "history"],
+}
+_SCHEMA = {"type": "array", "items": _CITY, "minItems": 20}  # longer than any reply that is timed
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "cities", "schema": _SCHEMA}}
+
+
+def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
+    model, tokenizer = load_subject(args)
+    saved = save_model(model, tokenizer, folder / "model")
+    most_tokens = max(2, _TOKENS // args.shrink)
+    free, typed = [], []
+    with running(Server(saved, folder / "cache")) as (server,):
+        # The first requests fill the cache, compile the grammar, and find a length that both reach.
+        num_tokens = _reply(server, most_tokens, None)[0]
+        if num_tokens < 2:
+            raise CacheError("the model's reply is too short to time")
+        _reply(server, 1, _FORMAT)
+        for round_idx in range(1, _ROUNDS + 1):
+            progress(f"Decoding with and without a schema: round {round_idx}")
+            free.append(_tokens_per_s(server, num_tokens, None))
+            typed.append(_tokens_per_s(server, num_tokens, _FORMAT))
+    table = Table(
+        f"Decoding under a schema on {args.tiny or args.model}",
+        note=f"Replies of {num_tokens} tokens to one cached prompt, by turns. Each is timed from "
+        "its request to its last token.",
+    )
+    table.rows.append(
+        {
+            "figure": "decode speed under a schema over unconstrained speed",
+            "unconstrained tok/s": Spread.of(free),
+            "schema tok/s": Spread.of(typed),
+            "ratio": Spread.of(ours / base for ours, base in zip(typed, free, strict=True)),
+        }
+    )
+    return table
+
+
+def _tokens_per_s(server: Server, num_tokens: int, response_format: Any) -> float:
+    server.await_idle()
+    found, seconds = _reply(server, num_tokens, response_format)
+    if found != num_tokens:
+        raise CacheError(f"a reply has {found} tokens instead of {num_tokens}")
+    return num_tokens / seconds
+
+
+def _reply(server: Server, max_tokens: int, response_format: Any) -> tuple[int, float]:
+    """Its tokens and its seconds."""
+    question = {"role": "user", "content": "List twenty cities, with the history of each."}
+    body = {"messages": [question], "max_tokens": max_tokens, "response_format": response_format}
+    started = time.perf_counter()
+    reply = server.post("/v1/chat/completions", body | {"temperature": 0})
+    return reply["usage"]["completion_tokens"], time.perf_counter() - started
