@@ -82,7 +82,7 @@ class Sampler:
         self._key = mx.random.key(secrets.randbits(64) if sampling.seed is None else sampling.seed)
         self._penalty_tokens = sampling.penalty_tokens
         self._context = mx.array([], mx.int32)
-        self._matcher = sampling.grammar and Matcher(sampling.grammar)
+        self._matcher = Matcher(sampling.grammar) if sampling.grammar else None
         self.is_constrained = self._matcher is not None
         self.failure: GrammarError | None = None  # once set, no token that is drawn may be used
 
@@ -114,12 +114,13 @@ class Sampler:
         if self._matcher is None or self.failure:
             return logits
         try:
-            allowed = mx.array(self._matcher.allowed(reply, logits.shape[-1]))
+            allowed: Any = self._matcher.allowed(reply, logits.shape[-1])
         except GrammarError as error:
             self.failure = error
             return logits
         # The grammar outranks a bias that has banned all that it allows.
-        return mx.where(allowed, mx.maximum(logits, mx.finfo(logits.dtype).min), -mx.inf)
+        finite = mx.maximum(logits, mx.finfo(logits.dtype).min)
+        return mx.where(mx.array(allowed), finite, -mx.inf)
 
     @property
     def state(self) -> list[mx.array]:

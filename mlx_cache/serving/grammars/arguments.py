@@ -20,7 +20,7 @@ _NOTES = {"title", "description", "default", "examples", "$defs", "definitions",
 _OF_SCALARS = {"type", "enum", "multipleOf", "minimum", "maximum"}
 _OF_SCALARS |= {"exclusiveMinimum", "exclusiveMaximum"}
 _MAX_MEMBERS = 400  # their rules form a chain, along which llguidance recurses
-_KEY = "/[A-Za-z0-9_]+/"  # of an object whose schema lists none
+_KEY = r'/[^\s<>:,{}\[\]"]+/'  # of an object whose schema lists none
 
 
 class PairsWriter:
@@ -126,7 +126,7 @@ class PairsWriter:
         if key := next((k for k in ("$ref", "anyOf", "oneOf", "allOf") if k in node), None):
             parts = [self._resolved(node.pop(key))] if key == "$ref" else node.pop(key)
             if key == "allOf":
-                parts = [functools.reduce(_merged, (self._only(p, depth) for p in parts), {})]
+                parts = [functools.reduce(_merged, (self._only(p, depth) for p in parts))]
             for choice in (each for part in parts for each in self._choices(part, depth + 1)):
                 yield from self._choices(_merged(choice, node), depth + 1)
             return
@@ -178,10 +178,18 @@ def _merged(one: Json, other: Json) -> Json:
     both = one | other
     if "required" in one and "required" in other:
         both["required"] = [*one["required"], *other["required"]]
-    for key in (one.keys() & other.keys()) - _NOTES - {"required"}:
+    if "type" in one and "type" in other:
+        shared = _types(one) & _types(other)
+        both["type"] = sorted(shared - {"integer"} if "number" in shared else shared)
+    for key in (one.keys() & other.keys()) - _NOTES - {"required", "type"}:
         if one[key] != other[key]:
             raise GrammarError(f"{key} from two subschemas does not suit this model's calls")
     return both
+
+
+def _types(schema: Json) -> set[str]:
+    types = {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
+    return types | {"integer"} if "number" in types else types
 
 
 def _is_of(value: Any, kind: str) -> bool:

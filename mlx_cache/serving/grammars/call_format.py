@@ -106,8 +106,12 @@ class Probe:
         if not first.startswith(middle):
             raise ValueError
         pairs = Pairs(
-            *(first.removeprefix(middle), after_other.removeprefix(end)),
-            *((to_string, quote or end), (to_other, end), quote, is_sorted),
+            before_first_key=first.removeprefix(middle),
+            before_later_key=after_other.removeprefix(end),
+            around_string=(to_string, quote or end),
+            around_other=(to_other, end),
+            quote=quote,
+            is_sorted=is_sorted,
             capitalizes_booleans=f"{to_other}True" in self._body({_KEYS[0]: True}),
         )
         return pairs, middle, strings[keys[1]] + (quote or end)

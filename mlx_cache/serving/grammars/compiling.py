@@ -35,6 +35,7 @@ class _Wanted(NamedTuple):
 
     schema: str | None  # as JSON
     schema_param: str
+    offered: tuple[str, ...]  # the names of all the tools
     tools: tuple[_Tool, ...]  # that may be called
     must_call: bool
     is_single_call: bool
@@ -87,8 +88,13 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
         raise refusal("tools", why)
     may_think = turn.template_settings.get("enable_thinking") is not False
     return _Wanted(
-        *((json.dumps(output.schema), output.param) if output else (None, "")),
-        *(tuple(tools), choice.is_required, turn.max_calls == 1, chat is not None),
+        schema=json.dumps(output.schema) if output else None,
+        schema_param=output.param if output else "",
+        offered=tuple(offered),
+        tools=tuple(tools),
+        must_call=choice.is_required,
+        is_single_call=turn.max_calls == 1,
+        is_chat=chat is not None,
         thinking="begun" if begins_thinking else "allowed" if may_think else "off",
     )
 
@@ -130,7 +136,9 @@ class Compiler:
         shape = replies.Shape(
             None if wanted.must_call else answer,
             [self._tool(rules, tool) for tool in tools],
-            *(wanted.is_single_call, wanted.thinking),
+            wanted.offered,
+            wanted.is_single_call,
+            wanted.thinking,
         )
         try:
             return self._compiled(rules, replies.reply(rules, markup, shape))

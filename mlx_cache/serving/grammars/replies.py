@@ -12,7 +12,7 @@ from mlx_cache.serving.grammars.schemas import FREE_SPACING, moved, with_options
 
 _NEWLINES = r"/\n{1,2}/?"
 _FIRST_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
-_BARE_CALL = r'/\s*\{\s*"(name|type"\s*:\s*"function)"(?s:.*)/'  # as Llama 3 begins one
+_BARE_OPENING = r'/\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'  # Llama 3's
 _PYTHON_TAG = "<|python_tag|>"  # which it may write first
 CHANNELS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>", "<|call|>")
 
@@ -40,7 +40,8 @@ class Shape:
     """What one reply may be."""
 
     answer: Json | Literal["text"] | None  # a schema, any text, or None if it must make a call
-    tools: list[Tool]
+    tools: list[Tool]  # that it may call
+    offered: tuple[str, ...]  # the names of those, and of the ones that it may not call
     is_single_call: bool
     thinking: Literal["begun", "allowed", "off"]
 
@@ -78,12 +79,9 @@ def _thinking(rules: Rules, markup: Markup, shape: Shape) -> str:
 def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
     """The model writes what it likes, until it begins a call. Thinking is such text too."""
     form, triggers = markup.calls, _triggers(markup)
-    calls = _calls(rules, form, shape) if form and shape.tools else None
     if form and _is_bare(form):
-        text = rules.terminal(f"{without([_PYTHON_TAG])} & ~{_BARE_CALL}")
-        tag = rules.optional(rules.markup(_PYTHON_TAG)) * (_PYTHON_TAG in rules.vocabulary.special)
-        # One terminal, which outlasts the text that begins in the same way.
-        return rules.either([text, *([f"{tag} {quoted(form.opening)} {calls}"] if calls else [])])
+        return _text_or_bare_call(rules, form, shape)
+    calls = _calls(rules, form, shape) if form and shape.tools else None
     markers = [trigger for trigger, _ in triggers]
     choices = [_prose(rules, markers)]
     for trigger, rest in triggers if calls else ():
@@ -125,6 +123,20 @@ def _calls(rules: Rules, form: CallFormat, shape: Shape) -> str:
 def _is_bare(form: CallFormat) -> bool:
     """A call is a JSON object with no tag around it, and is the whole reply."""
     return form.opening.startswith("{") and form.closing == "}"
+
+
+def _text_or_bare_call(rules: Rules, form: CallFormat, shape: Shape) -> str:
+    """JSON is text, unless it begins with a tool's name."""
+    names = " | ".join(quoted(f'"{name}"') for name in shape.offered)
+    choices = [
+        rules.terminal(f"{without([_PYTHON_TAG])} & ~({_BARE_OPENING} ({names}) {ANY_TEXT})")
+    ]
+    tag = rules.optional(rules.markup(_PYTHON_TAG)) * (_PYTHON_TAG in rules.vocabulary.special)
+    for tool in shape.tools:
+        # One terminal, which outlasts the text that begins in the same way.
+        head = quoted(form.opening + tool.name + form.middle)
+        choices.append(f"{tag} {head} {tool.arguments} {rules.markup(form.closing)}")
+    return rules.either(choices)
 
 
 def _json_or_bare_call(rules: Rules, form: CallFormat, answer: Json, tools: list[Tool]) -> str:

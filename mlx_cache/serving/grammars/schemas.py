@@ -33,11 +33,11 @@ _NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)"  # zod's pattern for an address begins so
 def enforceable(schema: Json, *, is_strict: bool = True) -> Json:
     """Unless ``is_strict``, keywords that cannot be enforced are left out instead of refused."""
     _check_size(schema)
-    rewritten = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
+    rewritten: Json = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
     _check(rewritten)
     merges: list[Json] = []
     _mapped(rewritten, lambda node: _note_merge(node, merges))
-    return rewritten if merges else _mapped(rewritten, _closed)
+    return rewritten if merges else dict(_mapped(rewritten, _closed))
 
 
 def with_options(schema: Json, options: Json) -> Json:
@@ -70,7 +70,7 @@ def _check_size(schema: Json) -> None:
         if isinstance(value, dict):
             values += value.values()
             references |= {value["$ref"]} if isinstance(value.get("$ref"), str) else set()
-            num_parts += len(value["required"]) if isinstance(value.get("required"), list) else 0
+            num_parts += len(_list(value, "required"))
         elif isinstance(value, list):
             values += value
         num_parts += isinstance(value, dict | bool)
@@ -139,20 +139,19 @@ def _possible(choices: list[Any]) -> list[Any]:
 def _with_names(node: Json, names: Json) -> Json:
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     values, closed = node.get("additionalProperties", True), {"additionalProperties": False}
-    match {key: value for key, value in names.items() if (key, value) != ("type", "string")}:
-        case {"enum": list(keys), **others} if not others:
-            return rest | {"properties": dict.fromkeys(map(str, keys), values)} | closed
-        case {"pattern": str(pattern), **others} if not others:
-            return rest | {"patternProperties": {pattern: values}} | closed
-        case others:
-            return node if others else rest
+    rule = {key: value for key, value in names.items() if (key, value) != ("type", "string")}
+    if rule.keys() == {"enum"} and isinstance(rule["enum"], list):
+        return rest | {"properties": dict.fromkeys(map(str, rule["enum"]), values)} | closed
+    if rule.keys() == {"pattern"} and isinstance(rule["pattern"], str):
+        return rest | {"patternProperties": {rule["pattern"]: values}} | closed
+    return node if rule else rest
 
 
 def _note_merge(node: Json, merges: list[Json]) -> Json:
     """Where the properties of one object come from several subschemas, none may be closed."""
     num_sources = len(node.keys() & {"properties", "$ref", "anyOf", "oneOf"})
     asks_for_more = "required" in node and not node.keys() & {"properties", "discriminator"}
-    if num_sources + len(node.get("allOf") or ()) + asks_for_more > 1:
+    if num_sources + len(_list(node, "allOf")) + asks_for_more > 1:
         merges.append(node)
     return node
 
@@ -163,5 +162,10 @@ def _closed(node: Json) -> Json:
     listed = node.get("properties")
     if not (listed and isinstance(listed, dict)) or node.keys() & _ON_OTHER_KEYS:
         return node
-    is_complete = all(name in listed for name in node.get("required") or ())
+    is_complete = all(str(name) in listed for name in _list(node, "required"))
     return node | {"additionalProperties": False} if is_complete else node
+
+
+def _list(node: Json, key: str) -> list[Any]:
+    """A definition that nothing refers to is never checked, and may hold anything."""
+    return found if isinstance(found := node.get(key), list) else []

@@ -6,6 +6,9 @@ from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from mlx_cache.errors import InputError
 
 
 class Vocabulary:
@@ -13,6 +16,8 @@ class Vocabulary:
     Every added token of the form <...> counts as special."""
 
     def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.eos_token_ids:
+            raise InputError("a reply cannot be constrained, since the model has no end token")
         self.end_tokens = sorted(tokenizer.eos_token_ids)
         self.end_texts = [str(tokenizer.decode([token])) for token in self.end_tokens]
         self.special: dict[str, int] = {
@@ -68,8 +73,19 @@ class _Tokens:
 
 
 def _decoded(tokenizer: Any) -> list[bytes]:
-    """A token that is only a part of a character gets no bytes, and is never allowed."""
+    """Each token's bytes. One that gets none is never allowed."""
     # Some tokenizers drop the space that begins a text, so each token is decoded after another.
     anchor = tokenizer.encode("a", add_special_tokens=False)
     texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
-    return [b"" if "\ufffd" in text else text.removeprefix("a").encode() for text in texts]
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+
+    def part_of_character(token: int) -> bytes:
+        piece = tokenizer.convert_ids_to_tokens(token) or ""
+        if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else b""
+
+    return [
+        part_of_character(token) if "\ufffd" in text else text.removeprefix("a").encode()
+        for token, text in enumerate(texts)
+    ]

@@ -97,7 +97,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
 
 
 def test_a_tool_that_is_not_strict_takes_any_arguments_unless_it_is_forced(allows):
-    call = ("book_clock", {"hour": [1, {"a": "b"}], "place": "x"})
+    call = ("book_clock", {"hour": [1, {"a": "b"}], "-i": "x"})
     assert allows(turn_of(BOOK, CLOCK), call)
     assert not allows(turn_of(BOOK, CLOCK, tool_choice="required"), call)
 
@@ -141,6 +141,19 @@ def test_with_a_format_and_tools_the_reply_is_the_json_or_a_call(allows, name):
     assert not model.accepts(turn, as_answer(name, json.dumps({"name": 1})))
     forced = turn_of(BOOK, schema=schema, tool_choice="required")
     assert not model.accepts(forced, as_answer(name, json.dumps({"name": "a"})))
+
+
+def test_json_that_names_no_tool_is_text(name):
+    for choice in ("auto", "none"):
+        text = as_answer(name, '{"name": "booking", "parameters": 1}')
+        assert model_of(name).accepts(turn_of(BOOK, tool_choice=choice), text)
+
+
+def test_arguments_may_be_a_union_at_their_top(allows):
+    schema = {"anyOf": [{"properties": {k: {"type": "number"}}, "required": [k]} for k in "ab"]}
+    turn = turn_of(tool("f", schema, strict=True))
+    found = [allows(turn, ("f", each)) for each in ({"a": 1}, {"b": 1.5}, {"a": "x"}, {})]
+    assert found == [True, True, False, False]
 
 
 def test_a_model_does_not_think_when_thinking_is_off():

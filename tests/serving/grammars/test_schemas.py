@@ -85,6 +85,11 @@ CASES = [  # a schema, a value that fits and one that does not; zod writes the f
         {"a": 1},
     ),
     ({"properties": {"a": {}}, "additionalProperties": True, "type": "object"}, {"b": 1}, []),
+    (
+        {"type": "null", "$defs": {"a": {"allOf": 5, "properties": {"b": 1}, "required": 5}}},
+        None,
+        1,
+    ),
     ({"uniqueItems": False, "type": "array", "x-guidance": {"lenient": 5}}, [1, 1], 1),
 ]
 

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.bench.test_serve import bench
+
+
+@pytest.mark.full
+def test_decoding_is_timed_with_and_without_a_schema(tmp_path):
+    (row,) = bench(tmp_path, "--only", "schema")
+    assert list(row) == ["figure", "unconstrained tok/s", "schema tok/s", "ratio"]
