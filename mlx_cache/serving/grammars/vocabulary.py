@@ -76,6 +76,7 @@ def _decoded(tokenizer: Any) -> list[bytes]:
     """Each token's bytes. One that gets none is never allowed."""
     # Some tokenizers drop the space that begins a text, so each token is decoded after another.
     anchor = tokenizer.encode("a", add_special_tokens=False)
+    before = tokenizer.decode(anchor)
     texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -86,6 +87,6 @@ def _decoded(tokenizer: Any) -> list[bytes]:
         return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else b""
 
     return [
-        part_of_character(token) if "\ufffd" in text else text.removeprefix("a").encode()
+        part_of_character(token) if "\ufffd" in text else text.removeprefix(before).encode()
         for token, text in enumerate(texts)
     ]

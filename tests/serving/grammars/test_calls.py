@@ -72,13 +72,14 @@ def allows(name):
 
 
 @pytest.mark.parametrize("choice", ["required", "auto"])
-def test_a_strict_tool_takes_only_arguments_that_fit(allows, choice):
+def test_a_strict_tool_takes_only_arguments_that_fit(allows, name, choice):
     turn = turn_of(BOOK, CLOCK, tool_choice=choice)
     assert allows(turn, ("book", TRIP))
     assert allows(turn, ("book", {k: v for k, v in TRIP.items() if k != "seats"}))
     assert allows(turn, ("book_clock", {"zone": "UTC"}))
     assert allows(turn, ("book_clock", {}))
-    assert not allows(turn, ("cook", TRIP))
+    is_mere_text = (name, choice) == ("llama3_1", "auto")  # no tag marks it as a call
+    assert allows(turn, ("cook", TRIP)) == is_mere_text
     assert not allows(turn, ("book", {k: v for k, v in TRIP.items() if k != "mode"}))
     assert [change for change in WRONG if allows(turn, ("book", TRIP | change))] == []
 
