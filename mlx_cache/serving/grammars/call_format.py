@@ -9,6 +9,7 @@ from mlx_cache.chats.chat import Chat, function_tool, text_part, tool_call
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.errors import InputError
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
+from mlx_cache.serving.reply_parser.call_formats import has_own_calls
 
 _QUESTION, _RESULT, _THOUGHT, _NAME, _CALL_ID = "Qzq", "Rzq", "Tzq", "nzq", "callzq00"
 _KEYS = ("zzq", "azq")  # not in the alphabet's order
@@ -52,7 +53,10 @@ class Probe:
         return markup in self._reply([{}], thinking=_THOUGHT)
 
     def call_format(self) -> CallFormat | None:
-        """None if calls are not shown, or in a form that is not understood."""
+        """None if calls are not shown, or in a form that is not understood, or one that the reply's
+        parser would give back as text."""
+        if not (has_own_calls(self._tokenizer) or self._template.describes_tools):
+            return None
         try:
             return self._learn()
         except ValueError:  # something was not found where it had to be
@@ -89,20 +93,25 @@ class Probe:
         quote = after_string.removesuffix(after_other)
         nested: Any = {"k": ["v", 1]}
         if quote in self._vocabulary.special:
-            end, shown = "", f"{{k:[{quote}v{quote},1]}}"
+            end, spellings = "", [f"{{k:[{quote}v{quote},1]}}"]
         elif after_string == after_other and (tag := _TAG.match(after_other)):
-            end, shown, quote = tag[0], json.dumps(nested), ""
+            end, spellings, quote = tag[0], [json.dumps(nested), str(nested)], ""
         else:
             raise ValueError
-        if not tail.startswith(end) or shown not in self._body({_KEYS[0]: nested}):
+        shown = self._body({_KEYS[0]: nested})
+        if not (tail.startswith(end) and any(each in shown for each in spellings)):
             raise ValueError
         middle = self._body({})
         middle = middle[: middle.index(self._closing(tail.removeprefix(end)))]
         if not first.startswith(middle):
             raise ValueError
         pairs = Pairs(
-            *(first.removeprefix(middle), after_other.removeprefix(end)),
-            *((to_string, quote or end), (to_other, end), quote, is_sorted),
+            before_first_key=first.removeprefix(middle),
+            before_later_key=after_other.removeprefix(end),
+            around_string=(to_string, quote or end),
+            around_other=(to_other, end),
+            quote=quote,
+            is_sorted=is_sorted,
             capitalizes_booleans=f"{to_other}True" in self._body({_KEYS[0]: True}),
         )
         return pairs, middle, strings[keys[1]] + (quote or end)

@@ -15,11 +15,13 @@ from mlx_cache.serving.grammars.call_format import Pairs, Probe
 from mlx_cache.serving.grammars.rules import Rules
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.rendering import Renderer
+from mlx_cache.serving.reply_parser.call_formats import has_channels
 from mlx_cache.serving.turn import Turn
 
 MAX_TOOLS_CHARACTERS = 1_000_000
 _NUM_KEPT = 32
 _ANY_OBJECT = {"type": "object"}
+_OF_NO_ARGUMENTS = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 class _Tool(NamedTuple):
@@ -33,6 +35,7 @@ class _Wanted(NamedTuple):
 
     schema: str | None  # as JSON
     schema_param: str
+    offered: tuple[str, ...]  # the names of all the tools
     tools: tuple[_Tool, ...]  # that may be called
     must_call: bool
     is_single_call: bool
@@ -62,7 +65,7 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
     choice, output, chat = turn.tool_choice, turn.output_format, turn.chat
     functions = (tool.get("function", tool) for tool in (chat.callable_tools if chat else ()))
     offered = {
-        each["name"]: each.get("parameters") or {"properties": {}, "additionalProperties": False}
+        each["name"]: each.get("parameters") or {"properties": {}}
         for each in functions
         if isinstance(each, dict) and isinstance(each.get("name"), str)
     }
@@ -85,8 +88,13 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
         raise refusal("tools", why)
     may_think = turn.template_settings.get("enable_thinking") is not False
     return _Wanted(
-        *((json.dumps(output.schema), output.param) if output else (None, "")),
-        *(tuple(tools), choice.is_required, turn.max_calls == 1, chat is not None),
+        schema=json.dumps(output.schema) if output else None,
+        schema_param=output.param if output else "",
+        offered=tuple(offered),
+        tools=tuple(tools),
+        must_call=choice.is_required,
+        is_single_call=turn.max_calls == 1,
+        is_chat=chat is not None,
         thinking="begun" if begins_thinking else "allowed" if may_think else "off",
     )
 
@@ -104,7 +112,7 @@ class Compiler:
                 tokenizer.tool_call_start,
                 (tokenizer.think_start, tokenizer.think_end) if thinks else None,
                 shows_thinking=thinks and probe.renders(tokenizer.think_end),
-                has_channels=probe.renders("<|channel|>analysis<|message|>"),
+                has_channels=has_channels(tokenizer),
             )
         self.grammar = functools.lru_cache(_NUM_KEPT)(self._compile)
 
@@ -128,7 +136,9 @@ class Compiler:
         shape = replies.Shape(
             None if wanted.must_call else answer,
             [self._tool(rules, tool) for tool in tools],
-            *(wanted.is_single_call, wanted.thinking),
+            wanted.offered,
+            wanted.is_single_call,
+            wanted.thinking,
         )
         try:
             return self._compiled(rules, replies.reply(rules, markup, shape))
@@ -142,6 +152,8 @@ class Compiler:
             given = json.loads(tool.schema)
             if not isinstance(given, dict) or given.get("type", "object") != "object":
                 raise GrammarError("its parameters must be of the type object")
+            if given.get("properties") == {} and given.keys() <= _OF_NO_ARGUMENTS:
+                given["additionalProperties"] = bool(given.get("required"))
             schema = schemas.enforceable(given | _ANY_OBJECT, is_strict=tool.is_strict)
             if self._markup.calls and isinstance(self._markup.calls.arguments, Pairs):
                 trial = Rules(self._vocabulary)  # a fault must not get into the reply's rules

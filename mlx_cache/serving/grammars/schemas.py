@@ -11,8 +11,11 @@ from llguidance import LLMatcher
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.grammar import LIMITS, GrammarError
+from mlx_cache.serving.grammars.string_formats import PATTERNS
 
-MAX_SCHEMA_CHARACTERS = 200_000
+# llguidance recurses along references, and overflows its thread's stack at some 2,000 in a row.
+# Its time grows with the square of an object's properties.
+_MOST = {"characters": 200_000, "subschemas and required names": 2_000, "distinct references": 250}
 # White space is bounded, or a model that wants to write something else pads without end.
 FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 
@@ -29,13 +32,12 @@ _NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)"  # zod's pattern for an address begins so
 
 def enforceable(schema: Json, *, is_strict: bool = True) -> Json:
     """Unless ``is_strict``, keywords that cannot be enforced are left out instead of refused."""
-    if (size := len(json.dumps(schema))) > MAX_SCHEMA_CHARACTERS:
-        raise GrammarError(f"it has {size:,} characters, and the most is {MAX_SCHEMA_CHARACTERS:,}")
-    rewritten = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
+    _check_size(schema)
+    rewritten: Json = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
     _check(rewritten)
     merges: list[Json] = []
     _mapped(rewritten, lambda node: _note_merge(node, merges))
-    return rewritten if merges else _mapped(rewritten, _closed)
+    return rewritten if merges else dict(_mapped(rewritten, _closed))
 
 
 def with_options(schema: Json, options: Json) -> Json:
@@ -58,6 +60,24 @@ def moved(schema: Any, pointer: str) -> Any:
         return node | {"$ref": pointer + node["$ref"][1:]} if is_local else node
 
     return _mapped(schema, move)
+
+
+def _check_size(schema: Json) -> None:
+    """A reference can make a subschema of any object, wherever that lies."""
+    num_parts, references = 0, set()
+    values: list[Any] = [schema]
+    for value in values:
+        if isinstance(value, dict):
+            values += value.values()
+            references |= {value["$ref"]} if isinstance(value.get("$ref"), str) else set()
+            num_parts += len(_list(value, "required"))
+        elif isinstance(value, list):
+            values += value
+        num_parts += isinstance(value, dict | bool)
+    sizes = len(json.dumps(schema)), num_parts, len(references)
+    for size, (unit, most) in zip(sizes, _MOST.items(), strict=True):
+        if size > most:
+            raise GrammarError(f"it has {size:,} {unit}, and the most is {most:,}")
 
 
 def _check(schema: Json) -> None:
@@ -88,6 +108,8 @@ def _rewritten(node: Json) -> Json:
         node = {"pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"} | node | {"format": "uuid"}
     if node.get("format") not in _FORMATS:  # JSON Schema takes any other for a mere note
         node.pop("format", None)
+    if node.get("format") in ("date", "time", "date-time"):  # or any year has a 29 February
+        node.setdefault("pattern", f"^({PATTERNS[node['format']]})$")
     if node.get("format") == "email" and str(node.get("pattern")).startswith(_NO_STRAY_DOTS):
         node["pattern"] = "^" + node["pattern"].removeprefix(_NO_STRAY_DOTS)  # the format says it
     if node.get("uniqueItems") is False:
@@ -117,20 +139,19 @@ def _possible(choices: list[Any]) -> list[Any]:
 def _with_names(node: Json, names: Json) -> Json:
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     values, closed = node.get("additionalProperties", True), {"additionalProperties": False}
-    match {key: value for key, value in names.items() if (key, value) != ("type", "string")}:
-        case {"enum": list(keys), **others} if not others:
-            return rest | {"properties": dict.fromkeys(map(str, keys), values)} | closed
-        case {"pattern": str(pattern), **others} if not others:
-            return rest | {"patternProperties": {pattern: values}} | closed
-        case others:
-            return node if others else rest
+    rule = {key: value for key, value in names.items() if (key, value) != ("type", "string")}
+    if rule.keys() == {"enum"} and isinstance(rule["enum"], list):
+        return rest | {"properties": dict.fromkeys(map(str, rule["enum"]), values)} | closed
+    if rule.keys() == {"pattern"} and isinstance(rule["pattern"], str):
+        return rest | {"patternProperties": {rule["pattern"]: values}} | closed
+    return node if rule else rest
 
 
 def _note_merge(node: Json, merges: list[Json]) -> Json:
     """Where the properties of one object come from several subschemas, none may be closed."""
     num_sources = len(node.keys() & {"properties", "$ref", "anyOf", "oneOf"})
     asks_for_more = "required" in node and not node.keys() & {"properties", "discriminator"}
-    if num_sources + len(node.get("allOf") or ()) + asks_for_more > 1:
+    if num_sources + len(_list(node, "allOf")) + asks_for_more > 1:
         merges.append(node)
     return node
 
@@ -141,5 +162,10 @@ def _closed(node: Json) -> Json:
     listed = node.get("properties")
     if not (listed and isinstance(listed, dict)) or node.keys() & _ON_OTHER_KEYS:
         return node
-    is_complete = all(name in listed for name in node.get("required") or ())
+    is_complete = all(str(name) in listed for name in _list(node, "required"))
     return node | {"additionalProperties": False} if is_complete else node
+
+
+def _list(node: Json, key: str) -> list[Any]:
+    """A definition that nothing refers to is never checked, and may hold anything."""
+    return found if isinstance(found := node.get(key), list) else []
