@@ -1,6 +1,10 @@
-"""The first token of a second question about a picture, beside mlx-vlm and its own caches."""
+"""The first token of a second question about a picture: in the library, over HTTP, and with
+mlx-vlm's own caches."""
 
 import argparse
+import base64
+import io
+import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from mlx_cache.bench.report import Progress, Spread, Table
+from mlx_cache.bench.report import Cell, Progress, Spread, Table
+from mlx_cache.bench.serve import servers
 from mlx_cache.bench.subject import add_model_arguments, positive
+from mlx_cache.chats.parts import image_part, text_part
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.loading.models import set_dtype, start_mlx
 from mlx_cache.loading.packages import require
@@ -31,6 +37,7 @@ _QUESTIONS = (
     "Which side is darker?",
 )
 _REPLY_TOKENS = 4
+_COLD = "mlx-vlm, no cache"
 
 Stream = Callable[..., Iterator[Any]]  # takes a prompt, a picture and options
 Runs = dict[str, list[tuple[float, Any]]]  # by cache, what ``_ask`` gave for each question
@@ -40,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, DEFAULT_MODEL, with_tiny=False)
     add = parser.add_argument
     add("--tiles", action="store_true", help="let the processor cut the picture into tiles")
+    add("--no-server", action="store_true", help="leave out the questions over HTTP")
     add("--repeats", type=positive, default=5, choices=range(1, len(_QUESTIONS)), metavar="1..7")
 
 
@@ -59,12 +67,18 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         for question in _QUESTIONS[: args.repeats + 1]
     ]
     with tempfile.TemporaryDirectory() as folder:
-        return [_race(model, processor, prompts, Path(folder), progress)]
+        runs, opening_ms = _race(model, processor, prompts, Path(folder), progress)
+        table = _table(runs, opening_ms)
+        if not args.no_server:
+            progress("Asking over HTTP")
+            answers = _ask_server(Path(model.model_path), Path(folder), args)
+            table.rows.append(_served_row(answers, runs[_COLD]))
+    return [table]
 
 
 def _race(
     model: Any, processor: Any, prompts: list[str], folder: Path, progress: Progress
-) -> Table:
+) -> tuple[Runs, list[float]]:
     from mlx_vlm import PromptCacheState
     from mlx_vlm.apc import APCManager, DiskBlockStore
 
@@ -83,7 +97,7 @@ def _race(
         apc, started = APCManager(disk=DiskBlockStore(folder / "apc")), time.perf_counter()
         with CacheEngine(model, processor, cache_dir=folder / "ours") as engine, closing(apc):
             opening_ms.append((time.perf_counter() - started) * 1e3)
-            streams: dict[str, Stream] = {"mlx-vlm, no cache": stock} if number else {}
+            streams: dict[str, Stream] = {_COLD: stock} if number else {}
             streams |= {
                 "mlx-vlm, prompt_cache_state": partial(stock, prompt_cache_state=state),
                 "mlx-vlm, disk, new apc_manager": partial(stock, apc_manager=apc),
@@ -96,11 +110,54 @@ def _race(
                 engine.flush()
                 if number:
                     runs.setdefault(name, []).append(run)
-    return _table(runs, opening_ms)
+    return runs, opening_ms
+
+
+def _ask_server(model: Path, folder: Path, args: argparse.Namespace) -> list[servers.Answer]:
+    """The same questions, each with the picture as a PNG file. The first is left out."""
+    file = io.BytesIO()
+    _picture().save(file, "png")
+    picture = image_part(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
+    served = _with_tiles(model, folder / "model", args.tiles)
+    server = servers.Server(served, folder / "served", flags=["--dtype", args.dtype])
+    answers = []
+    with servers.running(server):
+        for question in _QUESTIONS[: args.repeats + 1]:
+            server.await_idle()
+            content = [picture, text_part(_INSTRUCTION + question)]
+            answers.append(server.chat([{"role": "user", "content": content}], _REPLY_TOKENS))
+    return answers[1:]
+
+
+def _with_tiles(model: Path, folder: Path, has_tiles: bool) -> Path:
+    """Links to the model's files, with the processor set as it is in this process."""
+    folder.mkdir()
+    for path in model.iterdir():
+        if path.name in ("preprocessor_config.json", "processor_config.json"):
+            config = json.loads(path.read_text())
+            for part in (config, config.get("image_processor", {})):
+                if "do_image_splitting" in part:
+                    part["do_image_splitting"] = has_tiles
+            (folder / path.name).write_text(json.dumps(config))
+        else:
+            (folder / path.name).symlink_to(path.resolve())
+    return folder
+
+
+def _served_row(answers: list[servers.Answer], cold: list[tuple[float, Any]]) -> dict[str, Cell]:
+    """A client sees no tokens, so it is the texts that are compared."""
+    times = Spread.of(answer.first_token_ms for answer in answers)
+    return {
+        "cache": "mlx-cache serve, over HTTP",
+        "first token ms": times,
+        "× sooner": Spread.of(ms for ms, _ in cold).median / times.median,
+        "skipped": min(answer.cached_tokens or 0 for answer in answers),
+        "same tokens": [a.text.strip() for a in answers] == [r.text.strip() for _, r in cold],
+    }
 
 
 def _table(runs: Runs, opening_ms: list[float]) -> Table:
-    cold = runs["mlx-vlm, no cache"]
+    cold = runs[_COLD]
     cold_ms = Spread.of(ms for ms, _ in cold).median
     table = Table(
         f"Another question about one picture ({cold[-1][1].prompt_tokens} tokens)",
@@ -122,12 +179,14 @@ def _table(runs: Runs, opening_ms: list[float]) -> Table:
 
 
 def _ask(stream: Stream, prompt: str, picture: Any) -> tuple[float, Any]:
-    """The milliseconds to the first token, and the last result."""
+    """The milliseconds to the first token, and the last result, with the whole text."""
     started = time.perf_counter()
     results = stream(prompt, [picture], max_tokens=_REPLY_TOKENS, temperature=0.0)
     first = next(results)
     ms = (time.perf_counter() - started) * 1e3
-    return ms, [first, *results][-1]
+    every = [first, *results]
+    every[-1].text = "".join(each.text for each in every)
+    return ms, every[-1]
 
 
 def _picture() -> Any:

@@ -1,6 +1,6 @@
 """Loading an mlx-vlm model, alone or beside the one that mlx-lm has made of the same folder."""
 
-import copy
+import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,27 +94,24 @@ class VisionModel:
 def _taking_text(template: str, tokenizer: Any) -> str:
     """That chat template, changed if need be so that a message's content may be plain text."""
     messages = [{"role": "user", "content": _PROBE}]
-    try:
-        shown = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
-    except Exception:  # a template raises whatever it likes
-        shown = ""
-    return template if _PROBE in shown else _TEXT_AS_PARTS + template
+    for each in (template, _TEXT_AS_PARTS + template):
+        with contextlib.suppress(Exception):  # a template raises whatever it likes
+            if _PROBE in tokenizer.apply_chat_template(
+                messages, chat_template=each, tokenize=False
+            ):
+                return each
+    return template
 
 
 def _share_weights(model: Any, text_model: Any) -> None:
     """Give the model the buffers of mlx-lm's wherever both hold the same values. The two libraries
     each convert a checkpoint in their own way, so every weight is read and compared, one by one."""
     own, theirs = _weights(model), _weights(text_model)
-    # The model's identity tells whether two of its weights are one object, so that is kept.
-    paths: dict[int, list[str]] = {}
-    for path, weight in own.items():
-        paths.setdefault(id(weight), []).append(path)
-    for same in paths.values():
-        weight, *_ = [own.pop(path) for path in same]
-        twins = _twins(same[0], weight, theirs)
+    for path in list(own):
+        weight = own.pop(path)  # so that it is freed as soon as it has been replaced
+        twins = _twins(path, weight, theirs)
         if (twin := next((t for t in twins if mx.array_equal(t, weight)), None)) is not None:
-            handle = copy.copy(twin)
-            model.update(tree_unflatten([(path, handle) for path in same]))
+            model.update(tree_unflatten([(path, twin)]))
     mx.clear_cache()
 
 
@@ -123,8 +120,7 @@ def _weights(model: Any) -> dict[str, mx.array]:
 
 
 def _twins(path: str, weight: mx.array, theirs: dict[str, mx.array]) -> list[mx.array]:
-    """The weights that may equal this one. One library may tie a head that the other keeps."""
-    if not path.startswith("language_model."):
-        return []
-    candidates = [theirs[path]] if path in theirs else theirs.values()
-    return [each for each in candidates if (each.shape, each.dtype) == (weight.shape, weight.dtype)]
+    """The weights that may equal this one. A library may tie the head to the embedding."""
+    paths = dict.fromkeys([path, path.replace(".lm_head.", ".model.embed_tokens.")])
+    found = (theirs[each] for each in paths if each in theirs)
+    return [each for each in found if (each.shape, each.dtype) == (weight.shape, weight.dtype)]

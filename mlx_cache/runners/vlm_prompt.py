@@ -59,11 +59,14 @@ class VisionPrompt:
         for span in self.spans_in(start, len(self.ids))[:1]:
             span.picture.prefetch()
 
-    def scratch_nbytes(self, start: int) -> int:
-        """A bound on what the pictures from that position on need beside the cache."""
+    def scratch_nbytes(self, start: int, step_tokens: int) -> int:
+        """A bound on what the pictures from that position on need beside the cache: the tower's
+        work on one, and the embeddings of those that one step reaches."""
         family, pictures = self.family, [s.picture for s in self.spans_in(start, len(self.ids))]
-        embeddings = family.embedding_nbytes() * sum(each.num_tokens for each in pictures)
-        return embeddings + max(map(family.scratch_nbytes, pictures), default=0)
+        sizes = [each.num_tokens for each in pictures]
+        num_embedded = min(sum(sizes), step_tokens + 2 * max(sizes, default=0))
+        tower_nbytes = max(map(family.scratch_nbytes, pictures), default=0)
+        return tower_nbytes + num_embedded * family.embedding_nbytes()
 
     def _find_spans(self, pictures: list[Picture]) -> list[Span]:
         at = np.flatnonzero(self.ids == self.family.image_token)

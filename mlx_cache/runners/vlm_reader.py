@@ -19,8 +19,8 @@ import numpy as np
 
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.runners import vlm_compat
-from mlx_cache.runners.vlm_families import Family
+from mlx_cache.runners import vlm_compat, vlm_options
+from mlx_cache.runners.vlm_families import TOKEN_TYPES, Family
 from mlx_cache.runners.vlm_picture import Picture
 from mlx_cache.runners.vlm_prompt import NoKeyError, VisionPrompt
 
@@ -120,6 +120,8 @@ class PictureReader:
             prepared = vlm_compat.prepare(model, processor, self.mark, [image], {})
         except ValueError as error:
             raise InputError(f"the model cannot take an image: {first_line(error)}") from error
+        if why := vlm_options.refusal(prepared, (*family.picture_inputs, *TOKEN_TYPES)):
+            raise InputError(f"the model cannot take an image: its processor's {why}")
         arrays = {name: _on_host(value) for name, value in prepared.items() if value is not None}
         has_token_types = family.token_types(arrays) is not None
         return Reading(listener.text, family.pictures(arrays), has_token_types, listener.options)

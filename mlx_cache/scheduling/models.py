@@ -97,14 +97,14 @@ def load_replacing(
             with _optional_vision(key):
                 vision = _open_vision(key, settings, (model, tokenizer))
         weights_nbytes = sum(weight.nbytes for weight in arrays_in(models))
-        make_room(weights_nbytes + (vision.added_nbytes() if vision else 0))
+        vision = _make_room_for(vision, weights_nbytes, key, make_room)
         gc.collect()
         mx.clear_cache()
         mx.eval(models)
         options = Options(draft_model=draft, **settings.options)
         seeing = None
         if vision:
-            with contextlib.nullcontext() if model is None else _optional_vision(key):
+            with _optional_vision(key, is_optional=model is not None):
                 seeing = vision.start(options)
     except Exception as error:  # the tokenizer and MLX each raise their own kinds
         raise LoadError(key.name, first_line(error) or type(error).__name__) from error
@@ -171,11 +171,25 @@ def _open_vision(
     )
 
 
+def _make_room_for(
+    vision: "VisionModel | None", text_nbytes: int, key: ModelKey, make_room: Callable[[int], None]
+) -> "VisionModel | None":
+    """None if there is room only for mlx-lm's model."""
+    if vision:
+        with _optional_vision(key, is_optional=text_nbytes > 0):
+            make_room(text_nbytes + vision.added_nbytes())
+            return vision
+    make_room(text_nbytes)
+    return None
+
+
 @contextlib.contextmanager
-def _optional_vision(key: ModelKey) -> Iterator[None]:
+def _optional_vision(key: ModelKey, *, is_optional: bool = True) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # mlx-vlm, its processors and MLX each raise their own kinds
+        if not is_optional:
+            raise
         logger.warning("serving %s for text only: %s", key.name, first_line(error))
 
 

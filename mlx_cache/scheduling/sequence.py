@@ -127,7 +127,8 @@ class Sequence:
 
     def picture_nbytes(self) -> int:
         """What the vision tower and its embeddings need, for the pictures that it may still see."""
-        return self._pictured.prompt.scratch_nbytes(self.request.position) if self._pictured else 0
+        start, runner = self.request.position, self._pictured
+        return runner.prompt.scratch_nbytes(start, runner.schedule.step) if runner else 0
 
     def step_tokens(self, wanted: int) -> int:
         """How many tokens the next step takes, since some pictures cannot be divided."""

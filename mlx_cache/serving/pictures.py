@@ -19,6 +19,7 @@ from mlx_cache.inputs.sizes import format_size
 from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.scheduling.jobs import Picture, Prompt
 from mlx_cache.scheduling.models import ModelInfo
+from mlx_cache.scheduling.policy import MIN_STEP_TOKENS
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.picture_files import MAX_PICTURES, Fetcher, decode
 from mlx_cache.serving.turn import Turn
@@ -187,7 +188,7 @@ def pictures_of(info: ModelInfo, scheduler: Scheduler, *, allows_urls: bool) -> 
 
 def require_room(prompt: Prompt, scheduler: Scheduler) -> None:
     """For the vision tower, beside the prompt's own state."""
-    nbytes = prompt.vision.scratch_nbytes(0) if prompt.vision else 0
+    nbytes = prompt.vision.scratch_nbytes(0, MIN_STEP_TOKENS) if prompt.vision else 0
     if nbytes and len(prompt.tokens) >= scheduler.fitting_length(nbytes):
         total = format_size(scheduler.limits.total_nbytes)
         raise InputError(

@@ -24,6 +24,7 @@ from mlx_cache import CacheEngine, InputError, UnsupportedError, vlm
 from mlx_cache.cli import main
 from tests import support
 from tests.vision import tiny
+from tests.vision.serving import TEMPLATE
 from tests.vision.tiny import outcome, picture
 
 pytestmark = pytest.mark.slow
@@ -324,11 +325,25 @@ def test_the_benchmark(subject, monkeypatch, tmp_path):
         mlx_vlm, "apply_chat_template", lambda _, __, text, num_images: subject.mark + text
     )
     path = tmp_path / "figures.json"
-    assert main(["bench", "vlm", "--repeats", "2", "--json", str(path)]) == 0
+    assert main(["bench", "vlm", "--no-server", "--repeats", "2", "--json", str(path)]) == 0
     rows = json.loads(path.read_text())["tables"][0]["rows"]
     skipped = {row["cache"]: row["skipped"] for row in rows}
     assert skipped["mlx-cache, memory"] == skipped["mlx-cache, disk, new engine"] > 0
     assert [name for name, count in skipped.items() if not count] == ["mlx-vlm, no cache"]
+
+
+@pytest.mark.full
+def test_the_benchmark_asks_over_http(tmp_path):
+    folder = tiny.save("idefics3", tmp_path / "model", TEMPLATE)
+    tiny.shared("idefics3").processor.image_processor.save_pretrained(folder)
+    (folder / "processor_config.json").write_text('{"image_seq_len": 4}')
+    path = tmp_path / "figures.json"
+    argv = ["bench", "vlm", "--model", str(folder), "--repeats", "1", "--json", str(path)]
+    assert main(argv) == 0
+    rows = {row["cache"]: row for row in json.loads(path.read_text())["tables"][0]["rows"]}
+    served = rows["mlx-cache serve, over HTTP"]
+    assert served["skipped"] == rows["mlx-cache, memory"]["skipped"] > 0
+    assert served["same tokens"]
 
 
 def test_the_manuals_example_on_the_real_model(tmp_path, monkeypatch):

@@ -170,8 +170,11 @@ def _config(name, changes):
 
 
 def save(name, folder, template):
-    """A folder that ``mlx_vlm.load`` reads. ``template`` has an @ for a picture."""
-    subject, config = shared(name), _config(name, {})
+    """A folder that ``mlx_vlm.load`` reads, with ``load_processor`` in place of its own.
+    ``template`` has an @ for a picture."""
+    subject = shared(name)
+    is_tied = "lm_head" not in subject.model.language_model
+    config = _config(name, {"tie_word_embeddings": is_tied} if name.startswith("qwen") else {})
     folder.mkdir(parents=True)
     weights = dict(tree_flatten(subject.model.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
@@ -179,6 +182,12 @@ def save(name, folder, template):
     subject.processor.tokenizer.save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(template.replace("@", subject.mark))
     return folder
+
+
+def load_processor(folder, *_, **__):
+    processor = _processor(json.loads((folder / "config.json").read_text())["model_type"])
+    processor.chat_template = (folder / "chat_template.jinja").read_text()
+    return processor
 
 
 def build(name, **changes):
