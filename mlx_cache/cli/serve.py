@@ -39,6 +39,7 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from mlx_cache.serving.server import serve
 
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # or it would log each picture's URL
     settings = read_settings(args)
     if mx.distributed.init().size() > 1:
         _serve_distributed(args)
