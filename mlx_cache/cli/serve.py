@@ -33,6 +33,7 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from mlx_cache.serving.server import serve
 
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
+    logging.getLogger("httpx2").setLevel(logging.WARNING)  # or it would log each picture's URL
     settings = read_settings(args)
     if args.disk_limit is not None:
         _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
