@@ -19,6 +19,7 @@ COMMANDS = {
     "chat": ("chat", "chat as mlx_lm.chat does, and go on with it another day"),
     "run": ("run", "run a Python program with the cache behind its calls of mlx-lm"),
     "serve": ("serve", "serve a model to OpenAI's and Anthropic's clients, through the cache"),
+    "launch": ("launch", "run Claude Code, Codex or opencode on a local model, with its server"),
     "warm": ("prompts", "prefill a prompt or file into the cache"),
     "unpin": ("prompts", "let a prompt that warm pinned be evicted again"),
     "explain": ("prompts", "show how much of a prompt would be reused, and where it parts"),
