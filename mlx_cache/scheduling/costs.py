@@ -22,6 +22,7 @@ logger = logging.getLogger("mlx_cache")
 _TRIAL_TOKENS = (1, 8, 32, 128, 512)  # the first pass only loads kernels
 _TRIAL_S = 0.2
 _TYPICAL_TOKENS = 128  # a shorter prefill takes much longer for each token
+_MAX_RUNS = 32
 _AIM = 0.8  # of the allowed time, which leaves some for noise and for a decode step
 _SCORE_COPIES = 3  # unfused attention holds the scores, the masked scores and their softmax
 _FLOAT32_NBYTES = 4
@@ -38,26 +39,25 @@ class Pace:
     def __init__(self) -> None:
         self._latest: dict[int, tuple[int, float]] = {}  # by bit length: end, and seconds a token
         self._fastest_s = math.inf  # a token, in any step
-        self._widest: dict[int, int] = {}  # of the steps that began below each power of two
+        self._run_starts: dict[int, int] = {}  # of recent runs of consecutive steps, by their end
+        self._vouched: dict[int, float] = {}  # tokens, for runs that began below each power of two
 
     def seconds_per_token(self, num_tokens: int) -> float:
         """What a prompt's first tokens would take on average, erring low, since it is claimed as
         time saved. Noise and a step's fixed cost only ever add, so the fastest step sets the rate.
-        A narrow step vouches for no more tokens than it had, and one that lay deeper than the
-        middle of these tokens for proportionally fewer."""
-        if not (num_tokens and self._widest):
+        A run of narrow steps vouches for no more tokens than it had, and a run that lay deeper
+        than the middle of these tokens for proportionally fewer."""
+        if not (num_tokens and self._vouched):
             return 0.0
         return self._fastest_s * max(
-            (1 if width >= _TYPICAL_TOKENS else min(1, width / num_tokens))
-            * min(1, num_tokens / 2 / depth)
-            for depth, width in self._widest.items()
+            min(1, vouched / num_tokens) * min(1, num_tokens / 2 / depth)
+            for depth, vouched in self._vouched.items()
         )
 
     def observe(self, width: int, end: int, seconds: float) -> None:
         if width > 1:  # the trial's pass of one token also loads kernels
-            depth = 1 << (end - width).bit_length()
             self._fastest_s = min(self._fastest_s, seconds / width)
-            self._widest[depth] = max(width, self._widest.get(depth, 0))
+            self._vouch(width, end)
         is_typical = width >= _TYPICAL_TOKENS or (seconds > _TRIAL_S and width > 1)
         if is_typical or (width >= MIN_STEP_TOKENS and end.bit_length() not in self._latest):
             self._latest[end.bit_length()] = end, seconds / width
@@ -73,6 +73,16 @@ class Pace:
             found = _AIM * step_s / self._seconds_per_token_at(position + int(width) + 1)
             width = (width * found) ** 0.5 or found
         return max(1, int(min(width, found) / step_s))
+
+    def _vouch(self, width: int, end: int) -> None:
+        start = self._run_starts[end] = self._run_starts.pop(end - width, end - width)
+        if len(self._run_starts) > _MAX_RUNS:
+            del self._run_starts[next(iter(self._run_starts))]
+        depth, vouched = (
+            1 << start.bit_length(),
+            end - start if width < _TYPICAL_TOKENS else math.inf,
+        )
+        self._vouched[depth] = max(vouched, self._vouched.get(depth, 0))
 
     def _seconds_per_token_at(self, end: int) -> float:
         own = self._latest.get(end.bit_length())

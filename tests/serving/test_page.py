@@ -54,6 +54,7 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
     server.call("POST", "/cache/warm", {"messages": [system()], "pin": True})
     for text in (f"Look {MARKUP}", f"Look\n{MARKUP}"):
         server.chat([system(f"{text} {SYSTEM}"), user(MARKUP)])
+    page.clock.fast_forward(2000)
     expect(page.locator("details.miss")).to_have_count(2)
     page.locator("summary").first.click()
     marks = page.locator("details[open] mark")
@@ -63,8 +64,11 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
     expect(page.locator("#welcome")).to_be_hidden()
     assert page.locator("img").count() == 0
     assert page.evaluate("visible('a\\u00a0\\u200b\\r')") == "a⟨U+00A0⟩⟨U+200B⟩⟨CR⟩"
+    sides = {"shared": "caf", "prompt_after": "e", "stored_after": "\u0435", "difference": "U+0435"}
+    assert page.evaluate("s => parting(s).at(-1).textContent", sides) == "The difference: U+0435."
 
     server.chat([system(), user("Hi")])
+    page.clock.fast_forward(2000)
     expect(page.locator("details").first).to_have_class("hit")
     expect(marks).to_have_count(2)  # it is still open
     expect(page.locator("#pins")).to_contain_text(f"{len(SYSTEM) + 15} tokens")
