@@ -15,7 +15,7 @@ from pathlib import Path
 from mlx_cache.cli import serve_flags
 from mlx_cache.cli.agent_server import ServerAddress, listed_name, say, started
 from mlx_cache.cli.agents import AGENTS, KEY_VARIABLE, Endpoint, Invocation
-from mlx_cache.cli.serve import _warn_of_removal
+from mlx_cache.cli.serve import warn_of_removal
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import parse_size
@@ -59,7 +59,7 @@ def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     with _Signals() as signals, contextlib.ExitStack() as stack:
         if not is_running:
             if args.disk_limit is not None:  # the server has no terminal in which to pause
-                _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
+                warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
             stack.enter_context(started(address, serve_arguments))
         endpoint = address.endpoint(args.model)
         if is_running:

@@ -36,7 +36,7 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # or it would log each picture's URL
     settings = read_settings(args)
     if args.disk_limit is not None:
-        _warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
+        warn_of_removal(args.cache_dir, parse_size(args.disk_limit))
     serve(settings, launched_ranks())
 
 
@@ -126,7 +126,7 @@ def _store_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def _warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:
+def warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:
     """Opening the folder logs this too, but at a level that may be hidden, and with no pause."""
     is_watched = sys.stderr.isatty()
     is_logged = logging.getLogger("mlx_cache").isEnabledFor(logging.WARNING)

@@ -69,13 +69,19 @@ def launched(arguments, size=2):
                 stdin=subprocess.PIPE,
                 stdout=(out := stack.enter_context(tempfile.TemporaryFile())),
                 stderr=(err := stack.enter_context(tempfile.TemporaryFile())),
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=_as_a_users_process,
             )
             process.out, process.err = out, err
             stack.enter_context(process)
             stack.callback(process.kill)
             ranks.append(process)
         yield ranks
+
+
+def _as_a_users_process():
+    """Ranks wake each other all the time, which the tests' own scheduling policy would delay."""
+    if hasattr(os, "SCHED_OTHER"):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def text_of(file):

@@ -189,9 +189,10 @@ def test_a_model_that_minds_the_split_keeps_its_cuts_in_company(start, monkeypat
 def test_a_seed_gives_mlx_lms_draws_whatever_else_runs(start):
     scheduler, prompt = start("llama"), tokens(30)
     penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "presence_context_size": 0}
+    model = shared("llama")  # building it draws numbers too
     mx.random.seed(7)
     expected, _ = cold(
-        shared("llama"),
+        model,
         prompt,
         max_tokens=12,
         sampler=make_sampler(1.0),
