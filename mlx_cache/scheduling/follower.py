@@ -32,6 +32,7 @@ class Follower(Scheduler):
             orders = self._orders.receive(wants_stop=self._is_stopping, unforeseen_share=share)
             for name, *values in orders:
                 if name == "stop":
+                    self.has_left_ranks = True
                     self._unload()
                     return
                 self._obey(name, values)

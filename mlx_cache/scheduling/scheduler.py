@@ -46,6 +46,7 @@ class Scheduler:
     def __init__(self, settings: LoadSettings, limits: Limits, ranks: Ranks | None = None) -> None:
         self.limits, self._settings, self.ranks = limits, settings, ranks or Ranks()
         self.failure: str | None = None  # why the thread has ended, unless it was stopped
+        self.has_left_ranks = False  # in good order, so that no collective is to come
         self._orders = Orders(self.ranks)
         self._manager: StoreManager | None = None
         self._model: RunningModel | None = None
@@ -201,6 +202,9 @@ class Scheduler:
         """Stop, wait for the thread, and flush the store."""
         self.stop()
         self._thread.join()
+        self.flush()
+
+    def flush(self) -> None:
         if self._manager and not self._manager.is_closed:
             self._manager.store.flush()
 
@@ -278,6 +282,7 @@ class Scheduler:
             is_busy = not self._is_stopping and self._step()
         self.stop()
         self._orders.give("stop")
+        self.has_left_ranks = True
         self._unload()
 
     def _await_mail(self) -> Callable[[], object] | None:

@@ -23,6 +23,7 @@ from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.app import App
 from mlx_cache.serving.model_names import ModelNames
+from mlx_cache.serving.peers import Peers, exit_without_ranks
 from mlx_cache.serving.service import Service
 from mlx_cache.serving.settings import Settings
 from mlx_cache.serving.turn import ModelChoice, Turn
@@ -42,6 +43,7 @@ class Server:
 
     def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
         self._settings, self._ranks = settings, ranks or Ranks()
+        self._peers = Peers() if self._ranks.size > 1 else None
 
     def __enter__(self) -> Self:
         settings = self._settings
@@ -55,6 +57,8 @@ class Server:
                 fetches_weights=self._ranks.size == 1,
             )
             scheduler = self.scheduler = Scheduler(settings.loading, settings.limits, self._ranks)
+            if self._peers:
+                self._peers.watch(scheduler)
             stack.callback(scheduler.close)
             if settings.wires_memory:
                 scheduler.call(maybe_set_recommended_wired_limit)
@@ -112,12 +116,13 @@ class _Following:
         self._settings, self._ranks = settings, ranks
 
     def __enter__(self) -> Self:
-        settings = self._settings
+        settings, peers = self._settings, Peers()
         if settings.wires_memory:
             maybe_set_recommended_wired_limit()
         self.scheduler = Follower(
             settings.loading, settings.limits, self._ranks, settings.store_options
         )
+        peers.watch(self.scheduler)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -140,9 +145,10 @@ def serve(settings: Settings, ranks: Ranks) -> None:
         role = Server if ranks.rank == 0 else _Following
         with role(settings, ranks) as server, contextlib.suppress(KeyboardInterrupt):
             server.scheduler.await_end()
-        if failure := server.scheduler.failure:
-            who = f"rank {ranks.rank}" if ranks.size > 1 else "the server"
-            raise CacheError(f"{who} has flushed its cache and stopped: {failure}")
+        if (failure := server.scheduler.failure) and ranks.size > 1:
+            exit_without_ranks(server.scheduler, failure)
+        if failure:
+            raise CacheError(f"the scheduler has failed, so the server has stopped: {failure}")
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -107,7 +107,7 @@ def test_a_served_chat_hits_after_a_restart_and_outlives_a_folder_and_a_rank(nam
             ranks[1].kill()
             assert endless.result().status == 503
         assert ranks[0].wait(120) == 2
-        assert "rank 0 has flushed its cache and stopped: " in text_of(ranks[0].err)
+        assert "rank 0 has flushed and stopped: " in text_of(ranks[0].err)
 
 
 def test_warm_generate_chat_and_doctor_in_one_folder(tmp_path):
