@@ -5,7 +5,15 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mlx_cache.chats.fields import FieldError, Json, field, read_at, read_each, unsupported
+from mlx_cache.chats.fields import (
+    FieldError,
+    Json,
+    field,
+    hosted_tool,
+    read_at,
+    read_each,
+    unsupported,
+)
 from mlx_cache.chats.parts import (
     MARK,
     content_list,
@@ -38,6 +46,9 @@ class Chat:
         for idx, tool in enumerate(tools):
             if not isinstance(tool, dict):
                 raise FieldError(f"tools.{idx}", " must be an object")
+            kind = tool.get("type")
+            if isinstance(kind, str) and not {"function", "custom", "name"} & tool.keys():
+                raise FieldError(f"tools.{idx}", hosted_tool(kind, "function").rest)
         return cls(read_each("messages", field(request, "messages", list), _message), tools)
 
     @property

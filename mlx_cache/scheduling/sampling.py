@@ -13,6 +13,12 @@ from mlx_cache.errors import InputError
 from mlx_cache.scheduling.grammar import Grammar, GrammarError, Matcher
 
 
+class SamplingError(InputError):
+    def __init__(self, name: str, why: str) -> None:
+        super().__init__(f"{name} {why}")
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The parameters of mlx-lm's samplers and logits processors."""
@@ -39,11 +45,11 @@ class Sampling:
         """A parameter that failed inside a batch would fail every request of that batch."""
         size = vocab_size or 1 << 31
         if not all(-size <= token < size for token in self.logit_bias):
-            raise InputError(f"logit_bias takes token ids from 0 to {size - 1}")
+            raise SamplingError("logit_bias", f"takes token ids from 0 to {size - 1}")
         if self.temperature and self.top_k >= size:
-            raise InputError(f"top_k must be less than the model's {size} tokens")
+            raise SamplingError("top_k", f"must be less than the model's {size} tokens")
         if self.temperature and self.xtc_probability and self.xtc_threshold > 0.5:
-            raise InputError("xtc_threshold must be at most 0.5")
+            raise SamplingError("xtc_threshold", "must be at most 0.5")
 
     @property
     def penalty_tokens(self) -> int | None:

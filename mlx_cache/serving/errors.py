@@ -7,6 +7,7 @@ from mlx_cache.chats.fields import FieldError
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.scheduling.jobs import StoppingError
 from mlx_cache.scheduling.models import LoadError
+from mlx_cache.scheduling.sampling import SamplingError
 
 logger = logging.getLogger("mlx_cache")
 
@@ -45,6 +46,8 @@ def as_http_error(error: Exception) -> HttpError:
             )
         case StoppingError():
             return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+        case SamplingError():
+            return HttpError(HTTPStatus.BAD_REQUEST, str(error), param=error.name)
         case FieldError():
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error), param=error.path or None)
         case InputError() | RecursionError():

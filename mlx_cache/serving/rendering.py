@@ -9,7 +9,7 @@ from mlx_lm.server import convert_chat
 from mlx_cache.chats.chat import Chat
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.chats.tool_order import ToolOrders
-from mlx_cache.inputs.tokens import as_tokens
+from mlx_cache.inputs.tokens import as_tokens, require_in_vocabulary
 from mlx_cache.scheduling.jobs import Prompt
 from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.scheduling.scheduler import Scheduler
@@ -77,7 +77,8 @@ class Renderer:
             if isinstance(text, str):
                 self._refuse_huge([text], limit)
                 text = self.tokenizer.encode(text) if text else []
-            prompts.append(_within(Prompt(as_tokens(text)), limit))
+            require_in_vocabulary(tokens := as_tokens(text), self.info.vocab_size)
+            prompts.append(_within(Prompt(tokens), limit))
         return prompts
 
     def count(self, turn: Turn) -> int:

@@ -254,3 +254,17 @@ def test_idle_work_yields_to_a_request_and_loses_nothing():
     found = Simulation([ahead, request]).run()
     assert request.token_times[-1] <= 300 + STEP_MS + 60 + 30 * DECODE_MS
     assert found.prefilled == 1000 + 49
+
+
+@pytest.mark.parametrize("warm_arrival_ms", [0, 200])
+def test_warming_keeps_no_reply_waiting_for_memory(warm_arrival_ms):
+    stream = Request("s" * 10, reply=900, arrival_ms=100 - warm_arrival_ms // 2)
+    warm, short = Request("w" * 2500, 0, warm_arrival_ms, Priority.WARM), Request("?" * 9, 2, 1500)
+    Simulation([stream, warm, short], room=5_300_000).run()
+    assert short.token_times[0] - short.arrival_ms <= 2 * STEP_MS
+
+
+def test_a_stream_has_its_share_of_the_time_among_many_short_prefills():
+    stream = Request("s", reply=400)
+    Simulation([stream, *(Request(chr(0x100 + n) * 40, 1, 40 * n) for n in range(100))]).run()
+    assert sum(at < 4000 for at in stream.token_times) * DECODE_MS >= 4000 / 6

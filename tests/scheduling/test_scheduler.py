@@ -18,10 +18,12 @@ from mlx_cache.scheduling.sampling import Sampling
 from mlx_cache.tiers.disk import DiskTier
 from tests.frontends.drivers import Server, Submitted
 from tests.scheduling.stress import overlap, with_room_for
+from tests.serving.support import until
 from tests.support import cold, save_model, shared, tokens
 
 KINDS = ["llama", "gemma3_text", "qwen3_5"]  # full attention, windows and recurrent
 SYSTEM = tokens(120)
+WIDE = {"head_dim": 128, "num_key_value_heads": 4, "num_attention_heads": 4}
 
 
 @pytest.fixture(scope="module")
@@ -221,13 +223,12 @@ def test_a_suspended_reply_goes_on_with_the_same_answer(name, place, start, tmp_
 
 @pytest.mark.slow
 def test_long_chats_stay_within_the_bound_as_mlx_counts_it(tmp_path):
-    wide = {"head_dim": 128, "num_key_value_heads": 4, "num_attention_heads": 4}
-    model, bound = save_model("llama", tmp_path / "model", **wide), 40_000_000
+    model, bound = save_model("llama", tmp_path / "model", **WIDE), 40_000_000
     prompts = [tokens(700, seed) for seed in range(6)]
     with contextlib.closing(Server(model, "--total-memory", bound)) as server:
         found = [each.answer().tokens for each in together(server.scheduler, prompts)]
         stats, footprint = server.scheduler.stats(), server.scheduler._model.footprint
-    assert found == [cold(shared("llama", **wide), prompt)[0] for prompt in prompts]
+    assert found == [cold(shared("llama", **WIDE), prompt)[0] for prompt in prompts]
     assert len(prompts) * footprint.held(700) > bound
     assert bound / 3 < stats["measured_peak_bytes"] <= stats["predicted_peak_bytes"] <= bound
 
@@ -236,6 +237,34 @@ def test_long_chats_stay_within_the_bound_as_mlx_counts_it(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_arrivals_cancellations_and_suspensions_change_no_answer(seed, tmp_path):
     assert overlap(seed, tmp_path)["answers checked"] >= 6
+
+
+@pytest.mark.slow
+def test_under_a_tight_bound_a_shared_prefix_stays_in_memory(tmp_path, monkeypatch):
+    with contextlib.closing(
+        Server(save_model("llama", tmp_path, **WIDE), "--total-memory", "40MB")
+    ) as server:
+        passes = Passes(monkeypatch)
+        for each in together(server.scheduler, [[*tokens(1000), n, 3] for n in range(5)], 2):
+            each.answer()
+    assert sum(passes.widths) == 1000 + 5
+
+
+@pytest.mark.slow
+def test_the_bound_counts_a_batchs_padding(tmp_path):
+    flags = ["--total-memory", "60MB", "--batching", "padded"]
+    with contextlib.closing(Server(save_model("llama", tmp_path, **WIDE), *flags)) as server:
+        (long,) = together(server.scheduler, [tokens(900)], max_tokens=60)
+        until(lambda: long.tokens)
+        for each in [*together(server.scheduler, [tokens(9, n) for n in range(7)]), long]:
+            each.answer()
+        assert server.scheduler.stats()["measured_peak_bytes"] <= 60_000_000
+
+
+def test_a_cache_that_cannot_be_quantized_limits_the_length(start):
+    assert start("gemma3_text", "--kv-bits", 8, "--quantized-kv-start", 100).fitting_length() == 99
+    with pytest.raises(InputError, match="cannot apply --kv-bits"):
+        start("gemma3_text", "--kv-bits", 8, "--quantized-kv-start", 0)
 
 
 def test_a_model_that_does_not_fit_is_refused_by_name(folder):

@@ -74,7 +74,7 @@ def test_a_text_completion_takes_ids_and_echoes(random_server, folder, stream):
             request = {"model": "x", "prompt": prompt, "max_tokens": 5, "echo": True}
             found = choices(client.completions.create, stream, **request)
             assert ["".join(chunk.text for chunk in chunks) for chunks in found] == expected
-        for name, value in {"suffix": "a", "best_of": 2, "prompt": [9999]}.items():
+        for name, value in {"suffix": "a", "best_of": 2, "prompt": [1 << 33]}.items():
             with pytest.raises(openai.BadRequestError, match=name):
                 client.completions.create(**request | {name: value}, stream=stream)
 
@@ -93,3 +93,17 @@ def test_a_recent_item_can_be_referred_to_under_its_own_salt(server):
     assert (second.output_text, second.cache["cached_tokens"]) == (ANSWER, first.usage.total_tokens)
     with pytest.raises(openai.BadRequestError, match="store: false"):
         server.openai.responses.create(**request, extra_body={"cache_salt": "other"})
+
+
+def test_a_hosted_tool_is_refused_on_chat_too(server):
+    with pytest.raises(openai.BadRequestError, match="Input tag 'web_search'"):
+        server.openai.chat.completions.create(**ASKED, tools=[{"type": "web_search"}])
+
+
+@pytest.mark.slow
+def test_a_text_completion_keeps_the_space_that_it_begins_with(smollm2_folder):
+    with running(smollm2_folder) as server:
+        body = {"prompt": "The capital of France is", "max_tokens": 1}
+        replies = [body | {"echo": True}, body | {"stop": " Paris"}]
+        texts = [server.call("POST", "/v1/completions", b)["choices"][0]["text"] for b in replies]
+    assert texts == ["The capital of France is Paris", ""]

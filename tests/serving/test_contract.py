@@ -84,10 +84,8 @@ def test_tool_choice_none_keeps_the_prompt_and_gives_no_call(api):
     assert second.cache["cached_tokens"] == first.cache["prompt_tokens"] - 1
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("kind", [Chat, Messages])  # Responses has no stop words
-def test_a_reply_ends_before_a_stop_word_and_keeps_the_start_of_one(kind, stream, scripted_server):
-    ask = kind(scripted_server, stream).ask
+def test_a_reply_ends_before_a_stop_word_and_keeps_the_start_of_one(api):
+    ask = api.ask
     for word, text in {"Good": "It is sunny. ", "unny": "It is s", "day!!": ANSWER}.items():
         reply = ask(stop=[word])
         assert (reply.text, reply.ending) == (text, "end")
@@ -104,6 +102,7 @@ def test_a_field_that_is_null_counts_as_absent(api):
 def test_a_mistake_gets_the_protocols_own_error_which_names_the_field(api):
     for mistake, name in [
         ({"temperature": "warm"}, "temperature"),
+        ({"temperature": 1, "top_k": 9999}, "top_k"),
         ({"messages": [{"role": "user", "content": 5}]}, "0.content"),
     ]:
         with pytest.raises(ERRORS) as raised:

@@ -1,5 +1,6 @@
 """Connections, bodies, and answering while the model works."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -11,7 +12,8 @@ import pytest
 
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.serving import wire
-from tests.serving.support import ANSWER, ROUTES, running, system, until, user
+from mlx_cache.serving.replying import Replying
+from tests.serving.support import ANSWER, ROUTES, running, save_scripted, system, until, user
 
 BODY = {"messages": [user("Hi")], "chat_template_kwargs": {"enable_thinking": False}}
 
@@ -106,6 +108,27 @@ def test_questions_are_answered_while_the_model_is_inside_a_step(server):
             assert server.http("GET", path).status == 200
         may_go_on.set()
         assert step.result()
+
+
+def test_a_client_that_stops_reading_does_not_keep_its_model_loaded(server, tmp_path, monkeypatch):
+    other, stream = str(save_scripted("llama", tmp_path)), Replying._stream
+
+    async def blocked_for_one_client(self, events, **how):
+        while self._turn.salt == "paused" and not has_switched.is_set():
+            await asyncio.sleep(0.01)
+        await stream(self, events, **how)
+
+    has_switched = threading.Event()
+    monkeypatch.setattr(Replying, "_stream", blocked_for_one_client)
+    with ThreadPoolExecutor(2) as pool:
+        body = BODY | {"stream": True, "cache_salt": "paused"}
+        paused = pool.submit(server.http, "POST", ROUTES["chat"], body)
+        until(server.service.activity.latest)
+        try:
+            assert pool.submit(server.chat, [user("Hi")], model=other).result(30)
+        finally:
+            has_switched.set()
+        assert paused.result().text.index("It is sun") < paused.result().text.index("[DONE]")
 
 
 def test_health_says_whether_a_model_is_ready(scripted):

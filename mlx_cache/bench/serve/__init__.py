@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.serve import agents, memory, overlap, schema
+from mlx_cache.bench.serve import agents, memory, overlap, ranks, schema
 from mlx_cache.bench.serve.layouts import layouts
 from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
 from mlx_cache.bench.subject import (
@@ -39,12 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=positive, default=1000, help="in the load test")
     add(
         "--only",
-        choices=["workloads", "ahead", "load", "overlap", "memory", "schema"],
-        help="overlap, memory and schema run only when named here",
+        choices=["workloads", "ahead", "load", "overlap", "memory", "schema", "ranks"],
+        help="overlap, memory, schema and ranks run only when named here",
     )
     add("--trace", metavar="FILE", help="only replay it, through each protocol")
     add_template_arguments(parser)
-    add = parser.add_argument_group("with --only overlap, memory or schema").add_argument
+    add = parser.add_argument_group("with --only overlap, memory, schema or ranks").add_argument
     add(
         "--all-layouts",
         action="store_true",
@@ -75,6 +75,8 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
             ]
         if args.only == "schema":
             return [schema.decode_speed(args, Path(folder), progress)]
+        if args.only == "ranks":
+            return [ranks.compare(args, layouts(args, Path(folder)), progress)]
         if args.only == "memory":
             return [memory.under_bound(args, layouts(args, Path(folder)), progress)]
         return [

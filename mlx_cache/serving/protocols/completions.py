@@ -42,7 +42,6 @@ class _Request(fields.ReplyFields):
     max_tokens: fields.Limit | None = None
     max_completion_tokens: fields.Limit | None = None
     n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
-    stop: str | list[str] = []
     stream_options: Json = {}
     top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
 
@@ -87,13 +86,11 @@ class _Completions(Protocol):
         self, route: str, request: _Request, context: Context, top: int | None, **own: Any
     ) -> None:
         """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
-        stops = [request.stop] if isinstance(request.stop, str) else request.stop
         limit = request.max_completion_tokens or request.max_tokens or context.defaults.max_tokens
         self.turn = request.turn(
             route,
             context.defaults,
             may_download=True,
-            stops=tuple(filter(None, stops)),
             top_logprobs=request.top_logprobs if request.top_logprobs > 0 else top,
             num_samples=request.n,
             max_tokens=limit or (fields.CHAT_MAX_TOKENS if "chat" in own else _TEXT_MAX_TOKENS),

@@ -96,7 +96,7 @@ def _openai_calls(given: _OpenAI, strict_names: frozenset[str]) -> dict[str, Any
 
 
 def _output_format(param: str, given: Json) -> OutputFormat | None:
-    kind, schema = given.get("type", "text"), given.get("schema")
+    kind, schema = given.get("type") or "text", given.get("schema")
     if kind == "text":
         return None
     if kind == "json_object":

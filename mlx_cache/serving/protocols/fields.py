@@ -95,7 +95,10 @@ class PromptFields(Fields):
 class ReplyFields(PromptFields):
     """And those that decide its reply. A client may give mlx-lm's in any protocol."""
 
+    may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs", "stop")
+
     stream: bool = False
+    stop: str | list[str] = []
     temperature: _Positive | None = None
     top_p: _Share | None = None
     top_k: Count | None = None
@@ -123,6 +126,7 @@ class ReplyFields(PromptFields):
         top_logprobs: int | None = None,
         **own: Any,
     ) -> Turn:
+        stops += tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         if sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
             raise refusal("stop", f"words may have {_MAX_STOP_CHARACTERS:,} characters in all")
         names = {field.name for field in dataclasses.fields(defaults.sampling)}

@@ -50,6 +50,10 @@ class ReplyParser:
         """``is_clipped`` says that the context length leaves less than the turn's limit."""
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
         self._detokenizer, self._source = tokenizer.detokenizer, Source()
+        if turn.chat is None:  # a detokenizer drops the space that begins its text
+            for token in self._anchor:
+                self._detokenizer.add_token(token)
+            _ = self._detokenizer.last_segment
         self._found: list[Event] = []  # by the reader, since the last token
         tools = turn.chat.callable_tools if turn.chat else []
         self._calls = Calls(self._source, self._found.append, tools, turn.max_calls)
