@@ -41,7 +41,11 @@ def test_no_other_package_uses_a_private_name_of_mlx_lms():
     def defined(paths):
         for node in (node for path in paths for node in nodes(path)):
             match node:
-                case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                case (
+                    ast.FunctionDef(name=name)
+                    | ast.AsyncFunctionDef(name=name)
+                    | ast.Name(id=name, ctx=ast.Store())
+                ):
                     yield name
                 case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
                     yield name

@@ -59,6 +59,7 @@ class Layout:
     # The modules to run in segments, or None if each checkpoint needs a cut of the prefill.
     segmented: Sequence[Path] | None = None
     group: Any = None  # the ``mx.distributed.Group`` that shares the model, if one does
+    needs_equal_graphs: bool = False  # on every rank, or MLX might order their collectives apart
 
     def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
         """How a caller's cache differs from this layout, if it does."""
@@ -101,11 +102,12 @@ def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
     refusal = layout.refusal
     if not refusal and layout.rows is None:
         refusal = "this rank's part of the model cannot be tried without the others"
-    if not refusal and not shards.has_ordered_collectives(
+    is_ordered = bool(refusal) or shards.has_ordered_collectives(
         model(mx.array([[1, 2]]), cache=make_prompt_cache(model))
-    ):
+    )
+    if not is_ordered and layout.needs_checkpoint:  # whose captures make the graphs differ
         refusal = "the model has collectives that each rank could run in another order"
-    return replace(layout, group=group, refusal=refusal)
+    return replace(layout, group=group, refusal=refusal, needs_equal_graphs=not is_ordered)
 
 
 def _probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:

@@ -25,7 +25,9 @@ def group_of(model: Any) -> Any:
         return None
     group = groups[0] if groups else mx.distributed.init()  # a pipeline sends to the global one
     if sizes != {group.size()} or (groups and is_pipeline(model)):
-        raise UnsupportedError("the model is shared out among more than one group of processes")
+        raise UnsupportedError(
+            "the model is shared out among several processes, and not as one group"
+        )
     return group
 
 

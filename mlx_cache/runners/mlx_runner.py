@@ -53,6 +53,7 @@ class MLXRunner(ModelRunner):
         layouts = [snapshot.layout for snapshot in self._models]
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
+        self.keeps_residents = not layout.needs_equal_graphs  # a resident has a size of its own
         self.window, self.window_specs = layout.window, layout.window_rows
         self.vocab_size = min(filter(None, (each.vocab_size for each in layouts)), default=None)
         self.weights_nbytes = sum(snapshot.nbytes for snapshot in self._models)
@@ -155,6 +156,8 @@ class MLXRunner(ModelRunner):
                 cache, restored.window_rows
             )
             state.restore(cache, {**restored.rows, **checkpoint.arrays}, checkpoint.meta, cached)
+        if self.target.layout.needs_equal_graphs:
+            mx.eval([layer.state for layer in cache])
         return cache
 
     def feed(

@@ -26,7 +26,7 @@ _NOT_SETTINGS = {*vars(torch.nn.Module())} - {"training"} | {
 class TorchOutline(Flattener):
     """All that a model's modules hold, but for its parameters and buffers."""
 
-    libraries = Flattener.libraries | {"torch", "transformers", "peft"}
+    libraries = Flattener.libraries | {"torch", "transformers", "kernels", "peft"}
 
     def __init__(self, model: Any, backend: TorchBackend) -> None:
         super().__init__()

@@ -110,6 +110,8 @@ class BatchDecoder(Decoder):
         return any(sequence.has_ended for sequence in self._members)
 
     def _sample(self, logits: mx.array) -> dict[Sequence, _Member]:
+        if self._ranks.size > 1:  # before the samplers, which only rank 0 has, enter the graph
+            mx.async_eval(logits)
         self._await_constrained(logits)
         plain = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         greedy, members = mx.argmax(plain, axis=-1), {}

@@ -111,7 +111,8 @@ class Sequence:
             # MLX copies no buffer for this, until one of the two writes to it.
             request.skip_to(length, copy.deepcopy(lender.request.current_cache()), Cause.SHARED)
         else:
-            self.runner.spare_tokens = min(SPARE_TOKENS, standing.max_length - stored + 1)
+            known = stored if self.runner.ranks.size == 1 else 0  # the same on every rank
+            self.runner.spare_tokens = min(SPARE_TOKENS, standing.max_length - known + 1)
             request.restore()
             if lender and request.position > unshared:
                 request.report(Cause.SHARED.of(request.position))

@@ -91,7 +91,8 @@ def test_a_tool_call_that_was_cut_short_stays_text(tmp_path):
     calling = {"role": "assistant", "tool_calls": [tool_call("1", "f", '{"x": ')]}
     (tmp_path / "trace").write_text(json.dumps([*CHAT, calling]))
     [turn] = read_trace(str(tmp_path / "trace"))
-    assert turn.messages[1]["tool_calls"] == calling["tool_calls"]
+    [call] = turn.messages[1]["tool_calls"]
+    assert call["function"]["arguments"] == {"input": '{"x": '}  # as the server renders it
 
 
 def test_a_trace_may_be_larger_than_a_prompt(tmp_path):

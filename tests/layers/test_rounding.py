@@ -71,4 +71,6 @@ def test_afm7_gets_a_cold_runs_answer_alone_and_in_a_batch():
     ours = engine.batch_generate([prompt], return_logprobs=True, **options)
     theirs = mlx_lm.batch_generate(model, chat, [prompt], return_logprobs=True, **options)
     np.testing.assert_array_equal(ours.logprobs, theirs.logprobs)
-    assert "rounds its state" in ours.reuse[0].reason
+    assert ours.reuse[0].cached_tokens == 199
+    branch = engine.batch_generate([[*prompt[:-9], 3]], **options).reuse[0]
+    assert (branch.cached_tokens, "rounds its state" in branch.reason) == (0, True)

@@ -4,6 +4,7 @@ The oracle is the same shared model under stock mlx-lm.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import random
@@ -19,17 +20,24 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
 import mlx_cache
 from mlx_cache import CacheEngine, CacheError
 from mlx_cache.integrations import PromptCache
+from mlx_cache.runners.decode_batch import batching_verdict
 from mlx_cache.runners.mlx_ranks import MLXRanks
 from mlx_cache.tiers.disk import DiskTier, upkeep
 from tests.ranks.support import SHARDS, build_shard
-from tests.support import ask, build, cold, entry_files, flip_bit, run, tokenizer, tokens
+from tests.support import ZOO, ask, build, cold, entry_files, flip_bit, run, tokenizer, tokens
 
 group = mx.distributed.init(strict=True, backend="ring")
 RANK, PROMPT = group.rank(), tokens(70)
+DECODED_APART = (
+    "collectives side by side",
+    "a pipeline",
+    "a pipeline whose first stage has windows",
+)
 
 
 def engine_on(folder, model, **options):
@@ -59,6 +67,8 @@ def every_kind_of_reuse(folder, name):
         batch = engine.batch_generate(prompts, max_tokens=2, return_token_ids=True)
         assert batch.token_ids == [cold(model, prompt, max_tokens=2)[0] for prompt in prompts]
         assert batch.reuse[0].cached_tokens >= len(turn) - 1
+        way = batching_verdict(engine._open([1], {}).runner).batching
+        assert way == ("separate" if name in DECODED_APART else "unpadded")
     if RANK == 1:
         shutil.rmtree(own)
     with engine_on(own, model) as engine:
@@ -151,6 +161,40 @@ def check_everything(folder):
     a_pin_that_one_rank_has_no_room_for_fails_on_all(folder)
     the_other_ways_in(folder)
     return "checked"
+
+
+def every_architecture(folder):
+    """Each that mlx-lm can share out with a tiny config: its way of batching, or why it is not
+    cached. The ranks fail alike, since only the config decides whether one can be shared."""
+    found = {}
+    for name, is_pipeline in itertools.product(ZOO, (False, True)):
+        config = ZOO[name]["config"]
+        text = config.get("text_config", config)
+        even = {
+            k: 2
+            for k in text
+            if k.endswith(("key_value_heads", "key_heads", "groups")) and text[k] == 1
+        }
+        try:
+            model = build(name, **({"text_config": text | even} if text is not config else even))
+            (model.model.pipeline if is_pipeline else model.shard)(group)
+            model(mx.array([[1, 2]]), cache=make_prompt_cache(model))  # never evaluated
+            failure = None
+        except Exception as error:
+            failure = str(error)
+        if any(MLXRanks(group).gather(failure)):
+            continue
+        with engine_on(folder / name / str(is_pipeline), model) as engine:
+            turn = [*PROMPT, *ask(engine, model, PROMPT, max_tokens=2)[0], *tokens(20, 1)]
+            engine.flush()
+            reuses = [reuse_of(engine, model, turn) for _ in range(2)]
+            prompts = [[*turn, 5], tokens(3, 2)]
+            batch = engine.batch_generate(prompts, max_tokens=2, return_token_ids=True)
+            assert batch.token_ids == [cold(model, p, max_tokens=2)[0] for p in prompts], name
+            way = batching_verdict(engine._open([1], {}).runner).batching
+        key = f"{name}, as a pipeline" if is_pipeline else name
+        found[key] = way if reuses[1].cached_tokens == len(turn) - 1 else reuses[1].reason
+    return found
 
 
 def stress(folder, seed, num_requests):

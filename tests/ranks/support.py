@@ -18,6 +18,7 @@ SHARDS = {
     "windows": ("gpt_oss", False, {}),
     "recurrent": ("qwen3_5", False, _LINEAR),
     "latent attention": ("deepseek_v3", False, {}),
+    "collectives side by side": ("minimax", False, {}),
     "a pipeline": ("deepseek_v3", True, {}),
     "a pipeline whose first stage is recurrent": ("qwen3_5", True, {"full_attention_interval": 4}),
     "a pipeline whose first stage has windows": (

@@ -58,7 +58,7 @@ def checked(server, loaded, messages, **body):
         "a pipeline whose first stage is recurrent",
         *(
             pytest.param(name, marks=pytest.mark.full)
-            for name in ("recurrent", "windows", "latent attention", "a pipeline")
+            for name in ("recurrent", "windows", "latent attention", "collectives side by side")
         ),
     ],
 )

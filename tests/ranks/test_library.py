@@ -1,5 +1,6 @@
 """The library on two real ranks. ``program`` has the checks, since every rank must make them."""
 
+import json
 import random
 
 import pytest
@@ -17,9 +18,17 @@ def test_each_kind_of_shared_model_hits_with_mlx_lms_answers(tmp_path):
 
 
 @pytest.mark.full
+def test_every_architecture_that_mlx_lm_can_share_out_hits(tmp_path):
+    arguments = ["-m", "tests.ranks.program", "every_architecture", tmp_path]
+    found = json.loads(run_ranks(lambda _: arguments, timeout_s=1800)[0])
+    assert len(found) >= 48
+    assert set(found.values()) == {"unpadded", "separate"}, found
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("size", [2, 4])
 def test_harm_to_one_ranks_store_changes_no_answer(size, tmp_path):
-    counts = harm_one_rank(5, tmp_path, size, num_requests=12)
+    counts = harm_one_rank(6, tmp_path, size, num_requests=12)
     assert counts["hits"] > 0 < counts["hits limited by a rank"]
 
 

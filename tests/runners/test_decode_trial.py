@@ -161,13 +161,6 @@ def test_a_model_that_keeps_a_sequences_value_outside_its_modules_gets_separate_
     assert "take turns" in verdict.reason
 
 
-def test_a_pipeline_gets_separate_passes():
-    model = build("deepseek_v3")
-    runner = runner_of(model)
-    model.model.pipeline_size = 2
-    assert "pipeline" in batching_verdict(runner).reason
-
-
 def test_an_error_in_one_sequence_reaches_the_caller_and_the_batch_serves_the_next():
     def call(module, stock, x, mask, cache):
         if cache.offset == 50:

@@ -18,6 +18,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_cache import CacheEngine, vlm
+from mlx_cache.engine.ranks import Ranks
 from mlx_cache.errors import InputError
 from mlx_cache.runners import vlm_reader
 from mlx_cache.runners.decode_batch import Batching, MixedBatch, batching_verdict
@@ -341,7 +342,7 @@ def test_a_tower_that_does_not_fit_is_left_out(saved, caplog):
 
     folder = saved("qwen3_5")
     text_nbytes = sum(w.nbytes for _, w in tree_flatten(mlx_lm.load(str(folder))[0].parameters()))
-    assert load_replacing(ModelKey("x", folder), LoadSettings(), make_room).vision is None
+    assert load_replacing(ModelKey("x", folder), LoadSettings(), make_room, Ranks()).vision is None
     assert "for text only: there is no room" in caplog.text
 
 
