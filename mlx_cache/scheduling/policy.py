@@ -325,12 +325,7 @@ def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill
     }
     width = min(at for at in (chosen.next_cut, *forks) if at > position) - position
     if chosen.fixed_width is None:
-        # A wide step must not push out of the store what this prompt or a waiting one needs.
-        free = board.room_nbytes - held_nbytes(board, running)
-        kept = max(_awaited_nbytes(board), board.footprint.stored(chosen.prefill_end))
-        most = board.footprint.widest(
-            max(free - kept, free // _LEAST_SCRATCH_DIVISOR), position, width
-        )
+        most = board.footprint.widest(_scratch_budget(board, chosen, running), position, width)
         is_alone = len(board.sequences) == 1 and not board.expects_company
         if not is_alone or chosen.priority is not Priority.REPLY:
             step_ms = board.step_ms
@@ -338,3 +333,11 @@ def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill
             most = min(most, chosen.tokens_per_s * step_ms // 1000)
         width = min(width, max(most, MIN_STEP_TOKENS))
     return Prefill(chosen.id, width, position + width in forks)
+
+
+def _scratch_budget(board: Board, chosen: Standing, running: list[Standing]) -> int:
+    """A wide step must not push out of the store what this prompt or a waiting one needs there."""
+    least = board.footprint.scratch(MIN_STEP_TOKENS, chosen.position + MIN_STEP_TOKENS)
+    spare = board.room_nbytes - held_nbytes(board, running) - least
+    kept = max(_awaited_nbytes(board), board.footprint.stored(chosen.prefill_end))
+    return least + max(spare - kept, spare // _LEAST_SCRATCH_DIVISOR)

@@ -241,8 +241,9 @@ def test_random_arrivals_cancellations_and_suspensions_change_no_answer(seed, tm
 
 @pytest.mark.slow
 def test_under_a_tight_bound_a_shared_prefix_stays_in_memory(tmp_path, monkeypatch):
+    """There is room for one request and for the prefix, but not for a wide step as well."""
     with contextlib.closing(
-        Server(save_model("llama", tmp_path, **WIDE), "--total-memory", "40MB")
+        Server(save_model("llama", tmp_path, **WIDE), "--total-memory", "48MB")
     ) as server:
         passes = Passes(monkeypatch)
         for each in together(server.scheduler, [[*tokens(1000), n, 3] for n in range(5)], 2):
