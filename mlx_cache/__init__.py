@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mlx_cache.frontends.cache_engine import CacheEngine
     from mlx_cache.frontends.dropin import batch_generate, generate, generate_step, stream_generate
     from mlx_cache.frontends.installing import install
+    from mlx_cache.frontends.scoring import Score
     from mlx_cache.frontends.torch_engine import TorchEngine as TorchEngine
     from mlx_cache.layers import (
         CacheType,
@@ -39,6 +40,7 @@ __all__ = [
     "LayerState",
     "ModelCacheConfig",
     "Reuse",
+    "Score",
     "UnsupportedError",
     "batch_generate",
     "create_default_kvcache_config",
@@ -58,7 +60,11 @@ _WITHOUT_MLX = {
     "install": "frontends.installing",
 }
 _DROP_INS = ("generate", "generate_step", "stream_generate", "batch_generate")
-_ENGINE = {"CacheEngine": "frontends.cache_engine"} | dict.fromkeys(_DROP_INS, "frontends.dropin")
+_ENGINE = {
+    "CacheEngine": "frontends.cache_engine",
+    "Score": "frontends.scoring",
+    **dict.fromkeys(_DROP_INS, "frontends.dropin"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
-"""mlx-vlm's ``generate`` and ``stream_generate``, cached. It needs the ``vlm`` extra."""
+"""mlx-vlm's generating functions, cached. It needs the ``vlm`` extra."""
 
+import importlib
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,12 +10,13 @@ from mlx_cache.loading.packages import require
 
 if TYPE_CHECKING:
     from mlx_cache.frontends.cache_engine import CacheEngine
+    from mlx_cache.frontends.vlm import VisionCall
 
 _mlx_vlm = require("mlx_vlm", extra="vlm", purpose="mlx_cache.vlm")
 # If this is set, the functions only pass their calls on, and nothing that they import may load.
 _WHY_UNAVAILABLE = passthrough.why_unavailable("mlx_cache.frontends.vlm")
 
-__all__ = ["generate", "stream_generate"]
+__all__ = ["generate", "generate_step", "stream_generate"]
 
 
 def generate(
@@ -65,6 +67,29 @@ def stream_generate(
     if _WHY_UNAVAILABLE:
         results = _stock("stream_generate", (model, processor, prompt), media, kwargs)
         return cast(Generator[Any, None, None], results)
+    return _call(model, processor, prompt, engine, kwargs | media).results()
+
+
+def generate_step(
+    input_ids: Any,
+    model: Any,
+    pixel_values: Any,
+    mask: Any,
+    *,
+    engine: "CacheEngine | None" = None,
+    **kwargs: Any,
+) -> Generator[Any, None, None]:
+    """``mlx_vlm.generate.generate_step``, cached."""
+    if _WHY_UNAVAILABLE:
+        steps = _stock("generate_step", (input_ids, model, pixel_values, mask), {}, kwargs)
+        return cast(Generator[Any, None, None], steps)
+    arrays = {"input_ids": input_ids, "pixel_values": pixel_values, "mask": mask}
+    return _call(model, None, None, engine, kwargs | arrays).steps()
+
+
+def _call(
+    model: Any, processor: Any, prompt: Any, engine: "CacheEngine | None", given: dict[str, Any]
+) -> "VisionCall":
     from mlx_cache.frontends.dropin import _engine_parts
     from mlx_cache.frontends.vlm import VisionCall
     from mlx_cache.runners.vlm_model import TrackedVLM
@@ -72,12 +97,13 @@ def stream_generate(
     _require_vlm(model)
     manager, tracked = _engine_parts(model, processor, engine, TrackedVLM)
     assert isinstance(tracked, TrackedVLM)
-    return VisionCall(manager, tracked, processor, prompt, kwargs | media).results()
+    return VisionCall(manager, tracked, processor, prompt, given)
 
 
 def _stock(name: str, args: tuple[Any, ...], media: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     keywords = kwargs | {kind: given for kind, given in media.items() if given is not None}
-    return passthrough.call_stock(getattr(_mlx_vlm, name), str(_WHY_UNAVAILABLE), args, keywords)
+    owner = importlib.import_module("mlx_vlm.generate") if name == "generate_step" else _mlx_vlm
+    return passthrough.call_stock(getattr(owner, name), str(_WHY_UNAVAILABLE), args, keywords)
 
 
 def _require_vlm(model: Any) -> None:

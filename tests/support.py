@@ -63,6 +63,23 @@ def ask(engine, model, prompt, tolerance=2e-4, **options):
     return ours[0], engine.last_reuse
 
 
+def plain_logprobs(model, prompt):
+    """A row for each token, from one pass."""
+    logits = model(mx.array(prompt)[None], cache=make_prompt_cache(model))[0].astype(mx.float32)
+    return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+
+def assert_scores(engine, model, prompt, endings, **options):
+    """Score through the engine, hold each result to a plain pass, and return the reuse."""
+    for ending, score in zip(endings, engine.score(prompt, endings, **options), strict=True):
+        rows = plain_logprobs(model, prompt + ending[:-1])[-len(ending) :]
+        expected = rows[range(len(ending)), ending]
+        np.testing.assert_allclose(score.token_logprobs, expected, atol=2e-4, rtol=0)
+        assert (score.tokens, score.logprob) == (ending, sum(score.token_logprobs))
+        assert score.is_greedy == (rows.argmax(axis=-1).tolist() == ending)
+    return engine.last_reuse
+
+
 def prefilled(model, prompt, max_kv_size=None):
     cache = make_prompt_cache(model, max_kv_size)
     model(mx.array(prompt)[None], cache=cache)

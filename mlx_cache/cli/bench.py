@@ -20,7 +20,17 @@ from mlx_cache.errors import InputError
 from mlx_cache.loading.packages import require
 
 # Each is a module of mlx_cache.bench with `add_arguments` and `run`. The first is the default.
-_BENCHMARKS = ("requests", "store", "serve", "torch", "decode", "compress", "diffusion", "vlm")
+_BENCHMARKS = (
+    "requests",
+    "score",
+    "store",
+    "serve",
+    "torch",
+    "decode",
+    "compress",
+    "diffusion",
+    "vlm",
+)
 
 
 def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -79,7 +89,7 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 def _is_our_wrong_answer(row: dict[str, Cell]) -> bool:
     is_ours = str(row.get("cache", "mlx-cache")).startswith("mlx-cache")
-    return is_ours and False in (row.get("same tokens"), row.get("same text"))
+    return is_ours and False in map(row.get, ("same tokens", "same text", "same scores"))
 
 
 def _cell(value: Cell) -> str:

@@ -16,6 +16,9 @@ from mlx_cache.frontends.installing import Installation
 from mlx_cache.frontends.signals import flushing_on_signals
 from mlx_cache.tiers.remote import RemoteTier
 
+_HOOKED_PROGRAMS = ("mlx_lm.generate", "mlx_lm.evaluate")  # runpy would define their names anew
+_SERVERS = ("mlx_lm.server", "mlx_vlm.server")
+
 
 def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.allow_abbrev = False  # or one of the program's flags could be taken for an ambiguous one
@@ -45,11 +48,11 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     # The first to be registered is the last to run: after the program's threads and handlers.
     at_exit = contextlib.ExitStack()
     at_exit.enter_context(flushing_on_signals())
-    at_exit.callback(_finish, Installation(**options))
+    at_exit.callback(_finish, Installation(**options), name)
     atexit.register(at_exit.close)
     sys.argv = words
     try:
-        if is_module and name == "mlx_lm.generate":  # runpy would define its functions anew
+        if is_module and name in _HOOKED_PROGRAMS:
             importlib.import_module(name).main()
         elif source is None:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
@@ -78,10 +81,10 @@ def _run_script(source: bytes, path: str) -> None:
     exec(compile(source, path, "exec"), vars(main))
 
 
-def _finish(installation: Installation) -> None:
+def _finish(installation: Installation, program: str) -> None:
     installation.uninstall()
-    if installation._made is None:
-        line = "nothing was generated through mlx-lm or mlx-vlm in this process"
+    if installation._made is None or installation.last_reuse is None:
+        line = f"nothing was cached: {printable(installation._why_bypassed or _why_idle(program))}"
     else:
         counts, last = installation.stats(), installation.last_reuse
         line = (
@@ -90,3 +93,20 @@ def _finish(installation: Installation) -> None:
         if last and last.reason and not counts["cached_tokens"]:
             line += f" ({printable(last.reason)})"
     print(f"mlx-cache: {line}", file=sys.__stderr__)
+
+
+def _why_idle(program: str) -> str:
+    """Why no call reached the cache."""
+    if server := next((name for name in _SERVERS if name in (program, *sys.modules)), None):
+        return f"{server} runs batches of its own. Use mlx-cache serve in its place"
+    if "mlx_vlm" in sys.modules:
+        return (
+            "this process did not call mlx-vlm's generate, stream_generate or generate_step. "
+            "Its batch_generate, and a loop that calls the model itself, are not reached"
+        )
+    if "mlx_lm" in sys.modules:
+        return (
+            "this process did not call mlx-lm's generating functions, nor score choices with "
+            "mlx_lm.evaluate. A loop that calls the model or BatchGenerator itself is not reached"
+        )
+    return "this process imported neither mlx-lm nor mlx-vlm"

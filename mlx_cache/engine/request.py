@@ -19,7 +19,7 @@ from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.labels import label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
-from mlx_cache.engine.plan import UNBOUNDED, Plan, plan_passes
+from mlx_cache.engine.plan import UNBOUNDED, Plan, ending_marks, plan_passes
 from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
@@ -58,6 +58,7 @@ class CachedRequest(Generic[Runner]):
         self.embeddings: Any = None  # if set, those of the prompt's last tokens
         # Positions at which the client expects to resume later. Set them before ``restore``.
         self.marks: Collection[int] = ()
+        self.max_skipped = UNBOUNDED  # the caller needs the logits from here on. Likewise.
         self.keys = PromptKeys(
             runner,
             tokens,
@@ -106,6 +107,14 @@ class CachedRequest(Generic[Runner]):
         )
         return found.match.cached_tokens
 
+    def expect_other_endings(self) -> None:
+        """Call before ``restore`` if later prompts will share all but the end of this one, as
+        questions behind the same examples do. Only the first of them, which is mostly new, has to
+        guess where they will part. Ranks may guess differently, and then agree on one plan."""
+        end = min(len(self.tokens), self.max_skipped + 1)
+        if self.runner.needs_checkpoint and 2 * self.stored_tokens() < end:
+            self.marks = ending_marks(end)
+
     def resident_nbytes(self) -> int:
         """The bytes of the resident that ``restore`` would take over."""
         residents = self._store.memory.residents
@@ -125,13 +134,13 @@ class CachedRequest(Generic[Runner]):
         if self.runner.ranks.size > 1 and not self.refusal:
             self._restore_on_all_ranks()
         else:
-            self._restore_up_to(UNBOUNDED)
+            self._restore_up_to(self.max_skipped)
 
     def _restore_on_all_ranks(self) -> None:
         """A read can fail after its position was agreed. The ranks then agree once more, and after
         a second failure they start from nothing."""
         ranks, limit = self.runner.ranks, None
-        for ceiling in (UNBOUNDED, UNBOUNDED, 0):
+        for ceiling in (self.max_skipped, self.max_skipped, 0):
             agreed = self._agree_on_position(ceiling)
             self._restore_up_to(agreed.position if agreed else 0)
             if agreed is None:
@@ -247,6 +256,16 @@ class CachedRequest(Generic[Runner]):
     def remaining_cuts(self) -> list[int]:
         """Where each of the remaining passes through the model ends."""
         return [cut for cut in self._recorder.plan.cuts if cut > self.position]
+
+    def stops(self) -> tuple[int, ...]:
+        """Where a caller who prefills on its own should commit, for later prompts to resume.
+        There are none where a cut would change the state."""
+        length, limit = len(self.tokens), self.runner.schedule.split_limit
+        if self.is_bypassed or (limit is not None and length > limit):
+            return ()
+        end = min(length - 1, self.max_skipped)
+        wanted = sorted({*self._recorder.plan.checkpoints, end})
+        return tuple(at for at in wanted if self.position < at <= end)
 
     def cuts_inside(self, end: int) -> list[int]:
         """Where the pass from here to ``end`` should capture a checkpoint, counted from here."""
@@ -461,6 +480,12 @@ class CachedRequest(Generic[Runner]):
 
     def _reasons(self, restored: Restored) -> Sequence[Reason]:
         schedule, length, limit = self.runner.schedule, len(self.tokens), None
+        if self.max_skipped < length - 1:  # nothing beyond it is a cause of anything
+            length, match = self.max_skipped + 1, restored.match
+            if match.cached_tokens == self.max_skipped:
+                return [Cause.CAPPED.of(self.max_skipped)]
+            matched = min(match.matched_tokens, self.max_skipped)
+            restored = replace(restored, match=replace(match, matched_tokens=matched))
         if self.keys.stages[-1].fixed_splits:
             limit = Cause.SPLIT_DEPENDENT.of(schedule.split_limit, self.runner.split_cause)
         elif schedule.quantize_from is not None and schedule.quantize_from < length:

@@ -33,10 +33,12 @@ class Reuse:
 
 @dataclass(frozen=True)
 class Hit:
-    """``cache`` holds ``reuse.cached_tokens`` tokens, and is the caller's to change or drop."""
+    """``cache`` holds ``reuse.cached_tokens`` tokens, and is the caller's to change or drop.
+    ``stops`` are the later positions at which to commit it, for other prompts to resume there."""
 
     cache: Any
     reuse: Reuse
+    stops: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
-from mlx_cache.frontends import batch, exchange, generation, preflight
+from mlx_cache.frontends import batch, exchange, generation, preflight, scoring
 from mlx_cache.frontends.base import Engine
+from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.layers import ModelCacheConfig
@@ -100,6 +101,12 @@ class CacheEngine(Engine):
             self._manager, self._text_model, self._tracked.tokenizer, prompts, **options
         )
 
+    def score(
+        self, prompt: Prompt, continuations: Sequence[Prompt], **options: Any
+    ) -> list[scoring.Score]:
+        """How likely each continuation is after the prompt. Only the prompt is stored."""
+        return scoring.score(self._manager, self._text_model, prompt, continuations, options)
+
     def prefill(self, prompt: Prompt | Chat, pin: bool = False, **options: Any) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         return self._warm(prompt, pin, options).reuse
@@ -112,11 +119,22 @@ class CacheEngine(Engine):
         """What the prompt would reuse. It reads no state, and changes nothing."""
         return self._open_any(prompt, options).explain_on_all_ranks()
 
-    def fetch(self, tokens: Prompt, *, salt: Salt = None, max_kv_size: int | None = None) -> Hit:
-        """Stock mlx-lm cache objects that hold the longest usable prefix; empty on a miss."""
+    def fetch(
+        self,
+        tokens: Prompt,
+        *,
+        max_skipped: int | None = None,
+        salt: Salt = None,
+        max_kv_size: int | None = None,
+    ) -> Hit:
+        """Stock mlx-lm cache objects that hold the longest usable prefix, of at most
+        ``max_skipped`` tokens; empty on a miss."""
         request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
+        if max_skipped is not None:
+            request.max_skipped = checks.whole("max_skipped", max_skipped, minimum=0)
+        request.expect_other_endings()
         request.restore()
-        return Hit(request.cache, request.reuse)
+        return Hit(request.cache, request.reuse, request.stops())
 
     def commit(
         self,

@@ -12,9 +12,10 @@ from mlx_lm.generate import generation_stream
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
-from mlx_cache.frontends import batch, generation
+from mlx_cache.frontends import batch, generation, scoring
 from mlx_cache.frontends.cache_engine import CacheEngine, Prompt
 from mlx_cache.frontends.installing import installed_manager
+from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.layers.libraries import require_text_model
 from mlx_cache.runners.mlx_model import TrackedModel
 
@@ -75,6 +76,12 @@ def batch_generate(
     return batch.batch_generate(
         *_engine_parts(model, tokenizer, engine), tokenizer, prompts, *args, **options
     )
+
+
+def process_prompt(model: Any, tokenizer: Any, prompt: Prompt, step_tokens: int) -> Any:
+    """What ``mlx_lm.evaluate`` does with each question before it scores the answers, cached."""
+    parts = _engine_parts(model, tokenizer, None)
+    return scoring.process_prompt(*parts, as_tokens(prompt), step_tokens)
 
 
 def _engine_parts(

@@ -45,9 +45,14 @@ _LIBRARIES = {
         ("stream_generate", "generate_step", "batch_generate"),
     ),
     "mlx_vlm": _Library(
-        "mlx_vlm", "mlx_cache.frontends.vlm", "mlx_cache.vlm", ("generate", "stream_generate")
+        "mlx_vlm.generate",
+        "mlx_cache.frontends.vlm",
+        "mlx_cache.vlm",
+        ("generate", "stream_generate", "generate_step"),
     ),
 }
+
+_EVALUATE = "mlx_lm.evaluate"  # its scoring calls the model itself, so it has a hook of its own
 
 _installations: list["Installation"] = []  # the last one serves
 _replacements = contextlib.ExitStack()
@@ -66,11 +71,13 @@ class Installation(Engine):
             self._why_unsupported = str(error)
             passthrough.warn_once(self._why_unsupported)
         self._made: StoreManager | None = None
+        self._why_bypassed = self._why_unsupported  # the latest cause, which needs no store
         with _lock:
             if not _installations:
                 for package in _LIBRARIES:
                     replace = functools.partial(_replace_functions, package)
                     _replacements.enter_context(after_import(package, replace))
+                _replacements.enter_context(after_import(_EVALUATE, _hook_evaluation))
             _installations.append(self)
 
     @property
@@ -142,6 +149,27 @@ def _replace_functions(package: str) -> None:
             _replacements.enter_context(replaced_throughout(package, stock, replacement))
 
 
+def _hook_evaluation() -> None:
+    """Like ``_replace_functions``, it must not fail."""
+    library = _LIBRARIES["mlx_lm"]
+    if (why := passthrough.why_unavailable(library.needs)) is None:
+        from mlx_cache.mlx_lm_compat import wrapping_evaluation
+
+        wrap = functools.partial(_replacement, library=library, name="process_prompt")
+        try:
+            _replacements.enter_context(wrapping_evaluation(sys.modules[_EVALUATE], wrap))
+        except UnsupportedError as error:
+            why = str(error)
+    if why:
+        passthrough.warn_once(why)
+        _note_bypass(why)
+
+
+def _note_bypass(why: str) -> None:
+    for installation in _installations[-1:]:
+        installation._why_bypassed = why
+
+
 def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Callable[..., Any]:
     """The program may keep it after ``uninstall``. It then only calls ``stock``."""
 
@@ -162,6 +190,7 @@ def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Cal
 
         def bypass(cause: object) -> Any:
             reuse = Reuse.bypassed(0, str(cause))
+            _note_bypass(str(cause))
             if manager:
                 manager.count(reuse)
             logger.info("%s", reuse.reason)

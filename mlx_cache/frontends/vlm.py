@@ -1,4 +1,4 @@
-"""mlx-vlm's ``stream_generate``, driven through a ``CachedRequest``."""
+"""mlx-vlm's ``stream_generate`` and ``generate_step``, driven through a ``CachedRequest``."""
 
 import contextlib
 import time
@@ -15,8 +15,9 @@ from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.frontends import own_cache
-from mlx_cache.frontends.resuming import resume
+from mlx_cache.frontends.resuming import Start, resume
 from mlx_cache.inputs.tokens import as_tokens
+from mlx_cache.loading.entry_points import uncached
 from mlx_cache.runners import vlm_compat, vlm_options
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.vlm_families import TOKEN_TYPES, Qwen, family_of
@@ -44,7 +45,8 @@ def open_request(
 
 
 class VisionCall:
-    """One call of ``stream_generate``. ``given`` has its keywords, with image, audio and video."""
+    """One call of ``stream_generate`` or ``generate_step``. ``given`` has its keywords, with the
+    image, audio and video of the first, or the arrays of the second."""
 
     def __init__(
         self,
@@ -68,6 +70,22 @@ class VisionCall:
             yield from self._resumed(request)
             return
         yield from self._bypassed(why)
+
+    def steps(self) -> Generator[Any, None, None]:
+        try:
+            request = self.open()
+        except NoKeyError as error:
+            self._manager.count(Reuse.bypassed(self._given["input_ids"].size, str(error)))
+        else:
+            self._restore(request)
+
+            def start(*_: Any, **__: Any) -> Any:
+                call = self._after_prefill(request)
+                return vlm_compat.generate_step(pixel_values=None, mask=None, **call)
+
+            yield from self._resume(request, start)
+            return
+        yield from vlm_compat.generate_step(model=self._model, **self._given)
 
     def open(self) -> CachedRequest[PictureRunner]:
         """Raises ``NoKeyError`` if the call must go without the cache."""
@@ -115,9 +133,7 @@ class VisionCall:
 
     def _bypassed(self, why: str) -> Results:
         reuse = None
-        stock = vlm_compat.stream_generate(
-            self._model, self._processor, self._prompt, **self._given
-        )
+        stock = self._stock_results(model=self._model, **self._given)
         with contextlib.closing(stock):
             for result in stock:
                 if reuse is None:
@@ -126,8 +142,12 @@ class VisionCall:
                 result.reuse = reuse
                 yield result
 
-    def _resumed(self, request: CachedRequest[PictureRunner]) -> Results:
-        started, prompt_tps, closing = time.perf_counter(), 0.0, []
+    def _stock_results(self, model: Any, **keywords: Any) -> Any:
+        """It calls ``generate_step``, which ``install`` may have replaced."""
+        stock = vlm_compat.stream_generate
+        return uncached(stock, model, self._processor, self._prompt, **keywords)
+
+    def _restore(self, request: CachedRequest[PictureRunner]) -> None:
         request.require_feedable()
         with mx.stream(vlm_compat.generation_stream):
             request.restore()
@@ -136,10 +156,19 @@ class VisionCall:
             self._tracked.warn_once(f"decoding without compilation: {why}")
             request.report(*request.reasons, Cause.NOT_COMPILED.of(why))
 
+    def _resume(self, request: CachedRequest[Any], start: Start) -> Generator[Any, None, None]:
+        cache = self._given.get("prompt_cache")
+        keywords = {"stream": vlm_compat.generation_stream, "prompt_cache": cache}
+        return resume(request, keywords, start)
+
+    def _resumed(self, request: CachedRequest[PictureRunner]) -> Results:
+        started, prompt_tps, closing = time.perf_counter(), 0.0, []
+        self._restore(request)
+
         def start(*_: Any, **__: Any) -> Results:
             """Only the results that bring a token. A reply that runs out ends with one more."""
             nonlocal prompt_tps
-            with contextlib.closing(self._decode(request)) as stock:
+            with contextlib.closing(self._stock_results(**self._after_prefill(request))) as stock:
                 for num_tokens, result in enumerate(stock, 1):
                     prompt_tps = prompt_tps or len(request.tokens) / (time.perf_counter() - started)
                     result.prompt_tps, result.reuse = prompt_tps, request.reuse
@@ -149,13 +178,11 @@ class VisionCall:
                     else:
                         closing.append(result)
 
-        cache = self._given.get("prompt_cache")
-        keywords = {"stream": vlm_compat.generation_stream, "prompt_cache": cache}
-        yield from resume(request, keywords, start)  # type: ignore[arg-type]
+        yield from self._resume(request, start)
         yield from closing
 
-    def _decode(self, request: CachedRequest[PictureRunner]) -> Any:
-        """mlx-vlm's own loop, after our prefill. It is given the whole prompt, which its penalties
+    def _after_prefill(self, request: CachedRequest[PictureRunner]) -> dict[str, Any]:
+        """The keywords for mlx-vlm's own loop. It is given the whole prompt, which its penalties
         and its thinking budget read, and a stand-in model that runs only the last token of it."""
         runner, given = request.runner, self._given
         model = runner.target.model.vlm
@@ -172,12 +199,10 @@ class VisionCall:
                 mx.zeros((1, 1, 1))
             ),
         )
-        return vlm_compat.stream_generate(
-            stand_in,
-            self._processor,
-            self._prompt,
-            input_ids=given["input_ids"],
-            prompt_cache=request.cache,
-            prefill_step_size=None,
+        return {
+            "model": stand_in,
+            "input_ids": given["input_ids"],
+            "prompt_cache": request.cache,
+            "prefill_step_size": None,
             **{name: value for name, value in given.items() if name in vlm_options.FOR_REPLY},
-        )
+        }

@@ -35,12 +35,12 @@ def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
     return np.frombuffer(tokens, np.int64).astype(TOKEN_DTYPE, copy=False)
 
 
-def require_in_vocabulary(tokens: Tokens, vocab_size: int | None) -> None:
+def require_in_vocabulary(tokens: Tokens, vocab_size: int | None, name: str = "the prompt") -> None:
     """A model given any other id reads outside its embeddings, or crashes the process."""
     limit = vocab_size or 1 << 31
     if (outside := np.flatnonzero((tokens < 0) | (tokens >= limit))).size:
         raise InputError(
-            f"token {outside[0]} of the prompt has the id {tokens[outside[0]]}, and the model's "
+            f"token {outside[0]} of {name} has the id {tokens[outside[0]]}, and the model's "
             f"ids run from 0 to {limit - 1}"
         )
 

@@ -124,6 +124,33 @@ def wrapping_attention(modules: Sequence[Any], wrap: Callable[[Any], Any]) -> It
 
 
 @contextlib.contextmanager
+def wrapping_evaluation(evaluate: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace how the module ``mlx_lm.evaluate`` prefills a question. It is handed in, and is not
+    in ``PRIVATE_NAMES``, since it imports lm_eval. ``wrap`` takes and gives a function of the
+    model, the tokenizer, the tokens and the step, which gives log-probabilities and a cache."""
+    owner: Any = getattr(evaluate, "MLXLM", None)
+    method = getattr(owner, "_process_prompt", None)
+    parameters: Any = inspect.signature(method).parameters if method else {}
+    is_known = list(parameters) == ["self", "prompt", "step_size"]
+    if not method or not is_known or not {"_model", "tokenizer"} <= _fields_set_by(owner.__init__):
+        raise UnsupportedError(
+            "for mlx_lm.evaluate, mlx-cache needs MLXLM._process_prompt(prompt, step_size) and "
+            f"MLXLM._model, which mlx-lm {mlx_lm_version()} does not have. "
+            "Run: pip install mlx-lm==0.32.2"
+        )
+
+    @functools.wraps(method)
+    def process(self: Any, prompt: Any, step_size: int = parameters["step_size"].default) -> Any:
+        def stock(model: Any, tokenizer: Any, tokens: Any, step_tokens: int) -> Any:
+            return method(self, tokens, step_tokens)
+
+        return wrap(stock)(self._model, self.tokenizer, prompt, step_size)
+
+    with replaced(owner, "_process_prompt", process):
+        yield
+
+
+@contextlib.contextmanager
 def counting_passes(model: Any) -> Iterator[list[int]]:
     """For benchmarks: the number of tokens of each call of a model of this class."""
     widths, call = [], type(model).__call__

@@ -21,8 +21,7 @@ if not VERSION.startswith("0.8."):
     )
 
 import mlx.core as mx  # noqa: E402
-from mlx_vlm.generate import dispatch  # noqa: E402
-from mlx_vlm.generate.ar import generate_step  # noqa: E402
+from mlx_vlm.generate import ar, dispatch  # noqa: E402
 from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  # noqa: E402
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
 from mlx_vlm.models.cache import make_prompt_cache  # noqa: E402
@@ -51,6 +50,7 @@ def _is_stock(function: Any) -> bool:
 # ``install`` may have wrapped them before this module is imported. mlx-vlm's own wrappers stay.
 generate = inspect.unwrap(dispatch.generate, stop=_is_stock)
 stream_generate = inspect.unwrap(dispatch.stream_generate, stop=_is_stock)
+generate_step = inspect.unwrap(ar.generate_step, stop=_is_stock)
 
 
 def generate_over(stream: Callable[..., Iterator[Any]]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ class Cause(Enum):
     PARTED = "parted at token {} from the nearest stored prompt"
     LAST_TOKEN = "the last token is always run"
     NO_CHECKPOINT = "no checkpoint near token {}, so resumed at {}"
+    CAPPED = "asked to skip at most {} tokens"
     EVICTED = "evicted: what was stored from token {} on did not fit the limits"
     DAMAGED = "damaged: {}: {}"
     UNREADABLE = "unreadable: {}: {}"

@@ -55,8 +55,22 @@ def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_p
     theirs, ours = python(*words), python("-m", "mlx_cache", "run", "--disk-limit", "1GB", *words)
     assert theirs.stdout.startswith("__main__")
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
-    last_line = "mlx-cache: nothing was generated through mlx-lm or mlx-vlm in this process\n"
+    last_line = "mlx-cache: nothing was cached: this process imported neither mlx-lm nor mlx-vlm\n"
     assert ours.stderr == theirs.stderr + last_line
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        ("mlx_lm", "this process did not call mlx-lm's generating functions"),
+        ("mlx_vlm", "this process did not call mlx-vlm's generate"),
+        ("mlx_vlm.server", "mlx_vlm.server runs batches of its own"),
+    ],
+)
+def test_a_program_that_never_reaches_the_cache_is_told_why(module, cause, python, tmp_path):
+    (tmp_path / "program.py").write_text(f"import sys; sys.modules[{module!r}] = sys")
+    done = python("-m", "mlx_cache", "run", "program.py")
+    assert done.stderr.startswith(f"mlx-cache: nothing was cached: {cause}")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,17 @@ from mlx_cache.integrations import PromptCache
 from mlx_cache.runners.mlx_ranks import MLXRanks
 from mlx_cache.tiers.disk import DiskTier, upkeep
 from tests.ranks.support import SHARDS, build_shard
-from tests.support import ask, build, cold, entry_files, flip_bit, run, tokenizer, tokens
+from tests.support import (
+    ask,
+    assert_scores,
+    build,
+    cold,
+    entry_files,
+    flip_bit,
+    run,
+    tokenizer,
+    tokens,
+)
 
 group = mx.distributed.init(strict=True, backend="ring")
 RANK, PROMPT = group.rank(), tokens(70)
@@ -142,9 +152,22 @@ def the_other_ways_in(folder):
     assert "holds no group" in reuse_of(CacheEngine(hidden), hidden, PROMPT).reason
 
 
+def scoring_after_one_rank_has_lost_its_store(name):
+    model = build_shard(name, group)
+    engine, endings = CacheEngine(model), [[5], [6, 7, 8]]
+    assert_scores(engine, model, PROMPT, endings)
+    assert assert_scores(engine, model, [*PROMPT[:-20], 3, 4], endings).cached_tokens >= 38
+    if RANK == 1:
+        engine._manager.store.clear()
+    cached = [assert_scores(engine, model, PROMPT, endings).cached_tokens for _ in range(2)]
+    assert cached == [0, 69]
+    assert engine.fetch(PROMPT, max_skipped=38).reuse.cached_tokens == 38
+
+
 def check_everything(folder):
     for name in SHARDS:
         every_kind_of_reuse(folder, name)
+        scoring_after_one_rank_has_lost_its_store(name)
     a_read_that_fails_after_the_ranks_have_agreed(folder)
     what_differs_between_ranks_is_never_stored(folder)
     another_number_of_ranks_is_a_miss_that_says_so(folder)

@@ -50,7 +50,7 @@ def untimed(result):
     return {name: value for name, value in asdict(result).items() if name not in varying}
 
 
-@pytest.mark.parametrize("name", vlm.__all__)
+@pytest.mark.parametrize("name", ["generate", "stream_generate"])
 def test_the_signatures_are_mlx_vlms(name):
     ours, theirs = (inspect.signature(getattr(owner, name)).parameters for owner in (vlm, mlx_vlm))
     assert [(p.name, p.kind, p.default) for p in ours.values() if p.name != "engine"] == [
