@@ -18,7 +18,7 @@ from mlx_cache.loading.packages import require
 _SHOTS = 5
 _HYBRID, _DENSE = "qwen3_5+life", "llama+life"
 _NUM_CONTINUATIONS = (2, 8, 32)
-_TOLERANCES = {4: 1e-3, 2: 0.5}  # of a summed log-probability, by the bytes of a weight
+_FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.5  # of a summed log-probability
 _NAMES = ("Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun")
 _THINGS = ("lamp", "kettle", "violin", "map", "ladder", "basket", "clock", "hammer")
 _PLACES = ("attic", "garden", "kitchen", "cellar", "barn", "library", "garage", "hall")
@@ -131,7 +131,6 @@ def _race(
     questions: list[Question],
     progress: Progress,
 ) -> Table:
-    from mlx.utils import tree_flatten
     from mlx_lm import evaluate
 
     from mlx_cache.frontends.installing import Installation
@@ -147,9 +146,7 @@ def _race(
     progress("mlx_lm.evaluate with mlx-cache")
     with Installation():
         ours_s = milliseconds(lambda: found.append(scores_of(questions))) / 1e3
-    width = min(weight.itemsize for _, weight in tree_flatten(model.parameters()))
-    is_quantized = any(name.endswith("scales") for name, _ in tree_flatten(model.parameters()))
-    tolerance = _TOLERANCES[4 if width == 4 and not is_quantized else 2]
+    tolerance = _FLOAT32_TOLERANCE if _is_float32(model) else _HALF_TOLERANCE
     table = Table(f"{len(questions)} questions of 4 choices behind {len(shared):,} tokens")
     for name, seconds, scores in zip(("none", "mlx-cache"), (stock_s, ours_s), found, strict=True):
         difference = float(np.abs(scores - found[0]).max())
@@ -168,6 +165,12 @@ def _race(
         "time for every question."
     ) * bool(charged.spared_s)
     return table
+
+
+def _is_float32(model: Any) -> bool:
+    import mlx.core as mx
+
+    return bool(model(mx.array([[0]])).dtype == mx.float32)
 
 
 def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:

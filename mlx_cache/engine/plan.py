@@ -14,6 +14,7 @@ DRIFT_TOKENS = 24
 _RUNG_TOKENS = 512
 _KEPT_WINDOW_TOKENS = 2048  # of a longer prefill, earlier window rows are kept only where planned
 _ENDING_MARKS = 5  # the last lies 512 tokens before the end
+_SHARED_TOKENS = 64  # fewer are not worth a checkpoint that is only a guess
 UNBOUNDED = 1 << 62
 
 
@@ -226,7 +227,9 @@ def ending_marks(num_tokens: int) -> list[int]:
     """For a prompt whose ending, of unknown length, the next prompt will replace. With checkpoints
     there, that prompt loses at most as many tokens as the ending has, or 32."""
     distances = (2 * REWRITE_TOKENS << doublings for doublings in range(_ENDING_MARKS))
-    return [num_tokens - distance for distance in distances if distance < num_tokens]
+    return [
+        num_tokens - distance for distance in distances if num_tokens - distance >= _SHARED_TOKENS
+    ]
 
 
 def has_cheap_checkpoints(token_nbytes: int, checkpoint_nbytes: int) -> bool:

@@ -74,13 +74,13 @@ def test_run_caches_the_command_and_gives_stocks_results(tmp_path):
     rows = [q._asdict() | {"prompt": q.prompt.rpartition("\n\n")[2]} for q in QUESTIONS]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "places.yaml").write_text(TASK)
-    words = ["-m", "mlx_lm.evaluate", "--model", model.name, "--tasks", "places.yaml"]
+    words = ["--model", model.name, "--tasks", "places.yaml"]
     words += ["--num-shots", "1", "--no-apply-chat-template"]
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     env = os.environ | {"PYTHONPATH": paths, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     results = []
-    for front in ([], ["-m", "mlx_cache", "run", "--cache-dir", "cache"]):
-        command = [sys.executable, *front, *words]
+    for front in ("mlx_lm evaluate", "mlx_cache run --cache-dir cache -m mlx_lm.evaluate"):
+        command = [sys.executable, "-m", *front.split(), *words]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
         assert done.returncode == 0, done.stderr
         results.append(json.loads(done.stdout.partition("Results:")[2]))
@@ -90,7 +90,7 @@ def test_run_caches_the_command_and_gives_stocks_results(tmp_path):
     assert re.search(r"mlx-cache: reused [1-9]\d+ of .* in 3 requests\n$", done.stderr)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_benchmark_runs(tmp_path):
     words = ["--tiny", "llama", "--questions", "2", "--prefix-tokens", "1"]
     words += ["--document-tokens", "100", "--json", str(tmp_path / "out.json")]

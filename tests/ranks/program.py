@@ -154,14 +154,14 @@ def the_other_ways_in(folder):
 
 def scoring_after_one_rank_has_lost_its_store(name):
     model = build_shard(name, group)
-    engine, endings = CacheEngine(model), [[5], [6, 7, 8]]
-    assert_scores(engine, model, PROMPT, endings)
-    assert assert_scores(engine, model, [*PROMPT[:-20], 3, 4], endings).cached_tokens >= 38
+    engine, prompt, endings = CacheEngine(model), tokens(100), [[5], [6, 7, 8]]
+    assert_scores(engine, model, prompt, endings)
+    assert assert_scores(engine, model, [*prompt[:-20], 3, 4], endings).cached_tokens >= 68
     if RANK == 1:
         engine._manager.store.clear()
-    cached = [assert_scores(engine, model, PROMPT, endings).cached_tokens for _ in range(2)]
-    assert cached == [0, 69]
-    assert engine.fetch(PROMPT, max_skipped=38).reuse.cached_tokens == 38
+    cached = [assert_scores(engine, model, prompt, endings).cached_tokens for _ in range(2)]
+    assert cached == [0, 99]
+    assert engine.fetch(prompt, max_skipped=68).reuse.cached_tokens == 68
 
 
 def check_everything(folder):

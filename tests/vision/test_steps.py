@@ -34,7 +34,8 @@ def test_a_miss_and_a_hit_give_mlx_vlms_steps(name, text):
     engine, expected = CacheEngine(subject.model), steps(generate_step, subject, text)
     for _ in range(2):
         assert_same(steps(vlm.generate_step, subject, text, engine=engine), expected)
-    assert engine.last_reuse.cached_tokens == engine.last_reuse.prompt_tokens - 1
+    reuse = engine.last_reuse
+    assert reuse.cached_tokens == (0 if name == "paligemma" else reuse.prompt_tokens - 1)
 
 
 def test_install_reaches_it_and_counts_each_call_once():
