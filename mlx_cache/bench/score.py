@@ -175,24 +175,19 @@ def _is_float32(model: Any) -> bool:
 
 def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
     from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.frontends.installing import Installation
     from mlx_cache.mlx_lm_compat import counting_passes
 
     texts = [tokenizer.encode(q.prompt + choice) for q in questions for choice in q.choices]
     model = tiny_model(_HYBRID, vocab_size=max(map(max, texts)) + 1)
-    table = Table(f"Tokens run on {_HYBRID}", note="Each distinct prefix counts as one token.")
-
-    def count(way: str, work: Callable[[], object]) -> None:
-        with counting_passes(model) as widths:
-            work()
-        total, distinct = sum(widths), _distinct_tokens(texts)
-        table.rows.append({"way": way, "run": total, "distinct": distinct, "×": total / distinct})
-
-    with CacheEngine(model, tokenizer) as engine:
-        count("engine.score", lambda: [engine.score(q.prompt, q.choices) for q in questions])
-    with Installation():
-        count("mlx_lm.evaluate", lambda: _evaluation(model, tokenizer)(questions))
-    return table
+    with CacheEngine(model, tokenizer) as engine, counting_passes(model) as widths:
+        for question in questions:
+            engine.score(question.prompt, question.choices)
+    total, distinct = sum(widths), _distinct_tokens(texts)
+    return Table(
+        f"Tokens that engine.score runs on {_HYBRID}, with one call a question",
+        [{"run": total, "distinct": distinct, "×": total / distinct}],
+        "Both count the choices too. A token is distinct if no other has the same tokens up to it.",
+    )
 
 
 def _distinct_tokens(texts: list[list[int]]) -> int:

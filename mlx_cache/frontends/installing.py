@@ -30,7 +30,7 @@ logger = logging.getLogger("mlx_cache")
 
 
 class _Library(NamedTuple):
-    stock: str  # the module that has these functions
+    stock: tuple[str, ...]  # the modules that have these functions
     needs: str  # our module that loads only if the installed version is supported
     cached: str  # ours, whose functions have the same names and signatures
     functions: tuple[str, ...]
@@ -39,13 +39,13 @@ class _Library(NamedTuple):
 # By package. mlx-lm's ``generate`` looks up ``stream_generate`` at each call, so it needs no row.
 _LIBRARIES = {
     "mlx_lm": _Library(
-        "mlx_lm.generate",
+        ("mlx_lm.generate",),
         "mlx_cache.frontends.dropin",
         "mlx_cache.frontends.dropin",
         ("stream_generate", "generate_step", "batch_generate"),
     ),
     "mlx_vlm": _Library(
-        "mlx_vlm.generate",
+        ("mlx_vlm", "mlx_vlm.generate"),
         "mlx_cache.frontends.vlm",
         "mlx_cache.vlm",
         ("generate", "stream_generate", "generate_step"),
@@ -144,7 +144,8 @@ def _replace_functions(package: str) -> None:
     """It runs inside the program's own import of the package, which must not fail."""
     library = _LIBRARIES[package]
     for name in library.functions:
-        if (stock := getattr(sys.modules.get(library.stock), name, None)) is not None:
+        found = (getattr(sys.modules.get(module), name, None) for module in library.stock)
+        if stock := next(filter(None, found), None):
             replacement = _replacement(stock, library, name)
             _replacements.enter_context(replaced_throughout(package, stock, replacement))
 
