@@ -57,6 +57,16 @@ def test_the_scores_are_stocks_and_the_hook_comes_off(name, tmp_path):
     assert dict(vars(evaluate.MLXLM)) == methods
 
 
+def test_a_hybrid_prefills_the_shared_examples_once(tmp_path):
+    subject, examples = harness("qwen3_next", tmp_path), QUESTIONS[0].prompt[:400]
+    asked = [SimpleNamespace(args=(examples + letter * 40, "!")) for letter in "abcde"]
+    with mlx_cache.install() as cache:
+        subject.loglikelihood(asked)
+    counts = cache.stats()
+    assert counts["prompt_tokens"] == 5 * 440
+    assert counts["prompt_tokens"] - counts["cached_tokens"] <= 1.2 * (400 + 5 * 40)
+
+
 def test_another_mlx_lm_evaluates_without_the_cache(tmp_path, monkeypatch):
     subject, stock = harness("llama", tmp_path), evaluate.MLXLM._process_prompt
     expected = subject.loglikelihood(ASKED)
