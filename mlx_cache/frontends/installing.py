@@ -30,7 +30,7 @@ logger = logging.getLogger("mlx_cache")
 
 
 class _Library(NamedTuple):
-    stock: str  # the module that has these functions
+    stock: tuple[str, ...]  # the modules that have these functions
     needs: str  # our module that loads only if the installed version is supported
     cached: str  # ours, whose functions have the same names and signatures
     functions: tuple[str, ...]
@@ -39,15 +39,20 @@ class _Library(NamedTuple):
 # By package. mlx-lm's ``generate`` looks up ``stream_generate`` at each call, so it needs no row.
 _LIBRARIES = {
     "mlx_lm": _Library(
-        "mlx_lm.generate",
+        ("mlx_lm.generate",),
         "mlx_cache.frontends.dropin",
         "mlx_cache.frontends.dropin",
         ("stream_generate", "generate_step", "batch_generate"),
     ),
     "mlx_vlm": _Library(
-        "mlx_vlm", "mlx_cache.frontends.vlm", "mlx_cache.vlm", ("generate", "stream_generate")
+        ("mlx_vlm", "mlx_vlm.generate"),
+        "mlx_cache.frontends.vlm",
+        "mlx_cache.vlm",
+        ("generate", "stream_generate", "generate_step"),
     ),
 }
+
+_EVALUATE = "mlx_lm.evaluate"  # its scoring calls the model itself, so it has a hook of its own
 
 _installations: list["Installation"] = []  # the last one serves
 _replacements = contextlib.ExitStack()
@@ -66,11 +71,13 @@ class Installation(Engine):
             self._why_unsupported = str(error)
             passthrough.warn_once(self._why_unsupported)
         self._made: StoreManager | None = None
+        self._why_bypassed = self._why_unsupported  # the latest cause, which needs no store
         with _lock:
             if not _installations:
                 for package in _LIBRARIES:
                     replace = functools.partial(_replace_functions, package)
                     _replacements.enter_context(after_import(package, replace))
+                _replacements.enter_context(after_import(_EVALUATE, _hook_evaluation))
             _installations.append(self)
 
     @property
@@ -137,9 +144,31 @@ def _replace_functions(package: str) -> None:
     """It runs inside the program's own import of the package, which must not fail."""
     library = _LIBRARIES[package]
     for name in library.functions:
-        if (stock := getattr(sys.modules.get(library.stock), name, None)) is not None:
+        found = (getattr(sys.modules.get(module), name, None) for module in library.stock)
+        if stock := next(filter(None, found), None):
             replacement = _replacement(stock, library, name)
             _replacements.enter_context(replaced_throughout(package, stock, replacement))
+
+
+def _hook_evaluation() -> None:
+    """Like ``_replace_functions``, it must not fail."""
+    library = _LIBRARIES["mlx_lm"]
+    if (why := passthrough.why_unavailable(library.needs)) is None:
+        from mlx_cache.mlx_lm_compat import wrapping_evaluation
+
+        wrap = functools.partial(_replacement, library=library, name="process_prompt")
+        try:
+            _replacements.enter_context(wrapping_evaluation(sys.modules[_EVALUATE], wrap))
+        except UnsupportedError as error:
+            why = str(error)
+    if why:
+        passthrough.warn_once(why)
+        _note_bypass(why)
+
+
+def _note_bypass(why: str) -> None:
+    for installation in _installations[-1:]:
+        installation._why_bypassed = why
 
 
 def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Callable[..., Any]:
@@ -162,6 +191,7 @@ def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Cal
 
         def bypass(cause: object) -> Any:
             reuse = Reuse.bypassed(0, str(cause))
+            _note_bypass(str(cause))
             if manager:
                 manager.count(reuse)
             logger.info("%s", reuse.reason)
