@@ -139,21 +139,28 @@ class CachedRequest(Generic[Runner]):
     def _restore_on_all_ranks(self) -> None:
         """A read can fail after its position was agreed. The ranks then agree once more, and after
         a second failure they start from nothing."""
-        ranks, limit = self.runner.ranks, None
+        limit = None
         for ceiling in (self.max_skipped, self.max_skipped, 0):
             agreed = self._agree_on_position(ceiling)
             self._restore_up_to(agreed.position if agreed else 0)
             if agreed is None:
                 return
-            why = self.reuse.reason or ""
-            outcome = agreement.agree_on_plan(ranks, self._recorder.plan, self.position, why)
-            if isinstance(outcome, Plan):
-                self._recorder.plan = outcome
+            if (shortfall := self._agree_on_plan()) is None:
                 break
-            limit, self.cache = outcome, None
+            limit, self.cache = shortfall, None
         if limit := limit or (agreed and agreed.limit):
             rank, _, cause = limit.details
             self.report(Cause.OTHER_RANK.of(rank, self.position, cause))
+
+    def _agree_on_plan(self) -> Reason | None:
+        """Call after every ``_resume``, since a rank's own plan depends on its own store. If the
+        ranks have not resumed at one position, the result says why."""
+        ranks, why = self.runner.ranks, self.reuse.reason or ""
+        outcome = agreement.agree_on_plan(ranks, self._recorder.plan, self.position, why)
+        if not isinstance(outcome, Plan):
+            return outcome
+        self._recorder.plan = outcome
+        return None
 
     def _agree_on_position(self, ceiling: int) -> agreement.Agreed | None:
         def why(found: Restored) -> str:
@@ -208,6 +215,8 @@ class CachedRequest(Generic[Runner]):
     def skip_to(self, position: int, cache: Cache, cause: Cause = Cause.SHARED_IN_BATCH) -> None:
         """Go on from a longer prefix, which another request has prefilled."""
         self._resume(Match(position, position), cache)
+        if self.runner.ranks.size > 1 and (shortfall := self._agree_on_plan()):
+            raise CacheError(f"the ranks are out of step: {shortfall}")
         old = self.reuse
         matched = max(position, old.matched_tokens)
         reuse = Reuse(old.prompt_tokens, matched, position, old.tier or "memory")
@@ -243,10 +252,11 @@ class CachedRequest(Generic[Runner]):
         is_shared = self.runner.ranks.size > 1 and not self.refusal
         agreed = self._agree_on_position(UNBOUNDED) if is_shared else None
         found = self.explain()
-        if agreed is None or agreed.limit is None:
+        if agreed is None:
             return found
-        reuse = replace(found.reuse, cached_tokens=agreed.position).because([agreed.limit])
-        return replace(found, reuse=reuse)
+        matched = min(self.runner.ranks.gather(found.reuse.matched_tokens))
+        reuse = replace(found.reuse, matched_tokens=matched, cached_tokens=agreed.position)
+        return replace(found, reuse=reuse.because([agreed.limit]) if agreed.limit else reuse)
 
     def current_cache(self) -> Cache:
         return self.read_cache() if self.read_cache else self.cache
@@ -443,7 +453,19 @@ class CachedRequest(Generic[Runner]):
         return self._storable_ends(), [position for position in near if position > 0]
 
     def pin(self) -> None:
-        """Pin the prompt, with the checkpoints that it or a variation of it would resume from."""
+        """Pin the prompt, with the checkpoints that it or a variation of it would resume from.
+        If one rank cannot, none keeps a new pin."""
+        ids = {prompt_id(chain.key) for chain in self.keys.readable_chains()}
+        is_new = self.runner.ranks.size > 1 and all(p.id not in ids for p in self._store.pins())
+        try:
+            with self.runner.ranks.together():
+                self._pin()
+        except CacheError:
+            if is_new:
+                self.unpin()
+            raise
+
+    def _pin(self) -> None:
         runner, length = self.runner, len(self.tokens)
         chain, *earlier = self.keys.readable_chains()
         if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:

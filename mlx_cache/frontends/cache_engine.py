@@ -238,8 +238,7 @@ class CacheEngine(Engine):
                 require_room(self._manager, request, for_pin=True)
         self._prefill(request, options.get("prompt_progress_callback"))
         if pin:
-            with request.runner.ranks.together():
-                request.pin()
+            request.pin()
         return request
 
     def _prefill(

@@ -17,13 +17,16 @@ def shard_nbytes(
     the check to make before ``load_shard``, whose failure on one rank leaves the others waiting."""
     from huggingface_hub import snapshot_download
     from mlx.utils import tree_flatten
-    from mlx_lm.utils import load_model
+    from mlx_lm.utils import load_model, load_tokenizer
 
     try:
         folder = model_folder(name) or Path(snapshot_download(name, allow_patterns=WITHOUT_WEIGHTS))
         model, _ = load_model(folder, lazy=True, strict=False, trust_remote_code=trust_remote_code)
         if model_folder(name) and not any(folder.glob("model*.safetensors")):
             raise InputError(f"{folder} holds no weights")
+        load_tokenizer(folder, {"trust_remote_code": trust_remote_code})
+        if is_pipeline and not (folder / "model.safetensors.index.json").is_file():
+            raise InputError("for a pipeline, mlx-lm needs its model.safetensors.index.json")
         can_pipeline = hasattr(getattr(model, "model", None), "pipeline")
         if not (can_pipeline if is_pipeline else hasattr(model, "shard")):
             hint = "try without --pipeline" if is_pipeline else "try --pipeline"

@@ -26,11 +26,11 @@ def act_on_prompt(
         return request.explain_on_all_ranks()
     if action is PromptAction.UNPIN:
         return any(runner.ranks.gather(request.unpin()))
+    if action is PromptAction.PIN:
+        return request.pin()
     with runner.ranks.together():
         if action is PromptAction.REQUIRE_ROOM_TO_PIN:
             require_room(manager, request, for_pin=True)
-        elif action is PromptAction.PIN:
-            request.pin()
         else:
             for old in outdated_pins(manager.store, runner, block_size=manager.block_size):
                 if old.tokens.tobytes() == request.tokens.tobytes():

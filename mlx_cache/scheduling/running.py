@@ -325,16 +325,18 @@ class RunningModel:
 
 def _quantizable_length(runner: MLXRunner) -> int | None:
     """mlx-lm cannot quantize some caches, and would fail a whole batch when one reply got there."""
+    can_quantize, start = True, runner.options.quantized_kv_start
     try:
         runner.new_cache(quantized=runner.options.kv_bits is not None)
     except NotImplementedError:
-        start = runner.options.quantized_kv_start
-        if start <= 2:
-            raise LoadError(runner.name, "mlx-lm cannot apply --kv-bits to its cache") from None
-        logger.warning(
-            "mlx-lm cannot apply --kv-bits to this model's cache, so a prompt and its reply "
-            "must stay under --quantized-kv-start, %d tokens",
-            start,
-        )
-        return start - 1
-    return None
+        can_quantize = False
+    if all(runner.ranks.gather(can_quantize)):
+        return None
+    if start <= 2:
+        raise LoadError(runner.name, "mlx-lm cannot apply --kv-bits to its cache")
+    logger.warning(
+        "mlx-lm cannot apply --kv-bits to this model's cache, so a prompt and its reply "
+        "must stay under --quantized-kv-start, %d tokens",
+        start,
+    )
+    return start - 1

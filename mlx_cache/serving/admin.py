@@ -38,7 +38,8 @@ async def warm(service: Service, body: Json) -> Json:
         def finish() -> int:
             if pin:
                 scheduler.on_prompt(PromptAction.PIN, prompt, turn.salt)
-            return scheduler.open(prompt, turn.salt).explain().reuse.matched_tokens
+            found = scheduler.on_prompt(PromptAction.EXPLAIN, prompt, turn.salt)
+            return int(found.reuse.matched_tokens)
 
         stored = await asyncio.to_thread(finish)
     return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}

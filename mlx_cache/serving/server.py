@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -35,6 +36,8 @@ _BACKLOG = 2048
 _WORKERS = 32
 _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they close it first
 _GRACE_S = 5
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_S = 2.0
 _SWITCH_INTERVAL_S = 0.001  # the longest that a token waits for the interpreter, on its way out
 
 
@@ -132,14 +135,17 @@ class _Following:
 def serve(settings: Settings, ranks: Ranks) -> None:
     """Serve until Ctrl-C, SIGTERM or SIGHUP, and then flush."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    caught: list[int] = []
+    caught: dict[int, float] = {}  # when each signal first came
 
     def interrupt(number: int, frame: object) -> None:
-        caught.append(number)
-        if len(caught) == 1:  # a closing terminal sends more than one, and the flush must go on
+        """A closing terminal or a launcher sends several at once, and the flush must go on. Only
+        a later Ctrl-C cuts it short."""
+        first_s = min(caught.values(), default=None)
+        caught.setdefault(number, time.monotonic())
+        if first_s is None or (number == signal.SIGINT and time.monotonic() > first_s + _ECHO_S):
             raise KeyboardInterrupt
 
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    numbers = [n for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
     previous: dict[int, Any] = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         role = Server if ranks.rank == 0 else _Following

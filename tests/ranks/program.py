@@ -27,6 +27,7 @@ from mlx_cache import CacheEngine, CacheError
 from mlx_cache.integrations import PromptCache
 from mlx_cache.runners.decode_batch import batching_verdict
 from mlx_cache.runners.mlx_ranks import MLXRanks
+from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.tiers.disk import DiskTier, upkeep
 from tests.ranks.support import SHARDS, build_shard
 from tests.support import (
@@ -116,6 +117,24 @@ def what_differs_between_ranks_is_never_stored(folder):
     assert reuse_of(engine, model, PROMPT).reason.startswith("bypassed: on rank 1, the model's")
 
 
+def a_shared_prefix_is_followed_by_the_same_passes(folder):
+    """Rank 0 stores nothing, so the prefix is lent. Rank 1 wants a checkpoint where it is full."""
+    model, passes = build_shard("recurrent", group), []
+    feed, prompts = MLXRunner.feed, [[*tokens(40), *tokens(300, seed)] for seed in (1, 2)]
+
+    def noted(runner, cache, fed, embeddings=None, cuts=()):
+        passes.append([len(fed), list(cuts)])
+        assert len(set(map(str, runner.ranks.gather(passes[-1])))) == 1, passes
+        return feed(runner, cache, fed, embeddings, cuts)
+
+    engine = CacheEngine(model, tokenizer(), block_size=16, memory_limit=[0, 300_000][RANK])
+    with mock.patch.object(MLXRunner, "feed", noted):
+        batch = engine.batch_generate(prompts, max_tokens=2, return_logprobs=True)
+    assert (batch.reuse[1].cached_tokens, len(passes[-1][1]) > 1) == (40, True)
+    for prompt, found in zip(prompts, batch.logprobs, strict=True):
+        assert found == pytest.approx(cold(model, prompt, max_tokens=2)[1].max(1), abs=2e-4)
+
+
 def another_number_of_ranks_is_a_miss_that_says_so(folder):
     with engine_on(folder / "count" / str(RANK), build("llama")) as whole:
         whole.prefill(PROMPT)
@@ -130,6 +149,9 @@ def a_pin_that_one_rank_has_no_room_for_fails_on_all(folder):
     with pytest.raises(CacheError, match="cannot pin"):
         engine.prefill(PROMPT, pin=True)
     assert [reuse_of(engine, model, PROMPT).cached_tokens for _ in range(2)] == [0, 0]
+    with pytest.raises(CacheError, match="cannot pin"):
+        engine._open(PROMPT, {}).pin()
+    assert engine._manager.store.pins() == []
 
 
 class Summed(nn.Module):
@@ -181,6 +203,7 @@ def check_everything(folder):
         scoring_after_one_rank_has_lost_its_store(name)
     a_read_that_fails_after_the_ranks_have_agreed(folder)
     what_differs_between_ranks_is_never_stored(folder)
+    a_shared_prefix_is_followed_by_the_same_passes(folder)
     another_number_of_ranks_is_a_miss_that_says_so(folder)
     a_pin_that_one_rank_has_no_room_for_fails_on_all(folder)
     the_other_ways_in(folder)

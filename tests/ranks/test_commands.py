@@ -136,3 +136,16 @@ def test_warm_generate_chat_and_doctor_in_one_folder(tmp_path):
     ]
     assert conversation.load(tmp_path / "chat.json")[-1]["content"] == expected
     assert f"reused {len(prompt) - 1} of" in first
+
+
+@pytest.mark.full
+def test_what_one_stage_cannot_quantize_and_a_failed_switch_are_only_refused(tmp_path):
+    flags = save_whole("a pipeline whose first stage has windows", tmp_path / "model")
+    shutil.copytree(tmp_path / "model", tmp_path / "broken")
+    (tmp_path / "broken/tokenizer.json").write_text("{")
+    flags += ["--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 60]
+    with serving(flags, tmp_path) as (server, ranks):
+        changes = [{"messages": CHAT}, {"model": str(tmp_path / "broken")}, {}]
+        bodies = [{"messages": [user("Hi")], "max_tokens": 2} | change for change in changes]
+        assert [server.http("POST", ROUTES["chat"], b).status for b in bodies] == [400, 404, 200]
+        stop(ranks, signalled=0)

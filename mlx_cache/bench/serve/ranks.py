@@ -39,9 +39,9 @@ def _rows(layout: Layout, progress: Progress) -> Iterator[dict[str, Cell]]:
     }
     answers: dict[str, list[Answer]] = {name: [] for name in setups}
     for seed in range(_ROUNDS):
-        for name, own in setups.items():
+        for name, cache_dirs in setups.items():
             progress(f"{layout.name}: {name}, run {seed + 1}")
-            with _serving(layout, own) as server:
+            with _serving(layout, cache_dirs) as server:
                 answers[name] += _chat(server, layout, seed)
     whole_nbytes = _nbytes(layout.folder / "whole")
     shares = ", ".join(f"{_nbytes(folder) / whole_nbytes:.2f}" for folder in folders)
