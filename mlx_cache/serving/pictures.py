@@ -90,7 +90,7 @@ class Pictures(ABC):
     def _escaped(self, value: Any) -> Any:
         """Text that speaks of the model's own marks, as a file about it may, stays text."""
         if isinstance(value, dict):
-            return {name: self._escaped(each) for name, each in value.items()}
+            return {self._escaped(name): self._escaped(each) for name, each in value.items()}
         if isinstance(value, list):
             return list(map(self._escaped, value))
         if isinstance(value, str):

@@ -105,8 +105,6 @@ class Replying:
     def _submit(self, renderer: Renderer) -> None:
         """On a worker thread."""
         turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
-        if turn.output_format and turn.chat and not turn.chat.callable_tools:
-            turn = dataclasses.replace(turn, max_calls=0)  # a string of the JSON may quote a call
         turn.sampling.check(renderer.info.vocab_size)
         self._service.ahead.forget_earlier_turns(turn)
         choices: list[_Choice] = []
@@ -114,7 +112,9 @@ class Replying:
         for prompt in renderer.prompts(turn):
             max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
             begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
-            grammar = self._service.grammars.of(turn, renderer, begins_thinking=begins_thinking)
+            grammar, enforced = self._service.grammars.of(
+                turn, renderer, begins_thinking=begins_thinking
+            )
             for sample in range(turn.num_samples):
                 job = self._job(prompt, len(choices), sample, grammar)
                 job.max_tokens, job.family = max_tokens, family
@@ -123,6 +123,7 @@ class Replying:
                     turn,
                     begins_thinking=begins_thinking,
                     is_clipped=max_tokens < turn.max_tokens,
+                    enforced=enforced,
                 )
                 choices.append(_Choice(job, parser))
             self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)

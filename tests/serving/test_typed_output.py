@@ -46,7 +46,9 @@ def llama(tmp_path_factory):
 def expected(llama):
     """Stock mlx-lm's greedy reply to a text, under the same masks."""
     model, tokenizer = load(llama)
-    grammar = Compiler(tokenizer).grammar(wanted_by(turn_of(schema=SCHEMA), begins_thinking=False))
+    grammar, _ = Compiler(tokenizer).constraint(
+        wanted_by(turn_of(schema=SCHEMA), begins_thinking=False)
+    )
 
     @functools.cache
     def expected(text, is_constrained=True):

@@ -252,6 +252,9 @@ def refusal(server, *items):
 def test_text_that_names_a_pictures_token_stays_text(server, saved):
     reply = ask(server, A, "What is <image>?")
     stock(saved("idefics3")).check(reply, A, "What is <\u200bimage>?")
+    schema = {"type": "object", "properties": {"<image>": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert server.http("POST", ROUTES["chat"], body(A, "?") | {"tools": tools}).status == 200
 
 
 def test_a_picture_is_turned_upright_as_by_mlx_vlm(server, saved):

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import regex_to_lark
 
@@ -14,12 +13,15 @@ from mlx_cache.serving.grammars.call_format import Pairs
 from mlx_cache.serving.grammars.rules import ANY_TEXT, EMPTY, Rules, plain, quoted
 from mlx_cache.serving.grammars.schemas import moved, with_options, with_separators
 from mlx_cache.serving.grammars.string_formats import PATTERNS
+from mlx_cache.serving.grammars.tagged_text import TaggedText
+from mlx_cache.serving.reply_parser.fitting import resolved
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "x-guidance"}
 _OF_SCALARS = {"type", "enum", "multipleOf", "minimum", "maximum"}
 _OF_SCALARS |= {"exclusiveMinimum", "exclusiveMaximum"}
 _MAX_MEMBERS = 400  # their rules form a chain, along which llguidance recurses
+_LEAST_STEPS = 500  # through references and unions, which can multiply one another
 _KEY = r'/[^\s<>:,{}\[\]"]+/'  # of an object whose schema lists none
 
 
@@ -30,27 +32,37 @@ class PairsWriter:
         self._rules, self._pairs, self._root = rules, pairs, schema
         self._nested_rules: dict[str, str] = {}  # by schema, since one may hold itself
         self._num_members = 0
+        self._steps_left = _LEAST_STEPS + len(json.dumps(schema))
+        self._text = TaggedText(rules, pairs.tags, pairs.around_string[1]) if pairs.tags else None
 
     def arguments(self) -> str:
         rules, pairs = self._rules, self._pairs
         first, later = rules.markup(pairs.before_first_key), rules.markup(pairs.before_later_key)
         objects = [each for each in self._choices(self._root) if each["type"] == "object"]
-        return self._any([self._members(each, first, later, self._argument) for each in objects])
+        last = rules.markup(pairs.after_last)
+        return self._any([self._members(o, first, later, self._argument, last) for o in objects])
 
-    def _argument(self, schema: Any) -> str:
-        """From the end of its key."""
+    def _argument(self, schema: Any, then: str) -> str:
+        """From the end of its key. ``then`` is the rest of the arguments."""
         rules, pairs, found = self._rules, self._pairs, []
         before, after = map(rules.markup, pairs.around_other)
         for choice in self._choices(schema):
             if choice["type"] == "string":
-                text = rules.until(_string_pattern(choice), pairs.around_string[1])
-                found.append(f"{rules.markup(pairs.around_string[0])} {text}")
+                found.append(f"{rules.markup(pairs.around_string[0])} {self._string(choice, then)}")
                 continue
             values = [self._nested(choice) if pairs.quote else self._json(choice)]
             if choice["type"] == "boolean" and pairs.capitalizes_booleans:
                 values += [plain(str(each)) for each in choice.get("enum", (True, False))]
-            found.append(f"{before} {rules.either(values)} {after}")
+            found.append(f"{before} {rules.either(values)} {after} {then}")
         return self._any(found)
+
+    def _string(self, schema: Json, then: str) -> str:
+        pattern, text = _string_pattern(schema), self._text
+        if text is None:
+            return f"{self._rules.until(pattern, self._pairs.around_string[1])} {then}"
+        if pattern != ANY_TEXT:
+            return f"{text.matching(pattern)} {then}"
+        return self._rules.either(filter(None, [f"{text.free()} {then}", text.in_doubt()]))
 
     def _json(self, schema: Json) -> str:
         if schema["type"] not in ("array", "object"):
@@ -74,7 +86,9 @@ class PairsWriter:
         if schema["type"] == "string":
             return f"{rules.markup(quote)} {rules.until(_string_pattern(schema), quote)}"
         if schema["type"] == "object":
-            members = self._members(schema, "", '","', lambda each: f'":" {self._nested(each)}')
+            members = self._members(
+                schema, "", '","', lambda each, then: f'":" {self._nested(each)} {then}'
+            )
             return f'"{{" {members} "}}"'
         return f'"[" {self._items(schema)} "]"' if schema["type"] == "array" else self._json(schema)
 
@@ -96,21 +110,25 @@ class PairsWriter:
             rest = self._rules.optional(rest) if at >= least else rest
         return rest
 
-    def _members(self, schema: Json, first: str, later: str, value: Callable[[Any], str]) -> str:
-        """``first`` and ``later`` stand before the keys."""
+    def _members(
+        self, schema: Json, first: str, later: str, value: Callable[[Any, str], str], last: str = ""
+    ) -> str:
+        """``first`` and ``later`` stand before the keys, and ``last`` after all members."""
         self._refuse(schema, "enum", "patternProperties", "minProperties", "maxProperties")
         rules, required = self._rules, schema.get("required", [])
         other = schema.get("additionalProperties", True)
         listed = dict(schema.get("properties", {}))
         listed |= {name: other for name in required if name not in listed}
         if not listed and other is not False:
-            member = rules.rule(f"{_KEY} {value(other)}")
-            return rules.optional(f"{first} {member} ({later} {member})*")
+            more = rules.reserve()
+            member = rules.rule(f"{_KEY} {value(other, more)}")
+            rules.define(more, f"{later} {member} | {last or EMPTY}")
+            return rules.either([f"{first} {member}", last])
         self._count(len(listed))
         names = sorted(listed, key=str.lower) if self._pairs.is_sorted else list(listed)
-        as_first = as_later = EMPTY  # the members from here on, if none or some came before
+        as_first = as_later = last or EMPTY  # the members from here on, if none or some came before
         for name in reversed([name for name in names if listed[name] is not False]):
-            rest = rules.rule(f"{plain(name)} {value(listed[name])} {as_later}")
+            rest = rules.rule(f"{plain(name)} {value(listed[name], as_later)}")
             may_skip = name not in required
             as_first = rules.either([f"{first} {rest}", *[as_first] * may_skip])
             as_later = rules.either([f"{later} {rest}", *[as_later] * may_skip])
@@ -120,6 +138,9 @@ class PairsWriter:
         """Schemas of one type each, with no reference or union at their tops."""
         if depth > 16:
             raise GrammarError("its references and unions lie more than 16 deep")
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise GrammarError("its unions have too many choices for this model's calls")
         if schema is False:
             return
         node: Json = {} if schema is True else {k: v for k, v in schema.items() if k not in _NOTES}
@@ -127,6 +148,7 @@ class PairsWriter:
             parts = [self._resolved(node.pop(key))] if key == "$ref" else node.pop(key)
             if key == "allOf":
                 parts = [functools.reduce(_merged, (self._only(p, depth) for p in parts))]
+            parts = {json.dumps(part): part for part in parts}.values()
             for choice in (each for part in parts for each in self._choices(part, depth + 1)):
                 yield from self._choices(_merged(choice, node), depth + 1)
             return
@@ -147,16 +169,10 @@ class PairsWriter:
         return schema if isinstance(schema, dict) else {}
 
     def _resolved(self, reference: str) -> Any:
-        found: Any = self._root
         try:
-            if reference != "#" and not reference.startswith("#/"):
-                raise LookupError
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(name) if isinstance(found, list) else name]
+            return resolved(reference, self._root)
         except LookupError:
             raise GrammarError(f"the reference {reference!r:.100} is no JSON pointer") from None
-        return found
 
     def _count(self, num_members: int) -> None:
         self._num_members += num_members

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from mlx_cache.chats.chat import Chat, function_tool, text_part, tool_call
@@ -17,6 +18,17 @@ _TAG = re.compile(r"\s*<[^<>]+>")
 
 
 @dataclass(frozen=True)
+class ValueTags:
+    """Without white space. Some formats have tags only before a key and after its value."""
+
+    before_name: tuple[str, ...]
+    before_key: str
+    before_value: tuple[str, ...]
+    after_value: str
+    after_last: tuple[str, ...]  # any of them ends a call
+
+
+@dataclass(frozen=True)
 class Pairs:
     """Arguments that are not JSON, as in ``<parameter=KEY>VALUE</parameter>`` or ``KEY:VALUE``."""
 
@@ -27,6 +39,8 @@ class Pairs:
     quote: str  # of strings inside arrays and objects, whose keys are then bare; empty for JSON
     is_sorted: bool
     capitalizes_booleans: bool
+    after_last: str = ""  # it ends the arguments
+    tags: "ValueTags | None" = None  # if a string stands between tags, and nothing is escaped
 
 
 @dataclass(frozen=True)
@@ -81,7 +95,45 @@ class Probe:
             between = None
         if not opening.strip() or _CALL_ID in f"{opening}{middle}{between}{closing}":
             raise ValueError
-        return CallFormat(opening.lstrip(), middle, between, closing, arguments, opening[0] == "\n")
+        form = CallFormat(opening.lstrip(), middle, between, closing, arguments, opening[0] == "\n")
+        is_tagged = isinstance(arguments, Pairs) and not arguments.quote
+        return self._with_value_tags(form) if is_tagged else form
+
+    def _with_value_tags(self, form: CallFormat) -> CallFormat:
+        """The same calls, cut into pieces at other places. A value may hold its closing tag, so
+        its end includes as much of the next tag as is the same in every case. The arguments take
+        all of the call's plain closing text."""
+        pairs, split = form.arguments, self._vocabulary.split
+        assert isinstance(pairs, Pairs)
+        first, later, last = pairs.before_first_key, pairs.before_later_key, split(form.closing)[0]
+        if not (form.between or last).startswith(last):
+            return form
+        tags = ValueTags(
+            tuple(tag.strip() for tag in _TAG.findall(form.opening)),
+            later.strip(),
+            tuple(tag.strip() for tag in _TAG.findall(pairs.around_string[0])),
+            pairs.around_string[1].strip(),
+            tuple(tag.strip() for tag in _TAG.findall(form.closing)),
+        )
+        columns = zip(split(first)[0], split(later)[0], last, strict=False)
+        shared = "".join(each[0] for each in takewhile(lambda each: len(set(each)) == 1, columns))
+        shared = "" if tags.after_value in self._vocabulary.special else shared
+        pairs = replace(
+            pairs,
+            before_first_key=first.removeprefix(shared),
+            before_later_key=later.removeprefix(shared),
+            around_string=(pairs.around_string[0], pairs.around_string[1] + shared),
+            around_other=(pairs.around_other[0], pairs.around_other[1] + shared),
+            after_last=last.removeprefix(shared),
+            tags=tags,
+        )
+        return replace(
+            form,
+            middle=form.middle + shared,
+            between=form.between and form.between.removeprefix(last),
+            closing=form.closing.removeprefix(last),
+            arguments=pairs,
+        )
 
     def _pairs(self, strings: dict[str, str], body: str) -> tuple[Pairs, str, str]:
         """With the markup after a name, and the text with which the arguments end."""

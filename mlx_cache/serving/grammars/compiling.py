@@ -16,6 +16,8 @@ from mlx_cache.serving.grammars.rules import Rules
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.reply_parser.call_formats import has_channels
+from mlx_cache.serving.reply_parser.fitting import can_check
+from mlx_cache.serving.reply_parser.offer import Enforced
 from mlx_cache.serving.turn import Turn
 
 MAX_TOOLS_CHARACTERS = 1_000_000
@@ -43,6 +45,11 @@ class _Wanted(NamedTuple):
     thinking: Literal["begun", "allowed", "off"]
 
 
+class Constraint(NamedTuple):
+    grammar: Grammar | None  # None if the model may write anything
+    enforced: Enforced  # the parser holds back any other strict call, until it has checked it
+
+
 class Grammars:
     """It keeps the recent grammars of the loaded model."""
 
@@ -50,15 +57,14 @@ class Grammars:
         self._lock = threading.Lock()
         self._compilers: weakref.WeakKeyDictionary[Renderer, Compiler] = weakref.WeakKeyDictionary()
 
-    def of(self, turn: Turn, renderer: Renderer, *, begins_thinking: bool) -> Grammar | None:
-        """None if the model may write anything."""
+    def of(self, turn: Turn, renderer: Renderer, *, begins_thinking: bool) -> Constraint:
         if (wanted := wanted_by(turn, begins_thinking=begins_thinking)) is None:
-            return None
+            return Constraint(None, {})
         with self._lock:
             if renderer not in self._compilers:
                 self._compilers[renderer] = Compiler(renderer.tokenizer)
             compiler = self._compilers[renderer]
-        return compiler.grammar(wanted)
+        return compiler.constraint(wanted)
 
 
 def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
@@ -114,40 +120,45 @@ class Compiler:
                 shows_thinking=thinks and probe.renders(tokenizer.think_end),
                 has_channels=has_channels(tokenizer),
             )
-        self.grammar = functools.lru_cache(_NUM_KEPT)(self._compile)
+        self.constraint = functools.lru_cache(_NUM_KEPT)(self._compile)
 
-    def _compile(self, wanted: _Wanted) -> Grammar:
+    def _compile(self, wanted: _Wanted) -> Constraint:
         markup = self._markup if wanted.is_chat else replies.Markup()
         rules, tools = Rules(self._vocabulary), wanted.tools
         if tools and not (markup.calls or markup.has_channels):
-            is_strict = not wanted.must_call and any(tool.is_strict for tool in tools)
-            what = (
-                "with strict" if is_strict else "beside a format" if wanted.schema else "as given"
-            )
-            param = "tools" if is_strict or wanted.schema else "tool_choice"
             why = "the format in which this model writes calls is not one that can be enforced"
-            raise refusal(param, f"{what} cannot be obeyed: {why}")
+            if wanted.must_call:
+                raise refusal("tool_choice", f"as given cannot be obeyed: {why}")
+            if wanted.schema:
+                raise refusal("tools", f"beside a format cannot be obeyed: {why}")
+            return _unconstrained(tools, why)
         answer: Json | Literal["text"] | None = "text"
         try:
             if wanted.schema is not None:
                 answer = schemas.enforceable(json.loads(wanted.schema))
         except GrammarError as error:
             raise refusal(wanted.schema_param, f"cannot be enforced: {error}") from None
+        allowed = [self._tool(rules, tool, must_call=wanted.must_call) for tool in tools]
         shape = replies.Shape(
             None if wanted.must_call else answer,
-            [self._tool(rules, tool) for tool in tools],
+            allowed,
             wanted.offered,
             wanted.is_single_call,
             wanted.thinking,
         )
         try:
-            return self._compiled(rules, replies.reply(rules, markup, shape))
+            grammar = self._compiled(rules, replies.reply(rules, markup, shape))
         except GrammarError as error:
+            if tools and not (wanted.must_call or wanted.schema):
+                return _unconstrained(tools, str(error))
             param = "tools" if tools else wanted.schema_param or "tool_choice"
             raise refusal(param, f"cannot be enforced: {error}") from None
+        strict = (tool.name for tool in allowed if tool.is_strict)
+        return Constraint(grammar, {name: replies.call_heads(markup, name) for name in strict})
 
-    def _tool(self, rules: Rules, tool: _Tool) -> replies.Tool:
+    def _tool(self, rules: Rules, tool: _Tool, *, must_call: bool) -> replies.Tool:
         """One that is not strict is held to as much of its schema as can be enforced."""
+        is_enforced = tool.is_strict
         try:
             given = json.loads(tool.schema)
             if not isinstance(given, dict) or given.get("type", "object") != "object":
@@ -159,11 +170,10 @@ class Compiler:
                 trial = Rules(self._vocabulary)  # a fault must not get into the reply's rules
                 self._compiled(trial, self._arguments(trial, schema))
         except GrammarError as error:
-            if tool.is_strict:
-                why = f"has the strict tool {tool.name!r:.100}, which cannot be enforced: {error}"
-                raise refusal("tools", why) from None
-            schema = schemas.enforceable(_ANY_OBJECT)
-        return replies.Tool(tool.name, schema, self._arguments(rules, schema))
+            if tool.is_strict and (must_call or not can_check(json.loads(tool.schema))):
+                raise _refusal_of(tool, str(error)) from None
+            schema, is_enforced = schemas.enforceable(_ANY_OBJECT), False
+        return replies.Tool(tool.name, schema, self._arguments(rules, schema), is_enforced)
 
     def _arguments(self, rules: Rules, schema: Json) -> str:
         """They are spaced as the template will show them, so that the next turn hits the cache."""
@@ -174,3 +184,17 @@ class Compiler:
 
     def _compiled(self, rules: Rules, start: str) -> Grammar:
         return Grammar(self._vocabulary.tokenizer, rules.lark(start))
+
+
+def _unconstrained(tools: tuple[_Tool, ...], why: str) -> Constraint:
+    """The parser checks each call afterwards."""
+    for tool in tools:
+        if tool.is_strict and not can_check(json.loads(tool.schema)):
+            raise _refusal_of(tool, why)
+    return Constraint(None, {})
+
+
+def _refusal_of(tool: _Tool, why: str) -> Exception:
+    return refusal(
+        "tools", f"has the strict tool {tool.name!r:.100}, which cannot be enforced: {why}"
+    )

@@ -2,16 +2,30 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.serving.grammars.call_format import CallFormat
-from mlx_cache.serving.grammars.rules import ANY_TEXT, Rules, plain, quoted, without
+from mlx_cache.serving.grammars.rules import (
+    ANY_TEXT,
+    EMPTY,
+    Rules,
+    not_starting,
+    plain,
+    quoted,
+    without,
+)
 from mlx_cache.serving.grammars.schemas import FREE_SPACING, moved, with_options
+from mlx_cache.serving.reply_parser.channels import MESSAGE
 
 _NEWLINES = r"/\n{1,2}/?"
 _FIRST_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_FUNCTION = "<function="
+_BEFORE_MENTION = r"""/(?s:.*)[ `"'(]/"""
+_NOT_BEFORE_MENTION = r"""/((?s:.*)[^ `"'(])?/"""
+_LINE_START = r"/((?s:.*)\n)?[ \t]*/"
 _BARE_OPENING = r'/\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'  # Llama 3's
 _PYTHON_TAG = "<|python_tag|>"  # which it may write first
 CHANNELS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>", "<|call|>")
@@ -33,6 +47,7 @@ class Tool:
     name: str
     schema: Json
     arguments: str  # an expression of the grammar
+    is_strict: bool  # and the expression holds it to all of its schema
 
 
 @dataclass(frozen=True)
@@ -63,12 +78,20 @@ def reply(rules: Rules, markup: Markup, shape: Shape) -> str:
     return f"{_thinking(rules, markup, shape)} {rules.either(choices)}"
 
 
+def call_heads(markup: Markup, name: str) -> tuple[str, ...]:
+    """The ways to begin a call of the tool, after which the grammar holds its arguments."""
+    if markup.has_channels or markup.calls is None:
+        return (MESSAGE,)
+    head = markup.calls.opening + _spelled(markup.calls, name) + markup.calls.middle
+    return (head, _PYTHON_TAG + head) if _is_bare(markup.calls) else (head,)
+
+
 def _thinking(rules: Rules, markup: Markup, shape: Shape) -> str:
     if markup.thinking is None:
         return ""
     start, end = markup.thinking
     call_starts = [trigger for trigger, _ in _triggers(markup)]
-    rest = f"{_prose(rules, [end, *call_starts], until=end)} {_NEWLINES}"
+    rest = f"{_prose(rules, [end], until=end, mentioned=call_starts)} {_NEWLINES}"
     if shape.thinking == "begun":
         return rest
     if shape.thinking == "allowed" and markup.shows_thinking:
@@ -77,15 +100,53 @@ def _thinking(rules: Rules, markup: Markup, shape: Shape) -> str:
 
 
 def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
-    """The model writes what it likes, until it begins a call. Thinking is such text too."""
-    form, triggers = markup.calls, _triggers(markup)
+    """The model writes what it likes, until it begins a call outside its thinking."""
+    form, special = markup.calls, rules.vocabulary.special
     if form and _is_bare(form):
         return _text_or_bare_call(rules, form, shape)
-    calls = _calls(rules, form, shape) if form and shape.tools else None
-    markers = [trigger for trigger, _ in triggers]
-    choices = [_prose(rules, markers)]
-    for trigger, rest in triggers if calls else ():
-        choices.append(f"{_prose(rules, markers, until=trigger)} {rules.markup(rest)} {calls}")
+    if not (form and shape.tools):
+        return _prose(rules, [], mentioned=[trigger for trigger, _ in _triggers(markup)])
+    # A marker begins a call only if the rest of the template's opening follows it.
+    (marker, rest), *inner = _triggers(markup)
+    calls, term = _calls(rules, form, shape), rules.terminal
+    starts = [f"({ANY_TEXT} {quoted(marker + rest)})"] if marker not in special else []
+    starts += [f"({_LINE_START} {quoted(_FUNCTION)})"] * len(inner)
+    start = f"({' | '.join(starts)})"
+    text = not_starting(start) if starts else ANY_TEXT
+    tokens = [marker] if marker in special else []
+    think_token = rules.vocabulary.split(markup.thinking[0])[1:2] if markup.thinking else []
+    other = rules.special_except([*tokens, *think_token])
+
+    # ``free`` is all up to a place where plain text may begin, and ``marked`` all up to a marker.
+    free, marked = rules.reserve(), rules.reserve()
+    places = {free: ANY_TEXT}
+    if tokens:
+        initials = " | ".join(quoted(name[:1]) for name in shape.offered if name)
+        follower = quoted(rest) if rest else f"(/[a-zA-Z_]/ | {initials})"
+        places[marked] = not_starting(follower)
+    prose = rules.either(f"{place} {term(f'{text} & {rule}')}" for place, rule in places.items())
+    to_free, choices = [f"{prose} {other}"] if other else [], [prose]
+    for place, rule in places.items() if starts else ():
+        choices.append(f"{place} {rules.rule(term(f'{start} & {rule}'), '[lazy]')} {calls}")
+    if tokens:
+        rules.define(marked, f"{prose} {rules.markup(marker)}")
+        # One terminal, which outlasts the text that begins in the same way.
+        is_plain = len(rules.vocabulary.split(rest)) == 1
+        choices.append(
+            f"{marked} {quoted(rest) if rest and is_plain else rules.markup(rest)} {calls}"
+        )
+    beginning = EMPTY
+    if markup.thinking and think_token:
+        end, token = markup.thinking[1], rules.markup(think_token[0])
+        thought, endless = _prose(rules, [end], until=end), _prose(rules, [end])
+        opened = f"{free} {term(f'{text} & {_LINE_START}')} {token}"
+        to_free += [f"{opened} {thought}", f"{free} {term(f'{text} & ~{_LINE_START}')} {token}"]
+        to_free += [f"{marked} {term(f'{text} & {places[marked]}')} {token}"] if tokens else []
+        choices.append(f"{opened} {endless}")
+        if shape.thinking == "begun":
+            beginning = thought
+            choices.append(endless)
+    rules.define(free, " | ".join([beginning, *to_free]))
     return rules.either(choices)
 
 
@@ -99,22 +160,39 @@ def _triggers(markup: Markup) -> list[tuple[str, str]]:
     trigger = tag[0] if (tag := _FIRST_TAG.match(opening)) else opening
     rest = opening.removeprefix(trigger)
     # Qwen3-Coder often leaves out the outer tag, and that is still read as a call.
-    return [(trigger, rest), *([(rest.strip(), "")] if rest.strip() == "<function=" else [])]
+    return [(trigger, rest), *([(rest.strip(), "")] if rest.strip() == _FUNCTION else [])]
 
 
-def _prose(rules: Rules, markers: list[str], until: str | None = None) -> str:
-    """Any text and special tokens but the markers, and then ``until``, which is one of them."""
-    text = rules.terminal(without(markers))
-    others = [marker for marker in markers if marker != until]
-    last = rules.until(without(others) if others else ANY_TEXT, until) if until else text
-    special = rules.special_except(markers)
-    return f"{rules.rule(f'({text} {special})*')} {last}" if special else last
+def _prose(
+    rules: Rules, markers: list[str], until: str | None = None, mentioned: Sequence[str] = ()
+) -> str:
+    """Any text and special tokens but the markers, and then ``until``, which is one of them.
+    The ``mentioned`` markers may come only after a space, a quote or a bracket."""
+    rule, vocabulary = ANY_TEXT, rules.vocabulary
+    if mentioned:
+        marker = f"({' | '.join(map(quoted, mentioned))})"
+        rule = not_starting(f"{_NOT_BEFORE_MENTION} {marker}")
+    text = f"{without(markers)} & {rule}"
+    last = rules.terminal(text)
+    if until:
+        last = rules.until(f"{without([m for m in markers if m != until])} & {rule}", until)
+    special = rules.special_except([*markers, *mentioned])
+    steps = [f"{rules.terminal(text)} {special}"] if special else []
+    for token in (each for each in mentioned if each in vocabulary.special):
+        steps.append(f"{rules.terminal(f'{text} & {_BEFORE_MENTION}')} {rules.markup(token)}")
+    return f"{rules.rule(f'{rules.either(steps)}*')} {last}" if steps else last
+
+
+def _spelled(form: CallFormat, name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)[1:-1] if form.opening.endswith('"') else name
 
 
 def _calls(rules: Rules, form: CallFormat, shape: Shape) -> str:
     """From the first one's name."""
     middle = rules.markup(form.middle)
-    call = rules.either(f"{plain(tool.name)} {middle} {tool.arguments}" for tool in shape.tools)
+    call = rules.either(
+        f"{plain(_spelled(form, tool.name))} {middle} {tool.arguments}" for tool in shape.tools
+    )
     is_single = shape.is_single_call or form.between is None
     more = "" if is_single else f"({rules.markup(form.between or '')} {call})*"
     return rules.rule(f"{call} {more} {rules.markup(form.closing)}")
@@ -134,7 +212,7 @@ def _text_or_bare_call(rules: Rules, form: CallFormat, shape: Shape) -> str:
     tag = rules.optional(rules.markup(_PYTHON_TAG)) * (_PYTHON_TAG in rules.vocabulary.special)
     for tool in shape.tools:
         # One terminal, which outlasts the text that begins in the same way.
-        head = quoted(form.opening + tool.name + form.middle)
+        head = quoted(form.opening + _spelled(form, tool.name) + form.middle)
         choices.append(f"{tag} {head} {tool.arguments} {rules.markup(form.closing)}")
     return rules.either(choices)
 

@@ -10,6 +10,8 @@ from mlx_cache.chats.chat import Json
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 
 ANY_TEXT = "/(?s:.*)/"
+# llguidance sees at once that nothing lies outside this. For ANY_TEXT it must search, and can fail.
+ANY_BYTES = r"(~/[^\s\S]/)"
 EMPTY = '""'
 
 
@@ -89,4 +91,9 @@ def plain(text: str) -> str:
 def without(markers: Iterable[str]) -> str:
     """A pattern for any text that holds none of them."""
     choices = " | ".join(map(quoted, markers))
-    return f"({ANY_TEXT} & ~({ANY_TEXT} ({choices}) {ANY_TEXT}))" if choices else ANY_TEXT
+    return not_starting(f"{ANY_BYTES} ({choices})") if choices else ANY_TEXT
+
+
+def not_starting(pattern: str) -> str:
+    """A pattern for any text of which no beginning matches that one."""
+    return f"({ANY_TEXT} & ~({pattern} {ANY_BYTES}))"

@@ -86,6 +86,7 @@ def _openai_calls(given: _OpenAI, strict_names: frozenset[str]) -> dict[str, Any
         mode, names = allowed.get("mode", "auto"), tuple(map(_name_of, allowed["tools"]))
     elif isinstance(mode, dict):
         mode, names, is_single = "required", (_name_of(mode),), True
+    mode = "required" if mode == "any" else mode  # as Mistral's clients say it
     if mode not in ("auto", "none", "required"):
         why = f"{mode!r:.100} is not supported: give auto, none, required or a tool"
         raise refusal("tool_choice", why)

@@ -1,12 +1,14 @@
 """The types of arguments that are written as bare text, which only the tool's schema can tell."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.chats.parts import encodable
 from mlx_cache.serving.reply_parser.call import as_json
+from mlx_cache.serving.reply_parser.fitting import fits, parts_of
 from mlx_cache.serving.reply_parser.json_arguments import MAX_SCALAR_CHARACTERS, scalar
 
 Types = frozenset[type]
@@ -29,10 +31,16 @@ def properties(parameters: Any) -> Json:
     return found if isinstance(found, dict) else {}
 
 
+def odd_keys(parameters: Any) -> set[str]:
+    """The keys in a schema, at any depth, whose ends only the schema can tell."""
+    keys = (key for part in parts_of(parameters) for key in properties(part))
+    return {key for key in keys if not re.fullmatch(r"[\w.-]{1,64}", key)}
+
+
 def types_of(parameters: Any, name: str) -> Types:
     """Those that a tool's schema allows an argument. It is empty if the schema does not say."""
     found: set[type] = set()
-    for schema in _alternatives(properties(parameters).get(name), parameters):
+    for schema in _alternatives(_schemas_of(parameters, name), parameters):
         for given in map(str.lower, map(str, _as_list(schema.get("type")))):
             found.update(*(types for starts, types in _NAMES.items() if given.startswith(starts)))
         found.update(map(type, _as_list(schema.get("enum"))))
@@ -41,22 +49,41 @@ def types_of(parameters: Any, name: str) -> Types:
     return frozenset(found)
 
 
-def typed_json(text: str, types: Types) -> str:
-    """The JSON of the value that a text spells. If it spells none that fits, it is a string."""
+def typed_json(text: str, types: Types, parameters: Any, name: str) -> str:
+    """The JSON of the value that an argument's text spells. If it spells none of the types, it is
+    a string. If it may be a string or another value, the one that fits the schema is taken."""
     value = scalar(text) if len(text) <= MAX_SCALAR_CHARACTERS else text
     if isinstance(value, float) and value.is_integer() and float not in types:
         value = int(value)
     try:
         if isinstance(value, str) and text.lstrip().startswith(("{", "[")):
             value = encodable(json.loads(text, strict=False))
-        fits = type(value) in types or (str not in types and not isinstance(value, dict | list))
-        return as_json(value if fits else text)
+        is_nested = isinstance(value, dict | list)
+        if str not in types:
+            return as_json(text if is_nested and type(value) not in types else value)
+        if type(value) not in types:
+            return as_json(text)
+        schemas = _schemas_of(parameters, name)
+        schema = {"anyOf": schemas or [True]}
+        if (value_fits := fits(value, schema, parameters)) != fits(text, schema, parameters):
+            return as_json(value if value_fits else text)
+        choices = _alternatives(schemas, parameters)
+        is_listed = any(text in [*_as_list(s.get("enum")), s.get("const")] for s in choices)
+        is_exact = is_nested or text in (as_json(value), str(value))  # as a template writes it
+        return as_json(value if is_exact and not is_listed else text)
     except (ValueError, RecursionError):
         return as_json(text)
 
 
-def _alternatives(schema: Any, root: Any) -> Iterator[Json]:
-    waiting, seen = [schema], set()
+def _schemas_of(parameters: Any, name: str) -> list[Any]:
+    """An argument has several if the tool's schema is a union."""
+    objects = list(_alternatives([parameters], parameters))
+    listed = [properties(each)[name] for each in objects if name in properties(each)]
+    return listed or [s for o in objects if isinstance(s := o.get("additionalProperties"), dict)]
+
+
+def _alternatives(schemas: list[Any], root: Any) -> Iterator[Json]:
+    waiting, seen = list(schemas), set()
     while waiting:
         if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
             continue

@@ -10,6 +10,7 @@ from mlx_lm.tool_parsers import json_tools
 from mlx_cache.chats import plain_tools
 from mlx_cache.chats.chat import Json
 from mlx_cache.chats.template import ChatTemplate
+from mlx_cache.serving.reply_parser.argument_types import odd_keys
 from mlx_cache.serving.reply_parser.call import Call, require
 from mlx_cache.serving.reply_parser.json_arguments import JsonReader
 from mlx_cache.serving.reply_parser.source import Reading, Source
@@ -79,7 +80,7 @@ def _read_qwen(form: CallFormat, source: Source, call: Call, schemas: Schemas) -
     if form.is_marked:
         yield from source.space()
         require((yield from source.take(FUNCTION)))
-    call.name = yield from read_name(source)
+    call.name = yield from read_name(source, schemas)
     require(call.name and (form.is_marked or call.name in schemas))
     yield from source.take(">")
     yield from TaggedReader(source, call, QWEN, schemas.get(call.name)).arguments()
@@ -87,7 +88,7 @@ def _read_qwen(form: CallFormat, source: Source, call: Call, schemas: Schemas) -
 
 def _read_glm(form: CallFormat, source: Source, call: Call, schemas: Schemas) -> Reading[None]:
     """``f<arg_key>x</arg_key><arg_value>1</arg_value>``"""
-    call.name = yield from read_name(source)
+    call.name = yield from read_name(source, schemas)
     yield from source.space()
     require(call.name and (call.name in schemas or (yield from source.sees(GLM.key_start))))
     yield from TaggedReader(source, call, GLM, schemas.get(call.name)).arguments()
@@ -97,15 +98,16 @@ def _read_gemma(form: CallFormat, source: Source, call: Call, schemas: Schemas) 
     """``call:f{x:1}``"""
     yield from source.space()
     require((yield from source.take("call:")))
-    call.name = yield from read_name(source)
+    call.name = yield from read_name(source, schemas)
     require(call.name and (form.is_marked or call.name in schemas))
-    yield from JsonReader(source, call, form.end).open_object()
+    keys = odd_keys(schemas.get(call.name))
+    yield from JsonReader(source, call, form.end, keys).open_object()
     yield from _read_end(form, source, "call:")
 
 
 def _read_mistral(form: CallFormat, source: Source, call: Call, schemas: Schemas) -> Reading[None]:
     """``f[ARGS]{"x": 1}``"""
-    call.name = yield from read_name(source)
+    call.name = yield from read_name(source, schemas)
     if (yield from source.take("[CALL_ID]")):
         call.id = (yield from read_name(source)) or call.id
     yield from source.space()

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 
-from mlx_cache.chats.chat import Json
 from mlx_cache.chats.parts import encodable
 from mlx_cache.serving.events import Event, Text
 from mlx_cache.serving.reply_parser.call import Call, UnreadableError, as_json, require
 from mlx_cache.serving.reply_parser.call_formats import CallFormat
+from mlx_cache.serving.reply_parser.offer import Offer
 from mlx_cache.serving.reply_parser.source import Reading, Source
 from mlx_cache.serving.reply_parser.tagged_arguments import GLM, read_name
 
@@ -20,12 +20,17 @@ class Calls:
     """For one reply. A method that finds no call leaves the source where it was."""
 
     def __init__(
-        self, source: Source, emit: Callable[[Event], None], tools: list[Json], limit: int | None
+        self, source: Source, emit: Callable[[Event], None], offer: Offer, limit: int | None
     ) -> None:
-        self._source, self._emit, self._tools, self._limit = source, emit, tools, limit
-        functions = [f for tool in tools if isinstance(f := tool.get("function", tool), dict)]
-        self._schemas = {str(f.get("name")): f.get("parameters") for f in functions}
-        self._count = 0
+        self._source, self._emit, self._offer, self._limit = source, emit, offer, limit
+        self.schemas = offer.schemas
+        self._count, self._is_trial = 0, False
+
+    def trial(self) -> "Calls":
+        """One that only finds where whole calls end. It reports, counts and checks none."""
+        calls = Calls(self._source, lambda _: None, self._offer, 0 if self._limit == 0 else None)
+        calls._is_trial = True
+        return calls
 
     @property
     def are_complete(self) -> bool:
@@ -37,7 +42,9 @@ class Calls:
         if self._limit == 0:
             return False
         if (read := form.read) and (
-            yield from self.stream(lambda call: read(form, self._source, call, self._schemas))
+            yield from self.stream(
+                lambda call: read(form, self._source, call, self.schemas), form.start
+            )
         ):
             return True
         mark = self._source.mark()
@@ -46,14 +53,23 @@ class Calls:
         self._source.rewind(mark)
         return False
 
-    def stream(self, read: Callable[[Call], Reading[None]]) -> Reading[bool]:
-        """A call that breaks off after the client has been told of it is left unfinished, so that
-        it cannot pass for a whole one. The rest of it is then read as text."""
+    def stream(self, read: Callable[[Call], Reading[None]], start: str) -> Reading[bool]:
+        """After the marker ``start``. A call that breaks off or proves wrong after the client has
+        been told of it is left unfinished, so that it cannot pass for a whole one. The rest of it
+        is then read as text."""
         if self._limit == 0:
             return False
-        mark, call = self._source.mark(), Call(self._source, self._emit)
+        mark = self._source.mark()
+
+        def may_stream(name: str) -> bool:
+            written = start + self._source.since(mark)
+            return not self._is_trial and self._offer.may_stream(name, written)
+
+        call = Call(self._source, self._emit, may_stream)
         try:
             yield from read(call)
+            written = start + self._source.since(mark)
+            require(self._accepts(call.name, call.arguments + "}", written))
         except UnreadableError:
             self._source.rewind(call.read_to if call.has_begun else mark)
             if call.has_begun:
@@ -70,6 +86,9 @@ class Calls:
         if space := (yield from self._source.span(r"\s", _MAX_LAST_SPACE)):
             self._emit(Text(space))
         yield from self._source.peek()
+
+    def _accepts(self, name: str, arguments: str, written: str) -> bool:
+        return self._is_trial or self._offer.accepts(name, arguments, written)
 
     def _read_whole(self, form: CallFormat) -> Reading[bool]:
         source, mark = self._source, self._source.mark()
@@ -90,12 +109,14 @@ class Calls:
         is_guess = GLM.key_start in written or found[0][1] not in written
         if form.parses == "JSON or a name" and is_guess:
             return False
+        if not all(self._accepts(name, arguments, form.start) for _, name, arguments in found):
+            return False
         if end and not form.end:
             source.rewind(source.mark() - 1)  # it starts the next call
         for call_id, name, arguments in found:
             if not self.are_complete:
-                call = Call(source, self._emit)
-                call.id, call.name, call.held = call_id or call.id, name, arguments
+                call = Call(source, self._emit, lambda _: False)
+                call.id, call.name, call.pieces = call_id or call.id, name, [arguments]
                 call.end(is_whole=True)
                 self._count += 1
         return True
@@ -103,9 +124,9 @@ class Calls:
     def _may_parse(self, form: CallFormat) -> Reading[bool]:
         if form.parses == "anything":
             return True
-        name = yield from read_name(self._source)
+        name = yield from read_name(self._source, self.schemas)
         if name:
-            return form.parses == "JSON or a name" and name in self._schemas
+            return form.parses == "JSON or a name" and name in self.schemas
         return (yield from self._source.peek()) in ("{", "[")
 
     def _parsed(self, form: CallFormat, written: str) -> list[tuple[str, str, str]]:
@@ -114,10 +135,10 @@ class Calls:
         found = []
         try:
             require(form.parses != "JSON" or json.loads(written))
-            parsed = encodable(form.parse(written, self._tools or None))
+            parsed = encodable(form.parse(written, self._offer.tools or None))
             for call in parsed if isinstance(parsed, list) else [parsed]:
                 name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-                require(name.split() == [name] and call.keys() <= _FIELDS)
+                require((name in self.schemas or name.split() == [name]) and call.keys() <= _FIELDS)
                 found.append((str(call.get("id") or ""), name, as_json(arguments)))
         except Exception:  # each of mlx-lm's parsers fails in its own way
             return []

@@ -16,17 +16,22 @@ from mlx_cache.serving.reply_parser.calls import Calls
 from mlx_cache.serving.reply_parser.json_arguments import JsonReader
 from mlx_cache.serving.reply_parser.source import Reading, Source
 
+MESSAGE = "<|message|>"
 _STARTS = ("<|start|>", "<|channel|>")
 _LAST_ENDS = ("<|call|>", "<|return|>")  # not every checkpoint lists both as end tokens
 _ENDS = ("<|end|>", *_LAST_ENDS)
 _MARKERS = (*_STARTS, "<|constrain|>")
 _WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
-_RECIPIENT = re.compile(r"to=(?:functions\.)?(\S+)")
+_GAP = r"[\s<]"  # between the words of a header
+_RECIPIENT = re.compile(r"to=(?:functions\.)?(.+)", re.DOTALL)
 
 
 class ChannelReader:
-    def __init__(self, source: Source, emit: Callable[[Event], None], calls: Calls) -> None:
-        self._source, self._emit, self._calls = source, emit, calls
+    def __init__(
+        self, source: Source, emit: Callable[[Event], None], calls: Calls, *, is_typed: bool
+    ) -> None:
+        self._source, self._emit, self._calls, self._is_typed = source, emit, calls, is_typed
+        self._odd_recipients = [f"to=functions.{n}" for n in calls.schemas if re.search(_GAP, n)]
 
     def read(self) -> Reading[None]:
         source = self._source
@@ -35,10 +40,13 @@ class ChannelReader:
             kind: type[Text | Thinking] = Thinking if "analysis" in header else Text
             if recipient := next(filter(None, map(_RECIPIENT.fullmatch, header)), None):
                 kind = Text
-                if not (yield from self._calls.stream(functools.partial(self._call, recipient[1]))):
+                read = functools.partial(self._call, recipient[1])
+                if not (yield from self._calls.stream(read, MESSAGE)):
                     self._emit(Text(f"{recipient[0]} "))
                 if self._calls.are_complete:
                     return
+            elif self._is_typed and "final" in header:  # a string of the JSON may hold a marker
+                yield from source.until((), lambda text: self._emit(Text(text)))
             if (yield from self._body(kind)) in _LAST_ENDS:
                 return
 
@@ -50,15 +58,16 @@ class ChannelReader:
             source.rewind(start)
             return []
         words: list[str] = []
-        while not (yield from source.take("<|message|>")):
+        while not (yield from source.take(MESSAGE)):
             mark = source.mark()
             if (yield from source.take(*_MARKERS)) or (yield from source.space()):
                 continue
-            word = yield from source.span(r"[^\s<]")
+            word = yield from source.take_name(self._odd_recipients, _GAP)
+            word = word or (yield from source.span(r"[^\s<]"))
             is_cut = not (yield from source.peek()) and any(w.startswith(word) for w in _WORDS)
             is_recipient = _RECIPIENT.fullmatch(word) and not any(map(_RECIPIENT.fullmatch, words))
             if not (word in _WORDS or is_recipient or is_cut):
-                if word and (yield from source.sees("<|message|>")):
+                if word and (yield from source.sees(MESSAGE)):
                     continue  # a channel or a type of content that is not known here
                 source.rewind(mark)
                 break

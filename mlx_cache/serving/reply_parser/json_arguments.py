@@ -6,6 +6,7 @@ too many, Python's literals, and Gemma 4's keys and strings.
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from mlx_cache.serving.reply_parser.call import Call, as_json, require
@@ -18,6 +19,7 @@ _QUOTES = ('"', "'", _RAW_QUOTE)
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_LOOKS_LIKE_TEXT = re.compile(r"[-+]?0\d.*|none|NONE")
 _MAX_DEPTH = 100
 
 
@@ -30,10 +32,10 @@ def scalar(text: str) -> Any:
 
 
 class JsonReader:
-    """``end`` is the marker that ends the call."""
+    """``end`` is the marker that ends the call. ``keys`` are known to come without quotes."""
 
-    def __init__(self, source: Source, call: Call, end: str) -> None:
-        self._source, self._call, self._end = source, call, end
+    def __init__(self, source: Source, call: Call, end: str, keys: Collection[str] = ()) -> None:
+        self._source, self._call, self._end, self._keys = source, call, end, keys
 
     def open_object(self) -> Reading[None]:
         """An object, of which the last brace is read but not written. Arguments must not look
@@ -59,7 +61,8 @@ class JsonReader:
             word = yield from source.span(r'[^,{}\[\]<"\n]', MAX_SCALAR_CHARACTERS)
             yield from source.space()
             require(word and (yield from source.sees(",", closer)))
-            call.write(as_json(scalar(word.rstrip())))
+            word = word.rstrip()
+            call.write(as_json(word if _LOOKS_LIKE_TEXT.fullmatch(word) else scalar(word)))
 
     def word(self) -> Reading[str]:
         """A key or a name, with or without quotes."""
@@ -73,7 +76,10 @@ class JsonReader:
         return word.rstrip()
 
     def key(self) -> Reading[str]:
-        key = yield from self.word()
+        key = yield from self._source.take_name(self._keys, ":")  # it may begin with a space
+        if not key:
+            yield from self._source.space()
+            key = (yield from self._source.take_name(self._keys, ":")) or (yield from self.word())
         yield from self._source.space()
         require((yield from self._source.take(":")))
         return key
@@ -82,15 +88,18 @@ class JsonReader:
         source, call, separator = self._source, self._call, ""
         require(depth <= _MAX_DEPTH)
         call.write(opener)
+        mark = source.mark()
         yield from source.space()
         while not (yield from source.take(closer)):
             if opener == "{":
+                source.rewind(mark)
                 call.write(f"{separator}{as_json((yield from self.key()))}: ")
             elif separator:
                 call.write(separator)
             yield from self.value(closer, depth)
             yield from source.space()
             require((yield from source.take(",")) or (yield from source.sees(closer)))
+            mark = source.mark()
             yield from source.space()
             separator = ", "
 

@@ -13,6 +13,7 @@ from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCa
 from mlx_cache.serving.reply_parser.call_formats import call_formats, has_channels
 from mlx_cache.serving.reply_parser.calls import Calls
 from mlx_cache.serving.reply_parser.channels import ChannelReader
+from mlx_cache.serving.reply_parser.offer import Enforced, Offer
 from mlx_cache.serving.reply_parser.sections import TEXT, THINKING, SectionReader
 from mlx_cache.serving.reply_parser.source import Reading, Source
 from mlx_cache.serving.turn import Turn
@@ -46,7 +47,15 @@ class ReplyParser:
     """For one reply. A stop word is looked for in the text that the user sees, unless it holds one
     of the model's own markers. The reply to a plain text is all text, markers included."""
 
-    def __init__(self, tokenizer: Any, turn: Turn, *, begins_thinking: bool, is_clipped: bool):
+    def __init__(
+        self,
+        tokenizer: Any,
+        turn: Turn,
+        *,
+        begins_thinking: bool,
+        is_clipped: bool,
+        enforced: Enforced | None = None,
+    ) -> None:
         """``is_clipped`` says that the context length leaves less than the turn's limit."""
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
         self._detokenizer, self._source = tokenizer.detokenizer, Source()
@@ -55,9 +64,9 @@ class ReplyParser:
                 self._detokenizer.add_token(token)
             _ = self._detokenizer.last_segment
         self._found: list[Event] = []  # by the reader, since the last token
-        tools = turn.chat.callable_tools if turn.chat else []
-        self._calls = Calls(self._source, self._found.append, tools, turn.max_calls)
-        self._formats = call_formats(tokenizer, tools)
+        offer = Offer(turn, enforced or {})
+        self._calls = Calls(self._source, self._found.append, offer, turn.max_calls)
+        self._formats = call_formats(tokenizer, offer.tools)
         self._reader = self._read(begins_thinking)
         markers = [tokenizer.think_start, tokenizer.think_end]
         markers += [marker for form in self._formats for marker in (form.start, form.end)]
@@ -77,6 +86,7 @@ class ReplyParser:
             self._detokenizer.finalize()
         text = self._raw_stops.passed(self._detokenizer.last_segment)
         is_last = token.finish is not None or self._raw_stops.found is not None
+        self._source.is_cut_short = token.finish == "length"
         events = list(self._parse(text + self._raw_stops.release() if is_last else text, is_last))
         if any(isinstance(event, Thinking) for event in events):
             self._thinking_tokens += self._num_tokens - self._shown_tokens
@@ -101,11 +111,15 @@ class ReplyParser:
         source, emit, tokenizer = self._source, self._found.append, self._tokenizer
         if self._turn.chat is None:
             return source.until((), lambda text: emit(Text(text)))
+        is_typed = self._turn.output_format is not None
         if has_channels(tokenizer):
-            return ChannelReader(source, emit, self._calls).read()
+            return ChannelReader(source, emit, self._calls, is_typed=is_typed).read()
         state = THINKING if begins_thinking else TEXT
         state = (tokenizer.response_initial_state or state) if tokenizer.has_chat_template else TEXT
-        return SectionReader(source, emit, self._calls, tokenizer, self._formats).read(state)
+        reader = SectionReader(
+            source, emit, self._calls, tokenizer, self._formats, is_typed=is_typed
+        )
+        return reader.read(state)
 
     def _parse(self, text: str, is_last: bool) -> Iterator[Event]:
         self._source.add(text, is_last=is_last)

@@ -20,10 +20,14 @@ class SectionReader:
         calls: Calls,
         tokenizer: Any,
         formats: list[CallFormat],
+        *,
+        is_typed: bool,
     ) -> None:
         self._source, self._emit, self._calls, self._formats = source, emit, calls, formats
         self._think_start, self._moves = tokenizer.think_start, _moves(tokenizer, formats)
+        self._think_end, self._is_typed = tokenizer.think_end, is_typed
         self._state = TEXT
+        self._drafts_end = 0  # a position in the source, before which calls are only thinking
         self._is_inside_line = False  # of the text
 
     def read(self, state: str) -> Reading[None]:
@@ -31,29 +35,64 @@ class SectionReader:
         yield from self._read_unmarked_calls()
         while not self._calls.are_complete:
             moves = self._moves.get(self._state, {})
+            if self._is_typed and self._state == TEXT:
+                yield from self._read_typed_answer()
             if not (marker := (yield from source.until(tuple(moves), self._write))):
                 return
             if marker == self._think_start and self._is_inside_line:  # it is only mentioned
                 self._write(marker)
             elif moves[marker] != CALL:
                 self._state = moves[marker]
-            elif (yield from self._read_call(marker)):
+            elif self._state == THINKING and not (yield from self._are_last_calls(marker)):
+                self._write(marker)
+            elif (yield from self._read_call(marker, self._calls)):
                 self._state, self._is_inside_line = TEXT, False
                 yield from self._read_unmarked_calls()
             else:
-                self._state = THINKING if self._state == THINKING else TEXT
+                self._state = TEXT
                 self._write(marker)
         yield from self._calls.await_end()
 
-    def _read_call(self, marker: str) -> Reading[bool]:
+    def _read_typed_answer(self) -> Reading[None]:
+        """If the JSON comes next, all the rest is text, since its strings may hold any marker."""
+        if space := (yield from self._source.space()):
+            self._write(space)
+        if not (yield from self._source.sees(*self._moves[TEXT])):
+            yield from self._source.until((), self._write)
+
+    def _are_last_calls(self, marker: str) -> Reading[bool]:
+        """After a marker in the thinking: whether whole calls end the reply. If the thinking or
+        the reply goes on, they were drafts. They stay unread."""
+        source, mark, trial = self._source, self._source.mark(), self._calls.trial()
+        if source.position < self._drafts_end or not source.may_look_far:
+            return False
+        starts, are_whole = [form.start for form in self._formats], False
+        while marker and (are_whole := (yield from self._read_call(marker, trial))):
+            while (yield from self._read_call("", trial)):
+                pass
+            yield from source.space()
+            marker = yield from source.take(*starts)
+        # A draft that breaks off would have the real call, after the thinking, as its last value.
+        after_thinking = source.since(mark).partition(self._think_end)[2]
+        if not any(start and start in after_thinking for start in starts):
+            self._drafts_end = source.position
+            yield from source.take(self._think_end)
+            yield from source.space()
+            if are_whole and not (yield from source.peek()) and not source.is_cut_short:
+                source.rewind(mark)
+                return True
+        source.rewind(mark)
+        return False
+
+    def _read_call(self, marker: str, calls: Calls) -> Reading[bool]:
         for form in self._formats:
-            if form.start == marker and (yield from self._calls.read(form)):
+            if form.start == marker and (yield from calls.read(form)):
                 return True
         return False
 
     def _read_unmarked_calls(self) -> Reading[None]:
         while self._state == TEXT and not self._calls.are_complete:
-            if not (yield from self._read_call("")):
+            if not (yield from self._read_call("", self._calls)):
                 return
 
     def _write(self, text: str) -> None:

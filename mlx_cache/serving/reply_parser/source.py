@@ -7,7 +7,7 @@ a whole text, and its result does not depend on where the text was cut into toke
 import functools
 import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -22,6 +22,7 @@ class Source:
         self._text, self._at = "", 0  # what is unread begins there
         self._read: list[str] = []
         self._is_whole = False
+        self.is_cut_short = False  # it ends where the model would have gone on
         self.position = self._furthest = self._num_reread = 0
 
     def add(self, text: str, *, is_last: bool) -> None:
@@ -68,6 +69,15 @@ class Source:
 
     def take(self, *words: str) -> Reading[str]:
         return self._advance(len((yield from self.sees(*words))))
+
+    def take_name(self, names: Iterable[str], follower: str) -> Reading[str]:
+        """The longest of the names that comes next, with a character after it that matches."""
+        mark = self.mark()
+        for name in sorted(names, key=len, reverse=True):
+            if (yield from self.take(name)) and re.match(follower, (yield from self.peek())):
+                return name
+            self.rewind(mark)
+        return ""
 
     def span(self, characters: str, limit: int = sys.maxsize) -> Reading[str]:
         """The run of characters that match a regular expression for one character."""

@@ -4,12 +4,16 @@ Nothing is escaped in these formats, so a value may hold the very tag that close
 such a tag decides whether it is text.
 """
 
+import functools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlx_cache.serving.reply_parser.argument_types import (
     NULL,
     Types,
+    odd_keys,
     properties,
     typed_json,
     types_of,
@@ -20,6 +24,7 @@ from mlx_cache.serving.reply_parser.source import Reading, Sink, Source
 
 CALL_START, CALL_END, FUNCTION = "<tool_call>", "</tool_call>", "<function="
 _MAX_NAME_CHARACTERS = 256
+_AFTER_NAME = r"[\s<>{}\[\]]"
 
 # What follows a closing tag. The last three follow the end of the call.
 _Sequel = Literal["text", "argument", "unknown argument", "nothing", "call", "prose"]
@@ -64,7 +69,11 @@ GLM = Tags(
 )
 
 
-def read_name(source: Source) -> Reading[str]:
+def read_name(source: Source, offered: Iterable[str] = ()) -> Reading[str]:
+    """That of an offered tool may hold any character."""
+    odd = [name for name in offered if re.search(_AFTER_NAME, name)]
+    if name := (yield from source.take_name(odd, _AFTER_NAME)):
+        return name
     yield from source.space()
     return (yield from source.span(r"[^\s<>{}\[\]]", _MAX_NAME_CHARACTERS))
 
@@ -90,14 +99,15 @@ class _Value:
                 self._is_string = True
                 self._call.write(as_json("".join(self._held))[:-1])
 
-    def end(self) -> None:
-        self._call.write('"' if self._is_string else typed_json("".join(self._held), self._types))
+    def end(self, typed: Callable[[str], str]) -> None:
+        self._call.write('"' if self._is_string else typed("".join(self._held)))
 
 
 class TaggedReader:
     def __init__(self, source: Source, call: Call, tags: Tags, parameters: Any) -> None:
         self._source, self._call, self._tags, self._parameters = source, call, tags, parameters
         self._keys: set[str] = set()
+        self._odd_keys = odd_keys(parameters)
         self._earliest_end = 0  # a position in the source that the call is known to reach
 
     def arguments(self) -> Reading[None]:
@@ -109,7 +119,7 @@ class TaggedReader:
             yield from source.take(self._tags.padding)
             call.write(f"{', ' if self._keys else ''}{as_json(key)}: ")
             self._keys.add(key)
-            yield from self._value(types_of(self._parameters, key) or self._tags.default_types)
+            yield from self._value(key)
 
     def _call_end(self) -> Reading[bool]:
         source = self._source
@@ -126,7 +136,8 @@ class TaggedReader:
         source, tags = self._source, self._tags
         if not (yield from source.take(tags.key_start)):
             return ""
-        key = (yield from source.span(r"[^<>\n]", _MAX_NAME_CHARACTERS)).strip()
+        key = yield from source.take_name(self._odd_keys, tags.key_end[0])
+        key = key or (yield from source.span(r"[^<>\n]", _MAX_NAME_CHARACTERS)).strip()
         if not ((yield from source.take(tags.key_end)) or (yield from source.sees(tags.padding))):
             return ""
         if tags.value_start:
@@ -134,7 +145,8 @@ class TaggedReader:
             return key if (yield from source.take(tags.value_start)) else ""
         return key
 
-    def _value(self, types: Types) -> Reading[None]:
+    def _value(self, key: str) -> Reading[None]:
+        types = types_of(self._parameters, key) or self._tags.default_types
         source, mark = self._source, self._source.mark()
         yield from source.span(r"\s", MAX_SCALAR_CHARACTERS)
         bracket = yield from source.peek()
@@ -144,7 +156,7 @@ class TaggedReader:
             return
         value = _Value(self._call, types, may_be_json=may_be_json)
         yield from self._text(value.add)
-        value.end()
+        value.end(functools.partial(typed_json, types=types, parameters=self._parameters, name=key))
 
     def _text(self, sink: Sink) -> Reading[None]:
         """A value's text, and the tag that really closes it."""
@@ -176,7 +188,7 @@ class TaggedReader:
 
     def _json_value(self) -> Reading[bool]:
         source, call = self._source, self._call
-        mark, held = source.mark(), call.held
+        mark, num_pieces = source.mark(), len(call.pieces)
         try:
             yield from JsonReader(source, call, self._tags.value_end).value()
             yield from source.space()
@@ -185,7 +197,8 @@ class TaggedReader:
             if call.has_begun:
                 raise
             source.rewind(mark)
-            call.held, call.read_to = held, mark
+            del call.pieces[num_pieces:]
+            call.read_to = mark
             return False
         return True
 
@@ -219,18 +232,28 @@ class TaggedReader:
             return "argument" if is_expected else "unknown argument"
         return "text"
 
+    def _ends_line(self) -> Reading[bool]:
+        """Whether the call's end comes next, and no prose on its line. It stays unread."""
+        source, mark = self._source, self._source.mark()
+        yield from self._call_end()
+        yield from source.span(" ")
+        is_last = not (yield from source.peek()) or (yield from source.sees("\n", CALL_START))
+        source.rewind(mark)
+        return bool(is_last)
+
     def _has_spare_end(self, *, is_in_call: bool) -> Reading[bool]:
         """Whether more calls would end than begin in the rest of the reply, if the value ended
-        here. That text stays unread."""
+        here. That text stays unread. An end in the middle of a line is taken for a mention."""
         source, tags, mark = self._source, self._tags, self._source.mark()
-        markers, num_open = (tags.name_start, tags.value_end), int(is_in_call)
+        padded_end = tags.padding + tags.value_end
+        markers, num_open = (tags.name_start, padded_end, tags.value_end), int(is_in_call)
         while num_open >= 0 and source.may_look_far:
             if not (found := (yield from source.until(markers))):
                 break
             if found == tags.name_start:
                 num_open += yield from self._opens_arguments()
             elif (yield from self._sequel()) in ("nothing", "call", "prose"):
-                num_open -= 1
+                num_open -= num_open > 0 or (found == padded_end and (yield from self._ends_line()))
         if num_open < 0:
             self._earliest_end = source.position
         source.rewind(mark)

@@ -15,9 +15,12 @@ from transformers import PreTrainedTokenizerFast
 from mlx_cache.chats.chat import Chat
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.scheduling.grammar import Matcher
-from mlx_cache.serving.grammars.compiling import Compiler, wanted_by
+from mlx_cache.scheduling.jobs import Token
+from mlx_cache.serving.grammars.compiling import Compiler, Constraint, wanted_by
 from mlx_cache.serving.protocols import constraints
+from mlx_cache.serving.reply_parser import ReplyParser
 from mlx_cache.serving.turn import ModelChoice, Turn
+from tests.serving.replies.support import Parsed
 from tests.serving.support import user
 
 TAGS = r'<\|"\|>|<\|\w+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]'
@@ -59,8 +62,25 @@ class Model:
     def begins_thinking(self, turn):
         return self.prompt(turn).rstrip().endswith("<think>")
 
+    def constraint(self, turn):
+        wanted = wanted_by(turn, begins_thinking=self.begins_thinking(turn))
+        return self.compiler.constraint(wanted) if wanted else Constraint(None, {})
+
     def grammar(self, turn):
-        return self.compiler.grammar(wanted_by(turn, begins_thinking=self.begins_thinking(turn)))
+        return self.constraint(turn).grammar
+
+    def tokens(self, text):
+        """What stands between two § is spelled out, and has no special token."""
+        parts = (list(part) if at % 2 else [part] for at, part in enumerate(text.split("§")))
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        return [token for part in parts for piece in part for token in encode(piece)]
+
+    def read(self, turn, text, finish="stop"):
+        how = {"begins_thinking": self.begins_thinking(turn), "is_clipped": False}
+        parser = ReplyParser(self.tokenizer, turn, enforced=self.constraint(turn).enforced, **how)
+        *reply, last = self.tokens(text + self.ends[0] * (finish == "stop"))
+        tokens = [*map(Token, reply), Token(last, finish)]
+        return Parsed([event for token in tokens for event in parser.feed(token)], "")
 
     def written(self, turn, calls, thinking=""):
         """The reply with these calls, as the template shows it."""
@@ -76,7 +96,7 @@ class Model:
 
     def accepts(self, turn, text):
         matcher, reply = Matcher(self.grammar(turn)), []
-        for token in self.tokenizer.encode(text + self.ends[0], add_special_tokens=False):
+        for token in self.tokens(text + self.ends[0]):
             if not matcher.allowed(reply, len(self.tokenizer))[token]:
                 return False
             reply.append(token)
@@ -89,12 +109,17 @@ class Model:
         weights = np.ones(width)
         weights[256:] = 30
         weights[self.tokenizer.encode('"]},\n', add_special_tokens=False)] = 30
-        closing = []
+        closing, closings = [], ["\n</parameter>\n<"]
+        if "</arg_value>" in self.tokenizer.chat_template:
+            # After a string that opens an argument of its own, the grammar allows anything.
+            weights[self.tokens("</arg_key>")] = 1e-9
+            gap = "\n" * ("</arg_value>\n" in self.prompt(turn))
+            closings = [f"</arg_value>{gap}{tag}" for tag in ("<arg_key>", "</tool_call>")]
         while not (reply and reply[-1] in self.tokenizer.eos_token_ids):
             allowed = matcher.allowed(reply, width + 40)
             assert not allowed[width:].any()
             if not closing and draw.random() < 0.1:  # bytes at random would never spell it
-                closing = self.tokenizer.encode("\n</parameter>", add_special_tokens=False)
+                closing = self.tokens(draw.choice(closings))
             closing = closing if closing and allowed[closing[0]] else []
             chosen = closing or draw.choices(range(width), weights * allowed[:width])
             reply.append(chosen.pop(0))
