@@ -9,6 +9,7 @@ from typing import Literal
 from mlx_cache.chats.chat import Json
 from mlx_cache.serving.grammars.call_format import CallFormat
 from mlx_cache.serving.grammars.rules import (
+    ANY_BYTES,
     ANY_TEXT,
     EMPTY,
     Rules,
@@ -106,48 +107,64 @@ def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
         return _text_or_bare_call(rules, form, shape)
     if not (form and shape.tools):
         return _prose(rules, [], mentioned=[trigger for trigger, _ in _triggers(markup)])
-    # A marker begins a call only if the rest of the template's opening follows it.
     (marker, rest), *inner = _triggers(markup)
     calls, term = _calls(rules, form, shape), rules.terminal
-    starts = [f"({ANY_TEXT} {quoted(marker + rest)})"] if marker not in special else []
-    starts += [f"({_LINE_START} {quoted(_FUNCTION)})"] * len(inner)
+    follower = _follower(rest, shape.offered)
+    spelled = (
+        {} if marker in special else {f"{ANY_BYTES} {quoted(marker)} {follower}": marker + rest}
+    )
+    signs = [*spelled, *[f"{_LINE_START} {quoted(_FUNCTION)}"] * len(inner)]
+    text = not_starting(f"({' | '.join(signs)})") if signs else ANY_TEXT
+    starts = [f"({text} {quoted(opening)})" for opening in spelled.values()]
+    starts += [f"(({text} & {_LINE_START}) {quoted(_FUNCTION)})"] * len(inner)
     start = f"({' | '.join(starts)})"
-    text = not_starting(start) if starts else ANY_TEXT
     tokens = [marker] if marker in special else []
     think_token = rules.vocabulary.split(markup.thinking[0])[1:2] if markup.thinking else []
     other = rules.special_except([*tokens, *think_token])
 
-    # ``free`` is all up to a place where plain text may begin, and ``marked`` all up to a marker.
-    free, marked = rules.reserve(), rules.reserve()
+    # Each place is a rule for all that comes before some text, with a pattern for that text:
+    # ``free`` ends in no marker, ``marked`` in one inside a line, and ``leading`` in one that
+    # begins a line, which is seldom a mention.
+    free, marked, leading = rules.reserve(), rules.reserve(), rules.reserve()
     places = {free: ANY_TEXT}
     if tokens:
-        initials = " | ".join(quoted(name[:1]) for name in shape.offered if name)
-        follower = quoted(rest) if rest else f"(/[a-zA-Z_]/ | {initials})"
         places[marked] = not_starting(follower)
-    prose = rules.either(f"{place} {term(f'{text} & {rule}')}" for place, rule in places.items())
-    to_free, choices = [f"{prose} {other}"] if other else [], [prose]
+        places[leading] = f'({places[marked]} & (" " {ANY_BYTES}))'
+
+    def prose(ending: str = ANY_TEXT) -> str:
+        return rules.either(f"{p} {term(f'{text} & {r} & {ending}')}" for p, r in places.items())
+
+    to_free, choices = [f"{prose()} {other}"] if other else [], [prose()]
     for place, rule in places.items() if starts else ():
         choices.append(f"{place} {rules.rule(term(f'{start} & {rule}'), '[lazy]')} {calls}")
     if tokens:
-        rules.define(marked, f"{prose} {rules.markup(marker)}")
+        rules.define(marked, f"{prose(f'~{_LINE_START}')} {rules.markup(marker)}")
+        rules.define(leading, f"{prose(_LINE_START)} {rules.markup(marker)}")
         # One terminal, which outlasts the text that begins in the same way.
-        is_plain = len(rules.vocabulary.split(rest)) == 1
-        choices.append(
-            f"{marked} {quoted(rest) if rest and is_plain else rules.markup(rest)} {calls}"
-        )
+        is_plain = rest and len(rules.vocabulary.split(rest)) == 1
+        opening = quoted(rest) if is_plain else rules.markup(rest)
+        choices.append(f"({marked} | {leading}) {opening} {calls}")
     beginning = EMPTY
     if markup.thinking and think_token:
         end, token = markup.thinking[1], rules.markup(think_token[0])
         thought, endless = _prose(rules, [end], until=end), _prose(rules, [end])
-        opened = f"{free} {term(f'{text} & {_LINE_START}')} {token}"
-        to_free += [f"{opened} {thought}", f"{free} {term(f'{text} & ~{_LINE_START}')} {token}"]
-        to_free += [f"{marked} {term(f'{text} & {places[marked]}')} {token}"] if tokens else []
+        opened = f"{prose(_LINE_START)} {token}"
+        to_free += [f"{opened} {thought}", f"{prose(f'~{_LINE_START}')} {token}"]
         choices.append(f"{opened} {endless}")
         if shape.thinking == "begun":
             beginning = thought
             choices.append(endless)
     rules.define(free, " | ".join([beginning, *to_free]))
     return rules.either(choices)
+
+
+def _follower(rest: str, names: Sequence[str]) -> str:
+    """A pattern for what tells a call's marker from a mention of it. ``rest`` is the markup between
+    the marker and a tool's name."""
+    if first := re.match(r"<?\w+:?|.", rest.lstrip()):
+        return rf"(/[ \n]*/ {quoted(first[0])})"
+    initials = (quoted(name[0]) for name in names if name)
+    return f"({quoted(rest)} ({' | '.join(['/[a-zA-Z_]/', *initials])}))"
 
 
 def _triggers(markup: Markup) -> list[tuple[str, str]]:

@@ -33,9 +33,9 @@ class TaggedText:
         return rules.rule(f"{self._up_to_last_token()} {rules.until(last, self._end)}")
 
     def in_doubt(self) -> str | None:
-        """A string that opens a tag of its own, and all that follows it in the call. Only the rest
-        of the reply shows whether the next closing tag ends the string. So the model writes what
-        it likes from there, and the parser checks the call."""
+        """A string that opens a tag of its own or has a call's closing tags on one line, and all
+        that follows it. Only the rest of the reply shows where the string ends. So the model writes
+        what it likes from there, and the parser checks the call."""
         rules, tags = self._rules, self._tags
         if not self._may_let_go():
             return None
@@ -43,7 +43,8 @@ class TaggedText:
         rest = f"{anything} ({self._token()} {anything})*"
         if not self._has_tokens:
             head = f"({self._text} & {self._opened}) {quoted(tags.after_value)} {_BLANK}"
-            head = rules.rule(rules.terminal(f'{head} "<"'), "[lazy]")
+            quote = f"{self._text} {quoted(tags.after_value)} / */ {quoted(tags.after_last[0])}"
+            head = rules.rule(rules.terminal(f'({head} "<") | ({quote})'), "[lazy]")
             return rules.rule(f"{self._up_to_last_token()} {head} {rest}")
         blank, end = rules.terminal(_BLANK), rules.markup(self._end)
         opener = f"{rules.markup(tags.before_key)} {rules.terminal(self._text)} "

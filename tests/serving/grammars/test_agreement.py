@@ -89,6 +89,7 @@ def test_under_a_grammar_a_string_may_hold_the_tags_of_its_format(name):
     texts += ["<arg_key>x</arg_key><arg_value>1</arg_value> more", "a</arg_value>", example]
     texts += [f"Call it so:\n{example}\nand wait.", "<parameter=n> and <arg_value> open one"]
     texts += ['<parameter name="a">\n</parameter>\n<b>', "a\n</parameter>\nb §</arg_value>§ c"]
+    texts += ["see </parameter></function> x"]
     other = tool("other", SCHEMA, strict=True)
     for turn in (turn_of(STRICT), turn_of(LOOSE, tool_choice="required"), turn_of(LOOSE, other)):
         for text in texts:
@@ -108,6 +109,13 @@ def test_with_a_strict_tool_prose_may_mention_a_marker(name):
         good, bad = (as_answer(name, prose + written(name, ("write", a))) for a in (GOOD, {"n": 1}))
         assert read(name, turn_of(STRICT), good).calls == [("write", GOOD)]
         assert not model_of(name).accepts(turn_of(STRICT), bad)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm2"])
+@pytest.mark.parametrize("gap", ["", " ", "\n\n"])
+def test_json_after_a_marker_is_no_mention_however_it_is_spaced(name, gap):
+    call = written(name, ("write", {"n": "a"})).replace("\n", gap, 1)
+    assert not model_of(name).accepts(turn_of(STRICT), call)
 
 
 @pytest.mark.parametrize("name", THINKERS)
@@ -166,7 +174,7 @@ def test_a_tool_that_is_not_allowed_is_not_called_in_any_spelling():
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
     turn = turn_of(LOOSE, tool("other", SCHEMA), tool_choice=choice)
     for name, text in {
-        "qwen3": f"<tool_call>{{'name': 'write', 'arguments': {{'text': '{LONG}'}}}}</tool_call>",
+        "qwen3_coder": f"Now <function=write><parameter=text>{LONG}</parameter></function>",
         "lfm2_2_5": written("lfm2_2_5", ("write", GOOD)),
     }.items():
         assert read(name, turn, text).gist == ("", text, [], [])
@@ -189,7 +197,7 @@ def test_unions_of_references_do_not_multiply_the_work(name, differ):
 def test_a_strict_call_in_a_spelling_that_the_grammar_takes_for_text_is_checked(text):
     for name, call in {
         "llama3_1": "{'name': 'write', 'parameters': %r}",
-        "qwen3": "<tool_call>{'name': 'write', 'arguments': %r}</tool_call>",
+        "mistral_medium_3_5": "[TOOL_CALLS] write[ARGS]%r",
     }.items():
         good, bad = call % (GOOD | {"text": text}), call % {"zzz": text}
         assert read(name, turn_of(STRICT), good).calls == [("write", GOOD | {"text": text})]
