@@ -171,8 +171,8 @@ class PairsWriter:
     def _resolved(self, reference: str) -> Any:
         try:
             return resolved(reference, self._root)
-        except LookupError:
-            raise GrammarError(f"the reference {reference!r:.100} is no JSON pointer") from None
+        except LookupError as error:
+            raise GrammarError(str(error)) from None
 
     def _count(self, num_members: int) -> None:
         self._num_members += num_members

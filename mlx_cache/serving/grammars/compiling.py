@@ -16,7 +16,7 @@ from mlx_cache.serving.grammars.rules import Rules
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.reply_parser.call_formats import has_channels
-from mlx_cache.serving.reply_parser.fitting import can_check
+from mlx_cache.serving.reply_parser.fitting import why_uncheckable
 from mlx_cache.serving.reply_parser.offer import Enforced
 from mlx_cache.serving.turn import Turn
 
@@ -50,6 +50,9 @@ class Constraint(NamedTuple):
     enforced: Enforced  # the parser holds back any other strict call, until it has checked it
 
 
+_UNCONSTRAINED = Constraint(None, {})
+
+
 class Grammars:
     """It keeps the recent grammars of the loaded model."""
 
@@ -59,7 +62,7 @@ class Grammars:
 
     def of(self, turn: Turn, renderer: Renderer, *, begins_thinking: bool) -> Constraint:
         if (wanted := wanted_by(turn, begins_thinking=begins_thinking)) is None:
-            return Constraint(None, {})
+            return _UNCONSTRAINED
         with self._lock:
             if renderer not in self._compilers:
                 self._compilers[renderer] = Compiler(renderer.tokenizer)
@@ -125,13 +128,16 @@ class Compiler:
     def _compile(self, wanted: _Wanted) -> Constraint:
         markup = self._markup if wanted.is_chat else replies.Markup()
         rules, tools = Rules(self._vocabulary), wanted.tools
+        for tool in tools:
+            if tool.is_strict and (fault := why_uncheckable(json.loads(tool.schema))):
+                raise _refusal_of(tool, fault)
         if tools and not (markup.calls or markup.has_channels):
             why = "the format in which this model writes calls is not one that can be enforced"
             if wanted.must_call:
                 raise refusal("tool_choice", f"as given cannot be obeyed: {why}")
             if wanted.schema:
                 raise refusal("tools", f"beside a format cannot be obeyed: {why}")
-            return _unconstrained(tools, why)
+            return _UNCONSTRAINED
         answer: Json | Literal["text"] | None = "text"
         try:
             if wanted.schema is not None:
@@ -150,7 +156,7 @@ class Compiler:
             grammar = self._compiled(rules, replies.reply(rules, markup, shape))
         except GrammarError as error:
             if tools and not (wanted.must_call or wanted.schema):
-                return _unconstrained(tools, str(error))
+                return _UNCONSTRAINED
             param = "tools" if tools else wanted.schema_param or "tool_choice"
             raise refusal(param, f"cannot be enforced: {error}") from None
         strict = (tool.name for tool in allowed if tool.is_strict)
@@ -170,7 +176,7 @@ class Compiler:
                 trial = Rules(self._vocabulary)  # a fault must not get into the reply's rules
                 self._compiled(trial, self._arguments(trial, schema))
         except GrammarError as error:
-            if tool.is_strict and (must_call or not can_check(json.loads(tool.schema))):
+            if tool.is_strict and must_call:
                 raise _refusal_of(tool, str(error)) from None
             schema, is_enforced = schemas.enforceable(_ANY_OBJECT), False
         return replies.Tool(tool.name, schema, self._arguments(rules, schema), is_enforced)
@@ -184,14 +190,6 @@ class Compiler:
 
     def _compiled(self, rules: Rules, start: str) -> Grammar:
         return Grammar(self._vocabulary.tokenizer, rules.lark(start))
-
-
-def _unconstrained(tools: tuple[_Tool, ...], why: str) -> Constraint:
-    """The parser checks each call afterwards."""
-    for tool in tools:
-        if tool.is_strict and not can_check(json.loads(tool.schema)):
-            raise _refusal_of(tool, why)
-    return Constraint(None, {})
 
 
 def _refusal_of(tool: _Tool, why: str) -> Exception:

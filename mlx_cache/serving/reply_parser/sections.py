@@ -73,7 +73,7 @@ class SectionReader:
             yield from source.space()
             marker = yield from source.take(*starts)
         # A draft that breaks off would have the real call, after the thinking, as its last value.
-        after_thinking = source.since(mark).partition(self._think_end)[2]
+        after_thinking = source.since(mark).partition(end)[2] if (end := self._think_end) else ""
         if not any(start and start in after_thinking for start in starts):
             self._drafts_end = source.position
             yield from source.take(self._think_end)
