@@ -45,7 +45,7 @@ def _rows(layout: Layout, progress: Progress) -> Iterator[dict[str, Cell]]:
                 answers[name] += _chat(server, layout, seed)
     whole_nbytes = _nbytes(layout.folder / "whole")
     shares = ", ".join(f"{_nbytes(folder) / whole_nbytes:.2f}" for folder in folders)
-    texts = [[answer.text for answer in own] for own in answers.values()]
+    texts = [[answer.text for answer in each] for each in answers.values()]
     for (name, own), text in zip(answers.items(), texts, strict=True):
         speeds = ((a.tokens - 1) / (a.arrivals_s[-1] - a.arrivals_s[0]) for a in own)
         yield {

@@ -1,0 +1,37 @@
+"""The check of a strict call's arguments."""
+
+import pytest
+
+from mlx_cache.serving.reply_parser.fitting import fits, why_uncheckable
+
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+UNIONS = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 14} for at in range(9)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^(?!a)\p{L}"}, ["b", 1], ["a", "1"]),
+        ({"pattern": "^(a|aa)+$"}, ["aa"], ["a" * 80 + "b"]),
+        ({"format": "date"}, ["2028-02-29"], ["2027-02-29"]),
+        ({"format": "duration"}, ["P1Y"], []),
+        (DRAFT_7 | {"items": [{"const": 1}]}, [[1]], [[2]]),
+        ({"type": "array", "items": {"$ref": "#"}}, [[[], [[]]]], [[[1]]]),
+        ({"$ref": "#/$defs/d0", "$defs": UNIONS | {"d9": {"const": 1}}}, [1], [2]),
+        ({"$ref": "#"}, [], [1]),
+    ],
+)
+def test_only_values_that_a_schema_allows_fit_it(schema, good, bad):
+    assert why_uncheckable(schema) is None
+    assert [value for value in [*good, *bad] if fits(value, schema, schema)] == good
+
+
+def test_a_reference_to_a_file_is_not_followed(tmp_path):
+    (tmp_path / "schema.json").write_text("{}")
+    schema = {"$ref": (tmp_path / "schema.json").as_uri()}
+    assert not fits(1, schema, schema)
+    assert "leads nowhere" in why_uncheckable(schema)
+
+
+def test_a_schema_that_is_not_valid_is_told_with_the_place():
+    assert "$.properties.a.type" in why_uncheckable({"properties": {"a": {"type": "int"}}})
