@@ -7,7 +7,7 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError
 from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 
 if TYPE_CHECKING:
-    from mlx_cache.engine.bundles import import_bundle
+    from mlx_cache.engine.export_import import import_bundle
     from mlx_cache.engine.reuse import Explanation, Hit, Reuse
     from mlx_cache.frontends.cache_engine import CacheEngine
     from mlx_cache.frontends.dropin import batch_generate, generate, generate_step, stream_generate
@@ -56,7 +56,7 @@ _WITHOUT_MLX = {
     "Hit": "engine.reuse",
     "Reuse": "engine.reuse",
     "TorchEngine": "frontends.torch_engine",
-    "import_bundle": "engine.bundles",
+    "import_bundle": "engine.export_import",
     "install": "frontends.installing",
 }
 _DROP_INS = ("generate", "generate_step", "stream_generate", "batch_generate")

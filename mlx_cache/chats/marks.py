@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from mlx_cache.chats.chat import Chat, Json, function_tool
 from mlx_cache.chats.parts import MARK, text_part
+from mlx_cache.inputs.templates import PROBE
 
-PROBE = "Xq7probe"
 MAX_MARKS = 4  # Anthropic's own limit
 # How much of a stretch's end is looked for, and how far from where it is expected. A probe moves
 # what follows it: by the rest of a tool's definition, or by white space that is no longer trimmed.

@@ -3,15 +3,16 @@
 import functools
 import json
 from collections import defaultdict, deque
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool_call
-from mlx_cache.chats.marks import MAX_MARKS, PROBE, locate, shared_length, with_probes
+from mlx_cache.chats.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.chats.plain_tools import with_plain_tools
-from mlx_cache.errors import InputError, first_line
+from mlx_cache.inputs import templates
+from mlx_cache.inputs.templates import PROBE
+from mlx_cache.inputs.tokens import encode_as_is
 
 _THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENTS = {"object": {"x": PROBE}, "list": [PROBE], "text": json.dumps({"x": PROBE})}
@@ -58,13 +59,15 @@ class ChatTemplate:
 
     def render(self, chat: Chat, settings: Json) -> str:
         """The text of the prompt for a chat that has been adapted."""
-        return str(self._apply(chat, settings, tokenize=False))
+        return templates.render(self.tokenizer, **_arguments(chat, settings))
+
+    def probe(self, chat: Chat, settings: Json) -> str:
+        """The same for a trial chat. It is empty if the template refuses that."""
+        return templates.probe(self.tokenizer, **_arguments(chat, settings))
 
     def prompt(self, chat: Chat, settings: Json) -> list[int]:
-        """The tokens of the prompt for a chat that has been adapted. A tokenizer with a renderer
-        of its own may not give the same tokens by encoding the text."""
-        found = self._apply(chat, settings, tokenize=True)
-        return list(found["input_ids"] if isinstance(found, Mapping) else found)  # transformers'
+        """The tokens of the prompt for a chat that has been adapted."""
+        return templates.tokenize(self.tokenizer, **_arguments(chat, settings))
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
         """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
@@ -89,11 +92,8 @@ class ChatTemplate:
         """The positions in the chat's prompt of its first few marks. It renders the chat once, and
         encodes no text twice."""
         probed, probes = with_probes(self.adapt(chat))
-        try:
-            text = self.render(probed, settings) if probes else ""
-        except InputError:
-            return []
-        return locate(text, probes, prompt, self._encode_stretch)
+        text = self.probe(probed, settings) if probes else ""
+        return locate(text, probes, prompt, self._encode_stretch) if text else []
 
     def _needs_plain_tools(self, chat: Chat) -> bool:
         if chat.tools or chat.changed_tools:
@@ -205,27 +205,14 @@ class ChatTemplate:
         return min(places) >= 0 and places == sorted(places)
 
     def _try(self, messages: list[Json], *tools: Json) -> str:
-        try:
-            return self.render(Chat(messages, list(tools)), {"enable_thinking": True})
-        except InputError:
-            return ""
-
-    def _apply(self, chat: Chat, settings: Json, *, tokenize: bool) -> Any:
-        request = chat.request()
-        try:
-            return self.tokenizer.apply_chat_template(
-                request["messages"],
-                tools=request["tools"],
-                tokenize=tokenize,
-                add_generation_prompt=True,
-                **settings,
-            )
-        except Exception as error:  # a template raises whatever it likes
-            cause = first_line(error)
-            raise InputError(f"the model's chat template refuses the chat: {cause}") from error
+        return self.probe(Chat(messages, list(tools)), {"enable_thinking": True})
 
     def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return encode_as_is(text, self.tokenizer)
+
+
+def _arguments(chat: Chat, settings: Json) -> Json:
+    return settings | chat.request() | {"add_generation_prompt": True}
 
 
 def _without_space_before_calls(message: Json) -> Json:

@@ -11,6 +11,7 @@ from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.templates import tokenize
 from mlx_cache.loading.models import load_model, start_mlx
 
 
@@ -124,8 +125,4 @@ def _split(messages: Messages) -> tuple[Messages, Messages]:
 
 
 def _render(tokenizer: Any, messages: Messages) -> list[int]:
-    messages = conversation.for_template(messages)
-    try:
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
-    except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"the model's chat template refuses the conversation: {error}") from error
+    return tokenize(tokenizer, conversation.for_template(messages), add_generation_prompt=True)

@@ -13,7 +13,7 @@ from mlx_cache.doctor.finding import Finding
 from mlx_cache.inputs import checks
 
 if TYPE_CHECKING:
-    from mlx_cache.doctor.batching import Timing
+    from mlx_cache.doctor.decode_ways import Timing
     from mlx_cache.doctor.examination import Report
 
 _LEAST_TOKENS = 64

@@ -9,7 +9,9 @@ from typing import Any
 from mlx_cache.chats.chat import Json
 from mlx_cache.chats.prompts import chat_tokens, read_chat, read_json
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.templates import render
 from mlx_cache.inputs.textfile import read_text
+from mlx_cache.inputs.tokens import encode_as_is, encode_prompt
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,22 +69,14 @@ def _user_tokens(
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         if tools is not None:
             raise InputError("--tools needs a chat template")
-        return list(tokenizer.encode(text))
+        return encode_prompt(text, tokenizer)
     settings = _template_settings(args) | ({} if tools is None else {"tools": tools})
     turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
     messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
     goes_on = open_ended or args.prefill_response is not None
-    try:
-        rendered = tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            continue_final_message=goes_on,
-            add_generation_prompt=not goes_on,
-            **settings,
-        )
-    except Exception as error:  # a template raises whatever it likes
-        raise InputError(f"the model's chat template refuses the prompt: {error}") from error
-    return list(tokenizer.encode(rendered, add_special_tokens=False))
+    settings |= {"continue_final_message": goes_on, "add_generation_prompt": not goes_on}
+    rendered = render(tokenizer, messages, **settings)
+    return encode_as_is(rendered, tokenizer)
 
 
 def _template_settings(args: argparse.Namespace) -> Json:

@@ -48,7 +48,8 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     # The first to be registered is the last to run: after the program's threads and handlers.
     at_exit = contextlib.ExitStack()
     at_exit.enter_context(flushing_on_signals())
-    at_exit.callback(_finish, Installation(**options), name)
+    installation, was_cut_short = Installation(**options), False
+    at_exit.callback(lambda: _finish(installation, name, was_cut_short=was_cut_short))
     atexit.register(at_exit.close)
     sys.argv = words
     try:
@@ -58,7 +59,11 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             _run_script(source, str(Path(name).absolute()))
+    except SystemExit as error:
+        was_cut_short = bool(error.code) or not {"-h", "--help"}.isdisjoint(words)
+        raise
     except Exception as error:  # as Python reports it, with none of our frames
+        was_cut_short = True
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals is globals():
             trace = trace.tb_next
@@ -81,10 +86,11 @@ def _run_script(source: bytes, path: str) -> None:
     exec(compile(source, path, "exec"), vars(main))
 
 
-def _finish(installation: Installation, program: str) -> None:
+def _finish(installation: Installation, program: str, *, was_cut_short: bool) -> None:
     installation.uninstall()
-    if installation._made is None or installation.last_reuse is None:
-        line = f"nothing was cached: {printable(installation._why_bypassed or _why_idle(program))}"
+    why, is_used = installation._why_bypassed, installation._made and installation.last_reuse
+    if not is_used or (why and not installation.stats()["prompt_tokens"]):
+        line = f"nothing was cached: {printable(why or _why_idle(program, was_cut_short))}"
     else:
         counts, last = installation.stats(), installation.last_reuse
         line = (
@@ -95,18 +101,24 @@ def _finish(installation: Installation, program: str) -> None:
     print(f"mlx-cache: {line}", file=sys.__stderr__)
 
 
-def _why_idle(program: str) -> str:
+def _why_idle(program: str, was_cut_short: bool) -> str:
     """Why no call reached the cache."""
     if server := next((name for name in _SERVERS if name in (program, *sys.modules)), None):
         return f"{server} runs batches of its own. Use mlx-cache serve in its place"
+    if "mlx_cache.frontends.cache_engine" in sys.modules:
+        return "no call went through run's cache. A CacheEngine of the program's own is not counted"
+    if {"mlx_lm", "mlx_vlm"}.isdisjoint(sys.modules):
+        return "this process imported neither mlx-lm nor mlx-vlm"
+    if was_cut_short:
+        return "the program ended before it called the model"
+    if "mlx_lm.evaluate" in sys.modules:
+        return "no task scored choices or generated. A perplexity task shares no prefix to reuse"
     if "mlx_vlm" in sys.modules:
         return (
             "this process did not call mlx-vlm's generate, stream_generate or generate_step. "
             "Its batch_generate, and a loop that calls the model itself, are not reached"
         )
-    if "mlx_lm" in sys.modules:
-        return (
-            "this process did not call mlx-lm's generating functions, nor score choices with "
-            "mlx_lm.evaluate. A loop that calls the model or BatchGenerator itself is not reached"
-        )
-    return "this process imported neither mlx-lm nor mlx-vlm"
+    return (
+        "this process did not call mlx-lm's generating functions, nor score choices with "
+        "mlx_lm.evaluate. A loop that calls the model or BatchGenerator itself is not reached"
+    )

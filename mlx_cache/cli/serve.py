@@ -48,8 +48,8 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     from mlx_cache.scheduling.models import LoadSettings
     from mlx_cache.scheduling.running import Limits
     from mlx_cache.scheduling.sampling import Sampling
-    from mlx_cache.serving.recording import Recording
     from mlx_cache.serving.settings import Defaults, Settings
+    from mlx_cache.serving.trace_file import TraceFile
 
     _check(args)
     options = {name: getattr(args, name) for name in _OPTIONS}
@@ -93,7 +93,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
         system_prompt=system_prompt,
         prefills_ahead=args.prefill_ahead,
         allows_picture_urls=not args.no_picture_urls,
-        recording=None if args.record is None else Recording(args.record),
+        trace_file=None if args.record is None else TraceFile(args.record),
     )
 
 

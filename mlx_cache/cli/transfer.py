@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_cache.cli import flags, prompt_forms
 from mlx_cache.cli.output import prefill_bar, print_json, printable
-from mlx_cache.engine.bundles import import_bundle
+from mlx_cache.engine.export_import import import_bundle
 from mlx_cache.errors import CacheError, DtypeError, InputError
 
 _IMPORT_FLAGS = flags.STATE_FLAGS - {

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 
 from mlx_cache import __version__
 from mlx_cache.doctor import device
-from mlx_cache.doctor.batching import BatchingChecks, Timing, advice
+from mlx_cache.doctor.decode_ways import BatchingChecks, Timing, advice
 from mlx_cache.doctor.finding import Finding, Result, attempt
 from mlx_cache.doctor.reuse import ReuseChecks
 from mlx_cache.errors import UnsupportedError, first_line

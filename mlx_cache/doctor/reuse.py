@@ -16,9 +16,9 @@ from mlx_cache.doctor.replies import REPLY_TOKENS, Replies
 from mlx_cache.engine.reuse import Reuse
 from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers import state
+from mlx_cache.planning.checkpoints import REWRITE_TOKENS
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
-from mlx_cache.store import REWRITE_TOKENS
 
 _PAST_A_BLOCK = 300
 _LONGEST_WINDOW = 1024  # to fill a longer one would take minutes

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import xxhash
 
 from mlx_cache.engine.keys import PromptKeys
-from mlx_cache.engine.plan import Plan
 from mlx_cache.engine.ranks import Ranks
 from mlx_cache.inputs.tokens import Tokens
+from mlx_cache.planning.passes import Plan
 from mlx_cache.store import Cause, PrefixStore, Reason, Restored
 
-Span = tuple[int, int]  # the first and the last of a run of positions
+Run = tuple[int, int]  # the first and the last of a run of positions
 
 
 class Agreed(NamedTuple):
@@ -43,43 +43,49 @@ def agree_on_position(
         return None
     if (least := min(deepest)) == max(deepest):
         return Agreed(least)
-    spans, causes = zip(*ranks.gather([_resumable(keys, store, least), why(found)]), strict=True)
-    position, rank = deepest_in_all(spans), deepest.index(least)
+    runs, causes = zip(*ranks.gather([_resumable(keys, store, least), why(found)]), strict=True)
+    position, rank = deepest_in_all(runs), deepest.index(least)
     return Agreed(position, Cause.OTHER_RANK.of(rank, position, causes[rank]))
 
 
 def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | Reason:
     """After the restore: a plan with every rank's cuts and checkpoints. If a rank could not read
     what it had offered, the result says which, and ``why`` it could not."""
-    own = [sorted(each) for each in (plan.cuts, plan.checkpoints, plan.cheap_rungs, plan.forks)]
+    own = [
+        sorted(each) for each in (plan.cuts, plan.checkpoints, plan.cheap_checkpoints, plan.forks)
+    ]
     positions, causes, *parts = zip(*ranks.gather([position, why[:200], *own]), strict=True)
     if (least := min(positions)) < max(positions):
         return Cause.OTHER_RANK.of(rank := positions.index(least), least, causes[rank])
-    cuts, checkpoints, rungs, forks = (frozenset().union(*part) for part in parts)
+    cuts, checkpoints, cheap, forks = (frozenset().union(*part) for part in parts)
     return replace(
-        plan, cuts=tuple(sorted(cuts)), checkpoints=checkpoints, cheap_rungs=rungs, forks=forks
+        plan,
+        cuts=tuple(sorted(cuts)),
+        checkpoints=checkpoints,
+        cheap_checkpoints=cheap,
+        forks=forks,
     )
 
 
-def deepest_in_all(offers: Sequence[Sequence[Span]]) -> int:
-    """The deepest position that lies in a span of each offer, or 0."""
-    ends = sorted({last for spans in offers for _, last in spans}, reverse=True)
-    common = (at for at in ends if all(any(a <= at <= b for a, b in spans) for spans in offers))
+def deepest_in_all(offers: Sequence[Sequence[Run]]) -> int:
+    """The deepest position that lies in a run of each offer, or 0."""
+    ends = sorted({last for runs in offers for _, last in runs}, reverse=True)
+    common = (at for at in ends if all(any(a <= at <= b for a, b in runs) for runs in offers))
     return next(common, 0)
 
 
-def _resumable(keys: PromptKeys, store: PrefixStore, ceiling: int) -> list[Span]:
-    """Rows resume anywhere, windows along a run of their blocks, and recurrent layers at points."""
-    spans = []
+def _resumable(keys: PromptKeys, store: PrefixStore, ceiling: int) -> list[Run]:
+    """Rows resume anywhere, windows along their blocks, and recurrent layers at points."""
+    runs = []
     while ceiling > 0:
-        stage, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
-        match, first = found.match, stage.start + 1
+        span, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
+        match, first = found.match, span.start + 1
         if not (last := match.cached_tokens):
             break
         if match.checkpoint:
             first = last
         elif match.windows and (start := match.windows[0].entry.start):
-            first = min(last, max(first, start + keys.query(stage).window))
-        spans.append((first, last))
+            first = min(last, max(first, start + keys.query(span).window))
+        runs.append((first, last))
         ceiling = first - 1
-    return spans
+    return runs

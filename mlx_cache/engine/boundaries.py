@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mlx_cache.engine.plan import Boundaries
-from mlx_cache.inputs.tokens import Tokens
-from mlx_cache.store import REWRITE_TOKENS
+from mlx_cache.inputs.templates import PROBE, probe
+from mlx_cache.inputs.tokens import Tokens, encode_as_is
+from mlx_cache.planning.checkpoints import REWRITE_TOKENS, Boundaries
 
 # Only the first and last few boundaries: each costs a checkpoint, and steps have their own.
 _RECENT = 2
 _JOINTS = 6
-_CONTENT = "Xq7content"
 
 
 class ChatMarkers:
@@ -21,7 +20,7 @@ class ChatMarkers:
 
     def __init__(self, tokenizer: Any) -> None:
         opening, separators = _render(tokenizer)
-        head = np.array(tokenizer.encode(opening, add_special_tokens=False) if opening else [])
+        head = np.array(encode_as_is(opening, tokenizer) if opening else [])
         markers = {_marker(tokenizer, text) for text in separators if text.strip()} - {()}
         # How many of each come before the first question: some templates add a turn of their own.
         self._markers = {marker: len(_occurrences(head, marker)) for marker in markers}
@@ -60,28 +59,23 @@ class ChatMarkers:
 def _render(tokenizer: Any) -> tuple[str, list[str]]:
     """A short chat's text up to its first question, and the texts between its messages."""
     for roles in (["system", "user", "assistant", "user"], ["user", "assistant", "user"]):
-        messages = [{"role": role, "content": _CONTENT} for role in roles]
-        try:
-            pieces = tokenizer.apply_chat_template(messages, tokenize=False).split(_CONTENT)
-        except Exception:  # no tokenizer, no template, or one that refuses a system message
-            continue
-        return _CONTENT.join(pieces[: roles.index("user") + 1]), pieces[1:-1]
+        messages = [{"role": role, "content": PROBE} for role in roles]
+        if text := probe(tokenizer, messages):
+            pieces = text.split(PROBE)
+            return PROBE.join(pieces[: roles.index("user") + 1]), pieces[1:-1]
     return "", []
 
 
 def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The tokens between a user's text and the reply, and between a tool's result and the reply."""
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-    user, said = ({"role": role, "content": _CONTENT} for role in ("user", "assistant"))
+    user, said = ({"role": role, "content": PROBE} for role in ("user", "assistant"))
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result = {"role": "tool", "content": _CONTENT, "tool_call_id": call["id"], "name": "f"}
+    result = {"role": "tool", "content": PROBE, "tool_call_id": call["id"], "name": "f"}
 
     def after_last_text(messages: list[Any], piece: int = -1, **how: Any) -> tuple[int, ...]:
-        try:
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **how)
-            return tuple(tokenizer.encode(text.split(_CONTENT)[piece], add_special_tokens=False))
-        except Exception:  # no template, or one that knows no tools
-            return ()
+        pieces = probe(tokenizer, messages, **how).split(PROBE)
+        return tuple(encode_as_is(pieces[piece], tokenizer)) if len(pieces) > 1 else ()
 
     # A reply that is asked for and one in the history begin alike only up to a point.
     asked = after_last_text([user], add_generation_prompt=True)
@@ -97,7 +91,7 @@ def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _marker(tokenizer: Any, separator: str) -> tuple[int, ...]:
     """The part of a separator that is tokenized alike whatever text lies around it."""
-    tokens = tokenizer.encode(separator, add_special_tokens=False)
+    tokens = encode_as_is(separator, tokenizer)
     special = {
         *getattr(tokenizer, "added_tokens_decoder", ()),
         *getattr(tokenizer, "all_special_ids", ()),

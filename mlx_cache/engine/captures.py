@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlx_cache.backends import Arrays
-from mlx_cache.engine.plan import REPLY_STRIDE, Plan, window_ranges
 from mlx_cache.engine.runner import Cache, ModelRunner
+from mlx_cache.planning.checkpoints import is_stride, outdated_strides, window_ranges
+from mlx_cache.planning.passes import Plan
 from mlx_cache.store import Checkpoint, WindowRows
 
 _RING_MARGIN = 3  # mlx-lm's first decode step feeds two tokens
@@ -44,7 +45,7 @@ class Captures:
     ) -> None:
         runner = self._runner
         if runner.window:
-            for at in (at for at in plan.cheap_rungs if self._prefilled < at <= position):
+            for at in (at for at in plan.cheap_checkpoints if self._prefilled < at <= position):
                 self._checkpoints[at] = runner.checkpoint_inside(cache, at, None)
             self._prefilled = position
             wanted = window_ranges(plan, position, runner.window, self._block_size)
@@ -60,7 +61,9 @@ class Captures:
             self._checkpoints[at] = runner.checkpoint_inside(cache, at, state)
         if self._last_step is not None:
             self._checkpoints.pop(self._last_step, None)
-        self._last_step = None if position in plan.checkpoints | plan.cheap_rungs else position
+        self._last_step = (
+            None if position in plan.checkpoints | plan.cheap_checkpoints else position
+        )
         self.take(position, cache)
 
     def before_step(self, position: int, cache: Callable[[], Cache], *, can_undo: bool) -> None:
@@ -72,11 +75,10 @@ class Captures:
         self._undo = runner.remember(cache()) if can_undo else None
         if position % runner.schedule.step == 0:
             self.take(position, cache())
-        elif position % REPLY_STRIDE == 0:
+        elif is_stride(position, runner.schedule):
             self.take(position, cache())
             self._strides.append(position)
-            if len(self._strides) > 2:
-                self._checkpoints.pop(self._strides.pop(0), None)
+            self.drop_strides()
 
     def recall(self, position: int) -> None:
         """Keep the state from before the last decode step, which was at that position."""
@@ -84,10 +86,11 @@ class Captures:
             self._checkpoints[position] = self._undo()
             self._strides = [at for at in self._strides if at != position]
 
-    def drop_last_stride(self, end: int) -> None:
-        """The reply has ended there. An earlier checkpoint serves a rewrite of its last tokens."""
-        if self._strides and end - REPLY_STRIDE <= self._strides[-1] < end:
-            self._checkpoints.pop(self._strides.pop(), None)
+    def drop_strides(self, end: int | None = None) -> None:
+        """``end`` is where the reply has ended, if it has."""
+        for at in outdated_strides(self._strides, end):
+            self._strides.remove(at)
+            self._checkpoints.pop(at, None)
 
     def hand_over(self, start: int, end: int) -> tuple[dict[int, Checkpoint], list[WindowRows]]:
         """Give up what lies in ``(start, end]``, and forget what is earlier."""

@@ -8,10 +8,10 @@ from enum import Enum
 
 from mlx_cache.engine.labels import label
 from mlx_cache.engine.origins import origin_of
-from mlx_cache.engine.plan import UNBOUNDED, Stage, plan_stages
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.tokens import Tokens
+from mlx_cache.planning.passes import UNBOUNDED, Span, plan_spans
 from mlx_cache.store import Chain, PrefixStore, Query, Restored
 from mlx_cache.tiers.base import Label
 
@@ -38,37 +38,37 @@ class PromptKeys:
         images: Images | None,
         sees_prefill: bool,
     ) -> None:
-        self.stages = plan_stages(len(tokens), runner.schedule, sees_prefill=sees_prefill)
+        self.spans = plan_spans(len(tokens), runner.schedule, sees_prefill=sees_prefill)
         self.has_images, self.may_persist = images is not None, images is not Images.BY_URL
         self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self.origin = origin_of(runner, self._salt)
-        self._namespaces: dict[tuple[Stage, bool], bytes] = {}
+        self._namespaces: dict[tuple[Span, bool], bytes] = {}
 
     def label(self) -> Label:
         return label(self._runner.name, self._runner.tokenizer, self.prompt, self.origin)
 
-    def stage_at(self, position: int) -> Stage | None:
+    def span_at(self, position: int) -> Span | None:
         """None if a cold run might not reach the state that this request has there."""
-        return next((stage for stage in self.stages if stage.start < position <= stage.end), None)
+        return next((span for span in self.spans if span.start < position <= span.end), None)
 
-    def chain(self, stage: Stage, tokens: Tokens, *, earlier: bool = False) -> Chain:
+    def chain(self, span: Span, tokens: Tokens, *, earlier: bool = False) -> Chain:
         """``earlier`` asks for an earlier release's namespace, which is read but never written."""
-        if (stage, earlier) not in self._namespaces:
-            self._namespaces[stage, earlier] = self._namespace(stage, earlier)
-        return Chain(self._namespaces[stage, earlier], tokens.tobytes(), self._block_size)
+        if (span, earlier) not in self._namespaces:
+            self._namespaces[span, earlier] = self._namespace(span, earlier)
+        return Chain(self._namespaces[span, earlier], tokens.tobytes(), self._block_size)
 
     def prompt_chain(self, *, earlier: bool = False) -> Chain:
         """As much of the prompt as may be stored."""
-        stage = self.stages[-1]
-        return self.chain(stage, self.prompt[: max(1, stage.end)], earlier=earlier)
+        span = self.spans[-1]
+        return self.chain(span, self.prompt[: max(1, span.end)], earlier=earlier)
 
     def readable_chains(self) -> list[Chain]:
         """The prompt's chain, and an earlier release's if that is another."""
         earlier = [self.prompt_chain(earlier=True)] if self._runner.earlier_digests else []
         return [self.prompt_chain(), *earlier]
 
-    def query(self, stage: Stage, ceiling: int = UNBOUNDED) -> Query:
+    def query(self, span: Span, ceiling: int = UNBOUNDED) -> Query:
         tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
         cold_cut = schedule.quantization_cut(length)
 
@@ -78,46 +78,46 @@ class PromptKeys:
             counts_from_here = not self._sees_prefill and position < (cold_cut or 0)
             if counts_from_here and schedule.quantization_cut(length, position) != cold_cut:
                 return False  # the caller's own steps would quantize elsewhere than a cold run's
-            is_free = not stage.fixed_splits or schedule.is_cold_cut(position, length)
-            return position > stage.start and is_free
+            is_free = not span.fixed_splits or schedule.is_cold_cut(position, length)
+            return position > span.start and is_free
 
-        chain, reach = self.chain(stage, tokens), min(stage.end, length - 1, ceiling)
+        chain, reach = self.chain(span, tokens), min(span.end, length - 1, ceiling)
         return Query(chain, reach, self._runner.needs_checkpoint, accepts, self._runner.window)
 
     def deepest(
-        self, store: PrefixStore, find: Callable[[Stage, Query], Restored], ceiling: int = UNBOUNDED
-    ) -> tuple[Stage, Restored]:
-        """Later stages lie deeper, so the last one that has anything has the most."""
+        self, store: PrefixStore, find: Callable[[Span, Query], Restored], ceiling: int = UNBOUNDED
+    ) -> tuple[Span, Restored]:
+        """Later spans lie deeper, so the last one that has anything has the most."""
         misses, queries = (
             [],
-            {stage: self._best_query(store, stage, ceiling) for stage in self.stages},
+            {span: self._best_query(store, span, ceiling) for span in self.spans},
         )
-        if len(queries) > 1:  # a miss in a later stage is no cause to ask the remote
-            local = {stage: replace(query, asks_remote=False) for stage, query in queries.items()}
+        if len(queries) > 1:  # a miss in a later span is no cause to ask the remote
+            local = {span: replace(query, asks_remote=False) for span, query in queries.items()}
             cached = max(store.peek(query).match.cached_tokens for query in local.values())
             if cached and len(self.prompt) - 1 - cached <= self._block_size:
                 queries = local
-        for stage, query in reversed(queries.items()):
-            restored = find(stage, query)
+        for span, query in reversed(queries.items()):
+            restored = find(span, query)
             if restored.match.cached_tokens:
-                return stage, restored
+                return span, restored
             misses.append(restored)
-        return self.stages[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
+        return self.spans[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
 
-    def _best_query(self, store: PrefixStore, stage: Stage, ceiling: int) -> Query:
+    def _best_query(self, store: PrefixStore, span: Span, ceiling: int) -> Query:
         """In an earlier release's namespace, if more can be resumed from there."""
-        query = self.query(stage, ceiling)
+        query = self.query(span, ceiling)
         if self._runner.earlier_digests:
-            earlier = replace(query, chain=self.chain(stage, self.prompt, earlier=True))
+            earlier = replace(query, chain=self.chain(span, self.prompt, earlier=True))
             if earlier.chain.namespace != query.chain.namespace and store.has_earlier(
                 earlier.chain.namespace
             ):
                 return max(query, earlier, key=lambda each: store.peek(each).match.cached_tokens)
         return query
 
-    def _namespace(self, stage: Stage, earlier: bool) -> bytes:
+    def _namespace(self, span: Span, earlier: bool) -> bytes:
         runner = self._runner
-        conditions = runner.conditions(stage, self.prompt)
+        conditions = runner.conditions(span, self.prompt)
         conditions |= {} if self.may_persist else {"images": True}
         given = {name: value for name, value in conditions.items() if value is not None}
         identity = runner.identity

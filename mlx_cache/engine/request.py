@@ -1,8 +1,8 @@
 """One request's way through the cache. Every frontend drives this class, in this order:
 
 ``restore``, then ``prefill`` (or ``on_prefill``, if the frontend's own loop runs the model), then
-``before_step`` and ``on_token`` for each token of the reply, and ``finish``. ``salvage`` takes the
-place of ``finish`` if the request ends early.
+``before_step`` and ``on_token`` for each token of the reply, and ``finish``. If the request ends
+before that, ``end_early`` takes the place of ``finish``.
 
 For a model on several ranks, every rank drives its own request through the same calls.
 """
@@ -19,13 +19,14 @@ from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.labels import label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
-from mlx_cache.engine.plan import UNBOUNDED, Plan, ending_marks, plan_passes
-from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
+from mlx_cache.engine.saver import StateSaver
 from mlx_cache.errors import CacheError
 from mlx_cache.inputs.tokens import Tokens, require_in_vocabulary
-from mlx_cache.store import REWRITE_TOKENS, Cause, Match, Query, Reason, Restored
+from mlx_cache.planning.checkpoints import ending_marks, pinned_variations
+from mlx_cache.planning.passes import UNBOUNDED, Plan, plan_passes
+from mlx_cache.store import Cause, Match, Query, Reason, Restored
 from mlx_cache.tiers.base import prompt_id
 from mlx_cache.tiers.entry import common_prefix
 
@@ -37,7 +38,10 @@ _PROBES, _URGENT_PROBES = 1024, 32
 
 
 class CachedRequest(Generic[Runner]):
-    """Nothing is committed before the first token is out: until then, state is only captured."""
+    """Callers read its fields, and change them only through its methods.
+
+    While a first token waits, state is only captured. It is committed after that token, unless
+    another request or a lack of memory needs it sooner."""
 
     def __init__(
         self,
@@ -50,15 +54,20 @@ class CachedRequest(Generic[Runner]):
         images: Images | None = None,
         sees_prefill: bool = True,
         is_counted: bool = True,
+        inputs: Tokens | None = None,
+        marks: Collection[int] = (),
+        max_skipped: int = UNBOUNDED,
     ) -> None:
         """``sees_prefill`` is False if the caller prefills on its own, and reports no steps.
-        ``is_counted`` is False for work that no client asked for, which is no hit and no miss."""
+        ``is_counted`` is False for work that no client asked for, which is no hit and no miss.
+        ``inputs`` are what the model is fed, if some ``tokens`` stand for pictures.
+        ``marks`` are positions at which the client expects to resume later.
+        ``max_skipped`` is the position from which the caller needs the logits."""
         self.runner, self.tokens, self.stores = runner, tokens, store
-        self.inputs = tokens  # what the model is fed; differs where tokens stand for pictures
-        self.embeddings: Any = None  # if set, those of the prompt's last tokens
-        # Positions at which the client expects to resume later. Set them before ``restore``.
-        self.marks: Collection[int] = ()
-        self.max_skipped = UNBOUNDED  # the caller needs the logits from here on. Likewise.
+        self.inputs = tokens if inputs is None else inputs
+        self._marks, self._max_skipped = marks, max_skipped
+        self._has_other_endings = False
+        self._embeddings: Any = None
         self.keys = PromptKeys(
             runner,
             tokens,
@@ -67,16 +76,14 @@ class CachedRequest(Generic[Runner]):
             images=images,
             sees_prefill=sees_prefill,
         )
-        self.cache: Cache = None
-        # How to get the sequence's cache now. A batch replaces this, as it merges the caches.
-        self.read_cache: Callable[[], Cache] | None = None
+        self._cache: Cache = None
+        self._read_lent_cache: Callable[[], Cache] | None = None
         self.position = 0  # how many tokens the cache holds
         self.reuse = Reuse(len(tokens))
         self.reasons: list[Reason] = []
         self.refusal: Reason | None = None  # why this request stores nothing
         self._manager, self._store = manager, manager.store
-        self._recorder = Recorder(manager, runner, self.keys, None, is_on=False)
-        self.is_replying = False  # the reader has had a token
+        self._saver = StateSaver(manager, runner, self.keys, None, is_on=False)
         self._reply: list[int] = []
         self._is_reply_confirmed = runner.ranks.size == 1
         self._is_counted, self._has_reported, self._is_hidden = is_counted, False, False
@@ -111,9 +118,9 @@ class CachedRequest(Generic[Runner]):
         """Call before ``restore`` if later prompts will share all but the end of this one, as
         questions behind the same examples do. Only the first of them, which is mostly new, has to
         guess where they will part. Ranks may guess differently, and then agree on one plan."""
-        end = min(len(self.tokens), self.max_skipped + 1)
+        self._has_other_endings, end = True, min(len(self.tokens), self._max_skipped + 1)
         if self.runner.needs_checkpoint and 2 * self.stored_tokens() < end:
-            self.marks = ending_marks(end)
+            self._marks = ending_marks(end)
 
     def resident_nbytes(self) -> int:
         """The bytes of the resident that ``restore`` would take over."""
@@ -134,20 +141,20 @@ class CachedRequest(Generic[Runner]):
         if self.runner.ranks.size > 1 and not self.refusal:
             self._restore_on_all_ranks()
         else:
-            self._restore_up_to(self.max_skipped)
+            self._restore_up_to(self._max_skipped)
 
     def _restore_on_all_ranks(self) -> None:
         """A read can fail after its position was agreed. The ranks then agree once more, and after
         a second failure they start from nothing."""
         limit = None
-        for ceiling in (self.max_skipped, self.max_skipped, 0):
+        for ceiling in (self._max_skipped, self._max_skipped, 0):
             agreed = self._agree_on_position(ceiling)
             self._restore_up_to(agreed.position if agreed else 0)
             if agreed is None:
                 return
             if (shortfall := self._agree_on_plan()) is None:
                 break
-            limit, self.cache = shortfall, None
+            limit, self._cache = shortfall, None
         if limit := limit or (agreed and agreed.limit):
             rank, _, cause = limit.details
             self.report(Cause.OTHER_RANK.of(rank, self.position, cause))
@@ -156,10 +163,10 @@ class CachedRequest(Generic[Runner]):
         """Call after every ``_resume``, since a rank's own plan depends on its own store. If the
         ranks have not resumed at one position, the result says why."""
         ranks, why = self.runner.ranks, self.reuse.reason or ""
-        outcome = agreement.agree_on_plan(ranks, self._recorder.plan, self.position, why)
+        outcome = agreement.agree_on_plan(ranks, self._saver.plan, self.position, why)
         if not isinstance(outcome, Plan):
             return outcome
-        self._recorder.plan = outcome
+        self._saver.plan = outcome
         return None
 
     def _agree_on_position(self, ceiling: int) -> agreement.Agreed | None:
@@ -175,18 +182,18 @@ class CachedRequest(Generic[Runner]):
     def _restore_up_to(self, ceiling: int) -> None:
         runner, length = self.runner, len(self.tokens)
         if self.refusal:
-            self._resume(Match(), runner.restore(Restored(Match()), self.keys.stages[0]))
+            self._resume(Match(), runner.restore(Restored(Match()), self.keys.spans[0]))
             self.report(self.refusal)
             return
         takes, prefetched = self.stores and runner.keeps_residents, self._prefetched
         asks_remote = prefetched is None or (
             prefetched.tier == "remote" and self.stored_tokens() < prefetched.match.cached_tokens
         )
-        stage, restored = self.keys.deepest(
+        span, restored = self.keys.deepest(
             self._store,
-            lambda stage, query: self._store.restore(
+            lambda span, query: self._store.restore(
                 query if asks_remote else replace(query, asks_remote=False),
-                runner.row_specs(stage),
+                runner.row_specs(span),
                 runner.spare_tokens,
                 window_specs=runner.window_specs,
                 take_resident=takes,
@@ -197,19 +204,19 @@ class CachedRequest(Generic[Runner]):
             restored.tier = prefetched.tier or restored.tier
         if restored.fault and restored.fault.cause is Cause.REFUSED:
             self.refusal = restored.fault  # or our blocks would replace the other model's
-        self._resume(restored.match, runner.restore(restored, stage))
+        self._resume(restored.match, runner.restore(restored, span))
         blocks = restored.match.blocks
         is_earlier = (
-            blocks and blocks[0].entry.parent != self.keys.chain(stage, self.tokens[:1]).namespace
+            blocks and blocks[0].entry.parent != self.keys.chain(span, self.tokens[:1]).namespace
         )
         is_worth_copying = (is_earlier and runner.needs_checkpoint) or (
             restored.match.checkpoint and (restored.tier != "memory" or runner.window)
         )
-        if self._recorder.is_on and is_worth_copying:
-            with self._recorder.guard():
-                self._recorder.captures.take_restored(self.position, self.cache)
+        if self._saver.is_on and is_worth_copying:
+            with self._saver.guard():
+                self._saver.captures.take_restored(self.position, self._cache)
         if self.position and runner.schedule.is_cold_cut(self.position, length):
-            runner.end_step(self.cache)
+            runner.end_step(self._cache)
         self.report(*self._reasons(restored), reuse=Reuse.of(restored, length))
 
     def skip_to(self, position: int, cache: Cache, cause: Cause = Cause.SHARED_IN_BATCH) -> None:
@@ -235,10 +242,10 @@ class CachedRequest(Generic[Runner]):
         waits for this, it compares fewer stored prompts, and fewest before a short prefill."""
         if self.refusal:
             return Explanation(self.reuse.because([self.refusal]), [], [], [])
-        stage, found = self.keys.deepest(self._store, lambda _, query: self._store.peek(query))
+        span, found = self.keys.deepest(self._store, lambda _, query: self._store.peek(query))
         tokens, at = self.tokens, found.match.matched_tokens
         num_probes = min(_URGENT_PROBES, (len(tokens) - at) // 2) if is_urgent else _PROBES
-        query = self.keys.query(stage)
+        query = self.keys.query(span)
         stored = self._store.likest_continuation(query, found.match, _CONTEXT_TOKENS, num_probes)
         return Explanation(
             Reuse.of(found, len(tokens)).because(self._reasons(found)),
@@ -258,82 +265,114 @@ class CachedRequest(Generic[Runner]):
         reuse = replace(found.reuse, matched_tokens=matched, cached_tokens=agreed.position)
         return replace(found, reuse=reuse.because([agreed.limit]) if agreed.limit else reuse)
 
+    # Who holds the cache
+
+    @property
+    def cache(self) -> Cache:
+        """None before ``restore``, while it is lent, and once it is released."""
+        return self._cache
+
     def current_cache(self) -> Cache:
-        return self.read_cache() if self.read_cache else self.cache
+        return self._read_lent_cache() if self._read_lent_cache else self._cache
+
+    def lend_cache(self, read: Callable[[], Cache]) -> None:
+        """A batch has taken the cache over. ``read`` gives this sequence's part of it."""
+        self._cache, self._read_lent_cache = None, read
+
+    def adopt_cache(self, cache: Cache) -> None:
+        """Go on with these objects, which hold the same state: a batch's, or the caller's own."""
+        self._cache, self._read_lent_cache = cache, None
+
+    def release_cache(self) -> None:
+        """Free the arrays, since the request may live on in a response."""
+        self._cache = self._read_lent_cache = self._embeddings = None
 
     # Prefilling
 
+    @property
+    def embeddings(self) -> Any:
+        return self._embeddings
+
+    def feed_embeddings(self, embeddings: Any) -> None:
+        """``prefill`` will give the model these for the prompt's last tokens."""
+        self._embeddings = embeddings
+
     def remaining_cuts(self) -> list[int]:
         """Where each of the remaining passes through the model ends."""
-        return [cut for cut in self._recorder.plan.cuts if cut > self.position]
+        return [cut for cut in self._saver.plan.cuts if cut > self.position]
 
     def stops(self) -> tuple[int, ...]:
         """Where a caller who prefills on its own should commit, for later prompts to resume.
-        There are none where a cut would change the state."""
+        No two are more than a step apart. There are none where a cut would change the state."""
         length, limit = len(self.tokens), self.runner.schedule.split_limit
         if self.is_bypassed or (limit is not None and length > limit):
             return ()
-        end = min(length - 1, self.max_skipped)
-        wanted = sorted({*self._recorder.plan.checkpoints, end})
+        end = min(length - 1, self._max_skipped)
+        wanted = sorted({*self._saver.plan.checkpoints, *self._saver.plan.steps, end})
         return tuple(at for at in wanted if self.position < at <= end)
 
     def cuts_inside(self, end: int) -> list[int]:
         """Where the pass from here to ``end`` should capture a checkpoint, counted from here."""
-        plan = self._recorder.plan
-        planned = plan.checkpoints | plan.cheap_rungs if self.runner.captures_inside else ()
+        plan = self._saver.plan
+        planned = plan.checkpoints | plan.cheap_checkpoints if self.runner.captures_inside else ()
         return sorted(at - self.position for at in planned if self.position < at < end)
 
     def prefill(self, end: int, on_step: OnStep = None, *, commit_steps: bool = False) -> None:
         """Run the model up to that position."""
-        length, recorder = len(self.tokens), self._recorder
+        length, saver = len(self.tokens), self._saver
         for done in sorted({0, self.position}):
             self._report_progress(on_step, done)
         for cut in sorted(c for c in {*self.remaining_cuts(), end} if self.position < c <= end):
-            if on_step and recorder.is_on and not self.runner.is_current():
-                recorder.is_on = False  # the callback has changed the model, and may change it back
-            start, embeddings = self.position, self.embeddings
+            if on_step and saver.is_on and not self.runner.is_current():
+                saver.is_on = False  # the callback has changed the model, and may change it back
+            start, embeddings = self.position, self._embeddings
             if embeddings is not None:
                 embeddings = embeddings[start - length :][: cut - start]
             tokens, inside = self.inputs[start:cut], self.cuts_inside(cut)
-            self.on_prefill(cut, self.runner.feed(self.cache, tokens, embeddings, inside))
-            if cut in recorder.plan.steps:
+            self.on_prefill(cut, self.runner.feed(self._cache, tokens, embeddings, inside))
+            if cut in saver.plan.steps:
                 self._end_step(commit=commit_steps and cut < length - 1)
                 self._report_progress(on_step, cut)
 
     def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
         """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""
-        self._recorder.on_prefill(position, self.current_cache, inside)
+        self._saver.on_prefill(position, self.current_cache, inside)
         self.position = position
 
     def commit_prefill(self) -> None:
         """Store what has been prefilled so far."""
-        self._recorder.commit_prefill(self.current_cache)
+        self._saver.commit_prefill(self.current_cache)
 
     def commit_as_fork(self) -> None:
         """The same, since other prompts will part here."""
-        self._recorder.mark_fork()
+        self._saver.mark_fork()
         self.commit_prefill()
 
     def captured_nbytes(self) -> int:
         """Of the state that has been set aside on the device for a later commit."""
-        return self._recorder.captured_nbytes()
+        return self._saver.captured_nbytes()
 
     def commit_so_far(self) -> None:
         """Move that state into the store, during the prefill or the reply."""
         self.commit_prefill()
-        if self._reply and self._recorder.is_capturing:
-            self._recorder.commit_turn(self._fed_tokens(), self.current_cache, resident=False)
+        if self._reply and self._saver.is_capturing:
+            self._saver.commit_turn(self._fed_tokens(), self.current_cache, resident=False)
 
     def commit_prefill_for(self, other: "CachedRequest[Any]") -> None:
         """Store the prefill early if that saves a waiting request a block or more, or if the
         reply has begun and that request needs all of it, as a retry does."""
-        recorder = self._recorder
-        shared = common_prefix(self.tokens[: recorder.prefilled].tobytes(), other.tokens.tobytes())
-        is_retry = self.is_replying and shared == recorder.prefilled
-        if is_retry or shared - recorder.committed >= self._manager.block_size:
-            recorder.commit_prefill(self.current_cache)
+        saver = self._saver
+        shared = common_prefix(self.tokens[: saver.prefilled].tobytes(), other.tokens.tobytes())
+        is_retry = self.is_replying and shared == saver.prefilled
+        if is_retry or shared - saver.committed >= self._manager.block_size:
+            saver.commit_prefill(self.current_cache)
 
     # Decoding
+
+    @property
+    def is_replying(self) -> bool:
+        """Whether the reader has had a token."""
+        return bool(self._reply)
 
     def hide_cache(self) -> None:
         """Until the reply ends, the state will be inside a compiled step, and cannot be read."""
@@ -342,22 +381,21 @@ class CachedRequest(Generic[Runner]):
     def before_step(self, *, can_undo: bool = True) -> None:
         """Call before each decode step, once the last token has gone to the reader.
         ``can_undo`` says that the step will change ``cache`` itself, and not a batch."""
-        recorder = self._recorder
+        saver = self._saver
         if not self._reply or self._is_hidden:
             return
         if len(self._reply) == 1:
-            recorder.after_first_token(self.current_cache)
-        if recorder.is_capturing:
-            with recorder.guard():
-                recorder.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
+            saver.after_first_token(self.current_cache)
+        if saver.is_capturing:
+            with saver.guard():
+                saver.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
 
     def on_token(self, token: int, *, is_end_token: bool = False) -> None:
         """The model has been fed the token already, as mlx-lm does before it yields one."""
         if is_end_token:  # the next prompt may have another token there, or none
-            with self._recorder.guard():
-                self._recorder.captures.recall(self.position)
+            with self._saver.guard():
+                self._saver.captures.recall(self.position)
         self._reply.append(token)
-        self.is_replying = True
         self.position = len(self.tokens) + len(self._reply)
 
     # Finishing
@@ -378,36 +416,36 @@ class CachedRequest(Generic[Runner]):
         """Store the prompt and the reply. With ``resident``, the store also keeps the cache's own
         arrays for the next turn."""
         if self._reply and not self._is_reply_confirmed:
-            self.salvage()
+            self.end_early()
             return
-        self._recorder.commit_turn(self._fed_tokens(), self.current_cache, resident=resident)
+        self._saver.commit_turn(self._fed_tokens(), self.current_cache, resident=resident)
         self._close()
 
     def finish_as_fork(self) -> None:
         """Store a prompt that has been prefilled whole, for other prompts to go on from."""
-        self._recorder.mark_fork()
+        self._saver.mark_fork()
         self.finish()
 
     def abandon(self) -> None:
         """The model has failed, after which any array may hold garbage. Store nothing more."""
         self._close()
-        self.cache = None
+        self._cache = None
 
-    def salvage(self) -> None:
+    def end_early(self) -> None:
         """The request has ended early. Store the prefill steps that it had finished."""
-        self._recorder.commit_prefill(self.current_cache)
+        self._saver.commit_prefill(self.current_cache)
         self._close()
 
     @contextlib.contextmanager
-    def salvaging(self) -> Iterator[None]:
-        """Salvage if the block raises, unless with a ``RuntimeError``. That is how MLX and torch
+    def ending_early_on_error(self) -> Iterator[None]:
+        """End early if the block raises, unless with a ``RuntimeError``. That is how MLX and torch
         report a failed evaluation, after which any array may hold garbage."""
         try:
             yield
         except (RuntimeError, GeneratorExit):
             raise
         except BaseException:
-            self.salvage()
+            self.end_early()
             raise
 
     # Requests without a reply
@@ -420,8 +458,8 @@ class CachedRequest(Generic[Runner]):
             return
         length = len(self.tokens)
         if not self.runner.feeds_last_token_apart:
-            self._recorder.plan = plan_passes(length + 1, self.position, self.runner.schedule)
-        with self.salvaging():
+            self._saver.plan = plan_passes(length + 1, self.position, self.runner.schedule)
+        with self.ending_early_on_error():
             self.prefill(length, on_step, commit_steps=True)
         self.finish_as_fork()
         self._report_progress(on_step, length)
@@ -432,25 +470,24 @@ class CachedRequest(Generic[Runner]):
         """Store a cache that the caller has filled with these tokens, which begin like the
         prompt. False if a cold run might not reach that state. Unless ``strict``, state that is not
         finite, and running out of memory, are logged and not raised."""
-        if self.keys.stage_at(len(tokens)) is None:
+        if self.keys.span_at(len(tokens)) is None:
             return False
-        first, runner = self.keys.stages[0], self.runner
+        first, runner = self.keys.spans[0], self.runner
         self._manager.fit_memory(runner.weights_nbytes)
         if runner.is_claimed:  # another model may have stored this prompt's start under our id
             query = Query(self.keys.chain(first, self.tokens[:1]), 1)
             self.refusal = self._store.misfit(query, runner.row_specs(first))
         if self.refusal is None:
-            with contextlib.nullcontext() if strict else self._recorder.guard():
-                self._recorder.commit_cache(tokens, cache, resident=resident)
+            with contextlib.nullcontext() if strict else self._saver.guard():
+                self._saver.commit_cache(tokens, cache, resident=resident)
         return True
 
     def resume_positions(self) -> tuple[list[int], list[int]]:
         """Where this prompt needs a checkpoint, and at or before where a variation of it does."""
         if not self.runner.needs_checkpoint:
             return [], []
-        length = len(self.tokens)
-        near = [*self.runner.boundaries(self.tokens).system_ends, length - REWRITE_TOKENS]
-        return self._storable_ends(), [position for position in near if position > 0]
+        found = self.runner.boundaries(self.tokens)
+        return self._storable_ends(), pinned_variations(len(self.tokens), found)
 
     def pin(self) -> None:
         """Pin the prompt, with the checkpoints that it or a variation of it would resume from.
@@ -469,7 +506,7 @@ class CachedRequest(Generic[Runner]):
         runner, length = self.runner, len(self.tokens)
         chain, *earlier = self.keys.readable_chains()
         if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:
-            return  # the first release has pinned it, and a second copy would double the pin
+            return  # it is pinned in an earlier namespace, and a second copy would double the pin
         how = *self.resume_positions(), runner.window, self.keys.label()
         if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
@@ -484,31 +521,37 @@ class CachedRequest(Generic[Runner]):
 
     def _storable_ends(self) -> list[int]:
         length = len(self.tokens)
-        return [end for end in (length - 1, length) if self.keys.stage_at(end)]
+        return [end for end in (length - 1, length) if self.keys.span_at(end)]
 
     def _resume(self, match: Match, cache: Cache) -> None:
         is_on = self.stores and self.refusal is None
-        self._recorder = Recorder(
-            self._manager, self.runner, self.keys, match, is_on=is_on, marks=self.marks
+        self._saver = StateSaver(
+            self._manager,
+            self.runner,
+            self.keys,
+            match,
+            is_on=is_on,
+            marks=self._marks,
+            has_other_endings=self._has_other_endings,
         )
-        self.cache, self.position = cache, match.cached_tokens
+        self._cache, self.position = cache, match.cached_tokens
 
     def _close(self) -> None:
-        self._recorder.close()
-        self.read_cache = None
+        self._saver.close()
+        self._read_lent_cache = None
 
     def _fed_tokens(self) -> Tokens:
         return np.concatenate([self.tokens, np.array(self._reply, np.int64)])[: self.position]
 
     def _reasons(self, restored: Restored) -> Sequence[Reason]:
         schedule, length, limit = self.runner.schedule, len(self.tokens), None
-        if self.max_skipped < length - 1:  # nothing beyond it is a cause of anything
-            length, match = self.max_skipped + 1, restored.match
-            if match.cached_tokens == self.max_skipped:
-                return [Cause.CAPPED.of(self.max_skipped)]
-            matched = min(match.matched_tokens, self.max_skipped)
+        if self._max_skipped < length - 1:  # nothing beyond it is a cause of anything
+            length, match = self._max_skipped + 1, restored.match
+            if match.cached_tokens == self._max_skipped:
+                return [Cause.CAPPED.of(self._max_skipped)]
+            matched = min(match.matched_tokens, self._max_skipped)
             restored = replace(restored, match=replace(match, matched_tokens=matched))
-        if self.keys.stages[-1].fixed_splits:
+        if self.keys.spans[-1].fixed_splits:
             limit = Cause.SPLIT_DEPENDENT.of(schedule.split_limit, self.runner.split_cause)
         elif schedule.quantize_from is not None and schedule.quantize_from < length:
             limit = Cause.QUANTIZED.of()
@@ -526,16 +569,16 @@ class CachedRequest(Generic[Runner]):
             if on_step:
                 on_step(done, len(self.tokens))
         except BaseException:  # the caller cancels, and all that has run is sound
-            self.salvage()
+            self.end_early()
             raise
 
     def _end_step(self, *, commit: bool) -> None:
-        recorder = self._recorder
-        recorder.seal_if_stage_ends(self.cache)
+        saver = self._saver
+        saver.set_aside_if_span_ends(self._cache)
         try:
-            self.runner.end_step(self.cache)
+            self.runner.end_step(self._cache)
         except Exception:  # mlx-lm refuses an option only now, and a mistake stores nothing
-            recorder.close()
+            saver.close()
             raise
-        if commit and (self.position in recorder.plan.checkpoints or not recorder.is_capturing):
-            recorder.commit_prefill(self.current_cache)
+        if commit and (self.position in saver.plan.checkpoints or not saver.is_capturing):
+            saver.commit_prefill(self.current_cache)

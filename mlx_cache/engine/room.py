@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from mlx_cache.backends.tensors import total_nbytes
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.engine.plan import window_ranges
-from mlx_cache.engine.recorder import Recorder
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.saver import StateSaver
 from mlx_cache.errors import CacheError
+from mlx_cache.planning.checkpoints import window_ranges
 from mlx_cache.store import PrefixStore
 from mlx_cache.tiers.entry import Entry
 
@@ -60,8 +60,8 @@ def _last_commits_positions(manager: StoreManager, request: CachedRequest[Any]) 
     if not runner.needs_checkpoint:
         return []
     match = keys.deepest(store, lambda _, query: store.peek(query))[1].match
-    plan = Recorder(manager, runner, keys, match, is_on=True).plan
-    positions = {*plan.checkpoints, *plan.cheap_rungs} - plan.memory_only
+    plan = StateSaver(manager, runner, keys, match, is_on=True).plan
+    positions = {*plan.checkpoints, *plan.cheap_checkpoints} - plan.memory_only
     if runner.window:
         for start, end in window_ranges(plan, length, runner.window, manager.block_size):
             positions.update(range(min(end, length), start, -runner.window))
@@ -70,7 +70,7 @@ def _last_commits_positions(manager: StoreManager, request: CachedRequest[Any]) 
 
 
 def _as_files(request: CachedRequest[Any], entries: dict[Entry, int]) -> dict[Entry, int]:
-    specs = request.runner.row_specs(request.keys.stages[0]) or {}
+    specs = request.runner.row_specs(request.keys.spans[0]) or {}
     header_nbytes = _HEADER_NBYTES + _ARRAY_HEADER_NBYTES * len(specs)
     return {entry: nbytes + header_nbytes for entry, nbytes in entries.items()}
 

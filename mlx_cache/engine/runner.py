@@ -6,9 +6,10 @@ from typing import Any
 
 from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Specs
-from mlx_cache.engine.plan import Boundaries, Schedule, Stage
 from mlx_cache.engine.ranks import Ranks
 from mlx_cache.inputs.tokens import Tokens
+from mlx_cache.planning.checkpoints import Boundaries
+from mlx_cache.planning.passes import Schedule, Span
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 
 Cache = Any  # the library's own cache for one sequence
@@ -47,11 +48,11 @@ class ModelRunner(ABC):
         """False if the model has changed since this runner was made."""
 
     @abstractmethod
-    def row_specs(self, stage: Stage) -> Specs | None:
+    def row_specs(self, span: Span) -> Specs | None:
         """One token's rows, if they are known."""
 
     @abstractmethod
-    def restore(self, restored: Restored, stage: Stage) -> Cache:
+    def restore(self, restored: Restored, span: Span) -> Cache:
         """A new cache that owns the restored arrays. It is empty if there are none."""
 
     @abstractmethod
@@ -82,7 +83,7 @@ class ModelRunner(ABC):
         """Call before a decode step. The result, called after it, gives the earlier state."""
         raise NotImplementedError
 
-    def conditions(self, stage: Stage, prompt: Tokens) -> dict[str, Any]:
+    def conditions(self, span: Span, prompt: Tokens) -> dict[str, Any]:
         """All that decides the state, besides the identity, the salt and the tokens."""
         return {}
 

@@ -41,15 +41,11 @@ def shareable_length(lender: CachedRequest[Any], borrower: CachedRequest[Any]) -
     if lender.refusal or borrower.refusal or not _has_same_namespace(lender, borrower, 1):
         return 0
     length = common_prefix(lender.tokens[:-1].tobytes(), borrower.tokens[:-1].tobytes())
-    for stage in reversed(borrower.keys.stages):
-        theirs = lender.keys.stage_at(stage.start + 1)
-        if (
-            stage.start < length
-            and theirs
-            and _has_same_namespace(lender, borrower, stage.start + 1)
-        ):
-            positions = range(min(length, stage.end, theirs.end), stage.start, -1)
-            accepted = filter(borrower.keys.query(stage).accepts, positions)
+    for span in reversed(borrower.keys.spans):
+        theirs = lender.keys.span_at(span.start + 1)
+        if span.start < length and theirs and _has_same_namespace(lender, borrower, span.start + 1):
+            positions = range(min(length, span.end, theirs.end), span.start, -1)
+            accepted = filter(borrower.keys.query(span).accepts, positions)
             if position := next(filter(lender.keys.query(theirs).accepts, accepted), 0):
                 return position
     return 0
@@ -64,9 +60,9 @@ def can_fork(lender: CachedRequest[Any], borrower: CachedRequest[Any], position:
 
 def _has_same_namespace(a: CachedRequest[Any], b: CachedRequest[Any], position: int) -> bool:
     first, second = (
-        stage and each.keys.chain(stage, each.tokens[:1]).namespace
+        span and each.keys.chain(span, each.tokens[:1]).namespace
         for each in (a, b)
-        for stage in [each.keys.stage_at(position)]
+        for span in [each.keys.span_at(position)]
     )
     return first is not None and first == second
 

@@ -10,19 +10,21 @@ from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.chats.prompts import chat_tokens, is_chat, read_chat
-from mlx_cache.engine import bundles
+from mlx_cache.engine import export_import
 from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import PathLike, StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Explanation, Hit, Reuse
 from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
-from mlx_cache.frontends import batch, exchange, generation, preflight, scoring
+from mlx_cache.frontends import exchange, generation, preflight, scoring
 from mlx_cache.frontends.base import Engine
+from mlx_cache.frontends.batch_generate import CachedBatchResponse, generate_batch
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.inputs.tokens import as_tokens
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.layers.libraries import is_vlm, require_text_model
+from mlx_cache.planning.passes import UNBOUNDED
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_room import require_room
@@ -94,10 +96,8 @@ class CacheEngine(Engine):
         """Each token with its log-probabilities. It needs no tokenizer."""
         return generation.steps(self._manager, self._text_model, prompt, options)
 
-    def batch_generate(
-        self, prompts: Sequence[Prompt], **options: Any
-    ) -> batch.CachedBatchResponse:
-        return batch.batch_generate(
+    def batch_generate(self, prompts: Sequence[Prompt], **options: Any) -> CachedBatchResponse:
+        return generate_batch(
             self._manager, self._text_model, self._tracked.tokenizer, prompts, **options
         )
 
@@ -129,9 +129,10 @@ class CacheEngine(Engine):
     ) -> Hit:
         """Stock mlx-lm cache objects that hold the longest usable prefix, of at most
         ``max_skipped`` tokens; empty on a miss."""
-        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
+        limit = UNBOUNDED
         if max_skipped is not None:
-            request.max_skipped = checks.whole("max_skipped", max_skipped, minimum=0)
+            limit = checks.whole("max_skipped", max_skipped, minimum=0)
+        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size}, limit)
         request.expect_other_endings()
         request.restore()
         return Hit(request.cache, request.reuse, request.stops())
@@ -160,7 +161,7 @@ class CacheEngine(Engine):
         preflight.require_one_rank(request)
         require_room(self._manager, request)
         self._prefill(request, options.get("prompt_progress_callback"))
-        bundles.export_bundle(self._manager.store, request, path)
+        export_import.export_bundle(self._manager.store, request, path)
 
     def export_prompt_cache(
         self,
@@ -210,13 +211,17 @@ class CacheEngine(Engine):
 
         return open_request(self._manager, self._tracked, prompt, given)
 
-    def _open(self, prompt: Prompt, given: dict[str, Any]) -> CachedRequest[MLXRunner]:
+    def _open(
+        self, prompt: Prompt, given: dict[str, Any], max_skipped: int = UNBOUNDED
+    ) -> CachedRequest[MLXRunner]:
         for name in ("input_embeddings", "prompt_cache"):
             if given.get(name) is not None:
                 raise InputError(f"{name} is only for generating: what it holds has no key")
         tokens, options = as_tokens(prompt, self._tracked.tokenizer), Options.split(given)[0]
         runner, stores = MLXRunner(self._text_model, options), options.store
-        return CachedRequest(self._manager, runner, tokens, salt=options.salt, store=stores)
+        return CachedRequest(
+            self._manager, runner, tokens, salt=options.salt, store=stores, max_skipped=max_skipped
+        )
 
     def _open_supported(self, prompt: Prompt, options: dict[str, Any]) -> CachedRequest[MLXRunner]:
         request = self._open(prompt, options)

@@ -12,7 +12,8 @@ from mlx_lm.generate import generation_stream
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
-from mlx_cache.frontends import batch, generation, scoring
+from mlx_cache.frontends import generation, scoring
+from mlx_cache.frontends.batch_generate import CachedBatchResponse, generate_batch
 from mlx_cache.frontends.cache_engine import CacheEngine, Prompt
 from mlx_cache.frontends.installing import installed_manager
 from mlx_cache.inputs.tokens import as_tokens
@@ -71,9 +72,9 @@ def batch_generate(
     *args: Any,
     engine: CacheEngine | None = None,
     **options: Any,
-) -> batch.CachedBatchResponse:
+) -> CachedBatchResponse:
     """``mlx_lm.batch_generate``, cached. The response has a ``reuse`` for each prompt."""
-    return batch.batch_generate(
+    return generate_batch(
         *_engine_parts(model, tokenizer, engine), tokenizer, prompts, *args, **options
     )
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_cache.engine.plan import plan_steps
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.errors import DtypeError, InputError
 from mlx_cache.layers import files, state
 from mlx_cache.layers.padding import is_close
+from mlx_cache.planning.passes import plan_steps
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array, feed
 
 _PROMPT_KEY, _MODEL_KEY = "mlx_cache_prompt", "mlx_cache_model"
@@ -58,7 +58,7 @@ def import_file(request: CachedRequest[MLXRunner], path: Path) -> state.Cache:
     # mlx-lm's own files name neither tokens nor weights, so some of the state is computed again.
     checks = (
         ()
-        if _PROMPT_KEY in metadata or request.keys.stage_at(len(request.tokens)) is None
+        if _PROMPT_KEY in metadata or request.keys.span_at(len(request.tokens)) is None
         else (_first_rows_agree, _first_layer_agrees)
     )
     if not all(agrees(request, cache) for agrees in checks):

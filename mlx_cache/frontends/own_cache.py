@@ -28,7 +28,7 @@ def move_into(cache: state.Cache, request: CachedRequest[MLXRunner]) -> None:
         rows = {name: a[..., :position, :] for name, a in state.capture_rows(restored).items()}
         others = state.capture_checkpoint(restored)
         state.restore(cache, rows | others.arrays, others.meta, position)
-    request.cache = cache
+    request.adopt_cache(cache)
 
 
 def _is_same(given: Any, new: Any, seen: set[int]) -> bool:

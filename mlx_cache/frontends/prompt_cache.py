@@ -115,12 +115,10 @@ class PromptCache(Engine):
         request = self._open(runner, held[:prompt_tokens], salt)
         if request.refusal:
             return
-        stage = request.keys.stage_at(len(held))
-        if stage and stage.quantized_at and not prompt_tokens:
+        span = request.keys.span_at(len(held))
+        if span and span.quantized_at and not prompt_tokens:
             return  # where a cache was quantized depends on its prompt's length
-        misfit: object = runner.misfit(
-            prompt_cache[: runner.target.layout.config.num_layers], stage
-        )
+        misfit: object = runner.misfit(prompt_cache[: runner.target.layout.config.num_layers], span)
         counts = set() if misfit else state.token_counts(prompt_cache)
         if runner.draft is None and not counts <= {len(held)}:
             misfit = f"it holds {sorted(counts)} tokens, not {len(held)}"

@@ -33,7 +33,7 @@ def resume(
     sentinel = _Sentinel()
     is_reachable = weakref.ref(sentinel, lambda _: None)
     held_back, num_tokens, has_ended = None, 0, False
-    with request.salvaging(), contextlib.ExitStack() as stack:
+    with request.ending_early_on_error(), contextlib.ExitStack() as stack:
         with mx.stream(stream):
             model, cache = _prefill(request, keywords, stream, stack)
         keywords = _resumed(request, keywords) | {"prompt_cache": cache}
@@ -58,8 +58,8 @@ def resume(
     if has_ended:
         _on_stream(stream, request.confirm_reply)
     if is_reachable() is not None:
-        _on_stream(stream, request.finish if num_tokens else request.salvage)
-    request.cache = None
+        _on_stream(stream, request.finish if num_tokens else request.end_early)
+    request.release_cache()
     if held_back is not None:
         yield held_back
 
@@ -83,7 +83,7 @@ def _prefill(
         own_cache.move_into(callers_cache, request)
     request.prefill(len(request.tokens) - 1, on_step)
     if callers_cache is not None:
-        request.salvage()  # store now and no more: from the first token on, its owner may change it
+        request.end_early()  # store it now: from the first token on, its owner may change it
     if options.compiled:
         why = "the model is shared out among several processes" if runner.ranks.size > 1 else None
         if (why := why or why_not_compiled(model, request.cache, digest)) is None:

@@ -45,7 +45,7 @@ def score(
     given: dict[str, Any],
 ) -> list[Score]:
     options = Options.split(given)[0]
-    if unfit := [name for name in given if name not in _OPTIONS and given[name] is not None]:
+    if unfit := [name for name, value in given.items() if name not in _OPTIONS and _is_set(value)]:
         raise InputError(
             f"score takes no {unfit[0]}: a score is that of one plain pass through the model"
         )
@@ -76,6 +76,10 @@ def process_prompt(
     request = CachedRequest(manager, runner, tokens)
     _restore(request)
     return _prefill(request), request.cache
+
+
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
 
 
 def _score_all(request: Request, endings: list[Tokens]) -> list[Score]:
@@ -112,7 +116,7 @@ def _prefill(request: Request) -> mx.array:
         request.on_prefill(length, {})
         request.finish(resident=False)
         return logprobs
-    with request.salvaging():
+    with request.ending_early_on_error():
         request.prefill(length - 1)
     request.finish(resident=False)
     return _logprobs(runner, request.cache, tokens[-1:])

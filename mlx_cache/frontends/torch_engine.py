@@ -88,7 +88,7 @@ class TorchEngine(Engine):
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         request = self._open(prompt, salt)
         if pin and request.refusal is None:
-            size = StateSize(total_nbytes(request.runner.row_specs(request.keys.stages[0]) or {}))
+            size = StateSize(total_nbytes(request.runner.row_specs(request.keys.spans[0]) or {}))
             require_room(self._manager, request, size, for_pin=True)
         request.warm()
         if pin:

@@ -69,7 +69,7 @@ class UnpaddedGeneration:
                         response.prompt_cache = self._batch.remove(response.uid)
                         request.confirm_reply()
                         request.finish(resident=not waiting)
-                        request.cache = None
+                        request.release_cache()
             yield from responses
 
     def _admit(self, uid: int, request: CachedRequest[MLXRunner], limit: int) -> None:
@@ -80,7 +80,7 @@ class UnpaddedGeneration:
             self._on_restore(request)
         head, started = request.tokens[:-1], time.perf_counter()
         self._counters.prompt_tokens += len(head) - request.position
-        with request.salvaging():
+        with request.ending_early_on_error():
             request.prefill(len(head))
         self._counters.prompt_time += time.perf_counter() - started
         context = TokenBuffer(head.tolist()) if self._settings.logits_processors else None

@@ -100,16 +100,15 @@ class VisionCall:
                 raise NoKeyError("this model keeps the positions of a caller's prompt_cache itself")
             if why := own_cache.why_unusable(cache, runner):
                 raise NoKeyError(why)
-        request = CachedRequest(
+        return CachedRequest(
             self._manager,
             runner,
             prompt.keys,
             salt=options.salt,
             store=options.store,
             images=Images.BY_CONTENT,
+            inputs=prompt.ids,
         )
-        request.inputs = prompt.ids
-        return request
 
     def _prepare(self) -> VisionPrompt:
         """Run the processor, unless it is clear already that the request will be bypassed."""

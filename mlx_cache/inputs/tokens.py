@@ -17,7 +17,7 @@ MAX_PROMPT_NBYTES = 1 << 26
 def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
     """From text, which is encoded as mlx-lm encodes it, or from a list or array of integers."""
     if isinstance(prompt, str):
-        prompt = _encode(prompt, tokenizer)
+        prompt = encode_prompt(prompt, tokenizer)
     if shape := getattr(prompt, "shape", None):
         if len(shape) == 2 and shape[0] > 1:
             raise InputError(f"the prompt is a batch of {shape[0]}: give one sequence")
@@ -45,7 +45,8 @@ def require_in_vocabulary(tokens: Tokens, vocab_size: int | None, name: str = "t
         )
 
 
-def _encode(text: str, tokenizer: Any) -> Any:
+def encode_prompt(text: str, tokenizer: Any) -> list[int]:
+    """A plain prompt, with the tokenizer's opening token unless it has one already."""
     if tokenizer is None:
         raise InputError("a text prompt needs a tokenizer: give the engine one, or pass token ids")
     if not text:
@@ -53,7 +54,12 @@ def _encode(text: str, tokenizer: Any) -> Any:
     if len(text) > MAX_PROMPT_NBYTES:
         raise InputError(f"the prompt has more than {MAX_PROMPT_NBYTES:,} characters")
     has_bos = tokenizer.bos_token is not None and text.startswith(tokenizer.bos_token)
-    return tokenizer.encode(text, add_special_tokens=not has_bos)
+    return list(tokenizer.encode(text, add_special_tokens=not has_bos))
+
+
+def encode_as_is(text: str, tokenizer: Any) -> list[int]:
+    """What a chat template has rendered, or a piece of a prompt. Nothing is added to it."""
+    return list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def checked_tokenizer(tokenizer: Any) -> Any:

@@ -3,7 +3,7 @@
 The model is handed stand-ins for its caches. Only the write to a cache and the attention over it
 run for each sequence; RoPE takes all the offsets at once, and recurrent states are stacked.
 
-A stand-in never tells the model a length. Offsets, masks and cached keys are sealed in values
+A stand-in never tells the model a length. Offsets, masks and cached keys are wrapped in values
 that only RoPE and attention can open, and that raise if anything else is done with them. So a
 model that runs this way at all cannot behave otherwise at another length, and a short trial holds
 for long sequences. The rest of the models run in ``lockstep``.
@@ -36,7 +36,7 @@ _Stacks = dict[int, tuple[mx.array, list[mx.array]]]  # by its first row's id: a
 
 
 class OnePass:
-    """The user's model is not changed: a shallow copy of it opens the sealed values."""
+    """The user's model is not changed: a shallow copy of it opens the wrapped values."""
 
     def __init__(self, model: Any) -> None:
         self._is_pipeline = is_pipeline(model)
@@ -129,7 +129,7 @@ class _Step:
         return mx.concatenate(list(rows))
 
 
-class _Sealed:
+class _Opaque:
     """It raises on whatever an ordinary object would answer silently, ``isinstance`` included."""
 
     __slots__ = ()
@@ -141,14 +141,14 @@ class _Sealed:
     __class__ = property(_refuse)
 
 
-class _Offsets(_Sealed):
+class _Offsets(_Opaque):
     __slots__ = ("_value",)
 
     def __init__(self, offsets: tuple[int, ...]) -> None:
         self._value = offsets[0] if len(offsets) == 1 else mx.array(offsets)
 
 
-class _Each(_Sealed):
+class _Each(_Opaque):
     """An array for each sequence, whose shape depends on that sequence's length."""
 
     __slots__ = ("_parts",)
@@ -157,7 +157,7 @@ class _Each(_Sealed):
         self._parts = parts
 
 
-class _AttentionCaches(_Sealed):
+class _AttentionCaches(_Opaque):
     """One layer's cache of each sequence."""
 
     __slots__ = ("_offsets", "_parts", "keys")

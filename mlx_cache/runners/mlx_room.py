@@ -25,7 +25,7 @@ def state_size(request: CachedRequest[MLXRunner]) -> room.StateSize:
     if runner.schedule.quantization_cut(length) is not None:
         cache = runner.new_cache(quantized=True)[: runner.target.layout.config.num_layers]
         runner.target.model(as_array(request.inputs[:1])[None], cache=cache)  # never evaluated
-        if request.keys.stages[-1].quantized_at is not None:
+        if request.keys.spans[-1].quantized_at is not None:
             specs = runner.tracked.backend.specs(runner.rows(cache))
             token_nbytes = total_nbytes(with_rows(specs, 1))
     window = runner.target.layout.config.get_max_window_size()  # which a short prompt does not fill

@@ -13,11 +13,12 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Misfit, Specs, total_nbytes
-from mlx_cache.engine.plan import Boundaries, Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
 from mlx_cache.layers.segments import Segmenter, hooked
+from mlx_cache.planning.checkpoints import Boundaries
+from mlx_cache.planning.passes import Schedule, Span
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_ranks import MLXRanks, joint_snapshot
@@ -115,24 +116,24 @@ class MLXRunner(ModelRunner):
         )
         return False
 
-    def row_specs(self, stage: Stage) -> Specs | None:
-        is_plain = self.draft is None and stage.quantized_at is None
+    def row_specs(self, span: Span) -> Specs | None:
+        is_plain = self.draft is None and span.quantized_at is None
         return self.target.layout.rows if is_plain else None
 
-    def conditions(self, stage: Stage, prompt: Tokens) -> dict[str, Any]:
+    def conditions(self, span: Span, prompt: Tokens) -> dict[str, Any]:
         options, layout = self.options, self.target.layout
         found: dict[str, Any] = {
             "max_kv_size": options.max_kv_size,
-            "quantized_at": stage.quantized_at,
+            "quantized_at": span.quantized_at,
             "draft": self.draft and self.draft.digest,
         }
         if options.kv_bits is not None:
             found["kv"] = options.kv_bits, options.kv_group_size, options.quantized_kv_start
-        if layout.needs_checkpoint or self.row_specs(stage) is None:
+        if layout.needs_checkpoint or self.row_specs(span) is None:
             # Plain rows are checked as they are read, so that a misfit is refused by name.
             specs = {**(layout.rows or {}), **layout.checkpoint}
             found["layout"] = [*map(str, layout.config.layer_configs), *specs.items()]
-        if stage.fixed_splits:
+        if span.fixed_splits:
             found["step"] = options.prefill_step_size
             if layout.rows != {}:  # a row may then depend on every other token of its step
                 found["prompt"] = hashlib.sha256(prompt[:-1].tobytes()).hexdigest()
@@ -148,9 +149,9 @@ class MLXRunner(ModelRunner):
             self._quantize(cache, start=0)
         return cache
 
-    def restore(self, restored: Restored, stage: Stage) -> state.Cache:
+    def restore(self, restored: Restored, span: Span) -> state.Cache:
         cached = restored.match.cached_tokens
-        cache = self.new_cache(quantized=cached > 0 and stage.quantized_at is not None)
+        cache = self.new_cache(quantized=cached > 0 and span.quantized_at is not None)
         if cached:
             checkpoint = restored.checkpoint or state.checkpoint_from_rows(
                 cache, restored.window_rows
@@ -226,10 +227,10 @@ class MLXRunner(ModelRunner):
             feed(self.draft.model, draft, tokens[in_draft:])
         return len(tokens)
 
-    def misfit(self, cache: state.Cache, stage: Stage | None = None) -> Misfit | None:
-        """How the target's layers of a caller's cache differ from those of that stage."""
+    def misfit(self, cache: state.Cache, span: Span | None = None) -> Misfit | None:
+        """How the target's layers of a caller's cache differ from those of that span."""
         layout = self.target.layout
-        if stage is None or stage.quantized_at is None:
+        if span is None or span.quantized_at is None:
             return layout.misfit(cache, self.tracked.backend)
         expected = self.new_cache(quantized=True)[: layout.config.num_layers]
         found, wanted = (ModelCacheConfig.from_cache_list(each) for each in (cache, expected))

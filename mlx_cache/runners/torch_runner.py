@@ -8,9 +8,9 @@ from mlx_cache.backends import Arrays
 from mlx_cache.backends.tensors import Misfit, Specs, difference, with_rows
 from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.engine.keys import claimed_identity
-from mlx_cache.engine.plan import Schedule, Stage
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.inputs.tokens import Tokens, checked_tokenizer
+from mlx_cache.planning.passes import Schedule, Span
 from mlx_cache.runners import torch_cache
 from mlx_cache.runners.torch_identity import TorchIdentity, TorchOutline, unkeyed
 from mlx_cache.store import Restored
@@ -106,10 +106,10 @@ class TorchRunner(ModelRunner):
     def is_current(self) -> bool:
         return self._tracked.snapshot() == self._snapshot
 
-    def row_specs(self, stage: Stage) -> Specs:
+    def row_specs(self, span: Span) -> Specs:
         return self._rows
 
-    def restore(self, restored: Restored, stage: Stage) -> Any:
+    def restore(self, restored: Restored, span: Span) -> Any:
         cache = torch_cache.new_cache(self._tracked.model.config)
         torch_cache.restore(cache, restored.rows, restored.match.cached_tokens)
         return cache

@@ -1,6 +1,5 @@
 """Loading an mlx-vlm model, alone or beside the one that mlx-lm has made of the same folder."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from mlx_lm.utils import load_tokenizer
 
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.errors import UnsupportedError
+from mlx_cache.inputs.templates import PROBE, probe
 from mlx_cache.loading.models import cast_lazily
 from mlx_cache.runners import vlm_compat
 from mlx_cache.runners.decode_batch import batching_verdict
@@ -19,7 +19,6 @@ from mlx_cache.runners.vlm_model import TrackedVLM
 from mlx_cache.runners.vlm_reader import PictureReader
 from mlx_cache.runners.vlm_runner import VLMRunner
 
-_PROBE = "Xq7probe"
 # It goes before a template that reads only lists of parts, and would drop plain text.
 _TEXT_AS_PARTS = (
     "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
@@ -93,13 +92,10 @@ class VisionModel:
 
 def _taking_text(template: str, tokenizer: Any) -> str:
     """That chat template, changed if need be so that a message's content may be plain text."""
-    messages = [{"role": "user", "content": _PROBE}]
+    messages = [{"role": "user", "content": PROBE}]
     for each in (template, _TEXT_AS_PARTS + template):
-        with contextlib.suppress(Exception):  # a template raises whatever it likes
-            if _PROBE in tokenizer.apply_chat_template(
-                messages, chat_template=each, tokenize=False
-            ):
-                return each
+        if PROBE in probe(tokenizer, messages, chat_template=each):
+            return each
     return template
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.engine.plan import Boundaries
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, state
+from mlx_cache.planning.checkpoints import Boundaries
 from mlx_cache.runners import vlm_compat
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array, feed

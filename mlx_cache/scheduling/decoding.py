@@ -68,11 +68,11 @@ class BatchDecoder(Decoder):
             sequence.sampler.begin(as_array(request.inputs[:-1]))
         self._batch.add(sequence, *sequence.for_decoding())
         self._members[sequence] = _Member(as_array(request.inputs[-1:]))
-        request.cache, request.read_cache = None, functools.partial(self._batch.cache_of, sequence)
+        request.lend_cache(functools.partial(self._batch.cache_of, sequence))
 
     def leave(self, sequence: Sequence) -> None:
         del self._members[sequence]
-        sequence.request.cache, sequence.request.read_cache = self._batch.remove(sequence), None
+        sequence.request.adopt_cache(self._batch.remove(sequence))
 
     def step(self) -> None:
         fed = self._members

@@ -36,9 +36,8 @@ def open_request(
     for start, _, token in prompt.pictures:
         others = np.flatnonzero(prompt.tokens[start:] != prompt.tokens[start])
         key[start : start + others[0]] = token
-    request = CachedRequest(manager, runner, key, images=images, **how)
-    request.inputs, request.marks = prompt.tokens, prompt.marks
-    return request
+    how |= {"images": images, "inputs": prompt.tokens, "marks": prompt.marks}
+    return CachedRequest(manager, runner, key, **how)
 
 
 class Sequence:
@@ -59,7 +58,7 @@ class Sequence:
         self._arrived, self._has_started = time.perf_counter(), False
         self.request = self._open(job.prompt, is_counted=job.is_counted)
         self.request.require_feedable()
-        length, stages = len(job.prompt.tokens), self.request.keys.stages
+        length, spans = len(job.prompt.tokens), self.request.keys.spans
         schedule = runner.schedule
         # Prefilling a reply again must give the state that decoding it gave, and the same draws.
         is_replayable = (schedule.split_limit, schedule.quantize_from, runner.draft) == (None,) * 3
@@ -68,7 +67,7 @@ class Sequence:
             length - bool(job.max_tokens),
             length + job.max_tokens,
             job.priority,
-            fixed_width=schedule.step if stages[-1].fixed_splits else None,
+            fixed_width=schedule.step if spans[-1].fixed_splits else None,
             can_suspend=is_replayable or not job.max_tokens,
         )
         self.standing.surplus_nbytes = self.picture_nbytes()
@@ -197,8 +196,8 @@ class Sequence:
         elif is_warm or request.is_replying:
             request.finish(resident=resident)
         else:
-            request.salvage()
-        request.cache = request.embeddings = None
+            request.end_early()
+        request.release_cache()
         if self._pictured:
             self._pictured.forget_pictures()
 
@@ -221,8 +220,9 @@ class Sequence:
         pictures = [p.pixel_values for p in self.job.prompt.pictures if p.start >= request.position]
         if pictures:
             rest = as_array(request.inputs[request.position :])
-            request.embeddings = self.runner.target.model.embed_inputs(rest, pixel_values=pictures)
-            mx.eval(request.embeddings)
+            embeddings = self.runner.target.model.embed_inputs(rest, pixel_values=pictures)
+            mx.eval(embeddings)
+            request.feed_embeddings(embeddings)
 
     def _follow_request(self) -> None:
         request, standing = self.request, self.standing

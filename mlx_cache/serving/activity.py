@@ -33,14 +33,15 @@ class Activity:
         """Call at a prompt's first token. Returns the response's ``cache`` object."""
         reuse, saved_s = started.reuse, started.saved_s
         report = asdict(reuse) | {"seconds_saved": round(saved_s, 4)}
-        # A few tokens of a template match in every request, so they do not make a hit.
-        is_hit = 2 * reuse.cached_tokens >= reuse.prompt_tokens
-        outcome = "hit" if is_hit else "miss"
+        # A template's first tokens hit in every request, so a hit alone says little.
+        is_mostly_cached = 2 * reuse.cached_tokens >= reuse.prompt_tokens
+        verdict = "mostly cached" if is_mostly_cached else "mostly prefilled"
         row = {
             "time": time.time(),
             "route": turn.route,
             "model": model.name,
-            "outcome": outcome,
+            "mostly_cached": is_mostly_cached,
+            "outcome": "hit" if is_mostly_cached else "miss",  # its older name
             **report,
             "shared_tokens": started.shared_tokens,
             "queue_seconds": round(started.queued_s, 4),
@@ -52,10 +53,10 @@ class Activity:
         with self._lock:
             self._latest.appendleft({"id": next(self._ids)} | row)
             self._seconds_saved += saved_s
-        self.metrics.observe(started, is_hit, first_token_s)
+        self.metrics.observe(started, is_mostly_cached, first_token_s)
         logger.info(
-            "%s %s: cached %d of %d tokens, matched %d%s; first token in %.2f s, %.2f s saved%s",
-            *(turn.route, outcome, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
+            "%s %s: skipped %d of %d tokens, matched %d%s; first token in %.2f s, %.2f s saved%s",
+            *(turn.route, verdict, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
             *(f", from {reuse.tier}" if reuse.tier else "", first_token_s, saved_s),
             f" ({reuse.reason})" if reuse.reason else "",
         )

@@ -6,13 +6,13 @@ import threading
 from typing import NamedTuple
 
 from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.planning.checkpoints import REWRITE_TOKENS
 from mlx_cache.scheduling.jobs import Job
 from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.turn import Turn
 from mlx_cache.serving.warming import Warming
-from mlx_cache.store import REWRITE_TOKENS
 
 logger = logging.getLogger("mlx_cache")
 

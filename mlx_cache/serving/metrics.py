@@ -37,9 +37,10 @@ class Metrics:
             return
         self._registry = client.CollectorRegistry()
         own = {"namespace": "mlx_cache", "registry": self._registry}
-        self._misses = client.Counter(
-            "misses_by_reason", "requests that skipped less than half", ["reason"], **own
-        )
+        self._mostly_prefilled = [
+            client.Counter(name, "requests that skipped less than half", ["reason"], **own)
+            for name in ("mostly_prefilled_requests", "misses_by_reason")  # and its older name
+        ]
         self._prefilled = client.Counter(
             "prefilled_tokens", "tokens that were not skipped", ["reason"], **own
         )
@@ -54,13 +55,14 @@ class Metrics:
             "time_to_first_token_seconds", "from a request's arrival", buckets=_SECONDS, **own
         )
 
-    def observe(self, started: Started, is_hit: bool, first_token_s: float) -> None:
+    def observe(self, started: Started, is_mostly_cached: bool, first_token_s: float) -> None:
         if self._missing:
             return
         reuse, reasons = started.reuse, started.reasons
         # The last reason is the one that set the position.
         cause = (reasons[-1].cause if reasons else Cause.LAST_TOKEN).name.lower()
-        self._misses.labels(cause).inc(not is_hit)
+        for counter in self._mostly_prefilled:
+            counter.labels(cause).inc(not is_mostly_cached)
         self._prefilled.labels(cause).inc(reuse.prompt_tokens - reuse.cached_tokens)
         self._saved.inc(started.saved_s)
         self._queued.observe(started.queued_s)

@@ -12,11 +12,11 @@ import numpy as np
 import xxhash
 
 from mlx_cache.chats.chat import Chat, Json, text_part, tool_call
-from mlx_cache.chats.marks import PROBE
 from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.sizes import format_size
-from mlx_cache.inputs.tokens import as_tokens
+from mlx_cache.inputs.templates import PROBE
+from mlx_cache.inputs.tokens import as_tokens, encode_as_is
 from mlx_cache.scheduling.jobs import Picture, Prompt
 from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.scheduling.policy import MIN_STEP_TOKENS
@@ -125,10 +125,7 @@ class Pictures(ABC):
         return text.count(self._mark) == text.count(PROBE) == 1
 
     def _try(self, messages: list[Json]) -> str:
-        try:
-            return self._template.render(self._template.adapt(Chat(messages, [])), {})
-        except InputError:
-            return ""
+        return self._template.probe(self._template.adapt(Chat(messages, [])), {})
 
 
 class _ByMlxVlm(Pictures):
@@ -169,7 +166,7 @@ class _ByMlxLm(Pictures):
             return expanded, pixel_values, list(map(_token_for, pixel_values))
 
         expanded, pixel_values, ids = self._scheduler.call(process)
-        tokens = as_tokens(info.tokenizer.encode(expanded, add_special_tokens=False))
+        tokens = as_tokens(encode_as_is(expanded, info.tokenizer))
         is_patch = tokens == info.tokenizer.convert_tokens_to_ids(self._mark)
         starts = np.flatnonzero(is_patch & ~np.append(False, is_patch[:-1])).tolist()
         if len(starts) != len(ids) or is_patch[-1]:

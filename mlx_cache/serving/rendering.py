@@ -76,8 +76,7 @@ class Renderer:
         for text in turn.texts:
             if isinstance(text, str):
                 self._refuse_huge([text], limit)
-                text = self.tokenizer.encode(text) if text else []
-            require_in_vocabulary(tokens := as_tokens(text), self.info.vocab_size)
+            require_in_vocabulary(tokens := as_tokens(text, self.tokenizer), self.info.vocab_size)
             prompts.append(_within(Prompt(tokens), limit))
         return prompts
 
@@ -110,7 +109,7 @@ class Renderer:
         template, settings = self._template, turn.template_settings
         if not self.tokenizer.has_chat_template:
             text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
-            return Prompt(as_tokens(self.tokenizer.encode(text)))
+            return Prompt(as_tokens(text, self.tokenizer))
         chat = template.adapt(turn.chat)
         tokens = template.prompt(chat, settings)
         has_marks = with_marks and self.info.needs_checkpoint

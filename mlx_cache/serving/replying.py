@@ -181,8 +181,8 @@ class Replying:
         service, first_token_s = self._service, time.perf_counter() - self._arrived
         report = service.activity.record(self._turn, renderer.info, started, first_token_s)
         self._protocol.report = self._protocol.report or report
-        if service.settings.recording:
-            service.settings.recording.add(self._turn)
+        if service.settings.trace_file:
+            service.settings.trace_file.add(self._turn)
 
     async def _stream(self, events: WireEvents, *, is_last: bool = False) -> None:
         if not self._turn.is_streamed or not (body := b"".join(map(_encode, events))):

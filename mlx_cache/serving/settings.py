@@ -7,7 +7,7 @@ from mlx_cache.chats.chat import Json
 from mlx_cache.scheduling.models import LoadSettings
 from mlx_cache.scheduling.running import Limits
 from mlx_cache.scheduling.sampling import Sampling
-from mlx_cache.serving.recording import Recording
+from mlx_cache.serving.trace_file import TraceFile
 
 
 @dataclass(frozen=True)
@@ -39,4 +39,4 @@ class Settings:
     system_prompt: str | None
     prefills_ahead: bool
     allows_picture_urls: bool
-    recording: Recording | None
+    trace_file: TraceFile | None

@@ -2,16 +2,15 @@
 
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
+from mlx_cache.store.conversations import Predecessor, Turn
 from mlx_cache.store.lookup import Match, Query
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.residents import Checkpoint
 from mlx_cache.store.restoring import Restored
-from mlx_cache.store.retention import REWRITE_TOKENS, Predecessor, Retention, Turn, ladder
 from mlx_cache.store.store import PrefixStore
 from mlx_cache.store.windows import WindowRows
 
 __all__ = [
-    "REWRITE_TOKENS",
     "Cause",
     "Chain",
     "Checkpoint",
@@ -22,8 +21,6 @@ __all__ = [
     "Query",
     "Reason",
     "Restored",
-    "Retention",
     "Turn",
     "WindowRows",
-    "ladder",
 ]

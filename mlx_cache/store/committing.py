@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Bits, Payload, Specs, is_poisoned, total_nbytes, with_rows
 from mlx_cache.errors import NonFiniteError
+from mlx_cache.planning.checkpoints import Retention
 from mlx_cache.store.chain import Chain
+from mlx_cache.store.conversations import Predecessor, Turn
 from mlx_cache.store.copying import pack
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.residents import Checkpoint, Resident
 from mlx_cache.store.restoring import Restorer
-from mlx_cache.store.retention import REWRITE_TOKENS, Retention
 from mlx_cache.store.windows import WindowBlocks, WindowRows
 from mlx_cache.store.writer import BATCH_NBYTES, TierWriter, await_budget
 from mlx_cache.tiers.base import Label, Record, file_overhead_nbytes
@@ -34,6 +35,8 @@ class Commit:
     window: int = 0
     window_rows: Sequence[WindowRows] = ()
     retention: Retention = field(default_factory=Retention)
+    turn: Turn | None = None  # if the commit ends one
+    predecessor: Predecessor | None = None  # of that turn
     persist: bool = True  # write to the tiers below memory
     defer: bool = False  # the next turn may replace all but the whole blocks, so the disk can wait
     resident: bool = False  # also keep the arrays themselves, for the next turn
@@ -67,7 +70,7 @@ class Committer:
             memory.drop_continued_residents(chain)
         blocks = self._lease_path(list(chain.blocks()))
         others = self._plan_windows() if commit.window else []
-        covered = self._resume_points.keys() - set(commit.retention.cheap_rungs or ())
+        covered = self._resume_points.keys() - set(commit.retention.cheap_checkpoints or ())
         for position in commit.checkpoints.keys() - covered:
             self._resume_points[position] = [chain.checkpoint(position)]
             others += self._resume_points[position]
@@ -105,8 +108,8 @@ class Committer:
             if all(behind):
                 self._resume_points[position] = list(filter(None, behind))
         retention = commit.retention
-        likely = {end, end - REWRITE_TOKENS, *retention.keep, *retention.forks}
-        wanted = {e for at in likely if at <= end for e in chain.windows_behind(at, commit.window)}
+        likely = retention.likely_partings(end)
+        wanted = {entry for at in likely for entry in chain.windows_behind(at, commit.window)}
         self._memory.acquire(self._lease, wanted)
         starts = {entry.start for entry in wanted}
         passed = chain.windows_behind(min(retention.resumed, end), commit.window)
@@ -166,8 +169,8 @@ class Committer:
         """Queue the path for each tier. Only for what memory could not take is a tier asked
         here, and not in the background, because that must be copied now or never."""
         commit, nodes, used = self._commit, self._lease.nodes, self._lease.used
-        unworthy = {at for at in commit.retention.memory_only if at not in commit.retention.forks}
-        others = [e for e in others if e.kind is not Kind.CHECKPOINT or e.end not in unworthy]
+        is_worthy = commit.retention.is_worth_writing
+        others = [e for e in others if e.kind is not Kind.CHECKPOINT or is_worthy(e.end)]
         path = sorted([*blocks, *others], key=path_order)
         wanted = {writer: self._wanted_by(writer, blocks, path) for writer in self._writers}
         batches: dict[TierWriter, list[Record]] = {writer: [] for writer in self._writers}

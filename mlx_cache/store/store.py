@@ -16,13 +16,13 @@ from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_row
 from mlx_cache.errors import CacheError
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
+from mlx_cache.store.conversations import Conversations
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.likeness import COMPARED_TOKENS, branches, most_like
 from mlx_cache.store.lookup import Found, Match, Query, lookup
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.restoring import MisfitError, Restored, Restorer
-from mlx_cache.store.retention import Conversations
 from mlx_cache.store.thinning import Thinner
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
 from mlx_cache.tiers.base import Catalog, Label, Origin, Pin, PinnedPrompt, Record, Tier, TierError
@@ -186,8 +186,8 @@ class PrefixStore:
             committer.run()
         writers = self.writers if commit.persist else []
         Thinner(self.memory, writers, lease.used).thin(commit, committer.spare_windows)
-        if commit.retention.turn:
-            self.conversations.advance(commit.retention.turn, commit.retention.predecessor)
+        if commit.turn:
+            self.conversations.advance(commit.turn, commit.predecessor)
         await_budget(self.memory, self.writers)
 
     def pin(

@@ -6,9 +6,9 @@ from typing import Any
 
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
+from mlx_cache.store.conversations import Predecessor
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
-from mlx_cache.store.retention import Predecessor
 from mlx_cache.store.writer import TierWriter
 from mlx_cache.tiers.entry import Entry
 
@@ -30,15 +30,17 @@ class Thinner:
         made = [chain.checkpoint(at) for at in commit.checkpoints if at > retention.resumed]
         for disk in self._disks if made else ():
             disk.later(functools.partial(disk.tier.mark_transient, made))
-        if commit.checkpoints and (retention.turn or retention.passed):
+        if commit.checkpoints and (commit.turn or retention.passed):
             found = self._checkpoints(chain, 0)
-            kept, rungs = retention.sort_out(sorted(found), chain.num_tokens)
-            self._apply("touch", [found[at] for at in kept | rungs], self._used)
-            if retention.cheap_rungs is None:
-                self._apply("supersede", [found[at] for at in rungs])
-            self._drop([found[at] for at in found.keys() - kept - rungs])
-        if retention.predecessor:
-            self._abandon(retention.predecessor, commit)
+            kept, sparse = retention.sort_out(sorted(found), chain.num_tokens)
+            self._apply("touch", [found[at] for at in kept | sparse], self._used)
+            if retention.cheap_checkpoints is None:
+                self._apply("supersede", [found[at] for at in sparse])
+            self._drop([found[at] for at in found.keys() - kept - sparse])
+        passing = [at for at in retention.expendable if at <= chain.num_tokens]
+        self._apply("supersede", list(map(chain.checkpoint, passing)))
+        if commit.predecessor:
+            self._abandon(commit.predecessor, commit)
 
     def _abandon(self, earlier: Predecessor, commit: Commit) -> None:
         """The conversation has rewritten its previous turn's end, which is now a dead branch."""

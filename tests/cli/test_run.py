@@ -65,12 +65,26 @@ def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_p
         ("mlx_lm", "this process did not call mlx-lm's generating functions"),
         ("mlx_vlm", "this process did not call mlx-vlm's generate"),
         ("mlx_vlm.server", "mlx_vlm.server runs batches of its own"),
+        ("mlx_cache.frontends.cache_engine", "no call went through run's cache"),
     ],
 )
 def test_a_program_that_never_reaches_the_cache_is_told_why(module, cause, python, tmp_path):
     (tmp_path / "program.py").write_text(f"import sys; sys.modules[{module!r}] = sys")
     done = python("-m", "mlx_cache", "run", "program.py")
     assert done.stderr.startswith(f"mlx-cache: nothing was cached: {cause}")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("sys.exit(2)", "the program ended before"),
+        ("1 / 0", "the program ended before"),
+        ("sys.modules['mlx_lm.evaluate'] = sys", "no task scored choices"),
+    ],
+)
+def test_the_last_line_does_not_blame_a_loop_that_never_ran(ending, cause, python, tmp_path):
+    (tmp_path / "program.py").write_text(f"import sys; sys.modules['mlx_lm'] = sys; {ending}")
+    assert f"nothing was cached: {cause}" in python("-m", "mlx_cache", "run", "program.py").stderr
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.cli import main
 from mlx_cache.doctor import device
-from mlx_cache.doctor.batching import advice
+from mlx_cache.doctor.decode_ways import advice
 from mlx_cache.doctor.examination import examine
 from mlx_cache.doctor.finding import attempt
 from mlx_cache.layers import one_pass

@@ -3,21 +3,21 @@
 import pytest
 
 from mlx_cache import CacheEngine
-from mlx_cache.engine.plan import Boundaries, Schedule, plan_request, with_marks
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.planning.checkpoints import Boundaries, plan_request, with_marks
+from mlx_cache.planning.passes import Schedule
 from tests.support import ask, shared, tokens
 
 
 @pytest.fixture
 def marks(monkeypatch):
     """A list whose positions every request is given."""
-    given, restore = [], CachedRequest.restore
+    given, construct = [], CachedRequest.__init__
 
-    def marked(request):
-        request.marks = tuple(given)
-        restore(request)
+    def marked(*args, **how):
+        construct(*args, **how, marks=tuple(given))
 
-    monkeypatch.setattr(CachedRequest, "restore", marked)
+    monkeypatch.setattr(CachedRequest, "__init__", marked)
     return given
 
 

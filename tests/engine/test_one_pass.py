@@ -131,7 +131,7 @@ def test_a_callers_cache_whose_ring_has_wrapped_is_stored_whole():
 
 @pytest.mark.parametrize("other_length", [10, 100])
 def test_another_prompts_window_block_is_never_part_of_a_window(other_length, monkeypatch):
-    monkeypatch.setattr("mlx_cache.engine.plan._KEPT_WINDOW_TOKENS", 48)
+    monkeypatch.setattr("mlx_cache.planning.checkpoints._KEPT_WINDOW_TOKENS", 48)
     model, prompt = shared("gemma3_text"), tokens(130, 2)
     engine = CacheEngine(model, block_size=64)
     for each in (tokens(other_length, 1), prompt):  # the second keeps no rows of its first block

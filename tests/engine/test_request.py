@@ -155,7 +155,7 @@ def test_warming_commits_as_it_goes():
     assert stored == [0, 32, 64, 96, 96, 99]
 
 
-def test_a_later_stage_that_misses_is_no_cause_to_ask_the_remote(redis_server, monkeypatch):
+def test_a_later_span_that_misses_is_no_cause_to_ask_the_remote(redis_server, monkeypatch):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prefill_step_size": 32}
     engine = CacheEngine(shared("llama"), remote=redis_server.url, block_size=16)
     engine.prefill(PROMPT[:33], **options)

@@ -9,7 +9,7 @@ from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import CHATML
 from mlx_cache.engine.boundaries import ChatMarkers
 from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.store import ladder
+from mlx_cache.planning.checkpoints import sparser_further_back
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.disk.files import Files
@@ -45,14 +45,14 @@ def render(messages, template=CHATML):
 
 @seed(0)
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=300))
-def test_a_ladder_thinned_turn_by_turn_bounds_every_edits_loss_with_few_rungs(turns):
-    rungs, end = [], 0
+def test_few_checkpoints_thinned_turn_by_turn_bound_every_edits_loss(turns):
+    kept, end = [], 0
     for length in turns:
         end += length
-        rungs = ladder([*rungs, end], end, 100, {end})
-    for below, above in zip([0, *rungs], rungs, strict=False):
+        kept = sparser_further_back([*kept, end], end, 100, {end})
+    for below, above in zip([0, *kept], kept, strict=False):
         assert above - below <= max(100, (end - above) // 2)
-    assert len(rungs) <= 4 + 4 * (end // 100).bit_length()
+    assert len(kept) <= 4 + 4 * (end // 100).bit_length()
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
-from mlx_cache.frontends.batching import CachedBatch
+from mlx_cache.frontends.padded_batch import CachedBatch
 from tests import zoo
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 

@@ -51,3 +51,9 @@ def test_there_is_no_stop_where_a_cut_would_change_the_state():
     engine = CacheEngine(shared("plamo3"))
     assert engine.fetch(tokens(5)).stops == (4,)
     assert engine.fetch(tokens(200)).stops == ()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+def test_no_two_stops_are_more_than_a_prefill_step_apart(name):
+    stops = CacheEngine(shared(name)).fetch(tokens(9000)).stops
+    assert max(after - before for before, after in zip((0, *stops), stops, strict=False)) <= 2048

@@ -1,18 +1,23 @@
 """``engine.score``. The oracle is one plain pass of stock mlx-lm's model."""
 
+import warnings
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache
+from mlx_lm.utils import load_tokenizer
 
 from mlx_cache import CacheEngine, InputError
+from mlx_cache.inputs.continuations import encode_pairs
 from mlx_cache.mlx_lm_compat import counting_passes
 from tests.support import (
     LAYOUTS,
     ZOO,
     assert_scores,
     build,
+    folder_nbytes,
     plain_logprobs,
     shared,
     tokenizer,
@@ -167,3 +172,32 @@ def test_a_mistake_is_named_before_anything_runs(endings, options, cause):
     with pytest.raises(InputError, match=cause):
         engine.score("A prompt", endings, **options)
     assert engine.stats()["requests"] == 0
+
+
+def test_an_evaluation_on_a_hybrid_does_not_push_a_chat_out(tmp_path):
+    model, chat = shared("qwen3_next"), tokens(300, 99)
+    with CacheEngine(model, cache_dir=tmp_path, block_size=16) as engine:
+        list(engine.generate_step(chat, max_tokens=1))
+        for seed in range(1, 4):
+            engine.score(EXAMPLES + tokens(8, seed), [[7]])
+    limit = 2 * folder_nbytes(tmp_path)
+    with CacheEngine(model, cache_dir=tmp_path, block_size=16, disk_limit=limit) as engine:
+        for seed in range(4, 36):
+            engine.score(EXAMPLES + tokens(8, seed), [[7]])
+            engine.flush()
+        assert engine.stats()["disk_bytes_written"] > limit
+    with CacheEngine(model, cache_dir=tmp_path, block_size=16) as engine:
+        assert engine.explain(chat).reuse.cached_tokens == len(chat) - 1
+
+
+def test_a_text_continuation_does_not_keep_a_copy_of_its_prompt():
+    pairs = encode_pairs("a long prompt " * 50, ["yes", "no"], tokenizer())
+    assert [ending.base for _, ending in pairs] == [None, None]
+
+
+def test_a_token_that_spans_the_prompts_end_gets_a_warning(smollm2_folder):
+    real = load_tokenizer(smollm2_folder)
+    with pytest.warns(UserWarning, match="end the prompt where a word ends"):
+        encode_pairs("The capital is P", ["aris."], real)
+    with warnings.catch_warnings(action="error"):
+        encode_pairs("The capital is ", np.array(["Paris.", "Prague."]), real)

@@ -36,7 +36,7 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
     assert (miss["matched_tokens"], miss["reason"][:18]) == (16, "parted at token 16")
     assert (hit["tier"], hit["reason"]) == ("memory", None)
     (line,) = caplog.messages
-    assert f"miss: cached 0 of {miss['prompt_tokens']} tokens, matched 16" in line
+    assert f"mostly prefilled: skipped 0 of {miss['prompt_tokens']} tokens, matched 16" in line
     assert miss["reason"] in line
     newest, parted, _ = server.call("GET", "/cache/requests")["requests"]
     assert (newest["outcome"], parted["outcome"]) == ("hit", "miss")
@@ -46,6 +46,7 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
     for expected in (
         'misses_by_reason_total{reason="nothing_stored"} 1.0',
         'misses_by_reason_total{reason="no_checkpoint"} 1.0',
+        'mostly_prefilled_requests_total{reason="no_checkpoint"} 1.0',
         'cached_ratio_bucket{le="0.5"} 2.0',
         "time_to_first_token_seconds_count 3.0",
         "saved_seconds_total ",

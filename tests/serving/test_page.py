@@ -55,7 +55,7 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
     for text in (f"Look {MARKUP}", f"Look\n{MARKUP}"):
         server.chat([system(f"{text} {SYSTEM}"), user(MARKUP)])
     page.clock.fast_forward(2000)
-    expect(page.locator("details.miss")).to_have_count(2)
+    expect(page.locator("details.mostly-prefilled")).to_have_count(2)
     page.locator("summary").first.click()
     marks = page.locator("details[open] mark")
     expect(marks).to_have_text(["↵ <img·src=x>·You·report·", "·<img·src=x>·You·report·"])
@@ -69,7 +69,7 @@ def test_the_page_updates_shows_where_a_miss_parted_and_fits_any_window(server, 
 
     server.chat([system(), user("Hi")])
     page.clock.fast_forward(2000)
-    expect(page.locator("details").first).to_have_class("hit")
+    expect(page.locator("details").first).to_have_class("mostly-cached")
     expect(marks).to_have_count(2)  # it is still open
     expect(page.locator("#pins")).to_contain_text(f"{len(SYSTEM) + 15} tokens")
     stats = server.call("GET", "/cache/stats")

@@ -5,7 +5,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from mlx_cache import CacheError
-from mlx_cache.store import Retention, Turn, restoring
+from mlx_cache.store import Turn, restoring
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import stored_prefixes
@@ -20,8 +20,8 @@ def test_clear_leaves_nothing_and_the_store_goes_on(tmp_path):
     store = new_store(tiers=[DiskTier(tmp_path)])
     commit(store, A, [9])
     store.pin(chain(A), [9])
-    turn = Retention(turn=Turn(chain(B).namespace, chain(B).tokens, 5))
-    commit(store, B, [10], resident=True, defer=True, retention=turn)
+    turn = Turn(chain(B).namespace, chain(B).tokens, 5)
+    commit(store, B, [10], resident=True, defer=True, turn=turn)
     store.clear()
     store.flush()
     assert (cached(store, A), cached(store, B), store.pins()) == (0, 0, [])

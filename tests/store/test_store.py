@@ -8,7 +8,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_cache.store import Commit, Query, Retention
+from mlx_cache.planning.checkpoints import Retention
+from mlx_cache.store import Commit, Query
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.entry import Kind

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from mlx_cache.store import Retention, writer
+from mlx_cache.planning.checkpoints import Retention
+from mlx_cache.store import writer
 from mlx_cache.tiers.base import TierError
 from mlx_cache.tiers.disk import DiskTier
 from tests.store.support import cached, commit, new_store
@@ -39,7 +40,7 @@ def store(tmp_path):
 
 def test_whole_blocks_go_at_once_and_what_the_next_turn_replaces_never_does(store, tmp_path):
     commit(store, A[:9], [9], defer=True)
-    commit(store, A, [11], defer=True, retention=Retention(passed=10, rung_tokens=99))
+    commit(store, A, [11], defer=True, retention=Retention(passed=10, gap_tokens=99))
     store.writers[0].wait()
     assert (on_disk(tmp_path, A), on_disk(tmp_path, A, True)) == (8, 0)
     store.flush()
@@ -52,7 +53,7 @@ def test_whole_blocks_go_at_once_and_what_the_next_turn_replaces_never_does(stor
 
 def test_the_disk_keeps_a_passed_checkpoint_until_it_has_the_next(store, tmp_path):
     commit(store, A[:9], [9])
-    commit(store, A, [11], defer=True, retention=Retention(passed=10, rung_tokens=99))
+    commit(store, A, [11], defer=True, retention=Retention(passed=10, gap_tokens=99))
     store.writers[0].wait()
     assert on_disk(tmp_path, A, True) == 9
     store.flush()

@@ -8,7 +8,6 @@ from typing import Any
 
 from mlx_cache.chats.chat import Chat, function_tool, text_part, tool_call
 from mlx_cache.chats.template import ChatTemplate
-from mlx_cache.errors import InputError
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.reply_parser.call_formats import has_own_calls
 
@@ -201,10 +200,7 @@ class Probe:
         messages += [reply, *(result | {"tool_call_id": c["id"]} for c in made)] if made else []
         parameters = {"type": "object", "properties": {"p": {"type": "string", "description": "P"}}}
         chat = Chat(messages, [function_tool(_NAME, "A tool.", parameters)])
-        try:
-            text = self._template.render(self._template.adapt(chat), {"enable_thinking": True})
-        except InputError:
-            return ""
+        text = self._template.probe(self._template.adapt(chat), {"enable_thinking": True})
         return text.rpartition(_QUESTION)[2]
 
 

@@ -9,6 +9,7 @@ from llguidance.hf import from_tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlx_cache.errors import InputError
+from mlx_cache.inputs.tokens import encode_as_is
 
 
 class Vocabulary:
@@ -75,7 +76,7 @@ class _Tokens:
 def _decoded(tokenizer: Any) -> list[bytes]:
     """Each token's bytes. One that gets none is never allowed."""
     # Some tokenizers drop the space that begins a text, so each token is decoded after another.
-    anchor = tokenizer.encode("a", add_special_tokens=False)
+    anchor = encode_as_is("a", tokenizer)
     before = tokenizer.decode(anchor)
     texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}

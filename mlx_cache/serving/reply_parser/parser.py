@@ -8,6 +8,7 @@ from typing import Any, Literal
 from mlx_lm.generate import TextStateMachine
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from mlx_cache.inputs.tokens import encode_as_is
 from mlx_cache.scheduling.jobs import Token
 from mlx_cache.serving.events import End, Event, Logprob, Text, Thinking, ToolCall, joined
 from mlx_cache.serving.reply_parser.call_formats import call_formats, has_channels
@@ -158,7 +159,7 @@ class ReplyParser:
 
     @functools.cached_property
     def _anchor(self) -> list[int]:
-        return list(self._tokenizer.encode("a", add_special_tokens=False))
+        return encode_as_is("a", self._tokenizer)
 
 
 def _as_text(text: str) -> list[Event]:

@@ -12,7 +12,7 @@ from mlx_cache.store.lookup import Query, lookup
 from mlx_cache.store.memory import Lease
 from mlx_cache.store.restoring import Restorer
 from mlx_cache.tiers.base import Catalog, Label, Record, Tier
-from mlx_cache.tiers.bundle import Bundle
+from mlx_cache.tiers.bundle_file import Bundle
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, common_prefix, path_order
 
 _NO_ROOM = "it does not fit within memory_limit or disk_limit"

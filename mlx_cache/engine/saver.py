@@ -13,28 +13,21 @@ import numpy as np
 from mlx_cache.engine.captures import Captures
 from mlx_cache.engine.keys import PromptKeys
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.engine.plan import (
-    UNBOUNDED,
-    Plan,
-    fitting_position,
-    has_cheap_checkpoints,
-    plan_passes,
-    plan_request,
-    with_marks,
-)
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.errors import NonFiniteError
 from mlx_cache.inputs.tokens import Tokens
-from mlx_cache.store import (
-    REWRITE_TOKENS,
-    Chain,
-    Commit,
-    Match,
-    Predecessor,
-    Query,
+from mlx_cache.planning.checkpoints import (
     Retention,
-    Turn,
+    after_turn,
+    as_one_question,
+    during_turn,
+    fitting_position,
+    has_cheap_checkpoints,
+    plan_request,
+    with_marks,
 )
+from mlx_cache.planning.passes import UNBOUNDED, Plan, plan_passes
+from mlx_cache.store import Chain, Commit, Match, Predecessor, Query, Turn
 
 logger = logging.getLogger("mlx_cache")
 
@@ -42,7 +35,7 @@ _LONGEST_TURN_TOKENS = 1 << 15
 _FIRST_STEP_TOKENS = 2  # mlx-lm has fed this many more by the time it yields the first token
 
 
-class Recorder:
+class StateSaver:
     """``match`` is what the request resumed from, or None if the caller has filled the cache."""
 
     def __init__(
@@ -54,15 +47,16 @@ class Recorder:
         *,
         is_on: bool,
         marks: Collection[int] = (),
+        has_other_endings: bool = False,
     ) -> None:
         self.is_on = is_on
         self.resumed = self.prefilled = self.committed = match.cached_tokens if match else 0
         self.captures = Captures(runner, manager.block_size, self.resumed)
         self._manager, self._store, self._runner = manager, manager.store, runner
         self._keys, self._prompt, self._match = keys, keys.prompt, match
-        self._marks = tuple(marks)
+        self._marks, self._has_other_endings = tuple(marks), has_other_endings
         self._is_cheap = has_cheap_checkpoints(runner.token_nbytes, runner.checkpoint_nbytes)
-        self._sealed: list[Commit] = []  # earlier stages, waiting for the first token
+        self._set_aside: list[Commit] = []  # earlier spans, waiting for the first token
 
     @property
     def is_capturing(self) -> bool:
@@ -92,12 +86,14 @@ class Recorder:
             in_one_pass=in_one_pass,
             is_cheap=self._is_cheap,
         )
+        if self._has_other_endings and match.departure:
+            plan = as_one_question(plan, length, match.matched_tokens)
         return with_marks(
             plan, self._marks, length, self.resumed, runner.schedule, in_one_pass=in_one_pass
         )
 
     def captured_nbytes(self) -> int:
-        arrays = [*self.captures.arrays(), *(commit.rows for commit in self._sealed)]
+        arrays = [*self.captures.arrays(), *(commit.rows for commit in self._set_aside)]
         return sum(array.nbytes for each in arrays for array in each.values())
 
     def mark_fork(self) -> None:
@@ -122,35 +118,35 @@ class Recorder:
                 self.captures.on_prefill(position, cache(), self.plan, captured)
         self.prefilled = position
 
-    def seal_if_stage_ends(self, cache: Cache) -> None:
-        """Set the stage's state aside, if the next step will quantize it or leave its namespace."""
-        position, stage = self.prefilled, self._keys.stage_at(self.prefilled)
+    def set_aside_if_span_ends(self, cache: Cache) -> None:
+        """Set the span's state aside, if the next step will quantize it or leave its namespace."""
+        position, span = self.prefilled, self._keys.span_at(self.prefilled)
         reach = position + (_FIRST_STEP_TOKENS if position == len(self._prompt) - 1 else 1)
-        if self.is_on and stage and reach > stage.end:
+        if self.is_on and span and reach > span.end:
             with self.guard():
                 if commit := self._prepare(self._prompt[:position], cache):
                     rows, _ = self._store.backend.retain(commit.rows)
-                    self._sealed.append(replace(commit, rows=rows))
+                    self._set_aside.append(replace(commit, rows=rows))
             self.committed = position
 
     def after_first_token(self, cache: Callable[[], Cache]) -> None:
-        """A short prefill waits for the reply, unless the reply may run past the last stage."""
+        """A short prefill waits for the reply, unless the reply may run past the last span."""
         is_long = self.prefilled - self.committed >= self._manager.block_size
-        if is_long or self._keys.stages[-1].end < UNBOUNDED:
+        if is_long or self._keys.spans[-1].end < UNBOUNDED:
             self.commit_prefill(cache)
 
     def commit_prefill(self, cache: Callable[[], Cache]) -> None:
-        """Store the sealed stages, and what has been prefilled since."""
+        """Store the spans that were set aside, and what has been prefilled since."""
         is_due, self.committed = self.prefilled > self.committed, self.prefilled
         with self.guard():
-            if (is_due or self._sealed) and self._may_commit():
+            if (is_due or self._set_aside) and self._may_commit():
                 self._commit(
                     self._prepare(self._prompt[: self.prefilled], cache()) if is_due else None
                 )
 
     def commit_turn(self, tokens: Tokens, cache: Callable[[], Cache], *, resident: bool) -> None:
-        """Store the prompt and the reply, or the prompt alone if the reply has left its stage."""
-        if self._keys.stage_at(len(tokens)) is None:
+        """Store the prompt and the reply, or the prompt alone if the reply has left its span."""
+        if self._keys.span_at(len(tokens)) is None:
             self.commit_prefill(cache)
             return
         with self.guard():
@@ -164,18 +160,18 @@ class Recorder:
         """Store a cache that holds exactly these tokens."""
         if self._runner.needs_checkpoint:
             self.captures.take(len(tokens), cache)
-            self.captures.drop_last_stride(len(tokens))
+            self.captures.drop_strides(len(tokens))
         if commit := self._prepare(tokens, cache):
-            # A cache that a caller stores on purpose is never dropped by a conversation.
-            on_purpose = Retention(forks=[len(tokens)])
-            retention = self._retention(commit, self._match) if self._match else on_purpose
-            resident = resident and self._runner.keeps_residents
-            commit = replace(commit, retention=retention, resident=resident)
+            commit = replace(commit, resident=resident and self._runner.keeps_residents)
+            if self._match:
+                commit = self._ending_turn(commit, self._match)
+            else:  # a cache that a caller stores on purpose is never dropped by a conversation
+                commit = replace(commit, retention=Retention(forks=[len(tokens)]))
         self._commit(commit)
 
     def close(self) -> None:
         """Let go of all that is captured. The request may live on in a response."""
-        self.is_on, self._sealed, self.captures = False, [], Captures(self._runner, 1, 0)
+        self.is_on, self._set_aside, self.captures = False, [], Captures(self._runner, 1, 0)
 
     @functools.cached_property
     def _predecessor(self) -> Predecessor | None:
@@ -202,63 +198,43 @@ class Recorder:
             return None
         return Predecessor(Turn(chain.namespace, tokens, user_end), len(shared), is_certain=True)
 
-    @property
-    def _cheap_rungs(self) -> frozenset[int] | None:
-        return self.plan.cheap_rungs if self._is_cheap else None
-
     def _may_commit(self) -> bool:
         """Between two tokens, the caller may have closed the engine or changed an adapter."""
         is_open = not self._manager.is_closed and not sys.is_finalizing()
         return self.is_on and is_open and self._runner.is_current()
 
     def _commit(self, commit: Commit | None) -> None:
-        sealed, self._sealed = self._sealed, []
-        for each in filter(None, [*sealed, commit]):
+        set_aside, self._set_aside = self._set_aside, []
+        for each in filter(None, [*set_aside, commit]):
             self._store.commit(each)
 
     def _prepare(self, tokens: Tokens, cache: Cache) -> Commit | None:
         """A commit of these tokens, with all that has been captured up to there."""
-        stage, runner, plan = self._keys.stage_at(len(tokens)), self._runner, self.plan
-        checkpoints, rows = self.captures.hand_over(stage.start if stage else 0, len(tokens))
-        if stage is None or (runner.needs_checkpoint and not checkpoints and not rows):
+        span, runner, plan = self._keys.span_at(len(tokens)), self._runner, self.plan
+        checkpoints, rows = self.captures.hand_over(span.start if span else 0, len(tokens))
+        if span is None or (runner.needs_checkpoint and not checkpoints and not rows):
             return None
         return Commit(
-            self._keys.chain(stage, tokens),
+            self._keys.chain(span, tokens),
             runner.rows(cache),
             checkpoints,
             self._keys.label(),
             runner.window,
             rows,
-            Retention(
-                plan.forks,
-                plan.memory_only,
-                plan.keep,
-                resumed=self.resumed,
-                cheap_rungs=self._cheap_rungs,
-            ),
+            during_turn(plan, self.resumed, is_cheap=self._is_cheap),
             persist=self._keys.may_persist,
             defer=True,
         )
 
-    def _retention(self, commit: Commit, match: Match) -> Retention:
-        """What the end of a turn means for the checkpoints of its conversation."""
-        plan, chain, length, resumed = self.plan, commit.chain, len(self._prompt), self.resumed
-        # Of a long reply's last checkpoints only the earliest is written. It serves a rewrite of
-        # the reply's end too, and costs the next turn after a restart at most 16 tokens.
-        tail_start = max(length + 1, chain.num_tokens - REWRITE_TOKENS)
-        tail = sorted(at for at in commit.checkpoints if at >= tail_start)
-        unwritten = tail[1:] if chain.num_tokens - length >= REWRITE_TOKENS else tail[:-1]
-        is_repeat = resumed >= length - 1
-        # A checkpoint from which a prompt has left another conversation's is a fork.
-        is_branch = match.departure and not (self._predecessor or is_repeat or plan.forks)
-        return Retention(
-            plan.forks | ({resumed} if is_branch else set()),
-            plan.memory_only | set(unwritten),
-            plan.keep,
-            passed=0 if is_repeat or not resumed else resumed + 1,
-            resumed=resumed,
-            rung_tokens=self._runner.schedule.rung_tokens,
-            cheap_rungs=self._cheap_rungs,
-            turn=Turn(chain.namespace, chain.tokens, length, plan.user_end),
-            predecessor=self._predecessor,
+    def _ending_turn(self, commit: Commit, match: Match) -> Commit:
+        chain, length = commit.chain, len(self._prompt)
+        retention = after_turn(
+            commit.retention,
+            commit.checkpoints,
+            length,
+            chain.num_tokens,
+            self._runner.schedule,
+            left_another=bool(match.departure) and not self._predecessor,
         )
+        turn = Turn(chain.namespace, chain.tokens, length, self.plan.user_end)
+        return replace(commit, retention=retention, turn=turn, predecessor=self._predecessor)

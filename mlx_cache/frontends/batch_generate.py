@@ -17,7 +17,7 @@ from mlx_cache.engine.reuse import Reuse
 from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.errors import InputError
 from mlx_cache.frontends import own_cache
-from mlx_cache.frontends.batching import CachedBatch
+from mlx_cache.frontends.padded_batch import CachedBatch
 from mlx_cache.frontends.unpadded_batch import UnpaddedGeneration
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.tokens import as_tokens
@@ -53,7 +53,7 @@ class _PaddedBatch(CachedBatch):
         return not self._waiting
 
 
-def batch_generate(
+def generate_batch(
     manager: StoreManager,
     tracked: TrackedModel,
     tokenizer: Any,

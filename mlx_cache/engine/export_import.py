@@ -9,9 +9,9 @@ from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.sizes import Size
 from mlx_cache.store import PrefixStore
-from mlx_cache.store.bundling import prompt_records, require_room_for, store_bundle
+from mlx_cache.store.prompt_entries import prompt_records, require_room_for, store_bundle
 from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.bundle import Bundle, write_bundle
+from mlx_cache.tiers.bundle_file import Bundle, write_bundle
 
 
 def export_bundle(store: PrefixStore, request: CachedRequest[Any], path: PathLike) -> None:

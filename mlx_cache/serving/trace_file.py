@@ -12,7 +12,7 @@ from mlx_cache.serving.turn import Turn
 logger = logging.getLogger("mlx_cache")
 
 
-class Recording:
+class TraceFile:
     """It adds to what the file holds already."""
 
     def __init__(self, path: str) -> None:

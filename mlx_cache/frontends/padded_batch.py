@@ -11,8 +11,8 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 
 from mlx_cache import mlx_lm_compat
-from mlx_cache.engine.plan import spaced_cuts
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.planning.passes import spaced_cuts
 from mlx_cache.runners.mlx_runner import MLXRunner
 
 
@@ -75,7 +75,7 @@ class CachedBatch:
             while self._finished:
                 request = self._finished.pop(0)
                 request.finish(resident=self._wants_residents())
-                request.cache = None
+                request.release_cache()
 
     def close(self) -> None:
         self.commit_finished()
@@ -108,7 +108,7 @@ class CachedBatch:
                 all_tokens=[tokens[: sequence.start]],
                 **sequence.settings,
             )
-            request.cache, request.read_cache = None, functools.partial(_extract, generator, inner)
+            request.lend_cache(functools.partial(_extract, generator, inner))
             self._running[inner] = sequence
 
     def _forward(self, tokens: mx.array, cache: Any) -> Any:
@@ -144,7 +144,7 @@ class CachedBatch:
         if response.finish_reason is None:
             self._stepped.append(request)
         else:
-            request.cache, request.read_cache = response.prompt_cache, None
+            request.adopt_cache(response.prompt_cache)
             self._finished.append(self._running.pop(response.uid).request)
         response.uid = sequence.uid
 

@@ -1,0 +1,36 @@
+"""Rendering messages with a tokenizer's chat template, for a prompt or to learn what it does.
+
+``settings`` are the keywords of ``apply_chat_template``, and the template's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlx_cache.errors import InputError, first_line
+
+PROBE = "Xq7probe"  # a text that no template holds, so its place in a rendering can be found
+
+
+def render(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
+    return str(_apply(tokenizer, messages, settings, tokenize=False))
+
+
+def tokenize(tokenizer: Any, /, messages: list[Any], **settings: Any) -> list[int]:
+    """A tokenizer with a renderer of its own may not give the same tokens by encoding the text."""
+    found = _apply(tokenizer, messages, settings, tokenize=True)
+    return list(found["input_ids"] if isinstance(found, Mapping) else found)  # transformers'
+
+
+def probe(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
+    """The text of a trial chat. It is empty if there is no template, or if that refuses."""
+    try:
+        return render(tokenizer, messages, **settings)
+    except InputError:
+        return ""
+
+
+def _apply(tokenizer: Any, messages: list[Any], settings: dict[str, Any], tokenize: bool) -> Any:
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=tokenize, **settings)
+    except Exception as error:  # a template raises whatever it likes
+        cause = first_line(error)
+        raise InputError(f"the model's chat template refuses the chat: {cause}") from error
