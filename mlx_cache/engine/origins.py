@@ -21,7 +21,7 @@ def other_origin(
 ) -> Reason | None:
     """``chains`` are the prompt in each namespace that the request reads.
 
-    Only prompts with the request's own salt are looked at. The first release's files do not
+    Only prompts with the request's own salt are looked at. Version 0.1's files do not
     show theirs, so a request without a salt learns just that the model has some.
     """
     chain, own_namespaces = chains[0], {each.namespace for each in chains}

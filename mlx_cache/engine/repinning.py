@@ -15,7 +15,7 @@ from mlx_cache.inputs.tokens import TOKEN_DTYPE, Tokens
 from mlx_cache.store import Chain, PrefixStore
 from mlx_cache.tiers.base import UNKNOWN, Label, prompt_id
 
-# The first release recorded no version. It ran on mlx-lm 0.32, and a wrong guess matches no key.
+# Version 0.1 recorded no version. It ran on mlx-lm 0.32, and a wrong guess matches no key.
 _UNRECORDED_LIBRARIES = [f"mlx-lm 0.32.{patch}" for patch in range(16)]
 
 

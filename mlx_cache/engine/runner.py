@@ -26,7 +26,7 @@ class ModelRunner(ABC):
     schedule: Schedule
     ranks = Ranks()  # the processes that share the model
     dtype = ""  # of the state, for people
-    # For a digest in the identity or the conditions, what the first release had in its place.
+    # For a digest in the identity or the conditions, what version 0.1 had in its place.
     earlier_digests: Mapping[str, str] = {}
     vocab_size: int | None = None
     split_cause = ""  # why the schedule has a split limit

@@ -13,7 +13,7 @@ class TierError(Exception):
     """The tier cannot be used just now. The store makes it a counted miss."""
 
 
-UNKNOWN = "unknown"  # the first release recorded neither a library nor a salt
+UNKNOWN = "unknown"  # version 0.1 recorded neither a library nor a salt
 
 
 class Origin(NamedTuple):

@@ -15,7 +15,7 @@ from mlx_cache.tiers.entry import Entry
 
 # Only blocks count their hits. For other entries that number is a mark: a fork is never superseded
 # or dropped, and only a transient checkpoint is dropped from the disk. One without a mark may be
-# from the first release, or from a rebuilt index.
+# from version 0.1, or from a rebuilt index.
 FORK_HITS = 2
 TRANSIENT_HITS = -1
 

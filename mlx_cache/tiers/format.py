@@ -122,7 +122,7 @@ class Reader:
             yield name, bits
         if self._checksum.hexdigest().encode() != self._expected:
             raise DamagedError("its checksum is wrong")
-        if poisoned:  # the first release stored such state
+        if poisoned:  # version 0.1 stored such state
             raise DamagedError(f"it holds NaN or infinity, in layer {poisoned:.40}")
 
     def verify(self) -> Header:

@@ -141,7 +141,7 @@ def test_another_prompts_window_block_is_never_part_of_a_window(other_length, mo
 
 @pytest.mark.parametrize("length", [20, 36])
 def test_a_ring_whose_last_step_was_undone_gives_no_wrong_row(length):
-    """The first release kept such a checkpoint from before a reply's end token."""
+    """Version 0.1 kept such a checkpoint from before a reply's end token."""
     model, prompt = shared("gemma3_text"), tokens(length)
     engine, cache = CacheEngine(model, block_size=16), prefilled(model, prompt)
     engine.prefill(prompt[: length - 20] or [1])

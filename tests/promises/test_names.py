@@ -12,7 +12,7 @@ from tests.promises import surface
 RELEASES = sorted(path.stem for path in Path(__file__).parent.glob("[0-9]*.json"))
 each_release = pytest.mark.parametrize("version", RELEASES)
 
-# Defaults of the first release that the second changed on purpose, and must now keep.
+# Defaults of 0.1 that 0.2 changed on purpose, and must now keep.
 CHANGED_IN_0_2 = {
     "mlx_cache.decode.ImportanceCompressor num_queries",  # these three are in the guide's table
     "mlx_cache.decode.KVCompressor num_queries",

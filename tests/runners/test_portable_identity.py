@@ -1,4 +1,4 @@
-"""A digest that is the same on every device, and what the first release stored under its own."""
+"""A digest that is the same on every device, and what version 0.1 stored under its own."""
 
 import mlx.core as mx
 import mlx.nn as nn

@@ -35,7 +35,7 @@ CREATE TRIGGER added AFTER INSERT ON entries
 CREATE TRIGGER removed AFTER DELETE ON entries
     BEGIN UPDATE total SET count = count - 1, nbytes = nbytes - old.nbytes; END;
 """
-# What the first release's index lacks. That release can go on using an index that has it.
+# What version 0.1's index lacks. That release can go on using an index that has it.
 _ADDITIONS = """
 BEGIN IMMEDIATE;
 CREATE INDEX pins ON entries (key) WHERE pinned;

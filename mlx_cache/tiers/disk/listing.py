@@ -134,7 +134,7 @@ def _own_tail(pin: bytes, block: Entry) -> Entry:
 
 
 def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:
-    """The latest file may record what the first release's do not. The blocks of a model without
+    """The latest file may record what version 0.1's do not. The blocks of a model without
     attention have no tensors, so its dtype shows only in a checkpoint."""
     checkpoints = [row for row in rows if row.kind == Kind.CHECKPOINT][:1]
     samples = dict.fromkeys([max(rows, key=lambda row: row.used), rows[0], *checkpoints])
