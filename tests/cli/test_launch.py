@@ -166,8 +166,11 @@ def test_a_server_that_it_starts_outlives_ctrl_c_and_is_flushed_at_the_end(model
     assert [child.is_running() for child in children] == [False, False]
     assert entry_files(tmp_path / "MLX_CACHE_DIR")
     log = Path(re.search(r"its log in (.*)", err)[1])
-    assert ("writing chats to" in err, "/v1/responses hit" in err) == (True, False)
-    assert ("/v1/responses hit" in log.read_text(), log.stat().st_mode & 0o777) == (True, 0o600)
+    assert ("writing chats to" in err, "/v1/responses mostly cached" in err) == (True, False)
+    assert ("/v1/responses mostly cached" in log.read_text(), log.stat().st_mode & 0o777) == (
+        True,
+        0o600,
+    )
 
 
 @pytest.mark.full

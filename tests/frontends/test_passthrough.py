@@ -43,6 +43,7 @@ sys.exit(5)
 
 @pytest.mark.slow
 def test_another_version_of_mlx_lm_gives_one_warning_and_its_own_answers(tmp_path, monkeypatch):
+    pytest.importorskip("mlx_vlm")
     (tmp_path / "mlx_lm-0.99.0.dist-info").mkdir()
     (tmp_path / "mlx_lm-0.99.0.dist-info/METADATA").write_text("Name: mlx-lm\nVersion: 0.99.0\n")
     (tmp_path / "agent.py").write_text(PROGRAM)
@@ -66,7 +67,7 @@ def test_a_supported_version_that_lacks_a_name_is_passed_through_too(monkeypatch
     passthrough.why_unavailable.cache_clear()
     monkeypatch.delitem(sys.modules, "mlx_cache.frontends.dropin", raising=False)
     monkeypatch.setitem(sys.modules, "mlx_cache.runners.mlx_model", None)  # its import now fails
-    with mlx_cache.install() as cache, pytest.warns(UserWarning, match="not as mlx-cache expects"):
+    with pytest.warns(UserWarning, match="not as mlx-cache expects"), mlx_cache.install() as cache:
         replies = run(mlx_lm.stream_generate(model, tokenizer(), PROMPT, 4, salt="a"))
     assert_same(replies, cold(model, PROMPT))
     assert cache.last_reuse.reason.startswith("bypassed")

@@ -14,7 +14,7 @@ each_release = pytest.mark.parametrize("version", RELEASES)
 
 # Defaults of 0.1 that 0.2 changed on purpose, and must now keep.
 CHANGED_IN_0_2 = {
-    "mlx_cache.decode.ImportanceCompressor num_queries",  # these three are in the guide's table
+    "mlx_cache.decode.ImportanceCompressor num_queries",  # these three are in the upgrade notes
     "mlx_cache.decode.KVCompressor num_queries",
     "mlx_cache.diffusion.ChunkOutputCache threshold",
     "bench compress --prompt-tokens",

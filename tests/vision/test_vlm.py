@@ -217,7 +217,7 @@ def test_an_engine_warms_explains_and_pins_a_picture(subject, engine):
 
 def test_mlx_vlms_own_names_may_be_replaced_by_ours(subject, engine, monkeypatch):
     for module in ("mlx_vlm", "mlx_vlm.generate", "mlx_vlm.generate.dispatch"):
-        for name in vlm.__all__:
+        for name in vars(sys.modules[module]).keys() & vlm.__all__:
             monkeypatch.setattr(sys.modules[module], name, getattr(vlm, name))
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine)
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine, max_kv_size=99)
@@ -226,11 +226,13 @@ def test_mlx_vlms_own_names_may_be_replaced_by_ours(subject, engine, monkeypatch
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_mlx_vlms_functions_are_found_behind_wrappers_that_came_first(monkeypatch):
-    for name in vlm.__all__:
-        wrapper = functools.wraps(getattr(mlx_vlm, name))(lambda: None)
-        monkeypatch.setattr(sys.modules["mlx_vlm.generate.dispatch"], name, wrapper)
+    stock = {name: getattr(sys.modules["mlx_vlm.generate"], name) for name in vlm.__all__}
+    for name, function in stock.items():
+        wrapper = functools.wraps(function)(lambda: None)
+        owner = "mlx_vlm.generate.ar" if name == "generate_step" else "mlx_vlm.generate.dispatch"
+        monkeypatch.setattr(sys.modules[owner], name, wrapper)
     bound = runpy.run_module("mlx_cache.runners.vlm_compat")
-    assert all(bound[name] is getattr(mlx_vlm, name) for name in vlm.__all__)
+    assert all(bound[name] is function for name, function in stock.items())
 
 
 MASKED = {"input_ids": mx.array([[5, 6, 7]]), "mask": mx.array([[0, 1, 1]])}
