@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+from pathlib import Path
 
 from mlx_cache.loading.openblas import load_openblas
 
@@ -46,6 +47,12 @@ def _finish_the_writes():
         if isinstance(writer, TierWriter):
             writer.flush()
             writer.flush()  # a write that fails is tried once more
+
+
+@pytest.fixture
+def children_without_torch(monkeypatch):
+    """As on most Macs. Otherwise transformers would spend seconds importing it in each process."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "without_torch"), os.pathsep)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from mlx_cache.cli import main
 from mlx_cache.inputs.textfile import MAX_TEXT_NBYTES
 from tests import zoo
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
 
 CHAT = [{"role": "user", "content": "Héllo"}]
 
@@ -206,6 +206,7 @@ def test_block_hashes_are_replayed_beside_an_unlimited_cache(tmp_path):
     assert all(row["same tokens"] for row in ample + tight)
 
 
+@pytest.mark.full
 def test_a_life_size_layout_shows_passes_and_bytes():
     rows = long_chat(tiny_model("gpt_oss+life"), None).rows
     lru, ours, flushed = rows
@@ -255,6 +256,7 @@ def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
     assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
 
 
+@pytest.mark.full
 def test_the_server_takes_load_within_its_limit(tmp_path):
     (rows,) = bench(tmp_path, "serve", "--only", "load", "--requests", 24)
     assert [row["errors"] for row in rows] == [0] * 4

@@ -7,7 +7,7 @@ import pytest
 from mlx_cache.bench.serve.arrivals import WORKLOADS, distinct_tokens
 from mlx_cache.cli import main
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
 
 
 def bench(tmp_path, *words):

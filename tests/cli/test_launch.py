@@ -23,7 +23,7 @@ from tests.servers import free_port
 from tests.serving.support import running, user
 from tests.support import ROOT, entry_files, save_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
 
 KEY = "a key's $(text)"
 ODD_WORDS = ["run", "--model-of-its-own", "it's `odd` $HOME !", "--", "--print"]

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -6,6 +7,8 @@ import pytest
 
 from mlx_cache.cli import main
 from tests.support import ROOT, save_model
+
+pytestmark = pytest.mark.usefixtures("children_without_torch")
 
 QUESTION = "Which pier did the boats leave from?"
 PLAIN = """
@@ -29,7 +32,7 @@ print(ascii(pipeline.invoke({QUESTION!r})))
 
 @pytest.fixture
 def python(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), os.pathsep)
     monkeypatch.setenv("MLX_CACHE_DIR", str(tmp_path / "cache"))
 
     def run(*words):

@@ -9,6 +9,8 @@ import pytest
 from mlx_cache import CacheEngine
 from tests.support import ROOT, ask, shared, tokens
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
+
 # A store with no MLX in it, whose flush says so. Importing mlx-lm for each case would take seconds.
 PRELUDE = """
 import asyncio, os, signal, subprocess, sys, threading, time

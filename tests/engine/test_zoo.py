@@ -56,7 +56,7 @@ def test_every_architecture_resumes_exactly_at_a_next_turn_and_a_branch(name):
     asker.expect([*prompt[:35], other(prompt[35]), 5], 35, at_least=40 - 16, max_tokens=1)
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("reopen", [zoo.full(False), True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", zoo.per_layout(EXACT))
 @pytest.mark.slow
 def test_every_scenario_is_reused_and_exact(name, reopen, tmp_path):
@@ -119,7 +119,7 @@ def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged
     assert system["content"] in chat.decode(second[: reuse.cached_tokens])
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("reopen", [zoo.full(False), True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", zoo.per_layout(SPLIT_DEPENDENT))
 @pytest.mark.parametrize("step", [STEP, 2048])
 @pytest.mark.slow

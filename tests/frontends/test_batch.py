@@ -77,7 +77,7 @@ def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
         assert [c[0].offset for c in ours.caches] == [c[0].offset for c in expected.caches]
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("name", ["gemma3_text", zoo.full("gpt_oss"), "qwen3_next"])
 @pytest.mark.parametrize("step", [8, 2048])
 @pytest.mark.slow
 def test_pieces_of_one_token_change_no_answer(name, step):

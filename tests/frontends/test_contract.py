@@ -1,17 +1,29 @@
 """The same scenarios through every frontend: the same reuse, and stock mlx-lm's answer."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 
+from tests import zoo
 from tests.frontends import drivers
 from tests.support import cold, save_model, shared, tokens
 
 PLAIN, WINDOW, RECURRENT = "llama", "gemma3_text", "qwen3_5"
 PROMPT = tokens(50)
 MLX_DRIVERS = ["Steps", "Stream", "Batch", "Server", "ServerInCompany", "OwnServer"]
-CASES = [(driver, name) for driver in MLX_DRIVERS for name in (PLAIN, WINDOW, RECURRENT)]
+# Each of these runs nearly the same code as another case.
+ONLY_IN_FULL = {
+    ("Stream", WINDOW),
+    ("Stream", RECURRENT),
+    ("Server", WINDOW),
+    ("ServerInCompany", PLAIN),
+}
+CASES = [
+    zoo.full(case) if case in ONLY_IN_FULL else case
+    for case in itertools.product(MLX_DRIVERS, (PLAIN, WINDOW, RECURRENT))
+]
 
 
 @pytest.fixture(scope="module")

@@ -20,6 +20,12 @@ from mlx_lm import evaluate
 
 QUESTIONS = make_questions(tokenizer(), 3, 1)[1]
 ASKED = [SimpleNamespace(args=(q.prompt[-200:], c)) for q in QUESTIONS[:1] for c in q.choices[:2]]
+# lm-eval would otherwise read its thousands of task files first.
+ONLY_LOCAL_TASKS = """
+from functools import partialmethod
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = partialmethod(TaskManager.__init__, include_defaults=False)
+"""
 TASK = """
 task: places
 dataset_path: json
@@ -86,7 +92,8 @@ def test_run_caches_the_command_and_gives_stocks_results(tmp_path):
     (tmp_path / "places.yaml").write_text(TASK)
     words = ["--model", model.name, "--tasks", "places.yaml"]
     words += ["--num-shots", "1", "--no-apply-chat-template"]
-    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    (tmp_path / "sitecustomize.py").write_text(ONLY_LOCAL_TASKS)
+    paths = os.pathsep.join([str(tmp_path), str(ROOT)])
     env = os.environ | {"PYTHONPATH": paths, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     results = []
     for front in ("mlx_lm evaluate", "mlx_cache run --cache-dir cache -m mlx_lm.evaluate"):

@@ -10,6 +10,7 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 import mlx_cache
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.decode import ImportanceCompressor
+from tests import zoo
 from tests.support import LAYOUTS, ask, assert_same, build, cold, run, shared, tokenizer, tokens
 
 PROMPT = tokens(70)
@@ -130,7 +131,7 @@ def test_embeddings_pass_through():
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("length", [5, 17, 18, 19, 20, 21, 39, 70])
+@pytest.mark.parametrize("length", [5, 18, 19, 70, *map(zoo.full, [17, 20, 21, 39])])
 @pytest.mark.slow
 def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
     model, prompt = shared(name), PROMPT[:length]

@@ -197,10 +197,15 @@ def scoring_after_one_rank_has_lost_its_store(name):
     assert engine.fetch(prompt, max_skipped=68).reuse.cached_tokens == 68
 
 
-def check_everything(folder):
-    for name in SHARDS:
+def check_kinds(folder, *names):
+    for name in names:
         every_kind_of_reuse(folder, name)
         scoring_after_one_rank_has_lost_its_store(name)
+    return "checked"
+
+
+def check_everything(folder, *names):
+    check_kinds(folder, *names)
     a_read_that_fails_after_the_ranks_have_agreed(folder)
     what_differs_between_ranks_is_never_stored(folder)
     a_shared_prefix_is_followed_by_the_same_passes(folder)

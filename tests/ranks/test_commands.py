@@ -17,7 +17,7 @@ from tests.serving.protocols import APIS
 from tests.serving.support import ROUTES, Clients, system, user
 from tests.support import cold, entry_files
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
 
 CHAT = [system(), user("Why?")]
 NO_END = {"logit_bias": {"2": -1e9}}

@@ -8,12 +8,23 @@ import pytest
 from mlx_cache.engine.agreement import deepest_in_all
 from mlx_cache.scheduling.footprint import Footprint, tightest
 from tests.ranks.stress import harm_one_rank
-from tests.ranks.support import run_ranks
+from tests.ranks.support import SHARDS, run_ranks
+
+pytestmark = pytest.mark.usefixtures("children_without_torch")
+
+MAIN_KINDS = ["full attention", "windows", "a pipeline whose first stage is recurrent"]
 
 
 @pytest.mark.slow
-def test_each_kind_of_shared_model_hits_with_mlx_lms_answers(tmp_path):
-    arguments = ["-m", "tests.ranks.program", "check_everything", tmp_path]
+def test_the_main_kinds_of_shared_model_hit_with_mlx_lms_answers(tmp_path):
+    arguments = ["-m", "tests.ranks.program", "check_everything", tmp_path, *MAIN_KINDS]
+    assert run_ranks(lambda _: arguments) == ['"checked"\n'] * 2
+
+
+@pytest.mark.full
+def test_the_other_kinds_hit_too(tmp_path):
+    others = [name for name in SHARDS if name not in MAIN_KINDS]
+    arguments = ["-m", "tests.ranks.program", "check_kinds", tmp_path, *others]
     assert run_ranks(lambda _: arguments) == ['"checked"\n'] * 2
 
 

@@ -25,7 +25,7 @@ FOOTPRINT = Footprint(
     1000, state_nbytes=50_000, width_nbytes=500, score_nbytes=20, growth_nbytes=99
 )
 AMPLE = 1 << 50
-SEEDS = range(60)
+SEEDS = [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.full) for seed in range(60)]
 
 
 def shared_length(a, b):

@@ -122,7 +122,7 @@ def test_our_own_fault_is_a_500_with_a_log_line(api, monkeypatch, caplog):
 
 
 def test_a_reply_with_no_limit_ends_at_the_context_length(api):
-    reply = api.ask(logit_bias={"100": 1e9})
+    reply = api.ask("x" * 500, logit_bias={"100": 1e9})
     assert (reply.cache["prompt_tokens"] + reply.num_tokens, reply.ending) == (600, "length")
 
 

@@ -25,6 +25,8 @@ from tests.servers import await_port, free_port
 from tests.serving.support import Clients, running
 from tests.support import build, entry_files, save_model, shared, tokens
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
+
 SYSTEM = {"role": "system", "content": "You are terse, and you never guess."}
 
 

@@ -14,6 +14,8 @@ from tests.store.support import cached, chain, commit, fetch, new_store
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
 from tests.tiers.test_format import reseal
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
+
 A = list(range(10, 22))
 PRELUDE = """
 import os, sys

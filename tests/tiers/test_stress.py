@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import ROOT
 
+pytestmark = pytest.mark.usefixtures("children_without_torch")
+
 
 @pytest.mark.slow
 def test_a_short_stress_run_finds_no_wrong_hit():
