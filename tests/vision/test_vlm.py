@@ -217,8 +217,10 @@ def test_an_engine_warms_explains_and_pins_a_picture(subject, engine):
 
 def test_mlx_vlms_own_names_may_be_replaced_by_ours(subject, engine, monkeypatch):
     for module in ("mlx_vlm", "mlx_vlm.generate", "mlx_vlm.generate.dispatch"):
-        for name in vars(sys.modules[module]).keys() & vlm.__all__:
+        for name in ("generate", "stream_generate"):
             monkeypatch.setattr(sys.modules[module], name, getattr(vlm, name))
+    for module in ("mlx_vlm.generate", "mlx_vlm.generate.ar"):
+        monkeypatch.setattr(sys.modules[module], "generate_step", vlm.generate_step)
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine)
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine, max_kv_size=99)
     assert engine.stats()["requests"] == 2
