@@ -32,12 +32,22 @@ _STATE_COPIES = 3 + CHECKPOINTS_HELD  # recurrent state is also live, in flight,
 _CHECKPOINTS_A_STEP = 8
 
 
+class _Timing(NamedTuple):
+    width: int
+    end: int
+    token_s: float
+
+    def most_token_s(self, width: int, end: int) -> float:
+        """A token costs more the longer its context, and in a window layer the wider its step, but
+        never more than in proportion. So one step bounds the cost of every other."""
+        return self.token_s * max(1, end / self.end, width / self.width)
+
+
 class Pace:
-    """How fast the model prefills. A token costs more the longer its context, but never more than
-    in proportion, so one measurement bounds the cost at every other position."""
+    """How fast the model prefills."""
 
     def __init__(self) -> None:
-        self._latest: dict[int, tuple[int, float]] = {}  # by bit length: end, and seconds a token
+        self._latest: dict[int, _Timing] = {}  # by the bit length of its end
         self._fastest_s = math.inf  # a token, in any step
         self._run_starts: dict[int, int] = {}  # of recent runs of consecutive steps, by their end
         self._vouched: dict[int, float] = {}  # tokens, for runs that began below each power of two
@@ -59,18 +69,17 @@ class Pace:
             self._fastest_s = min(self._fastest_s, seconds / width)
             self._vouch(width, end)
         is_typical = width >= _TYPICAL_TOKENS or (seconds > _TRIAL_S and width > 1)
-        if is_typical or (width >= MIN_STEP_TOKENS and end.bit_length() not in self._latest):
-            self._latest[end.bit_length()] = end, seconds / width
-        elif width >= MIN_STEP_TOKENS:  # its fixed cost hides the rate, unless it is a better one
-            known_end, known_s = self._latest[end.bit_length()]
-            if seconds / width < known_s * max(1, end / known_end):
-                self._latest[end.bit_length()] = end, seconds / width
+        known = self._latest.get(end.bit_length())
+        # A narrow step's fixed cost hides the rate, so it counts only if it is a better one.
+        is_better = known is None or seconds / width < known.most_token_s(width, end)
+        if is_typical or (width >= MIN_STEP_TOKENS and is_better):
+            self._latest[end.bit_length()] = _Timing(width, end, seconds / width)
 
     def tokens_per_s(self, position: int, step_s: float) -> int:
         """For a step from that position which is to take at most that long."""
         width = 0.0
         for _ in range(3):  # a wider step reaches a longer context, where it is slower
-            found = _AIM * step_s / self._seconds_per_token_at(position + int(width) + 1)
+            found = _AIM * step_s / self._most_token_s(int(width), position + int(width) + 1)
             width = (width * found) ** 0.5 or found
         return max(1, int(min(width, found) / step_s))
 
@@ -84,10 +93,10 @@ class Pace:
         )
         self._vouched[depth] = max(vouched, self._vouched.get(depth, 0))
 
-    def _seconds_per_token_at(self, end: int) -> float:
+    def _most_token_s(self, width: int, end: int) -> float:
         own = self._latest.get(end.bit_length())
-        samples = [own] if own else self._latest.values()
-        return min((seconds * max(1, end / at) for at, seconds in samples), default=_TRIAL_S)
+        timings = [own] if own else self._latest.values()
+        return min((each.most_token_s(width, end) for each in timings), default=_TRIAL_S)
 
 
 class _Pass(NamedTuple):

@@ -1,4 +1,4 @@
-"""The estimate of the time saved, against a model whose costs are known."""
+"""The size of steps and the estimate of the time saved, against a model whose costs are known."""
 
 import pytest
 
@@ -52,3 +52,31 @@ def test_narrow_steps_between_other_work_vouch_for_what_they_took_together_and_n
 
 def test_before_any_it_claims_what_the_trial_took():
     assert claimed_s(TRIAL, 2000) == pytest.approx(cold_s(8))
+
+
+STEP_COSTS = {
+    "full attention": lambda width, start: 0.02 + 1e-3 * width + 1e-7 * width * (start + width),
+    "a window": lambda width, _: 2e-7 * width * (width + 128),
+    "recurrent": lambda width, _: 0.02 + 1e-3 * width,
+}
+
+
+def step_times(step_s, earlier_ends):
+    """Of a long prompt's steps, after short turns of other chats that ended at those positions."""
+    pace, position, times = Pace(), 0, []
+    for end in earlier_ends:
+        pace.observe(128, end, step_s(128, end - 128))
+    while position < 12_000:
+        width = pace.tokens_per_s(position, 0.5) // 2
+        times.append(step_s(width, position))
+        position += width
+        pace.observe(width, position, times[-1])
+    return times
+
+
+@pytest.mark.parametrize("kind", STEP_COSTS)
+@pytest.mark.parametrize("earlier_ends", [[128], [128, 3000, 6000, 12_000]])
+def test_steps_stay_within_the_time_and_use_much_of_it(kind, earlier_ends):
+    times = step_times(STEP_COSTS[kind], earlier_ends)
+    assert max(times) <= 0.5
+    assert sum(times) / len(times) >= 0.2
