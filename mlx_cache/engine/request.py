@@ -339,6 +339,12 @@ class CachedRequest(Generic[Runner]):
         self._saver.on_prefill(position, self.current_cache, inside)
         self.position = position
 
+    def on_shared_pass(self) -> None:
+        """The caller has made the prefill's last pass on ``cache``, together with other requests.
+        That pass must have no ``cuts_inside``."""
+        self.on_prefill(len(self.tokens) - 1, {})
+        self._end_step(commit=False)
+
     def commit_prefill(self) -> None:
         """Store what has been prefilled so far."""
         self._saver.commit_prefill(self.current_cache)

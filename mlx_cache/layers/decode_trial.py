@@ -31,6 +31,7 @@ _Checks = list[tuple[str, mx.array]]  # a failure in words, and whether it staye
 
 # The last is past the wrap of a small window. Neither mechanism can tell a large one's wrap.
 _LENGTHS = (2, 5, 34)
+_PREFILL_WIDTHS = (4, 2, 3)
 _SPARE_ROWS = 4
 _MIDDLE = 1  # it has a neighbour on each side
 _SAME_KERNELS = 0.001
@@ -43,6 +44,7 @@ class DecodeTrial:
     mechanism: Mechanism | None  # None if each sequence needs a pass of its own
     failure: str | None = None  # why
     padding_agrees: bool = False
+    prefills_together: bool = False  # by ``OnePass.prefill``
 
 
 def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
@@ -56,7 +58,10 @@ def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> D
             mechanism = functools.partial(Lockstep, shared=shared)
     except Exception as error:
         return DecodeTrial(None, _in_words(error))
-    return DecodeTrial(mechanism, None, try_padding and not _failure(step.padded))
+    prefills_together = mechanism is OnePass and not _failure(step.prefilled_together)
+    return DecodeTrial(
+        mechanism, None, try_padding and not _failure(step.padded), prefills_together
+    )
 
 
 def shard_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
@@ -137,6 +142,25 @@ class _Step:
             checks += _same("it mixes the rows of a batch", each, together[_MIDDLE])
         return [*checks, self._near_stock(logits)]
 
+    def prefilled_together(self) -> _Checks:
+        one_pass, rows = OnePass(self._model), range(len(_LENGTHS))
+        tokens = [mx.arange(width, 2 * width)[None] for width in _PREFILL_WIDTHS]
+        together, among_others, alone = (self.new_caches() for _ in range(3))
+        one_pass.prefill(tokens, together)
+        others = [tokens[row] + (row != _MIDDLE) for row in rows]
+        one_pass.prefill(others, among_others, filler=1)
+        for own, cache in zip(tokens, alone, strict=True):
+            self._model(own, cache=cache)
+        found, expected = ([_state(cache) for cache in each] for each in (together, alone))
+        near = [
+            mx.stack([closeness(a, b, self._tolerance) for a, b in zip(*pair, strict=True)]).all()
+            for pair in zip(found, expected, strict=True)
+        ]
+        return [
+            *_same("it mixes the rows of a batch", found[_MIDDLE], _state(among_others[_MIDDLE])),
+            ("a batch changes its state", 2 * mx.stack(near).sum() > len(near)),
+        ]
+
     def in_lockstep(self, shared: Shared) -> _Checks:
         if not shared:
             raise UnsupportedError("none of its modules takes only the hidden state")
@@ -193,11 +217,12 @@ def _grow_by_few_rows(cache: Sequence[Any]) -> None:
 
 def _results(logits: mx.array, caches: Sequence[Cache]) -> list[list[mx.array]]:
     """For each sequence, its logits and all its state."""
-    states = (leaves([layer.state for layer in cache]) for cache in caches)
-    return [
-        [row, *(mx.array(value) for value in state if isinstance(value, int | mx.array))]
-        for row, state in zip(logits, states, strict=True)
-    ]
+    return [[row, *_state(cache)] for row, cache in zip(logits, caches, strict=True)]
+
+
+def _state(cache: Cache) -> list[mx.array]:
+    values = leaves([layer.state for layer in cache])
+    return [mx.array(value) for value in values if isinstance(value, int | mx.array)]
 
 
 def _same(failure: str, found: Sequence[mx.array], expected: Sequence[mx.array]) -> _Checks:

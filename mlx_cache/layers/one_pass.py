@@ -1,7 +1,8 @@
 """One decode step of several sequences, each on its own cache, in one call of the model.
 
 The model is handed stand-ins for its caches. Only the write to a cache and the attention over it
-run for each sequence; RoPE takes all the offsets at once, and recurrent states are stacked.
+run for each sequence; RoPE takes all the offsets at once, and recurrent states are stacked. A model
+with no recurrent layers can also prefill a few tokens of each sequence in this way.
 
 A stand-in never tells the model a length. Offsets, masks and cached keys are wrapped in values
 that only RoPE and attention can open, and that raise if anything else is done with them. So a
@@ -73,6 +74,15 @@ class OnePass:
         self._stacks = step.hand_back()
         return logits
 
+    def prefill(self, tokens: Sequence[mx.array], caches: Sequence[Cache], filler: int = 0) -> None:
+        """Feed each cache its own number of tokens, given in the shape (1, count). The shorter
+        rows are filled up at their ends, and the filling reaches no cache and no attention."""
+        widths = [each.shape[1] for each in tokens]
+        step = _Step({}, widths)
+        stand_ins = [step.stand_in(layers) for layers in zip(*caches, strict=True)]
+        rows = [_filled(each, 1, max(widths), filler) for each in tokens]
+        self._model(mx.concatenate(rows), cache=stand_ins)
+
     def forget(self) -> None:
         """Let go of the stacked states, when a sequence has left."""
         self._stacks = {}
@@ -83,19 +93,19 @@ class _UnevenStates(Exception):
 
 
 class _Step:
-    def __init__(self, stacks: _Stacks) -> None:
-        self._stacks = stacks
+    def __init__(self, stacks: _Stacks, widths: Sequence[int] | None = None) -> None:
+        self._stacks, self._widths = stacks, widths  # None in a decode step
         self._recurrent: list[tuple[Any, Sequence[Any]]] = []  # a stand-in, and what it is for
         self._offsets = functools.cache(_Offsets)  # the layers' are mostly the same
 
     def stand_in(self, layers: Sequence[Any]) -> Any:
         kinds = set(map(type, layers))
         if kinds <= _ATTENTION_CACHES:
-            return _AttentionCaches(layers, self._offsets)
+            return _AttentionCaches(layers, self._offsets, self._widths)
         if kinds == {CacheList}:
             members = zip(*(layer.caches for layer in layers), strict=True)
             return CacheList(*map(self.stand_in, members))
-        if kinds != {ArraysCache}:
+        if kinds != {ArraysCache} or self._widths:
             raise UnsupportedError(f"there is no stand-in for {kinds.pop().__name__}")
         stacked = ArraysCache(0)
         stacked.cache = list(map(self._stacked, zip(*(each.cache for each in layers), strict=True)))
@@ -151,20 +161,25 @@ class _Offsets(_Opaque):
 class _Each(_Opaque):
     """An array for each sequence, whose shape depends on that sequence's length."""
 
-    __slots__ = ("_parts",)
+    __slots__ = ("_parts", "_widths")
 
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Any], widths: Sequence[int] | None = None) -> None:
+        self._parts, self._widths = parts, widths
 
 
 class _AttentionCaches(_Opaque):
     """One layer's cache of each sequence."""
 
-    __slots__ = ("_offsets", "_parts", "keys")
+    __slots__ = ("_offsets", "_parts", "_widths", "keys")
     keys: mx.array  # unset, and so refused, except at the end of a pipeline's stage
 
-    def __init__(self, layers: Sequence[Any], offsets: Callable[[Any], _Offsets]) -> None:
-        self._parts, self._offsets = layers, offsets
+    def __init__(
+        self,
+        layers: Sequence[Any],
+        offsets: Callable[[Any], _Offsets],
+        widths: Sequence[int] | None,
+    ) -> None:
+        self._parts, self._offsets, self._widths = layers, offsets, widths
 
     def __bool__(self) -> bool:  # type: ignore[override]
         return True
@@ -177,16 +192,34 @@ class _AttentionCaches(_Opaque):
         layers = self._parts
         if window_size and window_size < getattr(layers[0], "max_size", 0):
             raise UnsupportedError("whether this window has a mask depends on the length")
-        masks = [layer.make_mask(size, window_size=window_size, **keywords) for layer in layers]
+        sizes = zip(layers, self._widths or [size] * len(layers), strict=True)
+        masks = [layer.make_mask(own, window_size=window_size, **keywords) for layer, own in sizes]
         return None if all(mask is None for mask in masks) else _Each(masks)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[_Each, ...]:
-        count = len(self._parts)
-        rows = zip(self._parts, mx.split(keys, count), mx.split(values, count), strict=True)
-        return tuple(map(_Each, zip(*[c.update_and_fetch(k, v) for c, k, v in rows], strict=True)))
+        own_keys, own_values = (_rows(a, len(self._parts), self._widths) for a in (keys, values))
+        rows = zip(self._parts, own_keys, own_values, strict=True)
+        return self._each([cache.update_and_fetch(k, v) for cache, k, v in rows])
 
     def keys_and_values(self) -> tuple[_Each, ...]:
-        return tuple(map(_Each, zip(*[c.keys_and_values() for c in self._parts], strict=True)))
+        return self._each([cache.keys_and_values() for cache in self._parts])
+
+    def _each(self, pairs: list[Any]) -> tuple[_Each, ...]:
+        return tuple(_Each(parts, self._widths) for parts in zip(*pairs, strict=True))
+
+
+def _rows(batch: mx.array, count: int, widths: Sequence[int] | None) -> list[mx.array]:
+    """Each sequence's part of (sequences, heads, tokens, width), without the filling."""
+    if widths is None:
+        return list(mx.split(batch, count))
+    if batch.shape[2] != max(widths):
+        raise UnsupportedError("the model attends with other rows than one for each token")
+    return [batch[row : row + 1, :, :width] for row, width in enumerate(widths)]
+
+
+def _filled(array: mx.array, axis: int, length: int, filler: int = 0) -> mx.array:
+    ends = [(0, length - size if own == axis else 0) for own, size in enumerate(array.shape)]
+    return mx.pad(array, ends, constant_values=filler)
 
 
 def _attend_each(
@@ -201,10 +234,11 @@ def _attend_each(
 ) -> mx.array:
     count = len(keys._parts)
     columns = [[None] * count if v is None else v._parts for v in (keys, values, cache, mask)]
-    rows = zip(mx.split(queries, count), *columns, strict=True)
-    return mx.concatenate(
-        [attend(q, k, v, cache=c, scale=scale, mask=m, **keywords) for q, k, v, c, m in rows]
-    )
+    rows = zip(_rows(queries, count, keys._widths), *columns, strict=True)
+    outputs = [attend(q, k, v, cache=c, scale=scale, mask=m, **keywords) for q, k, v, c, m in rows]
+    if keys._widths:
+        outputs = [_filled(each, 2, queries.shape[2]) for each in outputs]
+    return mx.concatenate(outputs)
 
 
 def _rope(*args: Any, offset: Any, **keywords: Any) -> mx.array:

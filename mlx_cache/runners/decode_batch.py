@@ -32,6 +32,7 @@ class Verdict:
     reason: str
     padding_refusal: str | None  # why the padded way is not exact, if it is not
     mechanism: Mechanism | None = field(default=None, repr=False)  # of the unpadded way
+    prefills_together: bool = False  # a few tokens of several sequences can share one pass
 
     @property
     def allows_padding(self) -> bool:
@@ -259,4 +260,4 @@ def _judge(runner: MLXRunner) -> Verdict:
     if not refusal and trial.mechanism is not OnePass and (code := foreign_code(model)):
         refusal = f"the model reads its cache's length, and {code} is not mlx-lm's own code"
     reason = "the sequences share each read of the weights, and each keeps its own cache"
-    return Verdict(Batching.UNPADDED, reason, refusal, trial.mechanism)
+    return Verdict(Batching.UNPADDED, reason, refusal, trial.mechanism, trial.prefills_together)

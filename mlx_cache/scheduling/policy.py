@@ -42,10 +42,15 @@ class Standing:
     fixed_width: int | None = None  # the width of its passes, if its state depends on the cuts
     can_suspend: bool = True  # if not, room for ``max_length`` is set aside when it is admitted
     awaits_first_token: bool = True
+    can_share_pass: bool = False  # all that it has left can be prefilled in a pass with others
     tokens_per_s: int = 1  # of a prefill step from its position
     surplus_nbytes: int = 0  # what its cache was seen to hold beyond the prediction
     captured_nbytes: int = 0  # state that it has set aside, and not yet committed
     borrowable: dict[int, int] = field(default_factory=dict)  # tokens, by the lender's id
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prefill_end - self.position
 
     @property
     def reserved_tokens(self) -> int:
@@ -90,6 +95,13 @@ class Prefill:
 
 
 @dataclass(frozen=True)
+class PrefillTogether:
+    """Finish several short prefills in one pass, which reads the weights once."""
+
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Decode:
     """Give each reply its next tokens, until one ends or a request arrives."""
 
@@ -110,7 +122,7 @@ class Suspend:
     id: int
 
 
-Step = Admit | Prefill | Decode | Commit | Suspend
+Step = Admit | Prefill | PrefillTogether | Decode | Commit | Suspend
 
 
 def next_step(board: Board) -> Step | None:
@@ -127,14 +139,16 @@ def next_step(board: Board) -> Step | None:
     if chosen.phase is Phase.WAITING:
         lender = _lender(board, chosen)
         return Admit(chosen.id, lender.id if lender else None)
-    return _prefill(board, chosen, running)
+    return _together(board, chosen, running) or _prefill(board, chosen, running)
 
 
 def record(board: Board, step: Step, elapsed_ms: int) -> None:
     """Note the time that a step took, once the board shows what it did."""
     elapsed_ms = max(1, elapsed_ms)
-    moved = board.sequences.get(step.id) if isinstance(step, Admit | Prefill) else None
-    others = (each for each in board.sequences.values() if each is not moved)
+    ids = step.ids if isinstance(step, PrefillTogether) else ()
+    ids = (step.id,) if isinstance(step, Admit | Prefill) else ids
+    moved = [board.sequences[key] for key in ids if key in board.sequences]
+    others = (each for each in board.sequences.values() if each not in moved)
     if not any(each.phase is Phase.DECODING for each in others):
         board.stall_ms = board.decode_debt_ms = 0
     elif isinstance(step, Decode):
@@ -144,10 +158,10 @@ def record(board: Board, step: Step, elapsed_ms: int) -> None:
         debt_ms = board.decode_debt_ms + elapsed_ms // _DECODE_DIVISOR
         board.decode_debt_ms = min(debt_ms, max(board.step_ms, elapsed_ms) // _DECODE_DIVISOR)
     oldest = _oldest(board)
-    is_served = oldest is None or (
-        moved is not None
-        and (isinstance(step, Prefill) or moved.phase is Phase.DECODING)
-        and (moved.id <= oldest.id or moved is _lender(board, oldest))
+    is_served = oldest is None or any(
+        (isinstance(step, Prefill) or each.phase is Phase.DECODING)
+        and (each.id <= oldest.id or each is _lender(board, oldest))
+        for each in moved
     )
     board.passed_over_ms = 0 if is_served else board.passed_over_ms + elapsed_ms
 
@@ -161,6 +175,8 @@ def needed_nbytes(board: Board, step: Step) -> int:
     if isinstance(step, Prefill):
         end = board.sequences[step.id].position + step.num_tokens
         scratch = board.footprint.scratch(step.num_tokens, end)
+    if isinstance(step, PrefillTogether):
+        scratch = _scratch_together(board, [board.sequences[key] for key in step.ids])
     return held_nbytes(board, running) + scratch
 
 
@@ -235,6 +251,10 @@ def _oldest(board: Board) -> Standing | None:
     return None
 
 
+def _is_overdue(board: Board) -> bool:
+    return board.passed_over_ms >= _PATIENCE_STEPS * board.step_ms
+
+
 def _lender(board: Board, waiting: Standing) -> Standing | None:
     """The running sequence that has prefilled, or will, the most of what this one lacks."""
     best, most = None, waiting.position
@@ -257,12 +277,12 @@ def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
     waiting = (each.priority for each in sequences if each.phase is Phase.WAITING)
     most_urgent, awaited_nbytes = min(waiting, default=Priority.IDLE), _awaited_nbytes(board)
     is_idle = all(each.priority is Priority.IDLE for each in sequences)
-    oldest, is_overdue = _oldest(board), board.passed_over_ms >= _PATIENCE_STEPS * board.step_ms
+    oldest, is_overdue = _oldest(board), _is_overdue(board)
     ranked: list[tuple[tuple[int, ...], Standing]] = []
     for each in sequences:
         if each.phase is Phase.DECODING or (each.priority is Priority.IDLE and not is_idle):
             continue
-        worker, left, can_wait = each, each.prefill_end - each.position, True
+        worker, left, can_wait = each, each.tokens_left, True
         if lender := _lender(board, each):
             length = each.borrowable[lender.id]
             left = each.prefill_end - min(length, lender.position)
@@ -292,7 +312,7 @@ def _has_room_for(
     if not running:  # its length was checked when it came
         return True
     num_prefilling = sum(each.phase is Phase.PREFILLING for each in running)
-    is_short = waiting.prefill_end - waiting.position <= _SHORT_TOKENS
+    is_short = waiting.tokens_left <= _SHORT_TOKENS
     return (
         len(running) < board.max_running
         and (is_short or num_prefilling < board.max_prefilling)
@@ -303,7 +323,7 @@ def _has_room_for(
 def _is_decode_due(board: Board, chosen: Standing, decoding: list[Standing]) -> bool:
     """A prefill that ends within the replies' allowed stall goes first, so that they all decode
     together. A longer one lets them have their share of the time."""
-    left, budget_ms = chosen.prefill_end - chosen.position, board.step_ms - board.stall_ms
+    left, budget_ms = chosen.tokens_left, board.step_ms - board.stall_ms
     if (lender := _lender(board, chosen)) is not None:
         left = chosen.prefill_end - chosen.borrowable[lender.id]
         if lender in decoding and lender.position == chosen.borrowable[lender.id]:
@@ -316,13 +336,63 @@ def _is_decode_due(board: Board, chosen: Standing, decoding: list[Standing]) -> 
     return is_awaited or board.stall_ms > 0 or board.decode_debt_ms > 0
 
 
-def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill:
-    position = chosen.position
-    forks = {
-        each.borrowable[chosen.id]
+def _forks(board: Board, lender: Standing) -> set[int]:
+    """The positions at which waiting sequences will go on from that one."""
+    return {
+        each.borrowable[lender.id]
         for each in board.sequences.values()
-        if chosen.id in each.borrowable and _lender(board, each) is chosen
+        if lender.id in each.borrowable and _lender(board, each) is lender
     }
+
+
+def _together(
+    board: Board, chosen: Standing, running: list[Standing]
+) -> Admit | PrefillTogether | None:
+    """A short prefill takes about as long as several in one pass. So the others that would fit in
+    its pass are admitted first, unless a request is overdue."""
+
+    def is_short(each: Standing) -> bool:
+        return (
+            each.can_share_pass
+            and each.phase is not Phase.DECODING
+            and 0 < each.tokens_left <= _SHORT_TOKENS
+            and not (_lender(board, each) or _forks(board, each))
+        )
+
+    if not is_short(chosen):
+        return None
+    most_tokens = chosen.tokens_per_s * (board.step_ms - board.stall_ms) // 1000
+    most_nbytes, group = _scratch_budget(board, chosen, running), [chosen]
+    others = [each for each in board.sequences.values() if each is not chosen and is_short(each)]
+    for each in sorted(others, key=lambda each: (each.phase is Phase.WAITING, each.tokens_left)):
+        larger = [*group, each]
+        is_dense = _filled_tokens(larger) <= 2 * sum(member.tokens_left for member in larger)
+        fits = (
+            _filled_tokens(larger) <= most_tokens
+            and _scratch_together(board, larger) <= most_nbytes
+        )
+        if not (is_dense and fits):
+            continue
+        if each.phase is Phase.PREFILLING:
+            group = larger
+        elif not _is_overdue(board) and _has_room_for(board, each, running, _awaited_nbytes(board)):
+            return Admit(each.id)
+    return PrefillTogether(tuple(each.id for each in group)) if len(group) > 1 else None
+
+
+def _filled_tokens(group: list[Standing]) -> int:
+    """In a shared pass, each row is as long as the longest."""
+    return len(group) * max(each.tokens_left for each in group)
+
+
+def _scratch_together(board: Board, group: list[Standing]) -> int:
+    """Each cache may be copied to grow, as in a pass of its own."""
+    width = max(each.tokens_left for each in group)
+    return sum(board.footprint.scratch(width, each.prefill_end) for each in group)
+
+
+def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill:
+    position, forks = chosen.position, _forks(board, chosen)
     width = min(at for at in (chosen.next_cut, *forks) if at > position) - position
     if chosen.fixed_width is None:
         most = board.footprint.widest(_scratch_budget(board, chosen, running), position, width)

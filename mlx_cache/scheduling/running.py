@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.runners.decode_batch import Batching
+from mlx_cache.layers.one_pass import OnePass
+from mlx_cache.runners.decode_batch import Batching, batching_verdict
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling import costs, policy
 from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
@@ -21,7 +22,16 @@ from mlx_cache.scheduling.jobs import Job, Progress, Stored
 from mlx_cache.scheduling.memory import MemoryBound
 from mlx_cache.scheduling.models import Loaded, LoadError
 from mlx_cache.scheduling.orders import Orders, job_as_data, step_as_data
-from mlx_cache.scheduling.policy import Admit, Commit, Decode, Phase, Prefill, Priority, Suspend
+from mlx_cache.scheduling.policy import (
+    Admit,
+    Commit,
+    Decode,
+    Phase,
+    Prefill,
+    PrefillTogether,
+    Priority,
+    Suspend,
+)
 from mlx_cache.scheduling.sequence import Sequence
 
 logger = logging.getLogger("mlx_cache")
@@ -60,6 +70,7 @@ class RunningModel:
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
         self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(self.runner)
+        self._one_pass = _for_shared_passes(self.runner, limits)
         self.board = policy.Board(
             *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
             *(limits.max_running, limits.max_prefilling),
@@ -90,6 +101,8 @@ class RunningModel:
     def add(self, sequence: Sequence) -> None:
         standing = sequence.standing
         standing.id = next(self._ids)
+        if self._one_pass:
+            sequence.allow_shared_passes()
         if self._ranks.size > 1:
             self._orders.note("add", job_as_data(sequence.job))
         others = list(self.sequences.values())
@@ -145,6 +158,9 @@ class RunningModel:
         if isinstance(step, Decode):
             with self._failing_replies():
                 self._decode(step.max_steps, has_mail)
+        elif isinstance(step, PrefillTogether):
+            with self._failing(sequences := [self.sequences[key] for key in step.ids]):
+                self._prefill_together(sequences)
         else:
             with self._failing([self.sequences[step.id]]):
                 self._carry_out(step, self.sequences[step.id])
@@ -226,6 +242,16 @@ class RunningModel:
         if standing.position < standing.prefill_end:
             sequence.job.tell(Progress(standing.position, len(sequence.request.tokens)))
 
+    def _prefill_together(self, sequences: list[Sequence]) -> None:
+        assert self._one_pass
+        caches = [each.request.cache for each in sequences]
+        self._one_pass.prefill([each.remaining_inputs() for each in sequences], caches)
+        mx.eval([layer.state for cache in caches for layer in cache])
+        mx.clear_cache()
+        for sequence in sequences:
+            sequence.on_shared_pass()
+            self._after_prefill(sequence)
+
     def _after_prefill(self, sequence: Sequence) -> None:
         standing, request = sequence.standing, sequence.request
         self._note_bytes(sequence, costs.cache_nbytes(request.cache))
@@ -306,7 +332,8 @@ class RunningModel:
                 raise
             logger.exception("the model failed")
             if any(each.standing.phase is Phase.DECODING for each in sequences):
-                sequences, self._decoder = self._replies(), self._new_decoder()
+                sequences = list(dict.fromkeys([*sequences, *self._replies()]))
+                self._decoder = self._new_decoder()
             for sequence in (each for each in sequences if each.standing.id in self.sequences):
                 sequence.request.abandon()
                 self._forget(sequence)
@@ -321,6 +348,14 @@ class RunningModel:
     def jobs(self) -> list[Job]:
         """On any thread."""
         return [sequence.job for sequence in list(self.sequences.values())]
+
+
+def _for_shared_passes(runner: MLXRunner, limits: Limits) -> OnePass | None:
+    """None unless several short prefills may go through this model in one pass."""
+    is_plain = runner.draft is None and runner.options.kv_bits is None and runner.ranks.size == 1
+    if is_plain and limits.batching is not Batching.SEPARATE:
+        return OnePass(runner.target.model) if batching_verdict(runner).prefills_together else None
+    return None
 
 
 def _quantizable_length(runner: MLXRunner) -> int | None:

@@ -53,7 +53,7 @@ class Sequence:
         assert self._pictured or not pictured, "the prompt was made for another model"
         self.runner = runner = self._pictured or runner.with_draft_tokens(num_drafts)
         self.reply: list[int] = []  # the tokens that the job has been told
-        self._has_last_token = False
+        self._has_last_token = self._may_share = False
         self._sampler: Sampler | None = None
         self._arrived, self._has_started = time.perf_counter(), False
         self.request = self._open(job.prompt, is_counted=job.is_counted)
@@ -162,6 +162,21 @@ class Sequence:
             request.commit_as_fork()
         self._follow_request()
 
+    def allow_shared_passes(self) -> None:
+        """The model can make them. This sequence can if it is plain text that awaits a reply."""
+        prompt, standing = self.job.prompt, self.standing
+        is_text = not (prompt.pictures or prompt.vision)
+        self._may_share = is_text and bool(self.job.max_tokens) and standing.fixed_width is None
+        standing.can_share_pass = self._may_share
+
+    def remaining_inputs(self) -> mx.array:
+        """Of its prefill, in the shape (1, count)."""
+        return as_array(self.request.inputs[self.request.position : -1])[None]
+
+    def on_shared_pass(self) -> None:
+        self.request.on_shared_pass()
+        self._follow_request()
+
     def tell_token(self, token: int, logprobs: mx.array) -> None:
         job, wanted = self.job, self.job.sampling.top_logprobs
         if self.has_ended:
@@ -228,3 +243,7 @@ class Sequence:
         request, standing = self.request, self.standing
         standing.phase, standing.position = Phase.PREFILLING, request.position
         standing.next_cut = next(iter(request.remaining_cuts()), standing.prefill_end)
+        is_one_pass = standing.next_cut == standing.prefill_end
+        standing.can_share_pass = (
+            self._may_share and is_one_pass and not request.cuts_inside(standing.prefill_end)
+        )

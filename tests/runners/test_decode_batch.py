@@ -16,6 +16,7 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.errors import InputError
 from mlx_cache.layers import state
+from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.shared_modules import leaves
 from mlx_cache.mlx_lm_compat import counting_passes
 from mlx_cache.runners.decode_batch import Batching, batching_verdict, new_decode_batch
@@ -256,3 +257,30 @@ def test_a_mistaken_call_is_refused_and_changes_nothing(way):
         with pytest.raises(InputError, match="one token for each sequence"):
             step_all(batch, keys)
     assert state.token_counts(batch.cache_of(0)) == {9}
+
+
+@pytest.mark.parametrize("name", or_all("llama", "gemma3_text", "gemma4_text", "gpt_oss"))
+def test_sequences_that_prefill_together_go_on_as_they_would_alone(name):
+    model = shared(name)
+    if not batching_verdict(runner_of(model)).prefills_together:
+        assert name not in ("llama", "gemma3_text", "gemma4_text", "gpt_oss")
+        return
+    lengths, widths = (61, 18, 0, 3, 90), (9, 30, 4, 1, 1)  # past token 64, and across a wrap
+    prompts = [mx.array([tokens(width, width)]) for width in widths]
+    caches = [start(model, length) for length in lengths]
+    alone = copy.deepcopy(caches)
+    OnePass(model).prefill(prompts, caches)
+    for prompt, cache, own in zip(prompts, caches, alone, strict=True):
+        model(prompt, cache=own)
+        assert_close(model(mx.array([[7]]), cache=cache), model(mx.array([[7]]), cache=own))
+
+
+def test_a_model_whose_tokens_see_the_filling_does_not_prefill_together():
+    class SeesLaterTokens(nn.Module):
+        def __call__(self, x):
+            return mx.broadcast_to(x[:, -1:], x.shape)
+
+    model = build("llama")
+    model.layers[0].mlp = SeesLaterTokens()
+    verdict = batching_verdict(runner_of(model))
+    assert (verdict.batching, verdict.prefills_together) == (Batching.UNPADDED, False)

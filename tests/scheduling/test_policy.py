@@ -15,6 +15,7 @@ from mlx_cache.scheduling.policy import (
     Decode,
     Phase,
     Prefill,
+    PrefillTogether,
     Priority,
     Standing,
     Suspend,
@@ -75,6 +76,7 @@ class Simulation:
             length + request.reply,
             request.priority,
             can_suspend=request.can_suspend,
+            can_share_pass=bool(request.reply),
             tokens_per_s=1000,
         )
         for key, other in self.requests.items():
@@ -127,6 +129,11 @@ class Simulation:
                 each.position, each.awaits_first_token = each.position + 1, False
                 self.requests[each.id].token_times.append(self.now + DECODE_MS)
             return DECODE_MS
+        if isinstance(step, PrefillTogether):
+            widths = [sequences[key].tokens_left for key in step.ids]
+            for key, width in zip(step.ids, widths, strict=True):
+                self.carry_out(Prefill(key, width))
+            return len(widths) * max(widths)
         own, elapsed = sequences[step.id], 1
         if isinstance(step, Suspend):
             self.commit(own.id)
@@ -149,6 +156,7 @@ class Simulation:
             self.prefilled += step.num_tokens
         own.phase = Phase.DECODING if own.position == own.prefill_end else Phase.PREFILLING
         own.next_cut = min(own.prefill_end, (own.position // STOCK_STEP + 1) * STOCK_STEP)
+        own.can_share_pass = own.next_cut == own.prefill_end and bool(self.requests[own.id].reply)
         if isinstance(step, Prefill) and step.ends_at_fork:
             self.commit(own.id)
         return elapsed
@@ -268,3 +276,13 @@ def test_a_stream_has_its_share_of_the_time_among_many_short_prefills():
     stream = Request("s", reply=400)
     Simulation([stream, *(Request(chr(0x100 + n) * 40, 1, 40 * n) for n in range(100))]).run()
     assert sum(at < 4000 for at in stream.token_times) * DECODE_MS >= 4000 / 6
+
+
+def test_short_prefills_share_passes_that_are_dense_and_within_the_time():
+    lengths = [5, 9, 12, 20, 60, 61, 62, 63, 64]
+    requests = [Request(chr(0x100 + n) * (length + 1)) for n, length in enumerate(lengths)]
+    found = Simulation(requests).run()
+    groups = [step.ids for step in found.steps if isinstance(step, PrefillTogether)]
+    assert groups[0] == (0, 1, 2, 3)
+    assert all(len(ids) * max(lengths[key] for key in ids) <= STEP_MS for ids in groups)
+    assert found.prefilled == sum(lengths)

@@ -14,6 +14,7 @@ from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling import costs
 from mlx_cache.scheduling.decoding import BatchDecoder
 from mlx_cache.scheduling.models import context_length
+from mlx_cache.scheduling.running import RunningModel
 from mlx_cache.scheduling.sampling import Sampling
 from mlx_cache.tiers.disk import DiskTier
 from tests.frontends.drivers import Server, Submitted
@@ -53,7 +54,14 @@ class Passes:
             self.widths.append(len(tokens))
             return feed(runner, cache, tokens, *rest)
 
+        def counted_together(model, sequences):
+            self.before(len(self.widths))
+            self.widths.append(sum(each.standing.tokens_left for each in sequences))
+            return prefill_together(model, sequences)
+
+        prefill_together = RunningModel._prefill_together
         monkeypatch.setattr(MLXRunner, "feed", counted)
+        monkeypatch.setattr(RunningModel, "_prefill_together", counted_together)
 
 
 def together(scheduler, prompts, max_tokens=4, **how):
@@ -87,6 +95,23 @@ def test_nested_prefixes_and_equal_prompts_are_prefilled_once(
     assert scheduler.manager.stats()["cached_tokens"] == sum(cached)
     reasons = [each.started.reuse.reason for each in submitted if each.answer().cached]
     assert all("with a request that was running" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_short_prefills_share_one_pass_and_leave_state_for_the_next_turn(name, start, monkeypatch):
+    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 100_000)
+    scheduler, histories = start(name), [SYSTEM, SYSTEM[:70], tokens(17, 5), []]
+    for history in filter(None, histories):
+        together(scheduler, [history], 1)[0].answer()
+    scheduler.await_commits()
+    passes = Passes(monkeypatch)
+    prompts = [[*history, 1 + n, *tokens(8 + n, n)] for n, history in enumerate(histories)]
+    assert_cold(name, submitted := together(scheduler, prompts))
+    assert len(passes.widths) == (4 if name == "qwen3_5" else 1)
+    turns = [[*p, *each.answer().tokens, 5, 6] for p, each in zip(prompts, submitted, strict=True)]
+    scheduler.await_commits()
+    assert_cold(name, submitted := together(scheduler, turns))
+    assert [each.answer().cached for each in submitted] == [len(turn) - 2 for turn in turns]
 
 
 @pytest.mark.parametrize("name", KINDS)
