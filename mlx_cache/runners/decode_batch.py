@@ -206,7 +206,7 @@ _verdicts = weakref.WeakKeyDictionary()
 
 
 def batching_verdict(runner: MLXRunner) -> Verdict:
-    """The first call for a model and its options makes a trial of about ten tiny passes."""
+    """The first call for a model and its options makes a trial of about fifteen tiny passes."""
     known, digest = _verdicts.get(runner.tracked, {}), runner.target.digest
     options = runner.options
     key = digest, options.max_kv_size, options.kv_bits is None, options.draft_model is None
