@@ -361,16 +361,15 @@ def _together(
 
     if not is_short(chosen):
         return None
-    most_tokens = chosen.tokens_per_s * (board.step_ms - board.stall_ms) // 1000
+    most_ms = board.step_ms - board.stall_ms
     most_nbytes, group = _scratch_budget(board, chosen, running), [chosen]
     others = [each for each in board.sequences.values() if each is not chosen and is_short(each)]
     for each in sorted(others, key=lambda each: (each.phase is Phase.WAITING, each.tokens_left)):
         larger = [*group, each]
-        is_dense = _filled_tokens(larger) <= 2 * sum(member.tokens_left for member in larger)
-        fits = (
-            _filled_tokens(larger) <= most_tokens
-            and _scratch_together(board, larger) <= most_nbytes
-        )
+        width = max(member.tokens_left for member in larger)  # to which every row is filled up
+        is_dense = len(larger) * width <= 2 * sum(member.tokens_left for member in larger)
+        time_ms = sum(1000 * width // member.tokens_per_s for member in larger)
+        fits = time_ms <= most_ms and _scratch_together(board, larger) <= most_nbytes
         if not (is_dense and fits):
             continue
         if each.phase is Phase.PREFILLING:
@@ -378,11 +377,6 @@ def _together(
         elif not _is_overdue(board) and _has_room_for(board, each, running, _awaited_nbytes(board)):
             return Admit(each.id)
     return PrefillTogether(tuple(each.id for each in group)) if len(group) > 1 else None
-
-
-def _filled_tokens(group: list[Standing]) -> int:
-    """In a shared pass, each row is as long as the longest."""
-    return len(group) * max(each.tokens_left for each in group)
 
 
 def _scratch_together(board: Board, group: list[Standing]) -> int:

@@ -286,3 +286,17 @@ def test_short_prefills_share_passes_that_are_dense_and_within_the_time():
     assert groups[0] == (0, 1, 2, 3)
     assert all(len(ids) * max(lengths[key] for key in ids) <= STEP_MS for ids in groups)
     assert found.prefilled == sum(lengths)
+
+
+def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
+    board = Board(FOOTPRINT, AMPLE, STEP_MS, 32, 8)
+    for key, (position, rate) in enumerate([(0, 1000), (40_000, 100), (0, 1000)]):
+        board.sequences[key] = Standing(
+            *(key, position + 30, position + 99),
+            phase=Phase.PREFILLING,
+            position=position,
+            next_cut=position + 30,
+            tokens_per_s=rate,
+            can_share_pass=True,
+        )
+    assert policy.next_step(board) == PrefillTogether((0, 2))
