@@ -36,12 +36,29 @@ def shard_nbytes(
                 if is_other_way_open
                 else "mlx-lm cannot share it out among several ranks"
             )
+        whole = _head_counts(model)
         (model.model.pipeline if is_pipeline else model.shard)(group)
+        for key, own in _head_counts(model).items():
+            if own * group.size() < whole.get(key, 0):  # mlx-lm has rounded the share down
+                hint = ": try --pipeline" if can_pipeline else ""
+                raise InputError(
+                    f"its {key[1]} is {whole[key]}, which {group.size()} ranks cannot divide{hint}"
+                )
     except Exception as error:  # the Hub, mlx-lm and MLX each raise their own kinds
         raise InputError(first_line(error) or type(error).__name__) from error
     cast_lazily(model, dtype)
     weights: Any = tree_flatten(model.parameters())
     return sum(weight.nbytes for _, weight in weights)
+
+
+def _head_counts(model: Any) -> dict[tuple[str, str], int]:
+    """By the module's path and the field's name."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name.endswith("heads") and isinstance(value, int)
+    }
 
 
 def load_shard(name: str, group: Any, is_pipeline: bool, **options: Any) -> tuple[Any, Any, Any]:

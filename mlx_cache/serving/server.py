@@ -99,7 +99,8 @@ class Server:
                     f"and a request may have {renderer.context_length:,}"
                 )
         scheduler.open_store(**settings.store_options)
-        _say(_whereabouts(scheduler.manager.stats(), settings.store_options["cache_dir"]))
+        stats = scheduler.manager.stats() | scheduler.stats()
+        _say(_whereabouts(stats, settings.store_options["cache_dir"]))
         if renderer:
             total, fitting = format_size(settings.limits.total_nbytes), scheduler.fitting_length()
             _say(
@@ -216,7 +217,8 @@ def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
 
 
 def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:
-    memory = f"keeping up to {format_size(stats['memory_limit'])} in memory"
+    room_nbytes = stats["total_memory_limit"] - stats["weights_bytes"]
+    memory = f"keeping up to {format_size(min(stats['memory_limit'], room_nbytes))} in memory"
     if cache_dir is None:
         return f"{memory}, and nothing on disk"
     disk = f", up to {format_size(stats['disk_limit'])}" if "disk_limit" in stats else ""

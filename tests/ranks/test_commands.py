@@ -15,7 +15,7 @@ from tests.ranks.support import launched, run_ranks, save_whole, text_of
 from tests.servers import await_port, free_port
 from tests.serving.protocols import APIS
 from tests.serving.support import ROUTES, Clients, system, user
-from tests.support import cold, entry_files
+from tests.support import cold, entry_files, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
 
@@ -149,3 +149,10 @@ def test_what_one_stage_cannot_quantize_and_a_failed_switch_are_only_refused(tmp
         bodies = [{"messages": [user("Hi")], "max_tokens": 2} | change for change in changes]
         assert [server.http("POST", ROUTES["chat"], b).status for b in bodies] == [400, 404, 200]
         stop(ranks, signalled=0)
+
+
+def test_heads_that_the_ranks_cannot_divide_are_named(tmp_path):
+    folder = save_model("llama", tmp_path, num_key_value_heads=1)
+    with launched(lambda _: ["-m", "mlx_cache", "doctor", "--model", folder]) as ranks:
+        assert [rank.wait(120) for rank in ranks] == [2, 2]
+        assert "n_kv_heads is 1, which 2 ranks cannot divide" in text_of(ranks[0].err)
