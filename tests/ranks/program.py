@@ -215,6 +215,15 @@ def check_everything(folder, *names):
     return "checked"
 
 
+def with_even_heads(config):
+    """The changes that give two ranks a head each, where the config has only one."""
+    endings = ("key_value_heads", "key_heads", "index_heads", "groups")
+    changes = {key: 2 for key in config if key.endswith(endings) and config[key] == 1}
+    if sparse := config.get("sparse_attention_config"):
+        changes["sparse_attention_config"] = sparse | with_even_heads(sparse)
+    return changes
+
+
 def every_architecture(folder):
     """Each that mlx-lm can share out with a tiny config: its way of batching, or why it is not
     cached. The ranks fail alike, since only the config decides whether one can be shared."""
@@ -222,11 +231,7 @@ def every_architecture(folder):
     for name, is_pipeline in itertools.product(ZOO, (False, True)):
         config = ZOO[name]["config"]
         text = config.get("text_config", config)
-        even = {
-            k: 2
-            for k in text
-            if k.endswith(("key_value_heads", "key_heads", "groups")) and text[k] == 1
-        }
+        even = with_even_heads(text)
         try:
             model = build(name, **({"text_config": text | even} if text is not config else even))
             (model.model.pipeline if is_pipeline else model.shard)(group)

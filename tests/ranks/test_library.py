@@ -33,6 +33,8 @@ def test_every_architecture_that_mlx_lm_can_share_out_hits(tmp_path):
     arguments = ["-m", "tests.ranks.program", "every_architecture", tmp_path]
     found = json.loads(run_ranks(lambda _: arguments, timeout_s=1800)[0])
     assert len(found) >= 48
+    # It needs checkpoints, and has collectives that do not depend on each other.
+    assert found.pop("longcat_flash_ngram").endswith("could run in another order")
     assert set(found.values()) == {"unpadded", "separate"}, found
 
 
