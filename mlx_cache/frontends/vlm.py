@@ -17,7 +17,6 @@ from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.frontends import own_cache
 from mlx_cache.frontends.resuming import Start, resume
 from mlx_cache.inputs.tokens import as_tokens
-from mlx_cache.loading.entry_points import uncached
 from mlx_cache.runners import vlm_compat, vlm_options
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.vlm_families import TOKEN_TYPES, Qwen, family_of
@@ -142,9 +141,7 @@ class VisionCall:
                 yield result
 
     def _stock_results(self, model: Any, **keywords: Any) -> Any:
-        """It calls ``generate_step``, which ``install`` may have replaced."""
-        stock = vlm_compat.stream_generate
-        return uncached(stock, model, self._processor, self._prompt, **keywords)
+        return vlm_compat.stock_stream(model, self._processor, self._prompt, **keywords)
 
     def _restore(self, request: CachedRequest[PictureRunner]) -> None:
         request.require_feedable()

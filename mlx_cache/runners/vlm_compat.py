@@ -21,6 +21,7 @@ if not VERSION.startswith("0.8."):
     )
 
 import mlx.core as mx  # noqa: E402
+from mlx_vlm._generation_stream import on_generation_stream  # noqa: E402
 from mlx_vlm.generate import ar, dispatch  # noqa: E402
 from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  # noqa: E402
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
@@ -51,12 +52,26 @@ def _is_stock(function: Any) -> bool:
 generate = inspect.unwrap(dispatch.generate, stop=_is_stock)
 stream_generate = inspect.unwrap(dispatch.stream_generate, stop=_is_stock)
 generate_step = inspect.unwrap(ar.generate_step, stop=_is_stock)
+_stream_body = stream_generate.__wrapped__
 
 
 def generate_over(stream: Callable[..., Iterator[Any]]) -> Callable[..., Any]:
     """A copy of mlx-vlm's ``generate`` that calls this in place of ``stream_generate``."""
-    names = generate.__globals__ | {"stream_generate": stream}
-    return types.FunctionType(generate.__code__, names, argdefs=generate.__defaults__)
+    return _calling(generate, stream_generate=stream)
+
+
+def stock_stream(*args: Any, **keywords: Any) -> Any:
+    """mlx-vlm's ``stream_generate`` over its own ``generate_step``, which a program may have
+    replaced by ours."""
+    stream = on_generation_stream(_calling(_stream_body, generate_step=generate_step))
+    return stream(*args, **keywords)
+
+
+def _calling(function: Any, **names: Any) -> Callable[..., Any]:
+    names = function.__globals__ | names
+    copy = types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def prepare(

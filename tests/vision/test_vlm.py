@@ -219,7 +219,7 @@ def test_mlx_vlms_own_names_may_be_replaced_by_ours(subject, engine, monkeypatch
     for module in ("mlx_vlm", "mlx_vlm.generate", "mlx_vlm.generate.dispatch"):
         for name in ("generate", "stream_generate"):
             monkeypatch.setattr(sys.modules[module], name, getattr(vlm, name))
-    for module in ("mlx_vlm.generate", "mlx_vlm.generate.ar"):
+    for module in ("mlx_vlm.generate", "mlx_vlm.generate.ar", "mlx_vlm.generate.dispatch"):
         monkeypatch.setattr(sys.modules[module], "generate_step", vlm.generate_step)
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine)
     subject.stream(mlx_vlm.generate, PROMPT, [A], engine=engine, max_kv_size=99)
