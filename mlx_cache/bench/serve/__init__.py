@@ -137,9 +137,7 @@ def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
     def answer(turn: Turn) -> str:
         for server, (answers, seconds) in zip(servers, runs, strict=True):
             if turn.restarts:
-                server.stop()
-                server.start()
-                server.await_ready()
+                server.restart()
             started = time.perf_counter()
             reply = server.chat(turn.messages, 4)
             if turn.measured:

@@ -81,6 +81,10 @@ def _seconds(*answers: Answer) -> float:
     return max(a.arrivals_s[-1] for a in answers) - min(a.sent_s for a in answers)
 
 
+def _longest_gap_ms(stream: Answer) -> float:
+    return 1e3 * max(later - earlier for earlier, later in itertools.pairwise(stream.arrivals_s))
+
+
 def distinct_tokens(prompts: Iterable[list[int]]) -> int:
     """The tokens to prefill if every shared prefix is prefilled once: the nodes of their trie."""
     nodes: dict[tuple[int, int], int] = {}
@@ -134,17 +138,31 @@ def _stall(client: Client) -> Figures:
     hit, cold = client.next_turn(alone), client.new_chat(4000)
     with client.streaming(client.new_chat(150)) as stream:
         during_ms = _hit_during_prefill(client, hit, cold)
-    pairs = itertools.pairwise(stream.result().arrivals_s)
     return {
         "hit alone, first token ms": alone.first_token_ms,
         "hit during the prefill, first token ms": during_ms,
-        "longest gap in the stream, ms": 1e3 * max(later - earlier for earlier, later in pairs),
+        "longest gap in the stream, ms": _longest_gap_ms(stream.result()),
     }
 
 
 def _first_stall(client: Client) -> Figures:
     during_ms = _hit_during_prefill(client, client.cached_chat(500), client.new_chat(4000))
     return {"hit during the prefill, first token ms": during_ms}
+
+
+def _restart(client: Client) -> Figures:
+    held = client.ask(client.cached_chat(4000), 4)
+    alone, beside = client.next_turn(held), client.cached_chat(4000)
+    client.server.restart()
+    restored = client.ask(alone, 4)
+    client.server.await_idle()
+    with client.streaming(client.new_chat(150)) as stream:
+        client.ask(beside, 4)
+    return {
+        "before the restart, first token ms": held.first_token_ms,
+        "after it, first token ms": restored.first_token_ms,
+        "longest gap in a stream beside it, ms": _longest_gap_ms(stream.result()),
+    }
 
 
 def _equal(client: Client) -> Figures:
@@ -185,6 +203,7 @@ WORKLOADS = {
     "stall": Workload("a hit arrives during such a prefill, while a stream is running", _stall),
     "shared": Workload("six requests at once share a new system prompt of 3,000 tokens", _shared),
     "mixed": Workload("a cached chat of 4,000 tokens and three of 150 decode 48 tokens", _mixed),
+    "restart": Workload("chats of 4,000 tokens go on after a restart of the server", _restart),
     "equal": Workload("four chats of 150 tokens decode 64 tokens", _equal),
     "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
     "streaming": Workload("one short chat decodes 128 tokens", _streaming),

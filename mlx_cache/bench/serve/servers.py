@@ -137,6 +137,12 @@ class Server:
             self._process = None
             self._log.close()
 
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+        self.await_ready()
+        self.await_idle()
+
     def processes(self) -> list[psutil.Process]:
         """The server's own process, and all that it has started."""
         if self._process is None or not self.is_running:
