@@ -47,7 +47,9 @@ class DecodeTrial:
     prefills_together: bool = False  # by ``OnePass.prefill``
 
 
-def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
+def decode_trial(
+    model: Any, max_kv_size: int | None, *, try_padding: bool, try_prefill: bool = False
+) -> DecodeTrial:
     try:
         step = _Step(model, max_kv_size)
         mechanism: Mechanism = OnePass
@@ -58,7 +60,9 @@ def decode_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> D
             mechanism = functools.partial(Lockstep, shared=shared)
     except Exception as error:
         return DecodeTrial(None, _in_words(error))
-    prefills_together = mechanism is OnePass and not _failure(step.prefilled_together)
+    prefills_together = (
+        try_prefill and mechanism is OnePass and not _failure(step.prefilled_together)
+    )
     return DecodeTrial(
         mechanism, None, try_padding and not _failure(step.padded), prefills_together
     )
@@ -158,7 +162,7 @@ class _Step:
         ]
         return [
             *_same("it mixes the rows of a batch", found[_MIDDLE], _state(among_others[_MIDDLE])),
-            ("a batch changes its state", 2 * mx.stack(near).sum() > len(near)),
+            ("a batch changes its state", _most(near)),
         ]
 
     def in_lockstep(self, shared: Shared) -> _Checks:
@@ -230,9 +234,12 @@ def _same(failure: str, found: Sequence[mx.array], expected: Sequence[mx.array])
 
 
 def _most_agree(found: mx.array, expected: mx.array, tolerance: float) -> mx.array:
+    return _most([closeness(a, b, tolerance) for a, b in zip(found, expected, strict=True)])
+
+
+def _most(rows_agree: list[mx.array]) -> mx.array:
     """Other kernels round otherwise, which now and then sends one row to another expert."""
-    rows = [closeness(a, b, tolerance) for a, b in zip(found, expected, strict=True)]
-    return 2 * mx.stack(rows).sum() > len(rows)
+    return 2 * mx.stack(rows_agree).sum() > len(rows_agree)
 
 
 def _as_tuple(result: Any) -> tuple[mx.array, ...]:

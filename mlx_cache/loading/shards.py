@@ -8,6 +8,7 @@ from mlx_cache.loading.models import cast_lazily, model_folder
 
 # All of a repository but its weights, of which a pipeline's stage downloads only its own.
 WITHOUT_WEIGHTS = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
+_Heads = dict[tuple[str, str], int]  # counts, by the module's path and the field's name
 
 
 def shard_nbytes(
@@ -38,12 +39,7 @@ def shard_nbytes(
             )
         whole = _head_counts(model)
         (model.model.pipeline if is_pipeline else model.shard)(group)
-        for key, own in _head_counts(model).items():
-            if own * group.size() < whole.get(key, 0):  # mlx-lm has rounded the share down
-                hint = ": try --pipeline" if can_pipeline else ""
-                raise InputError(
-                    f"its {key[1]} is {whole[key]}, which {group.size()} ranks cannot divide{hint}"
-                )
+        _require_no_head_lost(whole, _head_counts(model), group.size(), can_pipeline)
     except Exception as error:  # the Hub, mlx-lm and MLX each raise their own kinds
         raise InputError(first_line(error) or type(error).__name__) from error
     cast_lazily(model, dtype)
@@ -51,8 +47,19 @@ def shard_nbytes(
     return sum(weight.nbytes for _, weight in weights)
 
 
-def _head_counts(model: Any) -> dict[tuple[str, str], int]:
-    """By the module's path and the field's name."""
+def _require_no_head_lost(
+    whole: _Heads, shares: _Heads, num_ranks: int, can_pipeline: bool
+) -> None:
+    """mlx-lm rounds a rank's share of the heads down."""
+    for key, own in shares.items():
+        if own * num_ranks < whole.get(key, 0):
+            hint = ": try --pipeline" if can_pipeline else ""
+            raise InputError(
+                f"its {key[1]} is {whole[key]}, which {num_ranks} ranks cannot divide{hint}"
+            )
+
+
+def _head_counts(model: Any) -> _Heads:
     return {
         (path, name): value
         for path, module in model.named_modules()

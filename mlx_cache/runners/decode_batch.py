@@ -17,7 +17,7 @@ from mlx_cache.layers.padding import PaddedCaches, detach_recurrent
 from mlx_cache.layers.state import Cache
 from mlx_cache.runners.foreign_code import foreign_code
 from mlx_cache.runners.mlx_model import TrackedModel
-from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.runners.mlx_runner import MLXRunner, finish_step
 
 
 class Batching(StrEnum):
@@ -230,6 +230,16 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
     return SeparateBatch(model)
 
 
+def can_prefill_together(runner: MLXRunner, wanted: Batching | None) -> bool:
+    return wanted != Batching.SEPARATE and batching_verdict(runner).prefills_together
+
+
+def prefill_together(runner: MLXRunner, inputs: list[mx.array], caches: list[Cache]) -> None:
+    """One pass that gives each cache its own tokens, of the shape (1, count)."""
+    OnePass(runner.target.model).prefill(inputs, caches)
+    finish_step([layer for cache in caches for layer in cache])
+
+
 def _trial_on_all_ranks(runner: MLXRunner, *, try_padding: bool) -> DecodeTrial:
     own = shard_trial(runner.target.model, runner.options.max_kv_size, try_padding=try_padding)
     mx.clear_cache()
@@ -248,7 +258,10 @@ def _judge(runner: MLXRunner) -> Verdict:
     elif runner.ranks.size > 1:
         trial = _trial_on_all_ranks(runner, try_padding=not refusal)
     else:
-        trial = decode_trial(model, options.max_kv_size, try_padding=not refusal)
+        is_plain = options.draft_model is None and not is_quantized
+        trial = decode_trial(
+            model, options.max_kv_size, try_padding=not refusal, try_prefill=is_plain
+        )
         mx.clear_cache()
     if trial.mechanism is None:
         reason = f"each sequence has a pass of its own, because {trial.failure}"

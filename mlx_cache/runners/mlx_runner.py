@@ -253,6 +253,11 @@ def feed(model: Any, layers: state.Cache, tokens: Tokens, embeddings: Any = None
     """One prefill step, as mlx-lm makes it."""
     extra = {} if embeddings is None else {"input_embeddings": embeddings[None]}
     model(as_array(tokens)[None], cache=layers, **extra)
+    finish_step(layers)
+
+
+def finish_step(layers: state.Cache) -> None:
+    """Evaluate what a prefill step has added, and give its scratch back."""
     mx.eval([layer.state for layer in layers])
     mx.clear_cache()
 

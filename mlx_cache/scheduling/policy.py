@@ -68,6 +68,7 @@ class Board:
     max_prefilling: int
     sequences: dict[int, Standing] = field(default_factory=dict)  # by id, the oldest first
     pads: bool = False  # in a batch, every cache is as long as the longest
+    shares_passes: bool = False  # the model can prefill several sequences in one pass
     expects_company: bool = False  # requests have overlapped lately
     # ``record`` keeps these.
     stall_ms: int = 0  # since the replies last got a token
@@ -359,7 +360,7 @@ def _together(
             and not (_lender(board, each) or _forks(board, each))
         )
 
-    if not is_short(chosen):
+    if not (board.shares_passes and is_short(chosen)):
         return None
     most_ms = board.step_ms - board.stall_ms
     most_nbytes, group = _scratch_budget(board, chosen, running), [chosen]

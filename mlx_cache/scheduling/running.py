@@ -12,8 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.layers.one_pass import OnePass
-from mlx_cache.runners.decode_batch import Batching, batching_verdict
+from mlx_cache.runners.decode_batch import Batching, can_prefill_together, prefill_together
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling import costs, policy
 from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
@@ -70,11 +69,12 @@ class RunningModel:
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
         self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(self.runner)
-        self._one_pass = _for_shared_passes(self.runner, limits)
         self.board = policy.Board(
             *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
             *(limits.max_running, limits.max_prefilling),
             pads=self._decoder.pads,
+            shares_passes=not self.runner.draft
+            and can_prefill_together(self.runner, limits.batching),
         )
 
     def fitting_length(self, manager: StoreManager | None, beside_nbytes: int = 0) -> int:
@@ -101,8 +101,6 @@ class RunningModel:
     def add(self, sequence: Sequence) -> None:
         standing = sequence.standing
         standing.id = next(self._ids)
-        if self._one_pass:
-            sequence.allow_shared_passes()
         if self._ranks.size > 1:
             self._orders.note("add", job_as_data(sequence.job))
         others = list(self.sequences.values())
@@ -243,11 +241,8 @@ class RunningModel:
             sequence.job.tell(Progress(standing.position, len(sequence.request.tokens)))
 
     def _prefill_together(self, sequences: list[Sequence]) -> None:
-        assert self._one_pass
-        caches = [each.request.cache for each in sequences]
-        self._one_pass.prefill([each.remaining_inputs() for each in sequences], caches)
-        mx.eval([layer.state for cache in caches for layer in cache])
-        mx.clear_cache()
+        inputs = [each.remaining_inputs() for each in sequences]
+        prefill_together(self.runner, inputs, [each.request.cache for each in sequences])
         for sequence in sequences:
             sequence.on_shared_pass()
             self._after_prefill(sequence)
@@ -348,14 +343,6 @@ class RunningModel:
     def jobs(self) -> list[Job]:
         """On any thread."""
         return [sequence.job for sequence in list(self.sequences.values())]
-
-
-def _for_shared_passes(runner: MLXRunner, limits: Limits) -> OnePass | None:
-    """None unless several short prefills may go through this model in one pass."""
-    is_plain = runner.draft is None and runner.options.kv_bits is None and runner.ranks.size == 1
-    if is_plain and limits.batching is not Batching.SEPARATE:
-        return OnePass(runner.target.model) if batching_verdict(runner).prefills_together else None
-    return None
 
 
 def _quantizable_length(runner: MLXRunner) -> int | None:

@@ -53,7 +53,7 @@ class Sequence:
         assert self._pictured or not pictured, "the prompt was made for another model"
         self.runner = runner = self._pictured or runner.with_draft_tokens(num_drafts)
         self.reply: list[int] = []  # the tokens that the job has been told
-        self._has_last_token = self._may_share = False
+        self._has_last_token = False
         self._sampler: Sampler | None = None
         self._arrived, self._has_started = time.perf_counter(), False
         self.request = self._open(job.prompt, is_counted=job.is_counted)
@@ -71,6 +71,7 @@ class Sequence:
             can_suspend=is_replayable or not job.max_tokens,
         )
         self.standing.surplus_nbytes = self.picture_nbytes()
+        self.standing.can_share_pass = self._is_plain_text
 
     @property
     def sampler(self) -> Sampler:
@@ -85,6 +86,13 @@ class Sequence:
     def has_ended(self) -> bool:
         """Only rank 0 hears of a cancellation, so on several ranks that does not count here."""
         return self._has_last_token or (self.runner.ranks.size == 1 and self.job.is_over)
+
+    @property
+    def _is_plain_text(self) -> bool:
+        """It has no pictures, awaits a reply, and may be prefilled in passes of any width."""
+        job = self.job
+        has_pictures = job.prompt.pictures or job.prompt.vision
+        return not has_pictures and job.max_tokens > 0 and self.standing.fixed_width is None
 
     def can_borrow(self, lender: "Sequence") -> int:
         """How many of its tokens this sequence could take from that one's prefill."""
@@ -162,13 +170,6 @@ class Sequence:
             request.commit_as_fork()
         self._follow_request()
 
-    def allow_shared_passes(self) -> None:
-        """The model can make them. This sequence can if it is plain text that awaits a reply."""
-        prompt, standing = self.job.prompt, self.standing
-        is_text = not (prompt.pictures or prompt.vision)
-        self._may_share = is_text and bool(self.job.max_tokens) and standing.fixed_width is None
-        standing.can_share_pass = self._may_share
-
     def remaining_inputs(self) -> mx.array:
         """Of its prefill, in the shape (1, count)."""
         return as_array(self.request.inputs[self.request.position : -1])[None]
@@ -245,5 +246,5 @@ class Sequence:
         standing.next_cut = next(iter(request.remaining_cuts()), standing.prefill_end)
         is_one_pass = standing.next_cut == standing.prefill_end
         standing.can_share_pass = (
-            self._may_share and is_one_pass and not request.cuts_inside(standing.prefill_end)
+            self._is_plain_text and is_one_pass and not request.cuts_inside(standing.prefill_end)
         )

@@ -16,10 +16,14 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.errors import InputError
 from mlx_cache.layers import state
-from mlx_cache.layers.one_pass import OnePass
 from mlx_cache.layers.shared_modules import leaves
 from mlx_cache.mlx_lm_compat import counting_passes
-from mlx_cache.runners.decode_batch import Batching, batching_verdict, new_decode_batch
+from mlx_cache.runners.decode_batch import (
+    Batching,
+    batching_verdict,
+    new_decode_batch,
+    prefill_together,
+)
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_runner import MLXRunner
@@ -259,20 +263,40 @@ def test_a_mistaken_call_is_refused_and_changes_nothing(way):
     assert state.token_counts(batch.cache_of(0)) == {9}
 
 
-@pytest.mark.parametrize("name", or_all("llama", "gemma3_text", "gemma4_text", "gpt_oss"))
-def test_sequences_that_prefill_together_go_on_as_they_would_alone(name):
-    model = shared(name)
-    if not batching_verdict(runner_of(model)).prefills_together:
-        assert name not in ("llama", "gemma3_text", "gemma4_text", "gpt_oss")
-        return
+PREFILL_TOGETHER = ("llama", "gemma3_text", "gemma4_text", "gpt_oss")
+
+
+def assert_prefilling_together_changes_nothing(model, tolerance=2e-4):
     lengths, widths = (61, 18, 0, 3, 90), (9, 30, 4, 1, 1)  # past token 64, and across a wrap
     prompts = [mx.array([tokens(width, width)]) for width in widths]
     caches = [start(model, length) for length in lengths]
     alone = copy.deepcopy(caches)
-    OnePass(model).prefill(prompts, caches)
+    prefill_together(runner_of(model), prompts, caches)
     for prompt, cache, own in zip(prompts, caches, alone, strict=True):
         model(prompt, cache=own)
-        assert_close(model(mx.array([[7]]), cache=cache), model(mx.array([[7]]), cache=own))
+        found, expected = (model(mx.array([[7]]), cache=each) for each in (cache, own))
+        assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("name", or_all(*PREFILL_TOGETHER))
+def test_sequences_that_prefill_together_go_on_as_they_would_alone(name):
+    model = shared(name)
+    if not batching_verdict(runner_of(model)).prefills_together:
+        assert name not in PREFILL_TOGETHER
+        pytest.skip("this model gives each prefill a pass of its own")
+    assert_prefilling_together_changes_nothing(model)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.float16, 0.01), (mx.bfloat16, 0.05)])
+def test_sequences_prefill_together_with_weights_of_16_bits(dtype, tolerance):
+    model = build("llama")
+    model.set_dtype(dtype)
+    assert batching_verdict(runner_of(model)).prefills_together
+    assert_prefilling_together_changes_nothing(model, tolerance)
+
+
+def test_a_quantized_cache_is_not_prefilled_together():
+    assert not batching_verdict(runner_of(shared("llama"), kv_bits=8)).prefills_together
 
 
 def test_a_model_whose_tokens_see_the_filling_does_not_prefill_together():

@@ -20,13 +20,14 @@ from mlx_cache.scheduling.policy import (
     Standing,
     Suspend,
 )
+from tests import zoo
 
 STEP_MS, STOCK_STEP, DECODE_MS = 200, 2048, 10
 FOOTPRINT = Footprint(
     1000, state_nbytes=50_000, width_nbytes=500, score_nbytes=20, growth_nbytes=99
 )
 AMPLE = 1 << 50
-SEEDS = [seed if seed < 15 else pytest.param(seed, marks=pytest.mark.full) for seed in range(60)]
+SEEDS = [seed if seed < 15 else zoo.full(seed) for seed in range(60)]
 
 
 def shared_length(a, b):
@@ -49,7 +50,9 @@ class Simulation:
     """Its store keeps all that is committed, unless it ``forgets``."""
 
     def __init__(self, requests, room=AMPLE, forgets=False, max_running=32, max_prefilling=8):
-        self.board = Board(FOOTPRINT, room, STEP_MS, max_running, max_prefilling)
+        self.board = Board(
+            FOOTPRINT, room, STEP_MS, max_running, max_prefilling, shares_passes=True
+        )
         self.coming = sorted(requests, key=lambda request: request.arrival_ms)
         self.requests, self.stored, self.forgets = {}, [""], forgets
         self.now = self.prefilled = self.peak = 0
@@ -289,7 +292,7 @@ def test_short_prefills_share_passes_that_are_dense_and_within_the_time():
 
 
 def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
-    board = Board(FOOTPRINT, AMPLE, STEP_MS, 32, 8)
+    board = Board(FOOTPRINT, AMPLE, STEP_MS, 32, 8, shares_passes=True)
     for key, (position, rate) in enumerate([(0, 1000), (40_000, 100), (0, 1000)]):
         board.sequences[key] = Standing(
             *(key, position + 30, position + 99),
@@ -300,3 +303,5 @@ def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
             can_share_pass=True,
         )
     assert policy.next_step(board) == PrefillTogether((0, 2))
+    board.shares_passes = False
+    assert policy.next_step(board) == Prefill(0, 30)
