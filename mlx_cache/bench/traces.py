@@ -31,7 +31,8 @@ def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
             if not (tokens or chat.messages):
                 raise ValueError("it is empty")
         except (ValueError, InputError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}, is no request: {error}") from None
+            hint = ". A trace has one whole request on each line" * (line.strip() in ("[", "{"))
+            raise InputError(f"{path}, line {number}, is no request: {error}{hint}") from None
         messages, tools = Chat(list(map(_as_text, chat.messages)), chat.tools).request().values()
         first = next((idx for idx, m in enumerate(messages) if m["role"] != "system"), 0)
         opening = request["hash_ids"][:2] if is_hashed else messages[: first + 1]

@@ -75,6 +75,12 @@ class Chat:
         return {"messages": messages, "tools": list(map(unmarked, self.tools)) or None}
 
 
+def standard_role(role: str) -> str:
+    """``user`` for ``"User "``, and so on. Any other role stays as it is."""
+    plain = role.strip().casefold()
+    return plain if plain in ("system", "user", "assistant", "tool") else role
+
+
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 

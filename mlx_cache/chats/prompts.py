@@ -33,8 +33,10 @@ def read_chat(given: Any, tools: Any = None) -> tuple[Chat, Json]:
     settings = field(request, "chat_template_kwargs", dict, {})
     request = request if tools is None else request | {"tools": tools}
     chat = chat_of(request)
-    if chat.has_images or not (chat.messages or chat.tools):
-        raise InputError("the chat must have messages or tools, and no images")
+    if chat.has_images:
+        raise InputError("a chat that is given as a prompt can have no images")
+    if not (chat.messages or chat.tools):
+        raise InputError("the chat must have messages or tools")
     return chat, settings
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool_call
+from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, standard_role, tool_call
 from mlx_cache.chats.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.chats.plain_tools import with_plain_tools
@@ -49,6 +49,7 @@ class ChatTemplate:
         """The same conversation, such that each turn's tokens begin with the previous turn's."""
         if not self._shows_in_order("user"):  # there is no template
             return chat
+        chat = replace(chat, messages=list(map(self._with_known_role, chat.messages)))
         if self._needs_plain_tools(chat):
             messages = list(map(_without_space_before_calls, chat.messages))
             chat = with_plain_tools(replace(chat, messages=messages))
@@ -102,6 +103,13 @@ class ChatTemplate:
         return (
             has_calls and self.describes_tools and not any(map(self._shows_arguments, _ARGUMENTS))
         )
+
+    def _with_known_role(self, message: Json) -> Json:
+        """Many templates leave out a message whose role is spelled ``User``, with no error."""
+        role = standard_role(message["role"])
+        if role == message["role"] or self._try_roles("user", "assistant", message["role"]):
+            return message
+        return message | {"role": role}
 
     def _as_result(self, message: Json) -> Json:
         """Few templates know ``function``, the older name of the role ``tool``."""

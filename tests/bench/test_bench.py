@@ -113,6 +113,7 @@ def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
         ("--json trace/out.json", "cannot write"),
         ("--json same.png --plot same.png", "the same file"),
         ("--tiny llama --trace trace", "line 2, is no request: tools must be a list"),
+        ("--tiny llama --trace indented", "one whole request on each line"),
         ("--tiny llama --trace chats --chat-template refusing", "request 2"),
     ],
 )
@@ -121,6 +122,7 @@ def test_a_mistake_is_named_before_any_work(words, cause, tmp_path, monkeypatch,
     refused = {"messages": CHAT, "tools": "x"}
     (tmp_path / "trace").write_text(f"{json.dumps(CHAT)}\n{json.dumps(refused)}")
     (tmp_path / "chats").write_text(f"{json.dumps(CHAT)}\n{json.dumps(CHAT * 2)}")
+    (tmp_path / "indented").write_text(json.dumps([CHAT], indent=1))
     (tmp_path / "refusing").write_text("{{ raise_exception('two') if messages[1:] else 'one' }}")
     assert main(["bench", *words.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()

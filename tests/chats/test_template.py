@@ -199,3 +199,11 @@ def test_anthropics_form_is_known_without_a_system_prompt():
     ):
         assert prompts.chat_of(request) == anthropic.read_chat(request)
         assert "function" in str(prompts.chat_of(request))
+
+
+@pytest.mark.parametrize("typed", ["User", " user ", "USER"])
+def test_a_role_as_people_type_it_is_not_left_out(typed):
+    chat = Chat.of({"messages": [{"role": typed, "content": "Hi"}]})
+    only_known = "{% if m.role in ('user', 'assistant') %}" + SHOW + "{% endif %}"
+    assert rendered(EACH.replace("BODY", only_known), chat) == "[user:Hi]>"
+    assert rendered(EACH.replace("BODY", SHOW), chat) == f"[{typed}:Hi]>"

@@ -5,7 +5,7 @@ import sys
 import mlx_lm
 import pytest
 
-from mlx_cache.cli import main
+from mlx_cache.cli import conversation, main
 from tests.support import save_model
 
 SYSTEM = {"role": "system", "content": "Be [/brief]."}
@@ -63,3 +63,8 @@ def test_a_file_that_is_no_conversation_is_refused_and_kept(text, chat, tmp_path
 
 def test_there_must_be_something_to_resume(chat):
     assert "no conversation to resume" in chat("Hello\n", "--resume", status=2)
+
+
+def test_a_conversation_may_spell_its_roles_as_people_do(tmp_path):
+    (tmp_path / "chat.json").write_text('[{"role": "User ", "content": "Hi"}]')
+    assert conversation.load(tmp_path / "chat.json") == [{"role": "user", "content": "Hi"}]

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -104,6 +105,7 @@ def test_generate_ends_with_what_was_reused(cli, model):
         (["generate", "--chat-template-config", "{"], "no JSON object"),
         (["generate", "--remote", "localhost"], "must be a URL"),
         (["warm"], "give the prompt"),
+        (["warm", "--system-prompt-file", os.devnull], f"{os.devnull} is empty"),
         (["warm", "absent.txt"], "cannot read absent.txt"),
         (["warm", "-p", "Hello", "--pin", "--disk-limit", "1kB"], "cannot pin"),
         (["warm", "-p", "Hello", "--disk-limit", "1kB"], "nothing could be stored"),
