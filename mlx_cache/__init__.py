@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         create_default_kvcache_config,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # TorchEngine is public too, but `import *` must work without torch.
 __all__ = [

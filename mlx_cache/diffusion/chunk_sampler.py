@@ -42,9 +42,10 @@ def sample_chunks(
     """Denoise each chunk of ``noise``, which may be endless, and yield it when it is finished.
 
     ``steps`` is a number of even Euler steps, or the falling times at their edges. ``window``
-    chunks are in flight at once. ``cache`` watches ``embed(x)``, and ``compressor`` holds the
-    finished chunks' keys and values to its budget. With ``cfg_scale``, the velocity gains that many
-    times its difference from ``unconditional``'s.
+    chunks are in flight at once, so chunk ``c`` starts at step ``c * steps // window``.
+    ``cache`` watches ``embed(x)``. ``compressor`` holds the finished chunks' keys and values to its
+    budget, by the queries of one more pass over each. With ``cfg_scale``, the velocity gains that
+    many times its difference from ``unconditional``'s.
     """
     times = _times(steps)
     if checks.whole("window", window) >= len(times):

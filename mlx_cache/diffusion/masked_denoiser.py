@@ -84,6 +84,7 @@ class MaskedDenoiser:
         """Logits ``(B, G, vocabulary)`` for a response ``(B, G)``, or only for ``rows (B, N)``.
 
         Given ``rows``, a block-causal model runs only their blocks, and keeps those before them.
+        If a token in one of those has changed, it starts again from the first.
         """
         responses = self._checked(response, rows)
         tokens = mx.array(responses, mx.int32)

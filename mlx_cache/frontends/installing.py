@@ -86,7 +86,7 @@ class Installation(Engine):
             self._made = self._made or StoreManager(self._backend(), **self._options)
             return self._made
 
-    def keep_to_memory(self, cause: CacheError) -> StoreManager:
+    def _keep_to_memory(self, cause: CacheError) -> StoreManager:
         logger.warning("this rank caches only in memory: %s", cause)
         self._options |= dict.fromkeys(("cache_dir", "disk_limit", "remote"))
         return self._manager
@@ -185,7 +185,7 @@ def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Cal
             manager = installed_manager()
         except CacheError as error:  # ``run`` opens the store only now
             if why is None and any(map(_group_of, _models_in(*args, *keywords.values()))):
-                manager = _installations[-1].keep_to_memory(error)  # the other ranks count on it
+                manager = _installations[-1]._keep_to_memory(error)  # the other ranks count on it
             else:
                 why = why or str(error)
 
