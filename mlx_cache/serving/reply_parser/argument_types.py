@@ -51,7 +51,8 @@ def types_of(parameters: Any, name: str) -> Types:
 
 def typed_json(text: str, types: Types, parameters: Any, name: str) -> str:
     """The JSON of the value that an argument's text spells. If it spells none of the types, it is
-    a string. If it may be a string or another value, the one that fits the schema is taken."""
+    a string. If it may be a string or another value, the one that fits the schema is taken.
+    If both fit, it is a string unless it is spelled as JSON or Python would write the other."""
     value = scalar(text) if len(text) <= MAX_SCALAR_CHARACTERS else text
     if isinstance(value, float) and value.is_integer() and float not in types:
         value = int(value)

@@ -1,7 +1,12 @@
 """Reading arguments that stand between tags, as Qwen3-Coder and GLM write them.
 
 Nothing is escaped in these formats, so a value may hold the very tag that closes it. What follows
-such a tag decides whether it is text.
+such a tag decides whether it is text. Where both readings are possible, the likelier is taken:
+
+- A value that closes a tag which it never opened, and at once opens another argument or call, is
+  read as two.
+- Closing tags in the prose after a call are prose. Only if they are laid out as the template ends a
+  call, with nothing after them on their line, does all before them belong to the last argument.
 """
 
 import functools
