@@ -23,4 +23,7 @@ class NonFiniteError(CacheError):
 
 def first_line(error: BaseException) -> str:
     """What one of our messages quotes of another library's, which may run to many lines."""
-    return str(error).strip().partition("\n")[0]
+    first, *rest = [line.strip() for line in str(error).strip().split("\n")]
+    if rest and first.endswith(":"):  # the cause itself is on the next line
+        return f"{first} {rest[0]}" + " …" * (len(rest) > 1)
+    return first

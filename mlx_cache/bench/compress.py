@@ -10,7 +10,6 @@ import functools
 import math
 import random
 import statistics
-import time
 from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
@@ -50,7 +49,7 @@ def measure(
     length, chance = args.prompt_tokens, random.Random(1)
     texts = [filler_text(tokenizer, length + args.scored_tokens, chance) for _ in range(args.texts)]
     methods = _methods(model, length)
-    runs: dict[tuple[str, int], list[tuple[Needle, bool, float, float]]] = {m: [] for m in methods}
+    runs: dict[tuple[str, int], list[tuple[Needle, bool, float]]] = {m: [] for m in methods}
     for index, needle in enumerate(needles(tokenizer, args.passkeys, length)):
         progress(f"fact {index + 1} of {args.passkeys}")
         for key, method in methods.items():
@@ -58,7 +57,7 @@ def measure(
     rows: list[dict[str, Cell]] = []
     for (name, percent), method in methods.items():
         progress(f"perplexity: {name}")
-        asked, found, peaks, speeds = zip(*runs[name, percent], strict=True)
+        asked, found, peaks = zip(*runs[name, percent], strict=True)
         forms = [needle.form for needle, is_found in zip(asked, found, strict=True) if is_found]
         losses = [_loss(method, text[:length], text[length:]) for text in texts]
         rows.append(
@@ -69,7 +68,6 @@ def measure(
                 **{form: forms.count(form) for form in FORMS},
                 "perplexity": math.exp(statistics.mean(losses)) if losses else None,
                 "peak MB": max(peaks) / 1e6,
-                "tokens/s": statistics.median(speeds),
             }
         )
     note = (
@@ -137,22 +135,21 @@ def _methods(model: Any, length: int) -> dict[tuple[str, int], Method]:
     return methods
 
 
-def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float, float]:
-    """Whether the answer came, the peak in bytes, and the tokens a second after the first."""
+def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float]:
+    """Whether the answer came, and the peak in bytes."""
     import mlx.core as mx
 
     mx.synchronize()
     mx.reset_peak_memory()
-    before, reply, times = mx.get_active_memory(), [], []
+    before, reply = mx.get_active_memory(), []
     with contextlib.closing(
         method(needle.text, needle.question, max_tokens=_REPLY_TOKENS)
     ) as steps:
         for token, _ in steps:
             reply.append(token)
-            times.append(time.perf_counter())
             if (is_found := needle.answer in tokenizer.decode(reply)) and len(reply) > 4:
                 break
-    return is_found, mx.get_peak_memory() - before, (len(times) - 1) / (times[-1] - times[0])
+    return is_found, mx.get_peak_memory() - before
 
 
 def _loss(method: Method, prompt: list[int], sequel: list[int]) -> float:

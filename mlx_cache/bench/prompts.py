@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx_cache.bench.contestants import Prompt
 from mlx_cache.bench.workloads import Turn
-from mlx_cache.errors import InputError
+from mlx_cache.inputs.templates import tokenize
 
 _REPLY_TOKENS = 3
 
@@ -14,10 +14,7 @@ def prompt_of(tokenizer: Any, turn: Turn) -> Prompt:
         return Prompt(turn.tokens, _REPLY_TOKENS, turn.conversation)
 
     def render(messages: Any, **how: Any) -> list[int]:
-        try:
-            return list(tokenizer.apply_chat_template(messages, tools=turn.tools, **how))
-        except Exception as error:  # a template raises whatever it likes
-            raise InputError(f"the model's chat template refuses a request: {error}") from error
+        return tokenize(tokenizer, messages, tools=turn.tools, **how)
 
     tokens, ends = render(turn.messages, add_generation_prompt=True), []
     if turn.messages[0]["role"] == "system":

@@ -28,6 +28,7 @@ from mlx_cache.chats.parts import (
 __all__ = ["Chat", "Json", "field", "function_tool", "text_part", "tool_call", "unsupported"]
 
 _IMAGE_TYPES = ("image_url", "input_image", "image")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 LEGACY_CALL_ID = "function0"  # a function_call has none, and some templates want nine characters
 
 
@@ -76,9 +77,9 @@ class Chat:
 
 
 def standard_role(role: str) -> str:
-    """``user`` for ``"User "``, and so on. Any other role stays as it is."""
-    plain = role.strip().casefold()
-    return plain if plain in ("system", "user", "assistant", "tool") else role
+    """``user`` for ``"User "``, which many templates would leave out with no error. Most do not
+    know ``developer`` either. A role that is none of OpenAI's stays as it is."""
+    return _ROLES.get(role.strip().casefold(), role)
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:
@@ -102,8 +103,8 @@ def parsed_arguments(arguments: Any) -> Any:
 
 
 def _message(given: Any) -> Json:
-    role = field(given, "role", str)
-    message = _without_nulls(given) | {"role": "system" if role == "developer" else role}
+    role = standard_role(field(given, "role", str))
+    message = _without_nulls(given) | {"role": role}
     if role in ("tool", "function") and not isinstance(given.get("content"), str | list | None):
         message["content"] = json.dumps(given["content"], ensure_ascii=False)
     content = field(message, "content", (str, list), "")

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, standard_role, tool_call
+from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool_call
 from mlx_cache.chats.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.chats.plain_tools import with_plain_tools
@@ -49,7 +49,6 @@ class ChatTemplate:
         """The same conversation, such that each turn's tokens begin with the previous turn's."""
         if not self._shows_in_order("user"):  # there is no template
             return chat
-        chat = replace(chat, messages=list(map(self._with_known_role, chat.messages)))
         if self._needs_plain_tools(chat):
             messages = list(map(_without_space_before_calls, chat.messages))
             chat = with_plain_tools(replace(chat, messages=messages))
@@ -66,9 +65,13 @@ class ChatTemplate:
         """The same for a trial chat. It is empty if the template refuses that."""
         return templates.probe(self.tokenizer, **_arguments(chat, settings))
 
-    def prompt(self, chat: Chat, settings: Json) -> list[int]:
-        """The tokens of the prompt for a chat that has been adapted."""
-        return templates.tokenize(self.tokenizer, **_arguments(chat, settings))
+    def prompt(self, chat: Chat, settings: Json, *, is_open: bool = False) -> list[int]:
+        """The tokens of the prompt for a chat that has been adapted. If it ``is_open``, they end
+        inside its last message."""
+        arguments = _arguments(chat, settings)
+        if is_open:
+            arguments |= {"continue_final_message": True, "add_generation_prompt": False}
+        return templates.tokenize(self.tokenizer, **arguments)
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
         """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
@@ -103,13 +106,6 @@ class ChatTemplate:
         return (
             has_calls and self.describes_tools and not any(map(self._shows_arguments, _ARGUMENTS))
         )
-
-    def _with_known_role(self, message: Json) -> Json:
-        """Many templates leave out a message whose role is spelled ``User``, with no error."""
-        role = standard_role(message["role"])
-        if role == message["role"] or self._try_roles("user", "assistant", message["role"]):
-            return message
-        return message | {"role": role}
 
     def _as_result(self, message: Json) -> Json:
         """Few templates know ``function``, the older name of the role ``tool``."""

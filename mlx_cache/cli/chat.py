@@ -7,11 +7,11 @@ from typing import Any
 import platformdirs
 from rich.markup import escape
 
+from mlx_cache.chats.prompts import chat_tokens, read_chat
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.templates import tokenize
 from mlx_cache.loading.models import load_model, start_mlx
 
 
@@ -125,4 +125,4 @@ def _split(messages: Messages) -> tuple[Messages, Messages]:
 
 
 def _render(tokenizer: Any, messages: Messages) -> list[int]:
-    return tokenize(tokenizer, conversation.for_template(messages), add_generation_prompt=True)
+    return chat_tokens(*read_chat(conversation.for_template(messages)), tokenizer)

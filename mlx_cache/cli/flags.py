@@ -11,6 +11,7 @@ import platformdirs
 from mlx_cache.cli import prompt_forms
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.sizes import parse_disk_size, parse_size
+from mlx_cache.inputs.tokens import spared_by_xtc
 from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
 from mlx_cache.tiers.disk.files import Files
 
@@ -133,8 +134,7 @@ def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
 
     names = "temp top_p top_k min_p min_tokens_to_keep xtc_probability xtc_threshold"
     given = {name: getattr(args, name) for name in names.split() if name in args}
-    spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]
-    return make_sampler(**given, xtc_special_tokens=spared)
+    return make_sampler(**given, xtc_special_tokens=spared_by_xtc(tokenizer))
 
 
 def require_usable_sampler(sampler: Any, engine: "CacheEngine") -> None:

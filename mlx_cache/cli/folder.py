@@ -38,6 +38,8 @@ def run_ls(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if not prompts:
         print(f"Nothing is stored in {printable(args.cache_dir)}.")
         return
+    for line in (*models, *prompts):  # a hit may skip one token, and these skipped a whole prompt
+        line["full reuses"] = line.pop("hits")
     note = (
         "What is stale was made with another version of its library: "
         "see warm --repin and prune --stale."

@@ -8,10 +8,10 @@ from typing import Any
 
 from mlx_cache.chats.chat import Json
 from mlx_cache.chats.prompts import chat_tokens, read_chat, read_json
+from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.templates import render
 from mlx_cache.inputs.textfile import read_text
-from mlx_cache.inputs.tokens import encode_as_is, encode_prompt
+from mlx_cache.inputs.tokens import encode_prompt
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,18 +68,17 @@ def _user_text(args: argparse.Namespace, escapes: bool) -> str:
 def _user_tokens(
     args: argparse.Namespace, text: str, tools: Any, tokenizer: Any, open_ended: bool
 ) -> list[int]:
-    """As mlx_lm.generate and mlx_lm.cache_prompt make them."""
+    """Those of mlx_lm.generate and mlx_lm.cache_prompt, unless the template would lose a part."""
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         if tools is not None:
             raise InputError("--tools needs a chat template")
         return encode_prompt(text, tokenizer)
-    settings = _template_settings(args) | ({} if tools is None else {"tools": tools})
+    settings, template = _template_settings(args), ChatTemplate(tokenizer)
     turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
     messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
-    goes_on = open_ended or args.prefill_response is not None
-    settings |= {"continue_final_message": goes_on, "add_generation_prompt": not goes_on}
-    rendered = render(tokenizer, messages, **settings)
-    return encode_as_is(rendered, tokenizer)
+    chat, _ = read_chat(messages, settings.get("tools") if tools is None else tools)
+    is_open = open_ended or args.prefill_response is not None
+    return template.prompt(template.adapt(chat), settings, is_open=is_open)
 
 
 def _template_settings(args: argparse.Namespace) -> Json:

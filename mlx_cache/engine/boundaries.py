@@ -8,11 +8,12 @@ import numpy as np
 
 from mlx_cache.inputs.templates import PROBE, probe
 from mlx_cache.inputs.tokens import Tokens, encode_as_is
-from mlx_cache.planning.checkpoints import REWRITE_TOKENS, Boundaries
-
-# Only the first and last few boundaries: each costs a checkpoint, and steps have their own.
-_RECENT = 2
-_JOINTS = 6
+from mlx_cache.planning.checkpoints import (
+    RECENT_MESSAGES,
+    REWRITE_TOKENS,
+    SYSTEM_PARAGRAPHS,
+    Boundaries,
+)
 
 
 class ChatMarkers:
@@ -34,12 +35,14 @@ class ChatMarkers:
         for marker, before in self._markers.items():
             ends = [at + len(marker) for at in _occurrences(tokens, marker)]
             found.system_ends.update(end for end in ends[int(before > 1) : before + 1] if end > 2)
-            found.message_starts.update(ends[-_RECENT:])
+            found.message_starts.update(ends[-RECENT_MESSAGES:])
             every += ends
         for joint in self._joints:
             if ends := [at + len(joint) for at in _occurrences(tokens, joint)]:
                 turn_end = min((end for end in every if end > ends[0]), default=len(tokens))
-                found.system_ends.update([end for end in ends if end <= turn_end][-_JOINTS:])
+                found.system_ends.update(
+                    [end for end in ends if end <= turn_end][-SYSTEM_PARAGRAPHS:]
+                )
         if self._think:
             tail = len(tokens) - REWRITE_TOKENS
             found.think_starts.update(at for at in _occurrences(tokens, self._think) if at > tail)

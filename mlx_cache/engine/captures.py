@@ -5,7 +5,12 @@ from typing import Any
 
 from mlx_cache.backends import Arrays
 from mlx_cache.engine.runner import Cache, ModelRunner
-from mlx_cache.planning.checkpoints import is_stride, outdated_strides, window_ranges
+from mlx_cache.planning.checkpoints import (
+    is_reply_checkpoint,
+    is_stride,
+    outdated_strides,
+    window_ranges,
+)
 from mlx_cache.planning.passes import Plan
 from mlx_cache.store import Checkpoint, WindowRows
 
@@ -73,7 +78,7 @@ class Captures:
                 self._take_window_rows(cache(), self._rows_end, position)
             return
         self._undo = runner.remember(cache()) if can_undo else None
-        if position % runner.schedule.step == 0:
+        if is_reply_checkpoint(position, runner.schedule):
             self.take(position, cache())
         elif is_stride(position, runner.schedule):
             self.take(position, cache())

@@ -116,11 +116,11 @@ class CachedRequest(Generic[Runner]):
 
     def expect_other_endings(self) -> None:
         """Call before ``restore`` if later prompts will share all but the end of this one, as
-        questions behind the same examples do. Only the first of them, which is mostly new, has to
-        guess where they will part. Ranks may guess differently, and then agree on one plan."""
+        questions behind the same examples do. Ranks may guess differently where they will part,
+        and then agree on one plan."""
         self._has_other_endings, end = True, min(len(self.tokens), self._max_skipped + 1)
-        if self.runner.needs_checkpoint and 2 * self.stored_tokens() < end:
-            self._marks = ending_marks(end)
+        if self.runner.needs_checkpoint:
+            self._marks = ending_marks(end, self.stored_tokens()) or self._marks
 
     def resident_nbytes(self) -> int:
         """The bytes of the resident that ``restore`` would take over."""

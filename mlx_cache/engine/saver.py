@@ -17,13 +17,15 @@ from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.errors import NonFiniteError
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.planning.checkpoints import (
-    Retention,
     after_turn,
     as_one_question,
     during_turn,
     fitting_position,
+    fork_position,
     has_cheap_checkpoints,
+    is_next_turn_after_restart,
     plan_request,
+    stored_on_purpose,
     with_marks,
 )
 from mlx_cache.planning.passes import UNBOUNDED, Plan, plan_passes
@@ -68,7 +70,7 @@ class StateSaver:
         if match is None or not self.is_capturing:
             return plan_passes(length, self.resumed, runner.schedule)
         is_rewrite = self._predecessor is not None and self._predecessor.is_certain
-        is_fork = match.departure and match.matched_tokens < length and not is_rewrite
+        left_another = bool(match.departure) and not is_rewrite
         sizes = (
             runner.token_nbytes,
             runner.checkpoint_nbytes,
@@ -81,7 +83,7 @@ class StateSaver:
             self.resumed,
             runner.schedule,
             runner.boundaries(self._prompt),
-            fork=match.matched_tokens if is_fork else None,
+            fork=fork_position(match.matched_tokens, length, left_another=left_another),
             fitting=[fitting_position(nbytes, *sizes) for nbytes in self._store.capacities()],
             in_one_pass=in_one_pass,
             is_cheap=self._is_cheap,
@@ -165,8 +167,8 @@ class StateSaver:
             commit = replace(commit, resident=resident and self._runner.keeps_residents)
             if self._match:
                 commit = self._ending_turn(commit, self._match)
-            else:  # a cache that a caller stores on purpose is never dropped by a conversation
-                commit = replace(commit, retention=Retention(forks=[len(tokens)]))
+            else:
+                commit = replace(commit, retention=stored_on_purpose(len(tokens)))
         self._commit(commit)
 
     def close(self) -> None:
@@ -186,15 +188,14 @@ class StateSaver:
         return known.predecessor(chain)
 
     def _stored_predecessor(self, chain: Chain, match: Match) -> Predecessor | None:
-        """After a restart, the branch that this prompt leaves is its own last turn if they part
-        after that branch's last user message."""
+        """After a restart, the branch that this prompt leaves may be its own last turn."""
         shared = self._prompt[: match.matched_tokens]
         if len(shared) == len(self._prompt) or self._runner.boundaries(shared).user_end is None:
             return None
         query = Query(chain, len(shared), asks_remote=False)
         tokens = shared.tobytes() + self._store.continuation(query, match, _LONGEST_TURN_TOKENS)
         user_end = self._runner.boundaries(np.frombuffer(tokens, shared.dtype)).user_end
-        if user_end is None or user_end > len(shared):
+        if user_end is None or not is_next_turn_after_restart(len(shared), user_end):
             return None
         return Predecessor(Turn(chain.namespace, tokens, user_end), len(shared), is_certain=True)
 

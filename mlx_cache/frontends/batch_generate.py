@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +14,9 @@ from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
-from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.errors import InputError
 from mlx_cache.frontends import own_cache
-from mlx_cache.frontends.padded_batch import CachedBatch
+from mlx_cache.frontends.padded_batch import CachedBatch, share_prefixes
 from mlx_cache.frontends.unpadded_batch import UnpaddedGeneration
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.tokens import as_tokens
@@ -42,15 +41,6 @@ _MEAN_LENGTH = 512
 
 _Request = CachedRequest[MLXRunner]
 _Run = tuple[Iterator[Any], BatchStats]  # mlx-lm's responses, and the figures once they have ended
-
-
-class _PaddedBatch(CachedBatch):
-    def __init__(self, model: Any, requests: Sequence[_Request], **keywords: Any) -> None:
-        super().__init__(model, **keywords)
-        self._on_restore = _sharing(requests, self.generator)
-
-    def _wants_residents(self) -> bool:
-        return not self._waiting
 
 
 def generate_batch(
@@ -153,7 +143,7 @@ def _padded(
             yield from reports[1]
 
     model = requests[0].runner.target.model
-    batch = _PaddedBatch(model, requests, stop_tokens=[[token] for token in stops], **keywords)
+    batch = CachedBatch(model, requests, stop_tokens=[[token] for token in stops], **keywords)
     with contextlib.closing(batch), batch.generator.stats() as stats:
         for request, limit in zip(requests, limits, strict=True):
             batch.add(request, max_tokens=[limit])
@@ -169,15 +159,10 @@ def _unpadded(
     generator = BatchGenerator(runner.target.model, stop_tokens=None, **keywords)
     with contextlib.closing(generator):
         # Sharing cuts a prefill where prompts part, which some models mind.
-        share = _sharing(requests, generator) if runner.schedule.split_limit is None else None
+        share = share_prefixes(requests, generator) if runner.schedule.split_limit is None else None
         generation = UnpaddedGeneration(runner, generator, stops, share)
         with generation.stats() as stats:
             yield generation.responses(requests, limits), stats
-
-
-def _sharing(requests: Sequence[_Request], generator: Any) -> Callable[[_Request], None]:
-    """Beside the running sequences it holds few others, so that the peak stays near mlx-lm's."""
-    return SharedPrefixes(requests, max_held=max(1, generator.completion_batch_size // 4)).share
 
 
 def _refusal(runner: MLXRunner) -> str | None:

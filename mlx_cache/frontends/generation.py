@@ -65,16 +65,6 @@ def responses(
     return _stamped(_generate(manager, tracked, tokenizer, prompt, given, start))
 
 
-def resumed_responses(
-    request: CachedRequest[MLXRunner], tokenizer: Any, keywords: dict[str, Any]
-) -> Generator[CachedResponse, None, None]:
-    """The same, for a request that has been restored already."""
-    start = functools.partial(_start_responses, tokenizer)
-    if request.is_bypassed:
-        keywords = keywords | {"input_embeddings": request.embeddings}
-    return _stamped(_run(request, keywords, start))
-
-
 def collect(stream: Iterator[CachedResponse], verbose: bool) -> str:
     """The whole text; with ``verbose``, printed as it comes and followed by mlx-lm's figures."""
 

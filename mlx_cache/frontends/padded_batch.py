@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +12,17 @@ from mlx_lm.generate import BatchGenerator
 
 from mlx_cache import mlx_lm_compat
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.planning.passes import spaced_cuts
 from mlx_cache.runners.mlx_runner import MLXRunner
+
+_Request = CachedRequest[MLXRunner]
 
 
 @dataclass
 class _Sequence:
     uid: int  # as the caller knows it; mlx-lm gives it another when it is admitted
-    request: CachedRequest[MLXRunner]
+    request: _Request
     settings: dict[str, list[Any]]  # for ``insert_segments``, a list of one each
     start: int = 0  # the position at which it joined the batch
     is_decoding: bool = False
@@ -29,27 +32,21 @@ class _Sequence:
 class CachedBatch:
     """A request waits here until the batch has room for it, and is only then restored."""
 
-    def __init__(
-        self,
-        model: Any,
-        on_restore: Callable[[CachedRequest[MLXRunner]], None] | None = None,
-        **keywords: Any,
-    ) -> None:
+    def __init__(self, model: Any, requests: Sequence[_Request], **keywords: Any) -> None:
+        """``requests`` are all that will be added, so that they can share their prefixes."""
         mlx_lm_compat.require_names("batches")
         forward = weakref.WeakMethod(self._forward)  # a cycle would keep the batch's caches alive
         self.generator = BatchGenerator(lambda *a, **k: forward()(*a, **k), **keywords)  # type: ignore[misc]
         self._model = model
-        self._on_restore = on_restore
+        self._share = share_prefixes(requests, self.generator)
         self._uids = itertools.count()
         self._waiting: dict[int, _Sequence] = {}  # by the caller's uid, the oldest first
         self._running: dict[int, _Sequence] = {}  # by mlx-lm's uid
-        self._stepped: list[
-            CachedRequest[MLXRunner]
-        ] = []  # those that gave a token in the last step
-        self._finished: list[CachedRequest[MLXRunner]] = []
+        self._stepped: list[_Request] = []  # those that gave a token in the last step
+        self._finished: list[_Request] = []
         self._has_admitted = False  # in this step
 
-    def add(self, request: CachedRequest[MLXRunner], **settings: list[Any]) -> int:
+    def add(self, request: _Request, **settings: list[Any]) -> int:
         uid = next(self._uids)
         self._waiting[uid] = _Sequence(uid, request, settings)
         return uid
@@ -74,15 +71,12 @@ class CachedBatch:
         with mx.stream(self.generator.stream):
             while self._finished:
                 request = self._finished.pop(0)
-                request.finish(resident=self._wants_residents())
+                request.finish(resident=not self._waiting)
                 request.release_cache()
 
     def close(self) -> None:
         self.commit_finished()
         self.generator.close()
-
-    def _wants_residents(self) -> bool:
-        return True
 
     def _admit(self) -> None:
         generator, running = self.generator, self._running.values()
@@ -98,8 +92,7 @@ class CachedBatch:
                 other.request.commit_prefill_for(request)
             request.runner.spare_tokens = 0  # the batch copies the rows into arrays of its own
             request.restore()
-            if self._on_restore:
-                self._on_restore(request)
+            self._share(request)
             sequence.start, tokens = request.position, request.tokens.tolist()
             edges = itertools.pairwise([sequence.start, *request.remaining_cuts(), len(tokens)])
             (inner,) = generator.insert_segments(
@@ -147,6 +140,11 @@ class CachedBatch:
             request.adopt_cache(response.prompt_cache)
             self._finished.append(self._running.pop(response.uid).request)
         response.uid = sequence.uid
+
+
+def share_prefixes(requests: Sequence[_Request], generator: Any) -> Callable[[_Request], None]:
+    """Beside the running sequences it holds few others, so that the peak stays near mlx-lm's."""
+    return SharedPrefixes(requests, max_held=max(1, generator.completion_batch_size // 4)).share
 
 
 def _extract(generator: Any, uid: int) -> Any:

@@ -68,3 +68,8 @@ def checked_tokenizer(tokenizer: Any) -> Any:
     ):
         raise InputError(f"the tokenizer must be a tokenizer or None, not {tokenizer!r:.80}")
     return tokenizer
+
+
+def spared_by_xtc(tokenizer: Any) -> list[int]:
+    """The tokens that mlx-lm's commands never let the XTC sampler exclude."""
+    return [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]

@@ -27,8 +27,9 @@ from mlx_lm.models.cache import (
 )
 
 from mlx_cache.errors import UnsupportedError
+from mlx_cache.layers.segments import modules_by_path
 from mlx_cache.layers.shards import is_pipeline
-from mlx_cache.layers.shared_modules import copy_as, modules_by_path, rebuilt
+from mlx_cache.layers.shared_modules import copy_as, rebuilt
 from mlx_cache.layers.state import Cache
 
 _ATTENTION = "scaled_dot_product_attention"

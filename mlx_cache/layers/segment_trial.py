@@ -95,7 +95,7 @@ def _run(
         return output
 
     tokens = [_TOKENS[:length] + [0] * (max(lengths) - length) for length in lengths]
-    hooked(model, list(modules_with_cache(model)), record)(mx.array(tokens), cache=cache)
+    hooked(model, modules_with_cache(model), record)(mx.array(tokens), cache=cache)
     for layer in cache if len(lengths) > 1 else ():
         layer.finalize()
     return outputs

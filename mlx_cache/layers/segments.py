@@ -33,7 +33,7 @@ def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[Path]:
             handed.append(path)
         return module(*args, **kwargs)
 
-    hooked(model, list(modules_with_cache(model)), note)(tokens, cache=cache)
+    hooked(model, modules_with_cache(model), note)(tokens, cache=cache)
     outer = {path[:length] for path in handed for length in range(len(path))}
     return [path for path in dict.fromkeys(handed) if path not in outer]
 
@@ -113,12 +113,16 @@ def shallow_copy(node: Any) -> Any:
     return copy
 
 
-def modules_with_cache(node: Any, path: Path = ()) -> Iterator[Path]:
-    if path and isinstance(node, nn.Module) and "cache" in _parameters(node):
-        yield path
+def modules_by_path(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(node, nn.Module):
+        yield path, node
     for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
         if isinstance(child, dict | list):
-            yield from modules_with_cache(child, (*path, key))
+            yield from modules_by_path(child, (*path, key))
+
+
+def modules_with_cache(model: Any) -> list[Path]:
+    return [path for path, each in modules_by_path(model) if path and "cache" in _parameters(each)]
 
 
 def _parameters(module: Any) -> tuple[str, ...]:

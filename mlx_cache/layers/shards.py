@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_cache.errors import UnsupportedError
-from mlx_cache.layers.segments import shallow_copy
-from mlx_cache.layers.shared_modules import modules_by_path, rebuilt
+from mlx_cache.layers.segments import modules_by_path, shallow_copy
+from mlx_cache.layers.shared_modules import rebuilt
 
 # An operation's label in a graph.
 _COLLECTIVE = re.compile(r'"\w* ?(AllReduce|AllGather|ReduceScatter|Send|Recv)"')

@@ -6,15 +6,14 @@ no mask and no offset.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_cache.errors import UnsupportedError
-from mlx_cache.layers.segments import Path, shallow_copy
+from mlx_cache.layers.segments import Path, modules_by_path, shallow_copy
 from mlx_cache.layers.state import Cache
 
 Shapes = tuple[tuple[int, ...], ...]  # of a call's arguments
@@ -104,14 +103,6 @@ def _intercepting(base: type) -> type:
         raise UnsupportedError(f"it writes to {base.__name__}.{name} as it runs")
 
     return type(base.__name__, (base,), {"__call__": call, "__setattr__": refuse})
-
-
-def modules_by_path(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(node, nn.Module):
-        yield path, node
-    for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-        if isinstance(child, dict | list):
-            yield from modules_by_path(child, (*path, key))
 
 
 def _is_row(value: Any) -> bool:

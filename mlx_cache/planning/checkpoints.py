@@ -23,6 +23,8 @@ _GAP_TOKENS = 512  # between checkpoints near the end
 _KEPT_WINDOW_TOKENS = 2048  # of a longer prefill, earlier window rows are kept only where planned
 _ENDING_MARKS = 5  # the last lies 512 tokens before the end
 _SHARED_TOKENS = 64  # fewer are not worth a checkpoint that is only a guess
+RECENT_MESSAGES = 2  # of each kind, whose starts get a checkpoint
+SYSTEM_PARAGRAPHS = 6  # likewise, where only a blank line follows the system prompt
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ def _gap_tokens(schedule: Schedule) -> int:
 
 
 # In the prompt
+
+
+def fork_position(matched: int, num_tokens: int, *, left_another: bool) -> int | None:
+    """``left_another`` says that the prompt parts from a stored one that is not its last turn."""
+    return matched if left_another and matched < num_tokens else None
 
 
 def plan_request(
@@ -154,9 +161,12 @@ def with_marks(
     )
 
 
-def ending_marks(num_tokens: int) -> list[int]:
+def ending_marks(num_tokens: int, stored_tokens: int) -> list[int]:
     """For a prompt whose ending, of unknown length, the next prompt will replace. With checkpoints
-    there, that prompt loses at most as many tokens as the ending has, or 32."""
+    there, that prompt loses at most as many tokens as the ending has, or 32. Only the first such
+    prompt, which is mostly new, has to guess where the others will part."""
+    if 2 * stored_tokens >= num_tokens:
+        return []
     distances = (2 * REWRITE_TOKENS << doublings for doublings in range(_ENDING_MARKS))
     return [
         num_tokens - distance for distance in distances if num_tokens - distance >= _SHARED_TOKENS
@@ -209,10 +219,14 @@ def _free_to_cut(positions: Iterable[int], num_tokens: int, schedule: Schedule) 
 # In the reply
 
 
+def is_reply_checkpoint(position: int, schedule: Schedule) -> bool:
+    return position % schedule.step == 0
+
+
 def is_stride(position: int, schedule: Schedule) -> bool:
-    """A reply has a checkpoint at each multiple of the prefill step. Between those it holds one
-    at each of its latest strides, for a rewrite that reaches into its last tokens."""
-    return position % _REPLY_STRIDE == 0 and position % schedule.step != 0
+    """Between its checkpoints, a reply holds the state at its latest strides, for a rewrite that
+    reaches into its last tokens."""
+    return position % _REPLY_STRIDE == 0 and not is_reply_checkpoint(position, schedule)
 
 
 def outdated_strides(strides: Sequence[int], end: int | None = None) -> set[int]:
@@ -242,6 +256,12 @@ def kinship(shared: int, prompt_end: int, user_end: int | None, *, is_alone: boo
     if is_near_the_end and is_alone and shared and user_end is None:
         return Kinship.MAYBE_NEXT_TURN
     return Kinship.OTHER
+
+
+def is_next_turn_after_restart(shared: int, user_end: int) -> bool:
+    """The earlier turn's prompt is then no longer known, but only the branch that it stored. A
+    prompt goes on from it if they part after that branch's last user message."""
+    return user_end <= shared
 
 
 @dataclass(frozen=True)
@@ -274,6 +294,11 @@ class Retention:
     def likely_partings(self, end: int) -> set[int]:
         """Window rows that lie behind none of these are the first to be evicted."""
         return {at for at in (end, end - REWRITE_TOKENS, *self.keep, *self.forks) if at <= end}
+
+
+def stored_on_purpose(end: int) -> Retention:
+    """A cache that a caller commits is never dropped by a conversation."""
+    return Retention(forks=[end])
 
 
 def during_turn(plan: Plan, resumed: int, *, is_cheap: bool) -> Retention:

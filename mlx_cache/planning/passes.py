@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 UNBOUNDED = 1 << 62
+# The most rows that a cache has beyond those in use. mlx-lm grows one by 256 rows at a time, and
+# each growth copies all of it.
+SPARE_TOKENS = 512
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
 from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.planning.checkpoints import Boundaries
-from mlx_cache.planning.passes import Schedule, Span
+from mlx_cache.planning.passes import SPARE_TOKENS, Schedule, Span
 from mlx_cache.runners.mlx_model import Snapshot, TrackedModel
 from mlx_cache.runners.mlx_options import Options
 from mlx_cache.runners.mlx_ranks import MLXRanks, joint_snapshot
@@ -29,7 +29,7 @@ from mlx_cache.tiers.format import state_dtype
 class MLXRunner(ModelRunner):
     """With a draft model, a cache is the target's layers followed by the draft's."""
 
-    spare_tokens = 512  # mlx-lm grows a cache by 256 rows, and each growth copies all of it
+    spare_tokens = SPARE_TOKENS
 
     def __init__(
         self,

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from mlx_cache.inputs.tokens import MAX_PROMPT_TOKENS
-
-SPARE_TOKENS = 512  # the most rows that a cache has beyond those in use
+from mlx_cache.planning.passes import SPARE_TOKENS
 
 
 @dataclass(frozen=True)

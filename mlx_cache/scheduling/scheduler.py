@@ -187,6 +187,12 @@ class Scheduler:
             "measured_peak_bytes": model.bound.measured_peak_nbytes if model else 0,
         }
 
+    def stats_with_store(self) -> dict[str, int]:
+        """The store cannot have more memory than the weights leave, whatever its own limit."""
+        stats = self.manager.stats() | self.stats()
+        room_nbytes = stats["total_memory_limit"] - stats["weights_bytes"]
+        return stats | {"memory_limit": min(stats["memory_limit"], room_nbytes)}
+
     def stop(self) -> None:
         """Fail every job at once. The thread ends after its present step, and stores their work."""
         with self._lock:

@@ -13,9 +13,10 @@ from mlx_cache.engine.keys import Images
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.sharing import can_fork, shareable_length
+from mlx_cache.inputs.tokens import spared_by_xtc
 from mlx_cache.layers.state import Cache
+from mlx_cache.planning.passes import SPARE_TOKENS
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
-from mlx_cache.scheduling.footprint import SPARE_TOKENS
 from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
 from mlx_cache.scheduling.policy import MIN_STEP_TOKENS, Phase, Standing
 from mlx_cache.scheduling.sampling import Sampler
@@ -77,8 +78,7 @@ class Sequence:
     def sampler(self) -> Sampler:
         if self._sampler is None:
             sampling, tokenizer = self.job.sampling, self.runner.tokenizer
-            uses_xtc = sampling.xtc_probability
-            spared = [*tokenizer.encode("\n"), *tokenizer.eos_token_ids] if uses_xtc else []
+            spared = spared_by_xtc(tokenizer) if sampling.xtc_probability else []
             self._sampler = Sampler(sampling, spared)
         return self._sampler
 

@@ -99,7 +99,7 @@ class Server:
                     f"and a request may have {renderer.context_length:,}"
                 )
         scheduler.open_store(**settings.store_options)
-        stats = scheduler.manager.stats() | scheduler.stats()
+        stats = scheduler.stats_with_store()
         _say(_whereabouts(stats, settings.store_options["cache_dir"]))
         if renderer:
             total, fitting = format_size(settings.limits.total_nbytes), scheduler.fitting_length()
@@ -217,8 +217,7 @@ def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
 
 
 def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:
-    room_nbytes = stats["total_memory_limit"] - stats["weights_bytes"]
-    memory = f"keeping up to {format_size(min(stats['memory_limit'], room_nbytes))} in memory"
+    memory = f"keeping up to {format_size(stats['memory_limit'])} in memory"
     if cache_dir is None:
         return f"{memory}, and nothing on disk"
     disk = f", up to {format_size(stats['disk_limit'])}" if "disk_limit" in stats else ""

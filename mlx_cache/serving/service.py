@@ -26,4 +26,4 @@ class Service:
     def stats(self) -> dict[str, int]:
         """It may read the disk's index, so it is not for the event loop."""
         self.scheduler.await_commits()
-        return self.scheduler.manager.stats() | self.scheduler.stats()
+        return self.scheduler.stats_with_store()

@@ -201,9 +201,13 @@ def test_anthropics_form_is_known_without_a_system_prompt():
         assert "function" in str(prompts.chat_of(request))
 
 
-@pytest.mark.parametrize("typed", ["User", " user ", "USER"])
-def test_a_role_as_people_type_it_is_not_left_out(typed):
-    chat = Chat.of({"messages": [{"role": typed, "content": "Hi"}]})
-    only_known = "{% if m.role in ('user', 'assistant') %}" + SHOW + "{% endif %}"
-    assert rendered(EACH.replace("BODY", only_known), chat) == "[user:Hi]>"
-    assert rendered(EACH.replace("BODY", SHOW), chat) == f"[{typed}:Hi]>"
+@pytest.mark.parametrize(
+    ("typed", "role"),
+    [("User", "user"), (" user ", "user"), ("SYSTEM", "system"), ("Developer", "system")],
+)
+def test_a_role_as_people_type_it_gives_the_same_prompt(typed, role):
+    source = EACH.replace("BODY", "{% if m.role in ('system', 'user') %}" + SHOW + "{% endif %}")
+    chats = (Chat.of({"messages": [{"role": each, "content": "Hi"}]}) for each in (typed, role))
+    found, expected = (rendered(source, chat) for chat in chats)
+    assert found == expected
+    assert found.startswith(f"[{role}:Hi]")

@@ -278,3 +278,18 @@ def test_a_reply_that_the_terminal_cannot_encode_is_still_printed(model, monkeyp
     assert (
         printed["ascii"] == printed["utf-8"].encode("ascii", "replace").decode() != printed["utf-8"]
     )
+
+
+def test_a_template_with_no_place_for_a_system_prompt_or_tools_loses_neither(cli, tmp_path):
+    model = save_model("llama", tmp_path / "model")
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }}:{{ m.content }}]{% endfor %}>"
+    )
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {}}}]
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    (tmp_path / "tools.json").write_text(json.dumps(tools))
+    (tmp_path / "chat.json").write_text(json.dumps(chat))
+    shared = ["--model", model, "--tools", tmp_path / "tools.json", "--json"]
+    cli("warm", *shared, "--system-prompt", "Be brief.", "-p", "Hi")
+    found = cli("explain", *shared, "--messages", tmp_path / "chat.json")
+    assert found["cached_tokens"] == found["prompt_tokens"] - 1 > len("Be brief. weather") + 20

@@ -11,7 +11,7 @@ from mlx_cache.tiers.disk.files import Files
 from tests.cli.test_cli import cli  # noqa: F401
 from tests.promises.test_stored import FIXTURES
 from tests.support import build, entry_files, shared, tokenizer, tokens
-from tests.tiers.test_format import reseal
+from tests.tiers.test_format import with_edited_header
 
 PROMPT = tokens(40)
 NOTHING = "nothing stored begins like this prompt"
@@ -53,7 +53,7 @@ def as_the_first_release_wrote(folder):
             del header["__metadata__"][name]
 
     for path in entry_files(folder):
-        path.write_bytes(reseal(path.read_bytes(), strip))
+        path.write_bytes(with_edited_header(path.read_bytes(), strip))
     Files(folder).index.unlink()
 
 

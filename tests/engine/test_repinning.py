@@ -25,7 +25,7 @@ from tests.support import (
     tokenizer,
     tokens,
 )
-from tests.tiers.test_format import reseal
+from tests.tiers.test_format import with_edited_header
 
 PROMPT = tokens(40)
 QUANTIZED = {"kv_bits": 8, "kv_group_size": 32, "prefill_step_size": 16}
@@ -131,7 +131,7 @@ def test_the_first_releases_pins_are_found_though_they_name_no_version_or_salt(t
     old_engine_on(tmp_path).prefill(PROMPT[:20], pin=True, salt="a")
     engine_on(tmp_path).prefill(PROMPT[:9], pin=True)  # it still hits
     for path in entry_files(tmp_path):
-        path.write_bytes(reseal(path.read_bytes(), strip))
+        path.write_bytes(with_edited_header(path.read_bytes(), strip))
     Files(tmp_path).index.unlink()
     engine = engine_on(tmp_path)
     assert [[len(p.tokens) for p in found(engine, salt=s)] for s in (None, "a")] == [[40], [20]]

@@ -17,7 +17,7 @@ from mlx_cache.integrations import PromptCache
 from mlx_cache.tiers.disk import DiskTier
 from mlx_cache.tiers.disk.index import Index
 from tests.support import ask, build, cold, entry_files, prefilled, shared, tokenizer, tokens
-from tests.tiers.test_format import reseal
+from tests.tiers.test_format import with_edited_header
 
 BAD = 2
 PROMPT = tokens(100)
@@ -81,7 +81,9 @@ def test_a_poisoned_file_with_a_right_checksum_is_found_and_never_served(tmp_pat
             json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["start"]
             == "64"
         ):
-            path.write_bytes(reseal(data[:-1024] + np.full(256, np.nan, "f4").tobytes(), id))
+            path.write_bytes(
+                with_edited_header(data[:-1024] + np.full(256, np.nan, "f4").tobytes(), id)
+            )
     engine = CacheEngine(model, **place)
     (problem,) = engine.check()
     assert "NaN or infinity" in problem

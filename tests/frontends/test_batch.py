@@ -149,7 +149,7 @@ def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name,
     model, prompt, replies = shared(name), tokens(40), [[], []]
     engine = CacheEngine(model)
     first, again = (engine._open(prompt, {}) for _ in range(2))
-    with contextlib.closing(CachedBatch(model)) as batch:
+    with contextlib.closing(CachedBatch(model, [first, again])) as batch:
         batch.add(first, max_tokens=[30])
         while any(reports := batch.next()):
             for response in reports[1]:

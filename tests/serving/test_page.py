@@ -224,3 +224,9 @@ def test_a_refused_key_is_no_outage(scripted, browser):
         expect(page.locator("#status")).to_have_text("live", timeout=30_000)
         object.__setattr__(server.service.settings, "admin_key", "new")  # as after a restart
         expect(page.locator("#status")).to_contain_text("refused the admin key", timeout=30_000)
+
+
+def test_the_cache_is_said_to_have_no_more_memory_than_the_weights_leave(scripted):
+    with running(scripted, "--total-memory", "50MB", "--memory-limit", "4GB") as server:
+        stats = server.call("GET", "/cache/stats")
+    assert 0 < stats["memory_limit"] == 50_000_000 - stats["weights_bytes"]

@@ -12,7 +12,7 @@ from mlx_cache.tiers.disk import DiskTier, files, upkeep
 from mlx_cache.tiers.disk.index import Index
 from tests.store.support import cached, chain, commit, fetch, new_store
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
-from tests.tiers.test_format import reseal
+from tests.tiers.test_format import with_edited_header
 
 pytestmark = pytest.mark.usefixtures("children_without_torch")
 
@@ -119,7 +119,9 @@ def test_no_flipped_bit_in_the_index_gives_a_wrong_hit_or_outlasts_a_repair(tmp_
 def test_a_newer_format_is_a_miss_and_is_left_alone(tmp_path):
     save(tmp_path, A)
     path = file_of(tmp_path, chain(A).block(1))
-    newer = reseal(path.read_bytes(), lambda header: header["__metadata__"].update(version="2"))
+    newer = with_edited_header(
+        path.read_bytes(), lambda header: header["__metadata__"].update(version="2")
+    )
     path.write_bytes(newer)
     store = opened(tmp_path)
     assert cached(store, A) == 4

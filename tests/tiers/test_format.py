@@ -25,7 +25,7 @@ def read(data):
     return Reader(io.BytesIO(data), ENTRY.key).verify()
 
 
-def reseal(data, change):
+def with_edited_header(data, change):
     """The file with an edited header and a right checksum, as docs/format.md defines it."""
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
@@ -39,7 +39,7 @@ def test_a_file_is_plain_safetensors_and_reads_back():
     tensors = safetensors.numpy.load(FILE)
     assert tensors.pop("tokens").tolist() == [5, -6, 7]
     assert all(np.array_equal(tensors[name], array) for name, array in ARRAYS.items())
-    header = read(reseal(FILE, lambda header: None))
+    header = read(with_edited_header(FILE, lambda header: None))
     assert (header.entry, header.meta, header.label.preview) == (ENTRY, {"slot": 1}, "préview")
 
 
@@ -62,7 +62,7 @@ def test_every_truncation_and_another_entrys_file_are_damage():
 
 def test_a_newer_version_is_told_from_damage():
     with pytest.raises(NewerFormatError, match="version 2"):
-        read(reseal(FILE, lambda header: header["__metadata__"].update(version="2")))
+        read(with_edited_header(FILE, lambda header: header["__metadata__"].update(version="2")))
 
 
 @seed(1)
@@ -100,9 +100,11 @@ FIELDS = [
 @seed(2)
 @settings(max_examples=1000, deadline=None, database=None)
 @given(st.sampled_from([field for field in FIELDS if field[1] != "checksum"]), json_values)
-def test_a_sealed_header_with_any_value_reads_true_or_is_refused(field, value):
+def test_a_checksummed_header_with_any_value_reads_true_or_is_refused(field, value):
     try:
-        header = read(reseal(FILE, lambda header: header[field[0]].update({field[1]: value})))
+        header = read(
+            with_edited_header(FILE, lambda header: header[field[0]].update({field[1]: value}))
+        )
     except DamagedError:
         return
     assert header.entry.key == ENTRY.key
@@ -119,11 +121,13 @@ def framed(text):
         (1 << 62).to_bytes(8, "little") + b"{}",
         framed(b"[" * 100_000),
         framed(b'{"__metadata__":{"format":"mlx-cache","version":1e999}}'),
-        reseal(FILE, lambda header: header["b"].update(shape=[1 << 40])),
-        reseal(FILE, lambda header: header["c"].update(shape=[0, 1 << 70])),
-        reseal(FILE, lambda header: header["c"].update(shape=[0] * 100)),
-        reseal(FILE, lambda header: header["__metadata__"].update(start=float("inf"))),
-        reseal(FILE, lambda header: header["__metadata__"].update(meta="[" * 40 + "]" * 40)),
+        with_edited_header(FILE, lambda header: header["b"].update(shape=[1 << 40])),
+        with_edited_header(FILE, lambda header: header["c"].update(shape=[0, 1 << 70])),
+        with_edited_header(FILE, lambda header: header["c"].update(shape=[0] * 100)),
+        with_edited_header(FILE, lambda header: header["__metadata__"].update(start=float("inf"))),
+        with_edited_header(
+            FILE, lambda header: header["__metadata__"].update(meta="[" * 40 + "]" * 40)
+        ),
     ],
     ids=range(8),
 )

@@ -34,17 +34,15 @@ def measure(num_seeds: int, num_updates: int, threshold: float, progress: Progre
 def _compare(model: WaveModel, threshold: float) -> Figures:
     noise = list(mx.random.normal((NUM_CHUNKS, BATCH_SIZE, CHUNK_ROWS, CHANNELS)))
     sample = partial(_sample, model, noise)
-    held = ChunkOutputCache(num_steps=STEPS)
     moved = ChunkOutputCache(num_steps=STEPS, extrapolate=True)
     drifting = ChunkOutputCache(threshold, num_steps=STEPS, extrapolate=True)
     compressor = ImportanceCompressor(KV_BUDGET, keep_first=0, keep_recent=CHUNK_ROWS // 2)
     reusing = {
-        "reuse, held": sample(STEPS, cache=held),
         "reuse, extrapolated": sample(STEPS, cache=moved),
         f"the same, {KV_BUDGET} KV rows": sample(STEPS, cache=moved, compressor=compressor),
         f"threshold {threshold:g}, extrapolated": sample(STEPS, cache=drifting),
     }
-    num_steps = math.ceil(max(held.steps_computed, moved.steps_computed) / NUM_CHUNKS)
+    num_steps = math.ceil(moved.steps_computed / NUM_CHUNKS)
     full, fewer = sample(STEPS), sample(min(num_steps, STEPS - 1))
 
     def error(output: mx.array) -> float:

@@ -11,7 +11,7 @@ from mlx_lm.models import llama
 
 from mlx_cache.bench.diffusion.comparing import Sample, compare_samplers
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.diffusion import FeatureCache, MaskedDenoiser, generate
+from mlx_cache.diffusion import FeatureCache, generate
 from mlx_cache.diffusion.llama import LlamaAdapter
 
 PROMPT_TOKENS, RESPONSE_TOKENS, BLOCK_LENGTH = 512, 128, 32
@@ -35,27 +35,14 @@ def measure_llada(progress: Progress) -> Table:
     network = _randomized(llama.Model(args))
     rows_seen = _count_rows(network)
     model = LlamaAdapter(network, MASK)
-    commits: list[tuple[mx.array, mx.array]] = []
-
-    def recording(logprobs: mx.array) -> mx.array:
-        tokens, most_confident = logprobs.argmax(axis=-1), logprobs.max(axis=-1).argmax()
-        commits.append((most_confident, tokens[most_confident]))
-        return tokens
-
     caches = {"feature cache": FeatureCache(), "gen_interval=1": FeatureCache(gen_interval=1)}
     methods = {
-        "no cache": partial(_sample, model, sampler=recording),
+        "no cache": partial(_sample, model),
         **{name: partial(_sample, model, cache=cache) for name, cache in caches.items()},
         "no cache, 8 tokens a step": partial(_sample, model, tokens_per_step=8),
     }
     generate(model, [[0]], max_tokens=4, cache=FeatureCache())  # warm up
-    table = _compare("Feature cache: a LLaDA-shaped model", methods, rows_seen, 1, progress)
-    progress("replaying the uncached run's drafts")
-    for row in table.rows:
-        cache = caches.get(str(row["method"]))
-        row["same prediction %"] = _replay(model, cache, commits) if cache else None
-    table.note += " Same prediction: given the uncached run's draft, of the token it commits next."
-    return table
+    return _compare("Feature cache: a LLaDA-shaped model", methods, rows_seen, 1, progress)
 
 
 def measure_blocks(progress: Progress) -> Table:
@@ -153,19 +140,3 @@ def _compare(
         f"response has {len(set(tokens[0]))} different tokens."
     )
     return Table(title, rows, note)
-
-
-def _replay(model: Any, cache: FeatureCache, commits: list[tuple[mx.array, mx.array]]) -> float:
-    """The percentage of another run's tokens that are predicted from that run's own drafts.
-
-    A commit is an index among the block's masks, and a token. Left to itself, a run parts from
-    another for good at the first difference, so this is the fairer measure of one step's error.
-    """
-    denoiser = MaskedDenoiser(model, _prompt(), cache=cache)
-    draft, same = [MASK] * RESPONSE_TOKENS, 0
-    for index, token in commits:
-        row = [row for row, drafted in enumerate(draft) if drafted == MASK][int(index)]
-        logits = denoiser([draft], mx.array([[row]]))[0, 0, :MASK]
-        same += int(logits.argmax() == token)
-        draft[row] = int(token)
-    return 100 * same / len(commits)

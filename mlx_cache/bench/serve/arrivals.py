@@ -161,6 +161,7 @@ def _restart(client: Client) -> Figures:
     return {
         "before the restart, first token ms": held.first_token_ms,
         "after it, first token ms": restored.first_token_ms,
+        "after it, tokens prefilled": restored.prompt_tokens - (restored.cached_tokens or 0),
         "longest gap in a stream beside it, ms": _longest_gap_ms(stream.result()),
     }
 
