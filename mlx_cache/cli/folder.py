@@ -306,4 +306,5 @@ def _report_removal(args: argparse.Namespace, removed: list[Row]) -> None:
         print_json({"removed_files": len(removed), "removed_bytes": nbytes})
     else:
         verb = "Would remove" if getattr(args, "dry_run", False) else "Removed"
-        print(f"{verb} {len(removed):,} files, {format_size(nbytes)}.")
+        files = "file" if len(removed) == 1 else "files"
+        print(f"{verb} {len(removed):,} {files}, {format_size(nbytes)}.")

@@ -36,6 +36,7 @@ class CachedBatchResponse(BatchResponse):
 
 
 # Beyond either, padding and merging cost more than a kernel for each sequence and layer does.
+# They are near where the two ways are equally fast on a CPU.
 _MEAN_PADDING = 128
 _MEAN_LENGTH = 512
 

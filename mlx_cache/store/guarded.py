@@ -35,8 +35,8 @@ class GuardedTier(Catalog):
     def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
         return self.attempt(lambda: self.tier.checkpoint_lengths(blocks), {})
 
-    def evicted(self, block: Entry) -> bool:
-        return self.attempt(lambda: self.tier.evicted(block), False)
+    def evicted(self, traces: Sequence[bytes]) -> bool:
+        return self.attempt(lambda: self.tier.evicted(traces), False)
 
     def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
         return self.attempt(lambda: self.tier.fits(file_nbytes), False)

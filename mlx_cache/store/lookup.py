@@ -150,8 +150,8 @@ def _lookup(query: Query, places: Sequence[Catalog]) -> Match:
             match.departure = best.entry.tokens[
                 (match.matched_tokens - block.start) * TOKEN_NBYTES :
             ]
-        if match.matched_tokens < min(block.start + 8, chain.num_tokens):
-            match.evicted = any(place.evicted(block) for place in places)
+        if traces := block.traces(beyond=match.matched_tokens - block.start):
+            match.evicted = any(place.evicted(traces) for place in places)
 
     reach = min(match.matched_tokens, query.max_tokens)
     if query.window and reach:

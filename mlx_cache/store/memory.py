@@ -8,7 +8,7 @@ import heapq
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -20,7 +20,7 @@ from mlx_cache.tiers.base import Label, Pin, prompt_id
 from mlx_cache.tiers.entry import Entry, Kind
 from mlx_cache.tiers.eviction import FORK_HITS, eviction_rank
 
-_MAX_TRACES = 4096
+_MAX_TRACES = 16384
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -251,14 +251,14 @@ class Memory(Tree):
         self._traces.clear()
         self.mend()
 
-    def evicted(self, block: Entry) -> bool:
-        return block.trace() in self._traces
+    def evicted(self, traces: Sequence[bytes]) -> bool:
+        return any(trace in self._traces for trace in traces)
 
     @_locked
     def note_eviction(self, entry: Entry) -> None:
         if entry.kind is Kind.BLOCK:
-            self._traces[entry.trace()] = None
-            if len(self._traces) > _MAX_TRACES:
+            self._traces.update(dict.fromkeys(entry.traces()))
+            while len(self._traces) > _MAX_TRACES:
                 self._traces.popitem(last=False)
 
     def mend(self) -> None:

@@ -96,8 +96,8 @@ class Catalog(ABC):
     def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
         """By each block's parent: after how many of the block's tokens a checkpoint may lie."""
 
-    def evicted(self, block: Entry) -> bool:
-        """Whether a block that began like this one was evicted lately."""
+    def evicted(self, traces: Sequence[bytes]) -> bool:
+        """Whether a block with one of these traces was evicted lately."""
         return False
 
 

@@ -11,6 +11,7 @@ from mlx_cache.inputs.tokens import TOKEN_DTYPE
 
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
 LAYOUT_VERSION = 1  # of the names of folders and of Redis keys; each file has its own version
+_TRACE_TOKENS = (8, 32, 128)  # chats begin alike, so a short beginning cannot tell them apart
 
 
 class Kind(IntEnum):
@@ -53,9 +54,12 @@ class Entry:
         """The shorter blocks among these siblings that this one extends."""
         return [self.sibling(t) for t in neighbours if self.tokens[:-1].startswith(t)]
 
-    def trace(self) -> bytes:
-        """A few bytes by which a tier remembers that it evicted a block that began like this."""
-        return hashlib.sha256(self.parent + self.tokens[: 8 * TOKEN_NBYTES]).digest()[:8]
+    def traces(self, beyond: int = 0) -> list[bytes]:
+        """Short digests of this block's beginnings that are longer than ``beyond`` tokens. By them
+        a tier remembers that it has evicted a block that began like this one."""
+        lengths = {min(length, self.num_tokens) for length in (*_TRACE_TOKENS, self.num_tokens)}
+        beginnings = (self.tokens[: n * TOKEN_NBYTES] for n in sorted(lengths) if n > beyond)
+        return [hashlib.sha256(self.parent + each).digest()[:8] for each in beginnings]
 
 
 def path_order(entry: Entry) -> tuple[int, ...]:

@@ -374,3 +374,20 @@ def test_an_engine_made_on_one_thread_generates_on_another():
         assert [
             pool.submit(ask, engine, model, PROMPT[:9]).result()[1].cached_tokens for _ in range(2)
         ] == [0, 8]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("opening", [20, 300])
+def test_an_evicted_prompt_says_so_though_another_that_begins_alike_is_left(
+    on_disk, opening, tmp_path
+):
+    first, second, new = ([*tokens(opening), *tokens(200, seed=seed)] for seed in (1, 2, 3))
+    place = {"cache_dir": tmp_path, "memory_limit": 0} if on_disk else {}
+    limit = {"disk_limit" if on_disk else "memory_limit": 512 * (opening + 300) + 60_000 * on_disk}
+    engine = CacheEngine(shared("llama"), **place, **limit)
+    for prompt in (first, second):
+        engine.prefill(prompt)
+        engine.flush()
+    assert engine.explain(second).reuse.reason is None
+    assert engine.explain([*first, 5, 6]).reuse.reason.startswith("evicted")
+    assert engine.explain(new).reuse.reason.startswith(f"parted at token {opening}")

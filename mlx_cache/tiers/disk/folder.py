@@ -128,7 +128,8 @@ class Folder:
         """Remove entries for good. Only inside ``change``."""
         keys = [row.key for row in rows]
         self.files.announce(keys)
-        index.remove(keys, [r.entry.trace() for r in rows if evicted and r.kind == Kind.BLOCK])
+        blocks = [row.entry for row in rows if evicted and row.kind == Kind.BLOCK]
+        index.remove(keys, [trace for block in blocks for trace in block.traces()])
         for key in keys:
             self.files.remove(key, ENTRY, PIN)
 

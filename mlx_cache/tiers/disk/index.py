@@ -12,7 +12,7 @@ from mlx_cache.tiers.base import Label, Origin
 from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
 from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY, TRANSIENT_HITS
 
-_MAX_TRACES = 256
+_MAX_TRACES = 1024
 _MAX_PARAMETERS = 500
 _MAX_ORIGINS = 16
 
@@ -165,8 +165,8 @@ class Index:
         values = namespace, label.model, *label.origin
         self._run("INSERT OR REPLACE INTO origins VALUES (?, ?, ?, ?, ?)", *values)
 
-    def has_trace(self, trace: bytes) -> bool:
-        return bool(self._run("SELECT 1 FROM traces WHERE trace = ?", trace))
+    def has_any_trace(self, traces: Sequence[bytes]) -> bool:
+        return bool(self._run_in("SELECT 1 FROM traces WHERE trace IN ({})", traces))
 
     def rows(self, keys: Sequence[bytes] | None = None) -> list[Row]:
         if keys is None:

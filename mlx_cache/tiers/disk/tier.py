@@ -96,8 +96,8 @@ class DiskTier(Tier):
     def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
         return self.folder.read(lambda index: index.checkpoint_lengths(blocks))
 
-    def evicted(self, block: Entry) -> bool:
-        return self.folder.read(lambda index: index.has_trace(block.trace()))
+    def evicted(self, traces: Sequence[bytes]) -> bool:
+        return self.folder.read(lambda index: index.has_any_trace(traces))
 
     def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
         return [functools.partial(self.folder.files.open, entry.key) for entry in entries]
