@@ -339,6 +339,7 @@ def test_on_torch_a_change_in_place_is_a_miss_and_a_lock_is_named(tmp_path):
 
 
 def test_on_torch_a_stock_function_counts_and_what_was_stored_before_hits(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
     from mlx_cache.runners.torch_identity import TorchIdentity
     from tests.frontends.test_torch_engine import tiny
 
