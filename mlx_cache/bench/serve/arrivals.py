@@ -161,7 +161,7 @@ def _restart(client: Client) -> Figures:
     return {
         "before the restart, first token ms": held.first_token_ms,
         "after it, first token ms": restored.first_token_ms,
-        "after it, tokens prefilled": restored.prompt_tokens - (restored.cached_tokens or 0),
+        "after it, tokens skipped": restored.cached_tokens,
         "longest gap in a stream beside it, ms": _longest_gap_ms(stream.result()),
     }
 
