@@ -7,7 +7,9 @@ from typing import Any
 import platformdirs
 from rich.markup import escape
 
-from mlx_cache.chats.prompts import chat_tokens, read_chat
+from mlx_cache.chats.chat import standard_role
+from mlx_cache.chats.prompts import read_chat
+from mlx_cache.chats.template import ChatTemplate
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
@@ -68,7 +70,7 @@ def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
     from huggingface_hub import try_to_load_from_cache
 
     fields = conversation.latest_model_fields(path, messages)
-    is_unknown = not fields and any(message["role"] == "assistant" for message in messages)
+    is_unknown = not fields and any(standard_role(each["role"]) == "assistant" for each in messages)
     if is_unknown and not isinstance(try_to_load_from_cache(default, "config.json"), str):
         raise InputError(f"{path} does not say which model gave its replies: give --model once")
     return fields
@@ -82,7 +84,7 @@ def _converse(
 
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]
-    sampler = flags.sampler(args, tokenizer)
+    template, sampler = ChatTemplate(tokenizer), flags.sampler(args, tokenizer)
     flags.require_usable_sampler(sampler, engine)
     model_fields = conversation.model_fields(args)
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
@@ -99,8 +101,9 @@ def _converse(
                 ui.say_help()
             else:
                 messages.append({"role": "user", "content": query})
+                prompt = template.tokens(*read_chat(conversation.for_template(messages)))
                 pieces = []
-                for response in engine.stream_generate(_render(tokenizer, messages), **options):
+                for response in engine.stream_generate(prompt, **options):
                     ui.stream_token(response.text)
                     pieces.append(response.text)
                 messages.append({"role": "assistant", "content": "".join(pieces), **model_fields})
@@ -120,9 +123,5 @@ def _ask(ui: Any) -> str:
 
 def _split(messages: Messages) -> tuple[Messages, Messages]:
     """The system prompt, if there is one, and the rest."""
-    count = int(bool(messages) and messages[0]["role"] == "system")
+    count = int(bool(messages) and standard_role(messages[0]["role"]) == "system")
     return messages[:count], messages[count:]
-
-
-def _render(tokenizer: Any, messages: Messages) -> list[int]:
-    return chat_tokens(*read_chat(conversation.for_template(messages)), tokenizer)

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.chats.chat import standard_role
 from mlx_cache.errors import InputError
 from mlx_cache.inputs.textfile import read_text
 from mlx_cache.loading.models import DTYPE_CHOICES, model_folder
@@ -33,7 +32,7 @@ def load(path: Path) -> Messages:
         for each in messages
     ):
         raise InputError(f"{path} is no conversation: a list of objects with a role and a content")
-    return [each | {"role": standard_role(each["role"])} for each in messages]
+    return messages
 
 
 def save(path: Path, messages: Messages) -> None:

@@ -365,12 +365,10 @@ class CachedRequest(Generic[Runner]):
             self._saver.commit_turn(self._fed_tokens(), self.current_cache, resident=False)
 
     def commit_prefill_for(self, other: "CachedRequest[Any]") -> None:
-        """Store the prefill early if that saves a waiting request a block or more, or if the
-        reply has begun and that request needs all of it, as a retry does."""
+        """Store the prefill early if a waiting request needs all of it, or a block more."""
         saver = self._saver
         shared = common_prefix(self.tokens[: saver.prefilled].tobytes(), other.tokens.tobytes())
-        is_retry = self.is_replying and shared == saver.prefilled
-        if is_retry or shared - saver.committed >= self._manager.block_size:
+        if shared == saver.prefilled or shared - saver.committed >= self._manager.block_size:
             saver.commit_prefill(self.current_cache)
 
     # Decoding

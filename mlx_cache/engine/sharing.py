@@ -17,10 +17,12 @@ _MAX_HELD = 8  # older prefixes are found in the store
 class SharedPrefixes:
     """The first prompt to need a shared prefix prefills it alone, and later ones go on from it."""
 
-    def __init__(self, requests: Sequence[CachedRequest[Any]], max_held: int) -> None:
+    def __init__(self, requests: Sequence[CachedRequest[Any]], batch_size: int) -> None:
+        """Beside a batch of that size it holds few caches, so the peak stays near mlx-lm's."""
         lengths = shared_lengths([request.tokens[:-1].tobytes() for request in requests])
         self._lengths = dict(zip(requests, lengths, strict=True))
-        self._held: deque[tuple[bytes, Cache]] = deque(maxlen=min(max_held, _MAX_HELD))
+        max_held = min(max(1, batch_size // 4), _MAX_HELD)
+        self._held: deque[tuple[bytes, Cache]] = deque(maxlen=max_held)
 
     def share(self, request: CachedRequest[Any]) -> None:
         """Call it for each request in order, just after its ``restore``."""

@@ -14,9 +14,10 @@ from mlx_cache.engine.keys import Salt
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.request import CachedRequest
 from mlx_cache.engine.reuse import Reuse
+from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.errors import InputError
 from mlx_cache.frontends import own_cache
-from mlx_cache.frontends.padded_batch import CachedBatch, share_prefixes
+from mlx_cache.frontends.padded_batch import CachedBatch
 from mlx_cache.frontends.unpadded_batch import UnpaddedGeneration
 from mlx_cache.inputs import checks
 from mlx_cache.inputs.tokens import as_tokens
@@ -159,9 +160,10 @@ def _unpadded(
     # Until it is closed, the generator keeps the weights wired.
     generator = BatchGenerator(runner.target.model, stop_tokens=None, **keywords)
     with contextlib.closing(generator):
-        # Sharing cuts a prefill where prompts part, which some models mind.
-        share = share_prefixes(requests, generator) if runner.schedule.split_limit is None else None
-        generation = UnpaddedGeneration(runner, generator, stops, share)
+        prefixes = None  # sharing cuts a prefill where prompts part, which some models mind
+        if runner.schedule.split_limit is None:
+            prefixes = SharedPrefixes(requests, generator.completion_batch_size)
+        generation = UnpaddedGeneration(runner, generator, stops, prefixes)
         with generation.stats() as stats:
             yield generation.responses(requests, limits), stats
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ class CachedBatch:
         forward = weakref.WeakMethod(self._forward)  # a cycle would keep the batch's caches alive
         self.generator = BatchGenerator(lambda *a, **k: forward()(*a, **k), **keywords)  # type: ignore[misc]
         self._model = model
-        self._share = share_prefixes(requests, self.generator)
+        self._prefixes = SharedPrefixes(requests, self.generator.completion_batch_size)
         self._uids = itertools.count()
         self._waiting: dict[int, _Sequence] = {}  # by the caller's uid, the oldest first
         self._running: dict[int, _Sequence] = {}  # by mlx-lm's uid
@@ -88,11 +88,9 @@ class CachedBatch:
         for uid in admitted:
             sequence = self._waiting.pop(uid)
             request = sequence.request
-            for other in running:
-                other.request.commit_prefill_for(request)
             request.runner.spare_tokens = 0  # the batch copies the rows into arrays of its own
             request.restore()
-            self._share(request)
+            self._prefixes.share(request)
             sequence.start, tokens = request.position, request.tokens.tolist()
             edges = itertools.pairwise([sequence.start, *request.remaining_cuts(), len(tokens)])
             (inner,) = generator.insert_segments(
@@ -140,11 +138,6 @@ class CachedBatch:
             request.adopt_cache(response.prompt_cache)
             self._finished.append(self._running.pop(response.uid).request)
         response.uid = sequence.uid
-
-
-def share_prefixes(requests: Sequence[_Request], generator: Any) -> Callable[[_Request], None]:
-    """Beside the running sequences it holds few others, so that the peak stays near mlx-lm's."""
-    return SharedPrefixes(requests, max_held=max(1, generator.completion_batch_size // 4)).share
 
 
 def _extract(generator: Any, uid: int) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 import mlx.core as mx
@@ -12,6 +12,7 @@ from mlx_lm.generate_utils import BatchCounters, BatchCountersSnapshot, BatchSta
 from mlx_lm.models.cache import KVCache, TokenBuffer
 
 from mlx_cache.engine.request import CachedRequest
+from mlx_cache.engine.sharing import SharedPrefixes
 from mlx_cache.runners.decode_batch import new_decode_batch
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 
@@ -35,10 +36,10 @@ class UnpaddedGeneration:
         runner: MLXRunner,
         settings: BatchGenerator,
         stop_tokens: set[int],
-        on_restore: Callable[[CachedRequest[MLXRunner]], None] | None,
+        prefixes: SharedPrefixes | None,
     ) -> None:
         """``settings`` never runs: it holds the caller's options, with mlx-lm's defaults."""
-        self._settings, self._stop_tokens, self._on_restore = settings, stop_tokens, on_restore
+        self._settings, self._stop_tokens, self._prefixes = settings, stop_tokens, prefixes
         self._batch = new_decode_batch(runner)
         self._running: dict[int, _Sequence] = {}
         self._counters = BatchCounters()
@@ -73,11 +74,13 @@ class UnpaddedGeneration:
             yield from responses
 
     def _admit(self, uid: int, request: CachedRequest[MLXRunner], limit: int) -> None:
-        for other in self._running.values():
-            other.request.commit_prefill_for(request)
-        request.restore()
-        if self._on_restore:
-            self._on_restore(request)
+        if self._prefixes:
+            request.restore()
+            self._prefixes.share(request)
+        else:  # the store is then the only way to share
+            for other in self._running.values():
+                other.request.commit_prefill_for(request)
+            request.restore()
         head, started = request.tokens[:-1], time.perf_counter()
         self._counters.prompt_tokens += len(head) - request.position
         with request.ending_early_on_error():

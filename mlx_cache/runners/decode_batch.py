@@ -230,14 +230,24 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
     return SeparateBatch(model)
 
 
-def can_prefill_together(runner: MLXRunner, wanted: Batching | None) -> bool:
-    return wanted != Batching.SEPARATE and batching_verdict(runner).prefills_together
+class SharedPrefill:
+    """One pass that gives each of several caches its own tokens."""
+
+    def __init__(self, model: Any) -> None:
+        self._one_pass = OnePass(model)
+
+    def __call__(self, inputs: list[mx.array], caches: list[Cache]) -> None:
+        """Each of ``inputs`` has the shape (1, count)."""
+        self._one_pass.prefill(inputs, caches)
+        finish_step([layer for cache in caches for layer in cache])
 
 
-def prefill_together(runner: MLXRunner, inputs: list[mx.array], caches: list[Cache]) -> None:
-    """One pass that gives each cache its own tokens, of the shape (1, count)."""
-    OnePass(runner.target.model).prefill(inputs, caches)
-    finish_step([layer for cache in caches for layer in cache])
+def new_shared_prefill(runner: MLXRunner, wanted: Batching | None = None) -> SharedPrefill | None:
+    """None if it is not wanted, or not exact for this model."""
+    if wanted == Batching.SEPARATE or runner.draft:
+        return None
+    is_exact = batching_verdict(runner).prefills_together
+    return SharedPrefill(runner.target.model) if is_exact else None
 
 
 def _trial_on_all_ranks(runner: MLXRunner, *, try_padding: bool) -> DecodeTrial:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_cache.engine.manager import StoreManager
-from mlx_cache.runners.decode_batch import Batching, can_prefill_together, prefill_together
+from mlx_cache.runners.decode_batch import Batching, new_shared_prefill
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling import costs, policy
 from mlx_cache.scheduling.decoding import BatchDecoder, Decoder, DraftDecoder
@@ -69,12 +69,12 @@ class RunningModel:
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
         self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(self.runner)
+        self._shared_prefill = new_shared_prefill(self.runner, limits.batching)
         self.board = policy.Board(
             *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
             *(limits.max_running, limits.max_prefilling),
             pads=self._decoder.pads,
-            shares_passes=not self.runner.draft
-            and can_prefill_together(self.runner, limits.batching),
+            shares_passes=self._shared_prefill is not None,
         )
 
     def fitting_length(self, manager: StoreManager | None, beside_nbytes: int = 0) -> int:
@@ -242,7 +242,8 @@ class RunningModel:
 
     def _prefill_together(self, sequences: list[Sequence]) -> None:
         inputs = [each.remaining_inputs() for each in sequences]
-        prefill_together(self.runner, inputs, [each.request.cache for each in sequences])
+        assert self._shared_prefill is not None
+        self._shared_prefill(inputs, [each.request.cache for each in sequences])
         for sequence in sequences:
             sequence.on_shared_pass()
             self._after_prefill(sequence)

@@ -5,7 +5,7 @@ import sys
 import mlx_lm
 import pytest
 
-from mlx_cache.cli import conversation, main
+from mlx_cache.cli import main
 from tests.support import save_model
 
 SYSTEM = {"role": "system", "content": "Be [/brief]."}
@@ -65,6 +65,11 @@ def test_there_must_be_something_to_resume(chat):
     assert "no conversation to resume" in chat("Hello\n", "--resume", status=2)
 
 
-def test_a_conversation_may_spell_its_roles_as_people_do(tmp_path):
-    (tmp_path / "chat.json").write_text('[{"role": "User ", "content": "Hi"}]')
-    assert conversation.load(tmp_path / "chat.json") == [{"role": "user", "content": "Hi"}]
+def test_a_conversation_may_spell_its_roles_as_people_do(chat, tmp_path):
+    typed, clean = tmp_path / "typed.json", tmp_path / "clean.json"
+    for path, role in ((typed, "Developer "), (clean, "system")):
+        path.write_text(json.dumps([SYSTEM | {"role": role}]))
+        chat("One\nr\nTwo\n", "--conversation", path)
+    opening, *turns = json.loads(typed.read_text())
+    assert opening == SYSTEM | {"role": "Developer "}
+    assert turns == json.loads(clean.read_text())[1:]

@@ -1,4 +1,3 @@
-import contextlib
 import random
 
 import mlx_lm
@@ -7,7 +6,6 @@ import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
-from mlx_cache.frontends.padded_batch import CachedBatch
 from tests import zoo
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
@@ -23,6 +21,7 @@ OPTIONS = {"max_tokens": [3, 5, 4, 2], "return_token_ids": True, "return_logprob
 NAMES = ["llama"] + [
     name for name, entry in ZOO.items() if set(entry["layout"].split(", ")) != {"KVCache"}
 ]
+SPLIT_DEPENDENT = [name for name, entry in ZOO.items() if entry.get("split_dependent")]
 
 
 def assert_same_batch(ours, theirs):
@@ -143,20 +142,19 @@ def test_a_prompt_is_restored_only_when_the_batch_has_room_for_it():
     assert sorted(set(restored)) == [2, 4, 6]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5"])
-@pytest.mark.parametrize("delay", [1, 25])
-def test_a_short_prompt_sent_again_during_its_reply_is_not_prefilled_again(name, delay):
-    model, prompt, replies = shared(name), tokens(40), [[], []]
-    engine = CacheEngine(model)
-    first, again = (engine._open(prompt, {}) for _ in range(2))
-    with contextlib.closing(CachedBatch(model, [first, again])) as batch:
-        batch.add(first, max_tokens=[30])
-        while any(reports := batch.next()):
-            for response in reports[1]:
-                replies[response.uid].append(response.token)
-                if response.uid == 0 and len(replies[0]) == delay:
-                    batch.add(again, max_tokens=[30])
-    assert again.reuse.cached_tokens == 39
-    assert replies == [cold(model, prompt, max_tokens=30)[0]] * 2
-    assert ask(engine, model, [*prompt, *replies[0], 5])[1].cached_tokens == 70
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_5", *SPLIT_DEPENDENT])
+def test_a_prompt_that_stands_twice_in_a_batch_is_prefilled_once(name):
+    model, prompt = shared(name), tokens(40)
+    engine = CacheEngine(model, tokenizer(), block_size=16)
+    batch = engine.batch_generate([prompt] * 2, max_tokens=6, return_token_ids=True)
+    assert [reuse.cached_tokens for reuse in batch.reuse] == [0, 39]
+    assert batch.token_ids == [cold(model, prompt, max_tokens=6)[0]] * 2
     assert engine.check() == []
+
+
+def test_a_model_that_minds_the_split_shares_an_opening_within_a_batch():
+    model, prompts = shared("llama+dynamic_ntk"), [SHARED + tokens(9, n) for n in (1, 2)]
+    engine = CacheEngine(model, tokenizer(), block_size=16)
+    batch = engine.batch_generate(prompts, max_tokens=6, return_token_ids=True)
+    assert [reuse.cached_tokens for reuse in batch.reuse] == [0, len(SHARED)]
+    assert batch.token_ids == [cold(model, prompt, max_tokens=6)[0] for prompt in prompts]

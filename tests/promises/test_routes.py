@@ -72,3 +72,5 @@ def test_released_stats_and_metrics_keep_their_names(tmp_path):
         assert set(keys) <= request.keys()
         released = [*(f"{name}_total" for name in counters), *gauges, *others]
         assert [name for name in released if f"# TYPE mlx_cache_{name} " not in metrics] == []
+        sampled = released[: len(counters) + len(gauges)]
+        assert [name for name in sampled if f"\nmlx_cache_{name} " not in metrics] == []

@@ -20,9 +20,9 @@ from mlx_cache.layers.shared_modules import leaves
 from mlx_cache.mlx_lm_compat import counting_passes
 from mlx_cache.runners.decode_batch import (
     Batching,
+    SharedPrefill,
     batching_verdict,
     new_decode_batch,
-    prefill_together,
 )
 from mlx_cache.runners.mlx_model import TrackedModel
 from mlx_cache.runners.mlx_options import Options
@@ -271,7 +271,7 @@ def assert_prefilling_together_changes_nothing(model, tolerance=2e-4):
     prompts = [mx.array([tokens(width, width)]) for width in widths]
     caches = [start(model, length) for length in lengths]
     alone = copy.deepcopy(caches)
-    prefill_together(runner_of(model), prompts, caches)
+    SharedPrefill(model)(prompts, caches)
     for prompt, cache, own in zip(prompts, caches, alone, strict=True):
         model(prompt, cache=own)
         found, expected = (model(mx.array([[7]]), cache=each) for each in (cache, own))

@@ -35,10 +35,10 @@ def measure_llada(progress: Progress) -> Table:
     network = _randomized(llama.Model(args))
     rows_seen = _count_rows(network)
     model = LlamaAdapter(network, MASK)
-    caches = {"feature cache": FeatureCache(), "gen_interval=1": FeatureCache(gen_interval=1)}
     methods = {
         "no cache": partial(_sample, model),
-        **{name: partial(_sample, model, cache=cache) for name, cache in caches.items()},
+        "feature cache": partial(_sample, model, cache=FeatureCache()),
+        "gen_interval=1": partial(_sample, model, cache=FeatureCache(gen_interval=1)),
         "no cache, 8 tokens a step": partial(_sample, model, tokens_per_step=8),
     }
     generate(model, [[0]], max_tokens=4, cache=FeatureCache())  # warm up
