@@ -53,6 +53,7 @@ def test_each_prompt_has_its_answer_once_and_deeper_than_the_last_of_its_form():
     assert all(len(d) == 3 and d == sorted(d) for d in depths.values())
 
 
+@pytest.mark.full
 def test_real_weights_find_a_fact_from_the_first_step_with_a_quarter_kept(smollm2):
     model, tokenizer = smollm2
     methods = compress._methods(model, 240)

@@ -18,6 +18,7 @@ def bench(tmp_path, *words):
     return table["rows"]
 
 
+@pytest.mark.full
 def test_both_servers_run_the_timed_workloads_though_a_peer_fails(tmp_path):
     timed = [name for name, workload in WORKLOADS.items() if workload.is_timed]
     peer = f"broken={shlex.quote(sys.executable)} -S -c 'raise SystemExit(\"{{port}} is taken\")'"

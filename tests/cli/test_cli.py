@@ -40,6 +40,7 @@ def stock(capsys, monkeypatch, command, *words):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("children_without_torch")
+@pytest.mark.full
 def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(
     smollm2, smollm2_folder, tmp_path
 ):

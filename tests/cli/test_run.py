@@ -104,7 +104,7 @@ def test_a_mistake_is_named(words, cause, capsys, monkeypatch):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_smolagents_and_langchain_give_mlx_lms_text_and_hit_in_the_second_process(python, tmp_path):
     for framework in ("smolagents", "langchain_community"):
         pytest.importorskip(framework)

@@ -215,7 +215,7 @@ def test_each_library_decodes_what_the_other_prefilled(device, arch, tmp_path):
     assert "dtype of layer 0.keys" in CacheEngine(on_mlx, **sharing).fetch(PROMPT).reuse.reason
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_smollm2_crosses_between_the_libraries(smollm2, tmp_path):
     torch, (on_mlx, chat) = torch_on("cpu"), smollm2
     on_torch = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

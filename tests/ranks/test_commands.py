@@ -110,6 +110,7 @@ def test_a_served_chat_hits_after_a_restart_and_outlives_a_folder_and_a_rank(nam
         assert "rank 0 has flushed and stopped: " in text_of(ranks[0].err)
 
 
+@pytest.mark.full
 def test_warm_generate_chat_and_doctor_in_one_folder(tmp_path):
     flags = save_whole("full attention", tmp_path / "model")
     cached = [*flags, "--cache-dir", tmp_path / "cache"]

@@ -174,7 +174,7 @@ class City(BaseModel):
     name: Literal["Paris", "Rome"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_real_weights_give_typed_values_and_a_forced_tool_loop_hits(smollm2_folder):
     question = [user("What is the capital of France?")]
     tools = [TOOL | {"parameters": {"type": "object", "properties": {}}, "strict": True}]

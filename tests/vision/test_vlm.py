@@ -180,6 +180,7 @@ def test_pictures_go_to_the_remote(subject, redis_server):
             assert subject.ask(engine, PROMPT, [A]).reuse.tier == tier
 
 
+@pytest.mark.full
 def test_a_new_process_hits(tmp_path):
     code = """if True:
         import sys
@@ -350,6 +351,7 @@ def test_the_benchmark_asks_over_http(tmp_path):
     assert served["same tokens"]
 
 
+@pytest.mark.full
 def test_the_manuals_example_on_the_real_model(tmp_path, monkeypatch):
     model, processor = mlx_vlm.load(SMOLVLM)
     model.set_dtype(mx.float32)
