@@ -11,7 +11,8 @@ from mlx_cache.inputs.tokens import TOKEN_DTYPE
 
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
 LAYOUT_VERSION = 1  # of the names of folders and of Redis keys; each file has its own version
-_TRACE_TOKENS = (8, 32, 128)  # chats begin alike, so a short beginning cannot tell them apart
+# Chats begin alike, so the first trace of a block cannot tell them apart, and more follow it.
+_FIRST_TRACE_TOKENS, _TRACE_STRIDE = 8, 32
 
 
 class Kind(IntEnum):
@@ -57,9 +58,13 @@ class Entry:
     def traces(self, beyond: int = 0) -> list[bytes]:
         """Short digests of this block's beginnings that are longer than ``beyond`` tokens. By them
         a tier remembers that it has evicted a block that began like this one."""
-        lengths = {min(length, self.num_tokens) for length in (*_TRACE_TOKENS, self.num_tokens)}
-        beginnings = (self.tokens[: n * TOKEN_NBYTES] for n in sorted(lengths) if n > beyond)
-        return [hashlib.sha256(self.parent + each).digest()[:8] for each in beginnings]
+        digest, traces, start = hashlib.sha256(self.parent), [], 0
+        for end in (*range(_FIRST_TRACE_TOKENS, self.num_tokens, _TRACE_STRIDE), self.num_tokens):
+            digest.update(self.tokens[start * TOKEN_NBYTES : end * TOKEN_NBYTES])
+            start = end
+            if end > beyond:
+                traces.append(digest.digest()[:8])
+        return traces
 
 
 def path_order(entry: Entry) -> tuple[int, ...]:

@@ -377,13 +377,16 @@ def test_an_engine_made_on_one_thread_generates_on_another():
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("opening", [20, 300])
+@pytest.mark.parametrize(
+    ("opening", "own"), [(20, 200), (300, 200), (40, 60), (140, 80), (400, 80)]
+)
 def test_an_evicted_prompt_says_so_though_another_that_begins_alike_is_left(
-    on_disk, opening, tmp_path
+    on_disk, opening, own, tmp_path
 ):
-    first, second, new = ([*tokens(opening), *tokens(200, seed=seed)] for seed in (1, 2, 3))
+    first, second, new = ([*tokens(opening), *tokens(own, seed=seed)] for seed in (1, 2, 3))
     place = {"cache_dir": tmp_path, "memory_limit": 0} if on_disk else {}
-    limit = {"disk_limit" if on_disk else "memory_limit": 512 * (opening + 300) + 60_000 * on_disk}
+    room_for_one = 512 * (opening + own + own // 2) + 80_000 * on_disk
+    limit = {"disk_limit" if on_disk else "memory_limit": room_for_one}
     engine = CacheEngine(shared("llama"), **place, **limit)
     for prompt in (first, second):
         engine.prefill(prompt)

@@ -12,7 +12,7 @@ from mlx_cache.tiers.base import Label, Origin
 from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
 from mlx_cache.tiers.eviction import FORK_HITS, ORDER_BY, TRANSIENT_HITS
 
-_MAX_TRACES = 1024
+_MAX_TRACES = 2048
 _MAX_PARAMETERS = 500
 _MAX_ORIGINS = 16
 
