@@ -43,7 +43,7 @@ def read_prompt(args: argparse.Namespace, *, open_ended: bool) -> Callable[[Any]
     if args.ignore_chat_template or args.prefill_response is not None:
         raise InputError("--ignore-chat-template and --prefill-response need a --prompt")
     if args.messages is None:
-        if not ((args.system_prompt or "").strip() or tools):
+        if not (args.system_prompt or tools):
             given = args.tools or args.system_prompt_file or "the system prompt"
             raise InputError(f"{given} is empty")
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []

@@ -157,9 +157,10 @@ def test_inspect_gives_layers_and_costs(cli, tmp_path):
     assert (found["batching"]["way"], found["batching"]["padding_refusal"]) == ("unpadded", None)
 
 
-def test_unpin_undoes_warms_pin(cli, model):
-    cli("warm", "--model", model, "-p", "Hello", "--pin")
-    assert cli("unpin", "--model", model, "-p", "Hello").startswith("Unpinned")
+@pytest.mark.parametrize("prompt", [("-p", "Hello"), ("--system-prompt", " ")])
+def test_unpin_undoes_warms_pin(cli, model, prompt):
+    cli("warm", "--model", model, *prompt, "--pin")
+    assert cli("unpin", "--model", model, *prompt).startswith("Unpinned")
     assert [prompt["pinned"] for prompt in cli("ls", "--json")["prompts"]] == [False]
 
 
