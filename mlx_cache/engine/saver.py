@@ -17,6 +17,7 @@ from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.errors import NonFiniteError
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.planning.checkpoints import (
+    Kinship,
     after_turn,
     as_one_question,
     during_turn,
@@ -69,8 +70,7 @@ class StateSaver:
         runner, length, match = self._runner, len(self._prompt), self._match
         if match is None or not self.is_capturing:
             return plan_passes(length, self.resumed, runner.schedule)
-        is_rewrite = self._predecessor is not None and self._predecessor.is_certain
-        left_another = bool(match.departure) and not is_rewrite
+        parts = bool(match.departure)
         sizes = (
             runner.token_nbytes,
             runner.checkpoint_nbytes,
@@ -83,12 +83,12 @@ class StateSaver:
             self.resumed,
             runner.schedule,
             runner.boundaries(self._prompt),
-            fork=fork_position(match.matched_tokens, length, left_another=left_another),
+            fork=fork_position(match.matched_tokens, length, parts=parts, kin=self._kin),
             fitting=[fitting_position(nbytes, *sizes) for nbytes in self._store.capacities()],
             in_one_pass=in_one_pass,
             is_cheap=self._is_cheap,
         )
-        if self._has_other_endings and match.departure:
+        if self._has_other_endings and parts:
             plan = as_one_question(plan, length, match.matched_tokens)
         return with_marks(
             plan, self._marks, length, self.resumed, runner.schedule, in_one_pass=in_one_pass
@@ -175,6 +175,10 @@ class StateSaver:
         """Let go of all that is captured. The request may live on in a response."""
         self.is_on, self._set_aside, self.captures = False, [], Captures(self._runner, 1, 0)
 
+    @property
+    def _kin(self) -> Kinship:
+        return self._predecessor.kin if self._predecessor else Kinship.OTHER
+
     @functools.cached_property
     def _predecessor(self) -> Predecessor | None:
         chain, match, known = self._keys.prompt_chain(), self._match, self._store.conversations
@@ -197,7 +201,7 @@ class StateSaver:
         user_end = self._runner.boundaries(np.frombuffer(tokens, shared.dtype)).user_end
         if user_end is None or not is_next_turn_after_restart(len(shared), user_end):
             return None
-        return Predecessor(Turn(chain.namespace, tokens, user_end), len(shared), is_certain=True)
+        return Predecessor(Turn(chain.namespace, tokens, user_end), len(shared), Kinship.NEXT_TURN)
 
     def _may_commit(self) -> bool:
         """Between two tokens, the caller may have closed the engine or changed an adapter."""
@@ -235,7 +239,8 @@ class StateSaver:
             length,
             chain.num_tokens,
             self._runner.schedule,
-            left_another=bool(match.departure) and not self._predecessor,
+            parts=bool(match.departure),
+            kin=self._kin,
         )
         turn = Turn(chain.namespace, chain.tokens, length, self.plan.user_end)
         return replace(commit, retention=retention, turn=turn, predecessor=self._predecessor)

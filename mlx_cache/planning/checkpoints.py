@@ -37,6 +37,14 @@ class Boundaries:
     user_end: int | None = None  # many templates rewrite all that follows the last user message
 
 
+class Kinship(Enum):
+    """How a prompt is related to an earlier turn with which it shares tokens."""
+
+    NEXT_TURN = "it goes on from that turn, whose end it may have rewritten"
+    MAYBE_NEXT_TURN = "it may also be another question on the same document"
+    OTHER = "it belongs to another conversation"
+
+
 # Spacing
 
 
@@ -65,9 +73,9 @@ def _gap_tokens(schedule: Schedule) -> int:
 # In the prompt
 
 
-def fork_position(matched: int, num_tokens: int, *, left_another: bool) -> int | None:
-    """``left_another`` says that the prompt parts from a stored one that is not its last turn."""
-    return matched if left_another and matched < num_tokens else None
+def fork_position(matched: int, num_tokens: int, *, parts: bool, kin: Kinship) -> int | None:
+    """Where the prompt ``parts`` from a stored one, unless that is surely its own previous turn."""
+    return matched if parts and kin is not Kinship.NEXT_TURN and matched < num_tokens else None
 
 
 def plan_request(
@@ -238,14 +246,6 @@ def outdated_strides(strides: Sequence[int], end: int | None = None) -> set[int]
 # At the end of a turn
 
 
-class Kinship(Enum):
-    """How a prompt is related to an earlier turn with which it shares tokens."""
-
-    NEXT_TURN = "it goes on from that turn, whose end it may have rewritten"
-    MAYBE_NEXT_TURN = "it may also be another question on the same document"
-    OTHER = "it belongs to another conversation"
-
-
 def kinship(shared: int, prompt_end: int, user_end: int | None, *, is_alone: bool) -> Kinship:
     """The ends are the earlier turn's. ``is_alone`` says that no other turn shares as much."""
     after_user = shared - user_end if user_end is not None else -1
@@ -321,17 +321,18 @@ def after_turn(
     end: int,
     schedule: Schedule,
     *,
-    left_another: bool,
+    parts: bool,
+    kin: Kinship,
 ) -> Retention:
-    """``taken`` are the turn's new checkpoints. ``left_another`` says that its prompt parted from
-    a stored one that is not its own previous turn."""
+    """``taken`` are the turn's new checkpoints. If its prompt ``parts`` from a stored one that is
+    surely another conversation's, the checkpoint that it resumed from becomes a fork."""
     # Of a long reply's last checkpoints only the earliest is written. It serves a rewrite of
     # the reply's end too, and costs the next turn after a restart at most 16 tokens.
     tail = sorted(at for at in taken if at >= max(prompt_end + 1, end - REWRITE_TOKENS))
     unwritten = tail[1:] if end - prompt_end >= REWRITE_TOKENS else tail[:-1]
     resumed = during.resumed
     is_repeat = resumed >= prompt_end - 1
-    is_branch = left_another and not (is_repeat or during.forks)
+    is_branch = parts and kin is Kinship.OTHER and not (is_repeat or during.forks)
     return replace(
         during,
         forks={resumed} if is_branch else during.forks,
@@ -339,3 +340,9 @@ def after_turn(
         passed=0 if is_repeat or not resumed else resumed + 1,
         gap_tokens=_gap_tokens(schedule),
     )
+
+
+def drops_dead_branch(kin: Kinship) -> bool:
+    """Whether the checkpoints of a turn's old end are dropped once this prompt has rewritten it.
+    If the prompt may be another question, they stay, but are the first to be evicted."""
+    return kin is Kinship.NEXT_TURN

@@ -27,7 +27,7 @@ class Predecessor:
 
     turn: Turn
     shared_tokens: int
-    is_certain: bool  # else the prompt may be another question on the same document
+    kin: Kinship
 
 
 class Conversations:
@@ -53,7 +53,7 @@ class Conversations:
             return None  # the same prompt again, for another reply
         is_alone = sum(length == shared for length, _ in turns) == 1
         kin = kinship(shared, turn.prompt_tokens, turn.user_end, is_alone=is_alone)
-        return None if kin is Kinship.OTHER else Predecessor(turn, shared, kin is Kinship.NEXT_TURN)
+        return None if kin is Kinship.OTHER else Predecessor(turn, shared, kin)
 
     def knows(self, prompt: Chain, num_tokens: int) -> bool:
         """Whether a recent turn began with that many of the prompt's tokens."""
@@ -69,6 +69,10 @@ class Conversations:
 
     def advance(self, turn: Turn, predecessor: Predecessor | None) -> None:
         with self._lock:
-            if predecessor and predecessor.is_certain and predecessor.turn in self._turns:
+            if (
+                predecessor
+                and predecessor.kin is Kinship.NEXT_TURN
+                and predecessor.turn in self._turns
+            ):
                 self._turns.remove(predecessor.turn)
             self._turns.append(turn)

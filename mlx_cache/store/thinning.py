@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlx_cache.planning.checkpoints import drops_dead_branch
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
 from mlx_cache.store.conversations import Predecessor
@@ -48,7 +49,7 @@ class Thinner:
         if earlier.shared_tokens >= old.num_tokens:
             return
         found = self._checkpoints(old, earlier.shared_tokens) if commit.checkpoints else {}
-        if not earlier.is_certain:
+        if not drops_dead_branch(earlier.kin):
             self._apply("supersede", list(found.values()))
             return
         self._drop(list(found.values()))
