@@ -38,8 +38,10 @@ def shard_nbytes(
                 else "mlx-lm cannot share it out among several ranks"
             )
         whole = _head_counts(model)
-        (model.model.pipeline if is_pipeline else model.shard)(group)
-        _require_no_head_lost(whole, _head_counts(model), group.size(), can_pipeline)
+        try:
+            (model.model.pipeline if is_pipeline else model.shard)(group)
+        finally:  # a share of no heads may already have made mlx-lm divide by zero
+            _require_no_head_lost(whole, _head_counts(model), group.size(), can_pipeline)
     except Exception as error:  # the Hub, mlx-lm and MLX each raise their own kinds
         raise InputError(first_line(error) or type(error).__name__) from error
     cast_lazily(model, dtype)

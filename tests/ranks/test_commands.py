@@ -152,8 +152,15 @@ def test_what_one_stage_cannot_quantize_and_a_failed_switch_are_only_refused(tmp
         stop(ranks, signalled=0)
 
 
-def test_heads_that_the_ranks_cannot_divide_are_named(tmp_path):
-    folder = save_model("llama", tmp_path, num_key_value_heads=1)
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("llama", "n_kv_heads"),
+        pytest.param("gpt_oss", "num_key_value_heads", marks=pytest.mark.full),
+    ],
+)
+def test_heads_that_the_ranks_cannot_divide_are_named(name, field, tmp_path):
+    folder = save_model(name, tmp_path, num_key_value_heads=1)
     with launched(lambda _: ["-m", "mlx_cache", "doctor", "--model", folder]) as ranks:
         assert [rank.wait(120) for rank in ranks] == [2, 2]
-        assert "n_kv_heads is 1, which 2 ranks cannot divide" in text_of(ranks[0].err)
+        assert f"{field} is 1, which 2 ranks cannot divide" in text_of(ranks[0].err)
