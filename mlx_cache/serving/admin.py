@@ -4,7 +4,8 @@ import asyncio
 from dataclasses import asdict
 from http import HTTPStatus
 
-from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.chats.chat import Json
+from mlx_cache.chats.prompts import chat_of
 from mlx_cache.errors import InputError
 from mlx_cache.scheduling.jobs import Prompt
 from mlx_cache.scheduling.policy import Priority
@@ -87,7 +88,7 @@ def stats(service: Service) -> Json:
 def _render(
     service: Service, renderer: Renderer, body: Json, *, is_stored: bool = False
 ) -> tuple[Turn, Prompt]:
-    chat = Chat.of(body)
+    chat = chat_of(body)
     if chat.has_images or not (chat.messages or chat.tools):
         raise InputError("give messages or tools, with no images")
     turn = _Fields.read(body).prompt_turn("/cache", service.settings.defaults, chat=chat)

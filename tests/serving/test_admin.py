@@ -140,6 +140,20 @@ def test_a_warmed_system_message_serves_every_chat_until_the_cache_is_cleared(sc
         assert server.chat(**asked)["matched_tokens"] == 0
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/messages", {"system": SYSTEM, "messages": [user("Hi")], "max_tokens": 1}),
+        ("/v1/responses", {"instructions": SYSTEM, "input": "Hi", "max_output_tokens": 1}),
+    ],
+)
+def test_the_cache_routes_take_a_chat_in_any_protocol(server, route, body):
+    server.call("POST", "/cache/warm", body)
+    explained = server.call("POST", "/cache/explain", body)
+    reuse = server.call("POST", route, body)["cache"]
+    assert explained["prompt_tokens"] == reuse["prompt_tokens"] == reuse["cached_tokens"] + 1
+
+
 def test_the_cache_routes_refuse_other_sites(server):
     assert statuses(server) == statuses(server, Origin=server.url) == {200}
     assert statuses(server, Host=f"localhost:{server.port}") == {200}
