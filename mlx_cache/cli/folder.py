@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mlx_cache.cli import flags
-from mlx_cache.cli.output import print_json, print_table, printable
+from mlx_cache.cli.folder_report import SECONDS, print_listing, print_totals
+from mlx_cache.cli.output import print_json, printable
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size, parse_disk_size
 from mlx_cache.tiers.base import Origin, TierError
@@ -26,7 +27,6 @@ _Contents = tuple[list[Row], listing.PinnedPaths]
 _NOTHING: _Contents = [], {}
 _MIN_ID_DIGITS = 4
 _DTYPES = ("bfloat16", "float16", "float32")
-_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 
 
 def run_ls(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -34,21 +34,10 @@ def run_ls(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     models, prompts = _on_folder(args, _list, (_Lines(), _Lines()))
     if args.json:
         print_json({"models": models, "prompts": prompts})
-        return
-    if not prompts:
+    elif prompts:
+        print_listing(models, prompts)
+    else:
         print(f"Nothing is stored in {printable(args.cache_dir)}.")
-        return
-    for line in (*models, *prompts):  # a hit may skip one token, and these skipped a whole prompt
-        line["full reuses"] = line.pop("hits")
-    note = (
-        "What is stale was made with another version of its library: "
-        "see warm --repin and prune --stale."
-    )
-    print_table("Models", map(_readable, models), note if any(m["stale"] for m in models) else "")
-    for prompt in prompts:
-        del prompt["library"]
-        prompt |= {"begins": prompt.pop("opening"), "ends": prompt.pop("preview")}
-    print_table("Prompts", map(_readable, prompts), "Sizes include shared blocks.")
 
 
 def run_stats(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -69,9 +58,8 @@ def run_stats(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     }
     if args.json:
         print_json(totals)
-        return
-    for name, value in _readable(totals).items():
-        print(f"{name:<13}{printable(value)}")
+    else:
+        print_totals(totals)
 
 
 def run_verify(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -278,26 +266,12 @@ def _parse_age(text: str) -> float:
     # A capital M could be months, so it is not taken for minutes.
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?!M$|ms$)([A-Za-z]+?)s?", text.strip())
     word = found[2].lower() if found else ""
-    for unit, seconds in _SECONDS.items():
+    for unit, seconds in SECONDS.items():
         if found and (unit.startswith(word) or word == unit[0] + unit[-1]):
             return float(found[1]) * seconds
     raise InputError(
         f"--older-than is no age: {text!r}. Give a number and s, m, h, d or w, like 30d"
     )
-
-
-def _readable(figures: dict[str, Any]) -> dict[str, Any]:
-    readable = {}
-    for name, value in figures.items():
-        if name.endswith("bytes"):
-            name, value = name.replace("bytes", "size"), format_size(value)
-        elif name == "age_s":
-            unit = next((u for u in reversed(_SECONDS) if value >= _SECONDS[u]), "second")
-            name, value = "age", f"{value // _SECONDS[unit]:.0f}{unit[0]}"
-        elif isinstance(value, bool):
-            value = "yes" if value else ""
-        readable[name.replace("_", " ")] = value
-    return readable
 
 
 def _report_removal(args: argparse.Namespace, removed: list[Row]) -> None:

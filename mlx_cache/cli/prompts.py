@@ -1,11 +1,12 @@
 """The commands that load a model, but generate nothing."""
 
 import argparse
+import itertools
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms, repin
-from mlx_cache.cli.output import describe, prefill_bar, print_json, print_table, visible
+from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size
 from mlx_cache.loading.models import DTYPE_CHOICES
@@ -129,7 +130,11 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         return
     noun = "window" if layout.window else "checkpoint"
     checkpoints = f"{format_size(a_checkpoint)} a {noun}" if a_checkpoint else "no checkpoints"
-    print_table(args.model, layers)
+    print(printable(args.model))
+    for cache, alike in itertools.groupby(layers, lambda layer: layer["cache"]):
+        first, *rest = (layer["layer"] for layer in alike)
+        place = f"layers {first} to {rest[-1]}" if rest else f"layer {first}"
+        print(f"  {place:<18}{printable(cache)}")
     print(f"Stored as {storage}.")
     print(
         f"{format_size(a_token)} a token; {checkpoints}." + (f" Limit: {limit}." if limit else "")

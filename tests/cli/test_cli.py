@@ -149,6 +149,12 @@ def test_explain_shows_both_sides_of_the_parting(cli, model, tmp_path):
     ]
 
 
+def test_inspect_gives_layers_that_are_alike_one_line(cli, model):
+    assert cli("inspect", "--model", model).splitlines()[1].split() == [
+        *("layers", "0", "to", "1", "KVCache")
+    ]
+
+
 def test_inspect_gives_layers_and_costs(cli, tmp_path):
     found = cli("inspect", "--model", save_model("gemma3_text", tmp_path / "m"), "--json")
     assert [layer["sliceable"] for layer in found["layers"]] == [False, True, False, True]

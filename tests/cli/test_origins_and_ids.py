@@ -122,6 +122,19 @@ def test_ls_shows_stale_pins_and_prune_removes_just_those(folder, run):
     assert (reason(folder), reason(folder, model=half())[-23:]) == (None, "in float32, not float16")
 
 
+def test_ls_fits_a_terminal_and_keeps_each_prompt_whole_under_its_model(folder, run, monkeypatch):
+    text = "Once upon a time. " + "And then. " * 20
+    store(folder, text, model=half(), pin=True)
+    store(folder, text)
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = run("ls")
+    assert max(map(len, shown.splitlines())) <= 80
+    for prompt in run("ls", "--json")["prompts"]:
+        below_model = shown.partition(f"{prompt['dtype']})\n")[2].splitlines()
+        assert below_model[2].startswith(f"  {prompt['id']}  {'pinned' * prompt['pinned']}")
+        assert prompt["opening"] in below_model[3]
+
+
 def test_ls_shows_how_a_prompt_begins_and_ends(folder, run):
     store(folder, "[b]Once upon a time. " + "And then. " * 20 + "The end.")
     (prompt,) = run("ls", "--json")["prompts"]
