@@ -37,6 +37,7 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
             progress(f"Lookups among {size:,} blocks")
             while count < size:
                 engine.commit([_TOKENS + count] * 256 * _BLOCKS_A_PROMPT, filler)
+                engine.flush()  # each commit scans the write queue, so keep it short
                 count += _BLOCKS_A_PROMPT
             engine.flush()
             reopen = functools.partial(
