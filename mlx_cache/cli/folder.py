@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from mlx_cache.cli import flags
 from mlx_cache.cli.folder_report import SECONDS, print_listing, print_totals
-from mlx_cache.cli.output import print_json, printable
+from mlx_cache.cli.output import counted, print_json, printable
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.inputs.sizes import format_size, parse_disk_size
 from mlx_cache.tiers.base import Origin, TierError
@@ -280,5 +280,4 @@ def _report_removal(args: argparse.Namespace, removed: list[Row]) -> None:
         print_json({"removed_files": len(removed), "removed_bytes": nbytes})
     else:
         verb = "Would remove" if getattr(args, "dry_run", False) else "Removed"
-        files = "file" if len(removed) == 1 else "files"
-        print(f"{verb} {len(removed):,} {files}, {format_size(nbytes)}.")
+        print(f"{verb} {counted(len(removed), 'file')}, {format_size(nbytes)}.")

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mlx_cache.cli.output import printable
+from mlx_cache.cli.output import counted, printable
 from mlx_cache.inputs.sizes import format_size
 
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
@@ -17,7 +17,7 @@ def print_listing(models: Sequence[_Line], prompts: Sequence[_Line]) -> None:
         made = ", ".join(filter(None, [model["library"], model["dtype"], "stale" * model["stale"]]))
         print(printable(model["model"] + (f" ({made})" if made else "")))
         sizes = f"{format_size(model['bytes'])}, {format_size(model['pinned_bytes'])} pinned"
-        print(f"{_counted(model['prompts'], 'prompt')}, {sizes}, {_use(model)}\n")
+        print(f"{counted(model['prompts'], 'prompt')}, {sizes}, {_use(model)}\n")
         for prompt in prompts:
             if all(prompt[key] == model[key] for key in ("model", "library", "dtype")):
                 _print_prompt(prompt)
@@ -34,7 +34,7 @@ def print_totals(totals: _Line) -> None:
 
 
 def _print_prompt(prompt: _Line) -> None:
-    size = f"{_counted(prompt['tokens'], 'token')}, {format_size(prompt['bytes'])}"
+    size = f"{counted(prompt['tokens'], 'token')}, {format_size(prompt['bytes'])}"
     print(f"  {prompt['id']}  {'pinned, ' * prompt['pinned']}{size}, {_use(prompt)}")
     opening, ending = prompt["opening"], prompt["preview"]
     width = shutil.get_terminal_size(fallback=(1000, 0)).columns  # a pipe gets whole lines
@@ -51,8 +51,4 @@ def _use(line: _Line) -> str:
     """A hit may skip a single token, but those that are counted here skipped a whole prompt."""
     unit = next((unit for unit in reversed(SECONDS) if line["age_s"] >= SECONDS[unit]), "second")
     age = f"{line['age_s'] // SECONDS[unit]:.0f}{unit[0]}"
-    return f"used {age} ago, {_counted(line['hits'], 'full reuse')}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"used {age} ago, {counted(line['hits'], 'full reuse')}"

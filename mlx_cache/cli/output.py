@@ -45,6 +45,10 @@ def print_table(title: str, rows: Iterable[Mapping[str, object]], note: str = ""
         console.print(Text(note), end="\n\n")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def describe(reuse: Reuse, verb: str = "reused") -> str:
     source = f" from {reuse.tier}" if reuse.tier else ""
     why = f" ({reuse.reason})" if reuse.reason else ""

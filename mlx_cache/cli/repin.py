@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms
-from mlx_cache.cli.output import prefill_bar, print_json
+from mlx_cache.cli.output import counted, prefill_bar, print_json
 from mlx_cache.engine.agreement import digest_of
 from mlx_cache.engine.repinning import OutdatedPin, outdated_pins, unproven_pins
 from mlx_cache.errors import CacheError, InputError
@@ -63,7 +63,7 @@ def _report(args: argparse.Namespace, pins: list[OutdatedPin], unproven: list[Ou
     if args.json:
         print_json({"repinned": len(pins), "prompt_tokens": num_tokens, "unproven": left})
         return
-    print(f"Pinned {len(pins):,} prompt{'s' * (len(pins) != 1)} again, {num_tokens:,} tokens.")
+    print(f"Pinned {counted(len(pins), 'prompt')} again, {num_tokens:,} tokens.")
     if left:
         print(
             f"Left alone: {', '.join(left)}. These have this model's name, but other weights or "
