@@ -10,6 +10,7 @@ from mlx_cache.chats.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool
 from mlx_cache.chats.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chats.parts import add_paragraph, text_part
 from mlx_cache.chats.plain_tools import with_plain_tools
+from mlx_cache.chats.variables import as_variables
 from mlx_cache.inputs import templates
 from mlx_cache.inputs.templates import PROBE
 from mlx_cache.inputs.tokens import encode_as_is
@@ -20,7 +21,7 @@ _ARGUMENTS = {"object": {"x": PROBE}, "list": [PROBE], "text": json.dumps({"x": 
 
 class ChatTemplate:
     """It learns what the template accepts by rendering a few short chats. ``settings`` are the
-    template's own arguments, such as ``enable_thinking``. Several threads may call it at once."""
+    template's variables, such as ``enable_thinking``. Several threads may call it at once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -59,16 +60,16 @@ class ChatTemplate:
 
     def render(self, chat: Chat, settings: Json) -> str:
         """The text of the prompt for a chat that has been adapted."""
-        return templates.render(self.tokenizer, **_arguments(chat, settings))
+        return templates.render(self.tokenizer, **self._arguments(chat, settings))
 
     def probe(self, chat: Chat, settings: Json) -> str:
         """The same for a trial chat. It is empty if the template refuses that."""
-        return templates.probe(self.tokenizer, **_arguments(chat, settings))
+        return templates.probe(self.tokenizer, **self._arguments(chat, settings))
 
     def prompt(self, chat: Chat, settings: Json, *, is_open: bool = False) -> list[int]:
         """The tokens of the prompt for a chat that has been adapted. If it ``is_open``, they end
         inside its last message."""
-        arguments = _arguments(chat, settings)
+        arguments = self._arguments(chat, settings)
         if is_open:
             arguments |= {"continue_final_message": True, "add_generation_prompt": False}
         return templates.tokenize(self.tokenizer, **arguments)
@@ -214,9 +215,9 @@ class ChatTemplate:
     def _encode(self, text: str) -> list[int]:
         return encode_as_is(text, self.tokenizer)
 
-
-def _arguments(chat: Chat, settings: Json) -> Json:
-    return settings | chat.request() | {"add_generation_prompt": True}
+    def _arguments(self, chat: Chat, settings: Json) -> Json:
+        variables = as_variables(self.tokenizer, settings)
+        return variables | chat.request() | {"add_generation_prompt": True}
 
 
 def _without_space_before_calls(message: Json) -> Json:

@@ -85,6 +85,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
         host=args.host,
         port=args.port,
         allowed_origins=args.allowed_origins,
+        allows_anyone=args.allow_anyone_on_network,
         api_key=args.api_key,
         admin_key=args.admin_key,
         context_length=args.context_length,

@@ -9,16 +9,10 @@ from mlx_cache.cli import flags
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """Ours are read first, and only in full, so that they make none of the abbreviations of
-    mlx_lm.server's flags ambiguous."""
-    _add_own(parser)
-    if {"-h", "--help"} & set(argv):
-        _add_mlx_lms(parser.add_argument_group("as in mlx_lm.server"))
     parser.allow_abbrev = False
-    ours, others = parser.parse_known_args(argv)
-    theirs = type(parser)(prog=parser.prog)
-    _add_mlx_lms(theirs)
-    return theirs.parse_args(others, ours)
+    _add_own(parser)
+    _add_mlx_lms(parser.add_argument_group("as in mlx_lm.server"))
+    return parser.parse_args(argv)
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +30,11 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
         variable = f"MLX_CACHE_{name.upper()}_KEY"
         about = f"{purpose} (default: {variable})"
         add(f"--{name}-key", metavar="KEY", default=os.environ.get(variable) or None, help=about)
+    add(
+        "--allow-anyone-on-network",
+        action="store_true",
+        help="listen beyond loopback with no --api-key, so that anyone can recover your chats",
+    )
     add(
         "--context-length",
         type=int,
@@ -83,7 +82,12 @@ def _add_mlx_lms(parser: Any) -> None:
     add("--adapter-path", "the folder of its adapter")
     add("--host", "the address to listen on", "127.0.0.1")
     add("--port", "the port to listen on", 8080)
-    add("--allowed-origins", "for browsers, with commas between", "*", type=lambda s: s.split(","))
+    parser.add_argument(
+        "--allowed-origins",
+        default=[],
+        type=lambda text: text.split(","),
+        help="other sites whose pages may use the server, with commas between; * is a wildcard",
+    )
     add("--draft-model", "a small model for speculative decoding")
     add("--num-draft-tokens", "how many tokens it drafts at a time", 3)
     switch("--trust-remote-code", "run code that comes with a model")

@@ -21,11 +21,9 @@ class Reuse:
         return cls(prompt_tokens).because([Cause.BYPASSED.of(why)])
 
     @classmethod
-    def of(cls, restored: Restored, prompt_tokens: int, limits: str | None = None) -> Self:
-        """``limits`` says what, if anything, kept the request from using all that matched."""
-        match, limit = restored.match, Cause.LIMITED.of(limits) if limits else None
-        reuse = cls(prompt_tokens, match.matched_tokens, match.cached_tokens, restored.tier)
-        return reuse.because(reasons_for(restored, prompt_tokens, limit))
+    def of(cls, restored: Restored, prompt_tokens: int) -> Self:
+        match = restored.match
+        return cls(prompt_tokens, match.matched_tokens, match.cached_tokens, restored.tier)
 
     def because(self, reasons: Sequence[Reason]) -> Self:
         return replace(self, reason="; ".join(map(str, reasons)) or None)

@@ -1,6 +1,6 @@
 """Rendering messages with a tokenizer's chat template, for a prompt or to learn what it does.
 
-``settings`` are the keywords of ``apply_chat_template``, and the template's own."""
+``settings`` are the keywords of ``apply_chat_template``, so they must never be a client's own."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -27,9 +27,6 @@ def read_text(path: str, max_nbytes: int = MAX_TEXT_NBYTES) -> str:
         raise InputError(
             f"{name} is neither UTF-8 nor UTF-16 text (at byte {error.start}). Save it as UTF-8"
         ) from None
-    if "\0" in text or "\u0a00" in text:  # the second is a line end with its bytes swapped
-        raise InputError(
-            f"{name} is binary, or is UTF-16 without a byte-order mark and does not begin with an "
-            "ASCII character. Save it as UTF-8"
-        )
+    if "\0" in text:
+        raise InputError(f"{name} is not a text file. Save it as UTF-8")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

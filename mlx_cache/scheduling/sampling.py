@@ -1,6 +1,8 @@
 """Choosing one sequence's tokens, whatever else shares its batch."""
 
 import copy
+import functools
+import math
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlx_cache.errors import InputError
 from mlx_cache.scheduling.grammar import Grammar, GrammarError, Matcher
+
+_LEAST_TEMPERATURE = 1e-4  # dividing by less would overflow float16, and is as good as greedy
 
 
 class SamplingError(InputError):
@@ -46,6 +50,8 @@ class Sampling:
         size = vocab_size or 1 << 31
         if not all(-size <= token < size for token in self.logit_bias):
             raise SamplingError("logit_bias", f"takes token ids from 0 to {size - 1}")
+        if sum(bias == -math.inf for bias in self.logit_bias.values()) >= size:
+            raise SamplingError("logit_bias", "bans every token")
         if self.temperature and self.top_k >= size:
             raise SamplingError("top_k", f"must be less than the model's {size} tokens")
         if self.temperature and self.xtc_probability and self.xtc_threshold > 0.5:
@@ -69,13 +75,14 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, spared_tokens: Collection[int]) -> None:
         """XTC never removes the ``spared_tokens``."""
-        self.is_greedy = not sampling.temperature
-        self.processors = make_logits_processors(
+        self.is_greedy = sampling.temperature < _LEAST_TEMPERATURE
+        processors = make_logits_processors(
             dict(sampling.logit_bias),
             *(sampling.repetition_penalty, sampling.repetition_context_size),
             *(sampling.presence_penalty, sampling.presence_context_size),
             *(sampling.frequency_penalty, sampling.frequency_context_size),
         )
+        self.processors = [functools.partial(_without_overflow, each) for each in processors]
         self._draw = make_sampler(
             sampling.temperature,
             top_p=sampling.top_p,
@@ -132,3 +139,9 @@ class Sampler:
     def state(self) -> list[mx.array]:
         """To evaluate with each token, so that no graph grows with the reply."""
         return [self._key, self._context]
+
+
+def _without_overflow(processor: Any, tokens: mx.array, logits: mx.array) -> mx.array:
+    """Apply a bias or a penalty. One logit at infinity would make every log-probability NaN."""
+    changed = processor(tokens, logits)
+    return mx.where(mx.isnan(changed), logits, mx.minimum(changed, mx.finfo(changed.dtype).max))

@@ -41,7 +41,6 @@ class Activity:
             "route": turn.route,
             "model": model.name,
             "mostly_cached": is_mostly_cached,
-            "outcome": "hit" if is_mostly_cached else "miss",  # its older name
             **report,
             "shared_tokens": started.shared_tokens,
             "queue_seconds": round(started.queued_s, 4),

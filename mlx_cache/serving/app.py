@@ -18,7 +18,7 @@ from mlx_cache.chats.chat import Json
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.scheduling.jobs import StoppingError
 from mlx_cache.serving import admin
-from mlx_cache.serving.access import require_admin, require_api_key
+from mlx_cache.serving.access import Access, cors_headers
 from mlx_cache.serving.errors import HttpError, as_http_error
 from mlx_cache.serving.protocols.base import Protocol
 from mlx_cache.serving.protocols.completions import ChatCompletions, TextCompletions
@@ -54,10 +54,10 @@ _PRIVATE_HEADERS = {
 
 
 class App:
-    """The ASGI application. ``listening`` is the address to which the server is bound."""
+    """The ASGI application."""
 
-    def __init__(self, service: Service, listening: str) -> None:
-        self._service, self._settings, self.listening = service, service.settings, listening
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._settings, self.access = service, service.settings, access
         self._router = Router(
             [
                 Route(_COUNT_TOKENS, self._count_tokens, methods=["POST"]),
@@ -78,12 +78,10 @@ class App:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers, settings = scope["path"].rstrip("/"), Headers(scope=scope), self._settings
+        path, headers = scope["path"].rstrip("/"), Headers(scope=scope)
         scope.update(path=path or "/", app=self)  # with an app, the router raises its errors
         is_private = f"{path}/".startswith("/cache/")
-        extra = (
-            _PRIVATE_HEADERS if is_private else {} if path == "/metrics" else self._cors(headers)
-        )
+        extra = dict(_PRIVATE_HEADERS) if is_private else {}
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -94,11 +92,14 @@ class App:
         try:
             serve: ASGIApp = self._router
             if is_private:
-                require_admin(headers, self.listening, settings.host, settings.admin_key)
-            elif scope["method"] == "OPTIONS":  # a browser's question, which carries no key
-                serve = Response(status_code=HTTPStatus.NO_CONTENT, media_type="application/json")
-            elif path != "/health":
-                require_api_key(headers, settings.api_key)
+                self.access.require_admin(headers)
+            else:
+                self.access.require_known_sender(headers)
+                extra |= cors_headers(headers)
+                if scope["method"] == "OPTIONS":  # a browser's question, which carries no key
+                    serve = Response(status_code=HTTPStatus.NO_CONTENT)
+                elif path != "/health":
+                    self.access.require_api_key(headers)
             await serve(scope, receive, send_with_headers)
         except ClientDisconnect:
             return
@@ -109,17 +110,6 @@ class App:
                 error = InputError(str(error))
             response = error_response(_PROTOCOLS.get(path, ChatCompletions), as_http_error(error))
             await response(scope, receive, send_with_headers)
-
-    def _cors(self, headers: Headers) -> dict[str, str]:
-        allowed, origin = self._settings.allowed_origins, headers.get("origin")
-        # A browser does not count Authorization among "*".
-        names = "*" if self._settings.api_key is None else "*, Authorization"
-        cors = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": names}
-        if "*" in allowed:
-            return cors | {"Access-Control-Allow-Origin": "*"}
-        if origin is not None and origin in allowed:
-            return cors | {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
-        return cors
 
     async def _read(self, request: Request) -> Protocol:
         route, data = request.scope["path"], await read_body(request)

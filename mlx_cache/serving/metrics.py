@@ -19,8 +19,6 @@ _GAUGES = (
     "_requests",
     "_step_seconds",
 )
-# Prometheus wants a name to end in its unit, so these keys are given under a second name too.
-_WITH_UNIT = {"_limit": "_limit_bytes", "_bytes_written": "_written_bytes"}
 _SHARES = (0.01, 0.1, 0.5, 0.9, 0.99)
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -37,10 +35,9 @@ class Metrics:
             return
         self._registry = client.CollectorRegistry()
         own = {"namespace": "mlx_cache", "registry": self._registry}
-        self._mostly_prefilled = [
-            client.Counter(name, "requests that skipped less than half", ["reason"], **own)
-            for name in ("mostly_prefilled_requests", "misses_by_reason")  # and its older name
-        ]
+        self._mostly_prefilled = client.Counter(
+            "mostly_prefilled_requests", "requests that skipped less than half", ["reason"], **own
+        )
         self._prefilled = client.Counter(
             "prefilled_tokens", "tokens that were not skipped", ["reason"], **own
         )
@@ -61,8 +58,7 @@ class Metrics:
         reuse, reasons = started.reuse, started.reasons
         # The last reason is the one that set the position.
         cause = (reasons[-1].cause if reasons else Cause.LAST_TOKEN).name.lower()
-        for counter in self._mostly_prefilled:
-            counter.labels(cause).inc(not is_mostly_cached)
+        self._mostly_prefilled.labels(cause).inc(not is_mostly_cached)
         self._prefilled.labels(cause).inc(reuse.prompt_tokens - reuse.cached_tokens)
         self._saved.inc(started.saved_s)
         self._queued.observe(started.queued_s)
@@ -76,9 +72,6 @@ class Metrics:
         kinds, families = self._client.metrics_core, list(self._registry.collect())
         for key, value in stats.items():
             kind = kinds.GaugeMetricFamily if key.endswith(_GAUGES) else kinds.CounterMetricFamily
-            names = [key.removesuffix(a) + b for a, b in _WITH_UNIT.items() if key.endswith(a)]
-            families += [
-                kind(f"mlx_cache_{n}", key.replace("_", " "), value=value) for n in (key, *names)
-            ]
+            families.append(kind(f"mlx_cache_{key}", key.replace("_", " "), value=value))
         body = self._client.generate_latest(SimpleNamespace(collect=lambda: families))
         return HTTPStatus.OK, self._client.CONTENT_TYPE_LATEST, body

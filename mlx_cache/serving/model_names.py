@@ -1,7 +1,6 @@
 """What a client's name for a model means."""
 
-import functools
-import re
+import os
 from pathlib import Path
 
 from huggingface_hub import scan_cache_dir, snapshot_download, try_to_load_from_cache
@@ -15,12 +14,12 @@ from mlx_cache.scheduling.models import LoadError, ModelKey
 from mlx_cache.serving.turn import ModelChoice
 
 DEFAULT = "default_model"  # mlx-lm's name for --model, and for --draft-model
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _LISTED_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
 
 
 class ModelNames:
-    """Making one downloads the served model and its draft model, if need be."""
+    """Making one downloads the served model and its draft model, if need be. Nothing else is ever
+    downloaded: a request chooses among what is on this machine."""
 
     def __init__(
         self,
@@ -30,45 +29,34 @@ class ModelNames:
         *,
         fetches_weights: bool = True,
     ) -> None:
-        self._fetch = functools.partial(
-            _fetch, patterns=DEFAULT_ALLOW_PATTERNS if fetches_weights else WITHOUT_WEIGHTS
-        )
-        self._draft = None if draft is None else self._fetch(draft)
+        patterns = DEFAULT_ALLOW_PATTERNS if fetches_weights else WITHOUT_WEIGHTS
+        self._draft = None if draft is None else _fetch(draft, patterns)
         self.served: ModelKey | None = None
         if model is not None:
-            self.served = ModelKey(model, self._fetch(model), _resolved(adapter), self._draft)
-
-    def is_quick(self, choice: ModelChoice) -> bool:
-        """Whether ``resolve`` is sure not to download anything."""
-        names = {choice.name, choice.draft} - {None, self.served and self.served.name}
-        return not (choice.may_download and any(_HUB_ID.fullmatch(name or "") for name in names))
+            self.served = ModelKey(model, _fetch(model, patterns), _resolved(adapter), self._draft)
 
     def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
-        """A folder or a downloaded model is itself. Any other name, such as an agent's vendor's,
-        means the served model, or without one the model that is loaded."""
-        served, folder = self.served, self.folder_of(choice.name, choice.may_download)
+        """A folder or a downloaded model is itself. Any other name that is no path, such as an
+        agent's vendor's, means the served model, or without one the model that is loaded."""
+        served, folder = self.served, self.folder_of(choice.name)
+        if folder is None and choice.name and _looks_like_path(choice.name):
+            raise LoadError(choice.name, "there is no folder of that name with a model in it")
         if folder is None or (served and folder == served.folder):
             if (base := served or loaded) is None:
                 raise InputError("no model is loaded: start the server with --model")
         else:
             base = ModelKey(choice.name or "", folder, None, self._draft)
-        draft = base.draft
-        if choice.draft not in (None, DEFAULT):
-            draft = _local_folder(choice.draft or "") or (
-                self._fetch(choice.draft or "") if choice.may_download else None
-            )
-            if draft is None:
-                raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
+        is_default_draft = choice.draft in (None, DEFAULT)
+        draft = base.draft if is_default_draft else _local_folder(choice.draft or "")
+        if draft is None and not is_default_draft:
+            raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
         return ModelKey(base.name, base.folder, _resolved(choice.adapter) or base.adapter, draft)
 
-    def folder_of(self, name: str | None, may_download: bool = False) -> Path | None:
+    def folder_of(self, name: str | None) -> Path | None:
         """None if the name is no model's."""
         if self.served and name in (DEFAULT, self.served.name):
             return self.served.folder
-        if not name:
-            return None
-        is_wanted = may_download and _HUB_ID.fullmatch(name) and not Path(name).exists()
-        return _local_folder(name) or (self._fetch(name) if is_wanted else None)
+        return _local_folder(name) if name else None
 
     def listed(self, only: str | None = None) -> list[str]:
         """The downloads that mlx-lm's server lists, or only that one, and the served model."""
@@ -102,13 +90,21 @@ def _fetch(name: str, patterns: list[str]) -> Path:
 
 def _local_folder(name: str) -> Path | None:
     try:
-        config = Path(name, "config.json")
+        config = Path(name, "config.json").expanduser()
         if not config.is_file():
             config = Path(str(try_to_load_from_cache(name, config.name)))
         is_whole = config.is_file() and any(config.parent.glob("model*.safetensors"))
-    except (OSError, ValueError):  # neither a path nor a repository's name
+    except (OSError, ValueError, RuntimeError):  # neither a path nor a repository's name
         return None
     return config.parent.resolve() if is_whole else None
+
+
+def _looks_like_path(name: str) -> bool:
+    """``vendor/model`` is no path, unless the working folder has a ``vendor`` in it."""
+    head, slash, rest = name.partition("/")
+    is_file = name.endswith((".gguf", ".safetensors"))
+    is_relative = "/" in rest or (bool(slash) and os.path.isdir(head))
+    return name.startswith(("/", ".", "~")) or is_file or is_relative
 
 
 def _resolved(path: str | None) -> Path | None:

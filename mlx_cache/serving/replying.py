@@ -88,7 +88,7 @@ class Replying:
 
     async def _generate(self) -> None:
         service, outputs = self._service, self._outputs
-        async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
+        async with service.models.using(service.models.resolve(self._turn.model)) as renderer:
             await asyncio.to_thread(self._submit, renderer)
             while not all(choice.parser.has_ended for choice in self._choices):
                 events: list[Json | str] = []

@@ -22,6 +22,7 @@ from mlx_cache.inputs.sizes import format_size
 from mlx_cache.scheduling.follower import Follower
 from mlx_cache.scheduling.policy import Priority
 from mlx_cache.scheduling.scheduler import Scheduler
+from mlx_cache.serving.access import Access
 from mlx_cache.serving.app import App
 from mlx_cache.serving.model_names import ModelNames
 from mlx_cache.serving.peers import Peers, exit_without_ranks
@@ -53,6 +54,8 @@ class Server:
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(_bound_socket(settings.host, settings.port))
             address, self.port = listener.getsockname()[:2]
+            access = Access(settings, address)
+            access.require_key_off_loopback()
             names = ModelNames(
                 settings.model,
                 settings.adapter,
@@ -70,7 +73,7 @@ class Server:
             self.service = Service(settings, scheduler, names)
             self.service.models.allows_picture_urls = settings.allows_picture_urls
             self._open_store()
-            self.app = App(self.service, address)
+            self.app = App(self.service, access)
             stack.enter_context(_serving_http(self.app, listener))
             stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
             logger.info("listening on %s, port %d", settings.host, self.port)

@@ -30,7 +30,8 @@ class Settings:
     store_options: dict[str, Any]  # keywords of ``StoreManager``
     host: str
     port: int
-    allowed_origins: list[str]
+    allowed_origins: list[str]  # besides this machine's pages and desktop apps
+    allows_anyone: bool  # on the network, with no key
     api_key: str | None
     admin_key: str | None
     context_length: int | None  # 0 lifts the model's own

@@ -48,14 +48,11 @@ class Models:
         if renderer := self.loaded():
             return renderer
         await self._await_load()
-        return self.loaded() or await self._load(await self.resolve(ModelChoice()))
+        return self.loaded() or await self._load(self.resolve(ModelChoice()))
 
-    async def resolve(self, choice: ModelChoice) -> ModelKey:
+    def resolve(self, choice: ModelChoice) -> ModelKey:
         info = self._scheduler.info
-        arguments = choice, info.key if info else None
-        if self.names.is_quick(choice):
-            return self.names.resolve(*arguments)
-        return await asyncio.to_thread(self.names.resolve, *arguments)
+        return self.names.resolve(choice, info.key if info else None)
 
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:

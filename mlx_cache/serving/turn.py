@@ -13,7 +13,6 @@ class ModelChoice:
     name: str | None = None
     adapter: str | None = None
     draft: str | None = None
-    may_download: bool = False
 
 
 @dataclass(frozen=True)

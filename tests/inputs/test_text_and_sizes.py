@@ -49,7 +49,7 @@ def test_a_file_that_cannot_be_read_is_named(tmp_path):
         file.truncate(MAX_TEXT_NBYTES + 1)
     for name, cause in [
         ("latin", "neither UTF-8"),
-        ("unmarked", "without a byte-order mark"),
+        ("unmarked", "not a text file"),
         ("huge", "over the limit"),
         ("none", "No such"),
     ]:

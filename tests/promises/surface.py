@@ -1,12 +1,9 @@
 """All that users can name: each public function's parameters and defaults, each command's flags
 and defaults, and the keys that each command gives with ``--json``.
 
-To record a release, run this file in a checkout of it, so that its code answers:
+At a release, record the part of it that the docs show:
 
-    PYTHONPATH=. python PATH/TO/surface.py > PATH/TO/VERSION.json
-
-`python -m tests.promises.surface --unreleased > tests/promises/unreleased.json` records what has
-been added since the latest release.
+    python -m tests.promises.surface > tests/promises/released.json
 """
 
 import argparse
@@ -17,7 +14,7 @@ import importlib.util
 import inspect
 import io
 import json
-import sys
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -186,18 +183,32 @@ def json_keys():
 PARTS = {each.__name__: each for each in (names, defaults, flags, flag_defaults, json_keys)}
 
 
-def recorded(version):
-    return json.loads(Path(__file__).with_name(f"{version}.json").read_text())
+def documented(found):
+    """The part whose names the docs have. mlx-lm's own flags count too."""
+    pages = [Path("README.md"), *Path("docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages)
+    code = re.sub(r"#.*|\"[^\"\n]*\"", "", "\n".join(re.findall(r"(?s)```.*?```|`[^`]*`", text)))
+    words = set(re.findall(r"--?[\w-]+|\w+", code))
+    for name in ("generate", "chat", "server"):
+        source = inspect.getsource(importlib.import_module(f"mlx_lm.{name}"))
+        words.update(re.findall(r'"(--?[\w-]+)"', source))
+    words.update(_SPECIAL_METHODS)
 
+    def is_shown(name):
+        return {each.split(".")[-1] for each in name.split()} <= words
 
-def unreleased(part, now):
-    """What that part has now, and the latest release did not have in the same form."""
-    released = recorded(mlx_cache.__version__)[part]
-    return {name: each for name, each in now.items() if (name, each) not in released.items()}
+    def shown(listed):
+        return " ".join(filter(is_shown, listed.split()))
+
+    return {
+        part: {
+            name: shown(value) if part in ("flags", "json_keys") else value
+            for name, value in items.items()
+            if is_shown(name)
+        }
+        for part, items in found.items()
+    }
 
 
 if __name__ == "__main__":
-    found = {part: describe() for part, describe in PARTS.items()}
-    if sys.argv[1:] == ["--unreleased"]:
-        found = {part: unreleased(part, now) for part, now in found.items()}
-    print(json.dumps(found, indent=0))
+    print(json.dumps(documented({part: read() for part, read in PARTS.items()}), indent=0))

@@ -9,11 +9,14 @@ import time
 import anthropic
 import mlx.core as mx
 import openai
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_cache.bench.tiny import tiny_tokenizer
+from mlx_cache.serving.access import Access
 from mlx_cache.serving.server import Server
 from tests.frontends import drivers
-from tests.support import ZOO, build
+from tests.support import ZOO, build, save_model
 
 # Like Qwen3.5's: it refuses a late system message, and keeps thinking only since the last question.
 TEMPLATE = """
@@ -107,7 +110,7 @@ def running(model, *flags, host="127.0.0.1", **cache_options):
     with Server(drivers.server_settings(model, *flags, **cache_options)) as server:
         clients = Clients(server.port)
         clients.service, clients.scheduler = server.service, server.scheduler
-        server.app.listening = host
+        server.app.access = Access(server.service.settings, host)
         yield clients
         server.scheduler.finish()
         assert server.scheduler.manager.store.check() == []
@@ -126,3 +129,26 @@ def user(text):
 
 def system(text=SYSTEM):
     return {"role": "system", "content": text}
+
+
+def save_models(root):
+    save_model("llama", root / "llama")
+    save_model("llama", root / "other", num_hidden_layers=1)
+    (save_model("llama", root / "bare") / "chat_template.jinja").unlink()
+    tiny_tokenizer(None).save_pretrained(root / "bare")
+    save_adapter(root / "adapter")
+
+
+def save_adapter(folder, seed=1):
+    """For the tiny llama, as ``mlx_lm.lora`` writes it."""
+    model, lora = build("llama"), {"rank": 4, "scale": 2.0, "dropout": 0.0}
+    model.freeze()
+    linear_to_lora_layers(model, 2, lora)
+    shapes = sorted((name, w.shape) for name, w in tree_flatten(model.trainable_parameters()))
+    mx.random.seed(seed)
+    folder.mkdir(exist_ok=True)
+    weights = {name: 0.1 * mx.random.normal(shape) for name, shape in shapes}
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
+    config = {"num_layers": 2, "lora_parameters": lora}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

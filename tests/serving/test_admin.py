@@ -39,13 +39,12 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
     assert f"mostly prefilled: skipped 0 of {miss['prompt_tokens']} tokens, matched 16" in line
     assert miss["reason"] in line
     newest, parted, _ = server.call("GET", "/cache/requests")["requests"]
-    assert (newest["outcome"], parted["outcome"]) == ("hit", "miss")
+    assert (newest["mostly_cached"], parted["mostly_cached"]) == (True, False)
     sides = [parted["parting"][side][:3] for side in ("shared", "prompt_after", "stored_after")]
     assert sides == ["<|s", "57.", "41."]
     metrics = server.http("GET", "/metrics").text
     for expected in (
-        'misses_by_reason_total{reason="nothing_stored"} 1.0',
-        'misses_by_reason_total{reason="no_checkpoint"} 1.0',
+        'mostly_prefilled_requests_total{reason="nothing_stored"} 1.0',
         'mostly_prefilled_requests_total{reason="no_checkpoint"} 1.0',
         'cached_ratio_bucket{le="0.5"} 2.0',
         "time_to_first_token_seconds_count 3.0",
@@ -94,7 +93,7 @@ def test_a_pin_shows_its_text_unless_it_has_a_salt_also_after_a_restart(scripted
 def test_a_few_tokens_of_a_long_prompt_are_a_miss(server):
     server.call("POST", "/cache/warm", {"messages": [system("Be brief.")]})
     assert server.chat([system("Be brief."), user("a" * 200)])["cached_tokens"] > 0
-    assert server.call("GET", "/cache/requests")["requests"][0]["outcome"] == "miss"
+    assert server.call("GET", "/cache/requests")["requests"][0]["mostly_cached"] is False
 
 
 def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(scripted, tmp_path):

@@ -12,9 +12,9 @@ import pytest
 
 from mlx_cache.runners.mlx_runner import MLXRunner
 from mlx_cache.scheduling.decoding import BatchDecoder
-from tests.promises.served import save_models
-from tests.serving.protocols import APIS, ERRORS, Chat, Messages, Responses
-from tests.serving.support import ANSWER, THOUGHT, running, until, user
+from tests.serving.protocols import APIS, ERRORS, Messages, Responses
+from tests.serving.support import ANSWER, THOUGHT, running, save_models, until, user
+from tests.support import ROOT
 
 NO_END = {"logit_bias": {"2": -1e9}}
 
@@ -143,8 +143,11 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_know(
     assert getattr(raised.value, "status_code", None) == (None if is_in_stream else 400)
 
 
-def test_one_rule_says_which_model_a_name_means(connect, models, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_one_rule_says_which_model_a_name_means_and_none_is_downloaded(
+    connect, models, monkeypatch
+):
+    monkeypatch.delattr("mlx_cache.serving.model_names.snapshot_download")
+    monkeypatch.chdir(ROOT)
     adapted = stock_text(models / "llama", adapter_path=models / "adapter")
     other = stock_text(models / "other")
     assert len({adapted, other, stock_text(models / "llama")}) == 3
@@ -156,11 +159,13 @@ def test_one_rule_says_which_model_a_name_means(connect, models, monkeypatch):
         with pytest.raises(ERRORS) as raised:
             api.ask(model=str(models / "other"), adapters=str(models / "bare"))
         assert (raised.value.status_code, server.scheduler.info) == (404, loaded)
-        if isinstance(api, Chat):  # the only one of the three that downloads
-            with pytest.raises(ERRORS, match="cannot load the model 'some/model'"):
-                api.ask(model="some/model")
-        else:
-            assert api.ask(model="some/model", max_tokens=6).text == adapted
+        for name in ("/no/such", "./none", "~/none", "a/b/c", "docs/x", "m.gguf", str(models)):
+            with pytest.raises(ERRORS, match="no folder of that name") as raised:
+                api.ask(model=name)
+            assert raised.value.status_code == 404
+        assert api.ask(model="openai/gpt-oss-120b", max_tokens=6).text == adapted
+        with pytest.raises(ERRORS, match="has not been downloaded"):
+            api.ask(draft_model="some/model")
         assert server.scheduler.info is loaded
         assert api.ask(model=str(models / "other"), max_tokens=6).text == other
         assert (

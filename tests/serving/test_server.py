@@ -175,8 +175,7 @@ def test_a_bad_request_gets_400_and_sigterm_ends_a_long_generation(tmp_path, cap
         assert server.chat(question) == expected(mlx_lm.load(folder), question)
         with urllib.request.urlopen(f"{server.url}/metrics") as response:
             names = {line.split()[0] for line in response.read().decode().splitlines()}
-        assert {"mlx_cache_disk_limit", "mlx_cache_disk_limit_bytes"} < names
-        assert {"mlx_cache_disk_bytes_written_total", "mlx_cache_disk_written_bytes_total"} < names
+        assert {"mlx_cache_disk_limit", "mlx_cache_disk_bytes_written_total"} < names
         endless = {"max_tokens": 10**9, "seed": 1, "logit_bias": {"2": -99}, "stream": True}
         stream = server.create(asking("Go on for ever."), **endless)
         next(iter(stream))

@@ -90,7 +90,6 @@ class _Completions(Protocol):
         self.turn = request.turn(
             route,
             context.defaults,
-            may_download=True,
             top_logprobs=request.top_logprobs if request.top_logprobs > 0 else top,
             num_samples=request.n,
             max_tokens=limit or (fields.CHAT_MAX_TOKENS if "chat" in own else _TEXT_MAX_TOKENS),

@@ -18,8 +18,11 @@ Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Limit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Finite = Annotated[float, Field(allow_inf_nan=False)]
-_Positive = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Larger numbers would overflow a logit. Minus infinity is the usual way to ban a token.
+_MOST = 1e30
+_Bias = Annotated[float, Field(strict=False, le=_MOST)]
+_Finite = Annotated[float, Field(ge=-_MOST, le=_MOST)]
+_Positive = Annotated[float, Field(ge=0, le=_MOST)]
 
 
 class Fields(BaseModel):
@@ -75,7 +78,6 @@ class PromptFields(Fields):
         route: str,
         defaults: Defaults,
         *,
-        may_download: bool = False,
         thinks: bool | None = None,
         **own: Any,
     ) -> Turn:
@@ -83,7 +85,7 @@ class PromptFields(Fields):
         thinking = {} if thinks is None else {"enable_thinking": thinks}
         return Turn(
             route,
-            ModelChoice(self.model, self.adapters, self.draft_model, may_download),
+            ModelChoice(self.model, self.adapters, self.draft_model),
             template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
             role_mapping=self.role_mapping,
             salt=self.cache_salt,
@@ -105,9 +107,7 @@ class ReplyFields(PromptFields):
     min_p: _Share | None = None
     xtc_probability: _Share | None = None
     xtc_threshold: _Share | None = None
-    logit_bias: dict[
-        Annotated[int, Field(strict=False)], Annotated[float, Field(strict=False)]
-    ] = {}
+    logit_bias: dict[Annotated[int, Field(strict=False)], _Bias] = {}
     repetition_penalty: _Positive | None = None
     repetition_context_size: Count | None = None
     presence_penalty: _Finite | None = None

@@ -91,7 +91,7 @@ class Folder:
         if (keys or was_open) and not quiet:
             self.rebuilds += 1
             logger.warning(
-                "the index in %s was deleted or damaged; rebuilt it from %d files",
+                "the index in %s was deleted, damaged or outdated; rebuilt it from %d files",
                 self.files.cache_dir,
                 len(rows),
             )
@@ -106,15 +106,10 @@ class Folder:
             index = Index(self.files.index)
             index.fill(rows.values())
             self._index, self._identity = index, self.files.index_identity()
-        self.add_origins(index, index.roots_without_origin())
+        for root in index.roots():
+            if label := self.label(root.key):
+                index.add_origin(root.parent, label)
         return index
-
-    def add_origins(self, index: Index, roots: Sequence[Row]) -> list[Row]:
-        """Index what these first blocks say of their namespaces. Only inside ``change``."""
-        for row in roots:
-            if label := self.label(row.key):
-                index.add_origin(row.parent, label)
-        return list(roots)
 
     def label(self, key: bytes) -> Label | None:
         """From the file's header, if that can be read."""
@@ -150,7 +145,6 @@ class Folder:
             index.close()
 
     def _apply(self, index: Index, action: Callable[[Index], T]) -> T:
-        index.upgrade()
         if unsettled := self.files.announced():  # the last writer died or failed midway
             self.files.remove_leftover()
             index.remove(list(set(unsettled) - {r.key for r in self._rows_of(unsettled)}))

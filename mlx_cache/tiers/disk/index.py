@@ -34,10 +34,6 @@ CREATE TRIGGER added AFTER INSERT ON entries
     BEGIN UPDATE total SET count = count + 1, nbytes = nbytes + new.nbytes; END;
 CREATE TRIGGER removed AFTER DELETE ON entries
     BEGIN UPDATE total SET count = count - 1, nbytes = nbytes - old.nbytes; END;
-"""
-# What version 0.1's index lacks. That release can go on using an index that has it.
-_ADDITIONS = """
-BEGIN IMMEDIATE;
 CREATE INDEX pins ON entries (key) WHERE pinned;
 CREATE INDEX roots ON entries (parent) WHERE start = 0 AND kind = 0;
 CREATE TABLE origins (
@@ -47,7 +43,6 @@ CREATE INDEX owners ON origins (model, salt_hash);
 CREATE TRIGGER emptied AFTER DELETE ON entries
     WHEN old.start = 0 AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = old.parent)
     BEGIN DELETE FROM origins WHERE namespace = old.parent; END;
-COMMIT;
 """
 
 
@@ -83,23 +78,18 @@ class Index:
         )
         self._db.text_factory = lambda raw: raw.decode(errors="replace")
         self._lock = threading.RLock()
-        self._has_additions = False
         self._run("PRAGMA synchronous = OFF")  # it can be rebuilt
 
     def fill(self, rows: Iterable[Row]) -> None:
         """Turn an empty database into an index, which counts as complete only at the very end."""
         self._db.executescript(_SCHEMA)
         self.add(rows)
-        self.upgrade()
         self._run("PRAGMA user_version = 1")
 
-    def upgrade(self) -> None:
-        if not self._is_upgraded():
-            with self._lock, self._db:
-                self._db.executescript(_ADDITIONS)
-
     def is_complete(self) -> bool:
-        return self._run("PRAGMA user_version") == [(1,)]
+        """An index of version 0.1 has no ``origins``, so it is rebuilt like an unfinished one."""
+        has_origins = self._run("SELECT 1 FROM sqlite_master WHERE name = 'origins'")
+        return bool(has_origins) and self._run("PRAGMA user_version") == [(1,)]
 
     def is_sound(self) -> bool:
         miscount = """SELECT count(*) - (SELECT count FROM total),
@@ -138,12 +128,12 @@ class Index:
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         query = """SELECT namespace, library, dtype FROM origins
             WHERE model = ? AND salt_hash = ? LIMIT ?"""
-        rows = self._run(query, model, salt_hash, _MAX_ORIGINS) if self._is_upgraded() else []
+        rows = self._run(query, model, salt_hash, _MAX_ORIGINS) if self.is_complete() else []
         _expect(all(tuple(map(type, row)) == (bytes, str, str) for row in rows))
         return {namespace: Origin(library, dtype, salt_hash) for namespace, library, dtype in rows}
 
     def libraries(self) -> list[str]:
-        rows = self._run("SELECT DISTINCT library FROM origins") if self._is_upgraded() else []
+        rows = self._run("SELECT DISTINCT library FROM origins")
         _expect(all(type(library) is str for (library,) in rows))
         return [library for (library,) in rows]
 
@@ -155,11 +145,10 @@ class Index:
             ) SELECT key, used FROM entries WHERE key IN below ORDER BY {ORDER_BY}"""
         return self._run(query, *libraries) if libraries else []
 
-    def roots_without_origin(self) -> list[Row]:
-        """A first block of each namespace that ``origins`` does not know."""
-        query = """SELECT * FROM entries WHERE start = 0 AND kind = 0
-            AND parent NOT IN (SELECT namespace FROM origins) GROUP BY +parent"""
-        return _typed(self._run(query)) if self._is_upgraded() else []
+    def roots(self) -> list[Row]:
+        """One first block of each namespace."""
+        query = "SELECT * FROM entries WHERE start = 0 AND kind = 0 GROUP BY +parent"
+        return _typed(self._run(query))
 
     def add_origin(self, namespace: bytes, label: Label) -> None:
         values = namespace, label.model, *label.origin
@@ -224,11 +213,6 @@ class Index:
     def close(self) -> None:
         with self._lock:
             self._db.close()
-
-    def _is_upgraded(self) -> bool:
-        query = "SELECT 1 FROM sqlite_master WHERE name = 'origins'"
-        self._has_additions = self._has_additions or bool(self._run(query))
-        return self._has_additions
 
     def _last_checkpoint(self, parent: bytes, at_most: bytes) -> bytes | None:
         query = """SELECT tokens FROM entries WHERE parent = ? AND kind = 1 AND tokens <= ?

@@ -52,7 +52,6 @@ class DiskTier(Tier):
         if folder.files.is_locked():  # its holder does as much, and may be slow to let go
             return
         folder.change(lambda index: None)
-        folder.change_in_batches(folder.read(Index.roots_without_origin), folder.add_origins)
         self.enforce_limit()
 
     def set_limit(self, nbytes: int) -> None:
