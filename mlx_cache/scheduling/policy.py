@@ -1,5 +1,6 @@
 """What the model does next. Pure functions of integers, so they are tested without a model."""
 
+import functools
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
@@ -46,7 +47,9 @@ class Standing:
     tokens_per_s: int = 1  # of a prefill step from its position
     surplus_nbytes: int = 0  # what its cache was seen to hold beyond the prediction
     captured_nbytes: int = 0  # state that it has set aside, and not yet committed
-    borrowable: dict[int, int] = field(default_factory=dict)  # tokens, by the lender's id
+    # While it waits: the running sequence that has prefilled, or will, the most of what it lacks.
+    lender: "Standing | None" = None
+    borrowable_tokens: int = 0
 
     @property
     def tokens_left(self) -> int:
@@ -55,6 +58,12 @@ class Standing:
     @property
     def reserved_tokens(self) -> int:
         return max(self.position, self.prefill_end) + 1 if self.can_suspend else self.max_length
+
+    @property
+    def least_useful_loan(self) -> int:
+        """How many of its tokens another lender must have, to be worth waiting for."""
+        worth = min(self.position + WORTH_SHARING, self.prefill_end)
+        return max(worth, self.position + 1, self.borrowable_tokens + 1)
 
 
 @dataclass
@@ -71,9 +80,15 @@ class Board:
     shares_passes: bool = False  # the model can prefill several sequences in one pass
     expects_company: bool = False  # requests have overlapped lately
     # ``record`` keeps these.
-    stall_ms: int = 0  # since the replies last got a token
+    stall_ms: int = 0  # in steps, since the replies last got a token
+    delay_ms: int = 0  # between those steps
     decode_debt_ms: int = 0
     passed_over_ms: int = 0  # since the oldest request with prefill left last made progress
+
+    @property
+    def spare_ms(self) -> int:
+        """How much longer the replies can wait, with a fifth left for their own next step."""
+        return self.step_ms * 4 // 5 - self.stall_ms - self.delay_ms
 
     @property
     def running(self) -> list[Standing]:
@@ -86,6 +101,7 @@ class Admit:
 
     id: int
     lender: int | None = None
+    shared_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,15 +148,16 @@ def next_step(board: Board) -> Step | None:
     if step := _give_way(board, running):
         return step
     decoding = [each for each in running if each.phase is Phase.DECODING]
-    chosen = _next_to_prefill(board, running)
+    admission = _Admission(board, running)
+    chosen = _next_to_prefill(board, running, admission)
     if chosen is None:
         return Decode(_RUN_STEPS if _fits(board, running, _RUN_STEPS) else 1) if decoding else None
     if decoding and _is_decode_due(board, chosen, decoding):
         return Decode()
     if chosen.phase is Phase.WAITING:
-        lender = _lender(board, chosen)
-        return Admit(chosen.id, lender.id if lender else None)
-    return _together(board, chosen, running) or _prefill(board, chosen, running)
+        lender_id = chosen.lender.id if chosen.lender else None
+        return Admit(chosen.id, lender_id, chosen.borrowable_tokens)
+    return _together(board, chosen, running, admission) or _prefill(board, chosen, running)
 
 
 def record(board: Board, step: Step, elapsed_ms: int) -> None:
@@ -151,9 +168,10 @@ def record(board: Board, step: Step, elapsed_ms: int) -> None:
     moved = [board.sequences[key] for key in ids if key in board.sequences]
     others = (each for each in board.sequences.values() if each not in moved)
     if not any(each.phase is Phase.DECODING for each in others):
-        board.stall_ms = board.decode_debt_ms = 0
+        board.stall_ms = board.delay_ms = board.decode_debt_ms = 0
     elif isinstance(step, Decode):
-        board.stall_ms, board.decode_debt_ms = 0, max(0, board.decode_debt_ms - elapsed_ms)
+        board.stall_ms = board.delay_ms = 0
+        board.decode_debt_ms = max(0, board.decode_debt_ms - elapsed_ms)
     else:
         board.stall_ms += elapsed_ms
         debt_ms = board.decode_debt_ms + elapsed_ms // _DECODE_DIVISOR
@@ -161,10 +179,16 @@ def record(board: Board, step: Step, elapsed_ms: int) -> None:
     oldest = _oldest(board)
     is_served = oldest is None or any(
         (isinstance(step, Prefill) or each.phase is Phase.DECODING)
-        and (each.id <= oldest.id or each is _lender(board, oldest))
+        and (each.id <= oldest.id or each is oldest.lender)
         for each in moved
     )
     board.passed_over_ms = 0 if is_served else board.passed_over_ms + elapsed_ms
+
+
+def record_delay(board: Board, elapsed_ms: int) -> None:
+    """Note time that passed between two steps, in taking requests in and storing finished ones."""
+    if any(each.phase is Phase.DECODING for each in board.sequences.values()):
+        board.delay_ms += elapsed_ms
 
 
 def needed_nbytes(board: Board, step: Step) -> int:
@@ -182,36 +206,74 @@ def needed_nbytes(board: Board, step: Step) -> int:
 
 
 def held_nbytes(board: Board, sequences: list[Standing], headroom_tokens: int = 0) -> int:
-    held = [
-        board.footprint.held(min(each.reserved_tokens + headroom_tokens, each.max_length))
-        for each in sequences
-    ]
+    held = [_cache_nbytes(board, each, headroom_tokens) for each in sequences]
     if board.pads and len(held) > 1:  # and all of it is copied when one joins or leaves
         held = [2 * max(held)] * len(held)
     return sum(held) + sum(each.surplus_nbytes + each.captured_nbytes for each in sequences)
 
 
+def _cache_nbytes(board: Board, sequence: Standing, headroom_tokens: int) -> int:
+    return board.footprint.held(
+        min(sequence.reserved_tokens + headroom_tokens, sequence.max_length)
+    )
+
+
 def _awaited_nbytes(board: Board) -> int:
-    """Of the longest prefix that a waiting sequence counts on finding in the store."""
-    waiting = [each for each in board.sequences.values() if each.phase is Phase.WAITING]
-    lengths = [each.position for each in waiting]
-    lengths += [each.borrowable.get(lender.id, 0) for lender in board.running for each in waiting]
-    longest = max(lengths, default=0)
+    """Return the size of the longest prefix that a waiting sequence counts on finding stored."""
+    waiting = (each for each in board.sequences.values() if each.phase is Phase.WAITING)
+    longest = max((each.borrowable_tokens or each.position for each in waiting), default=0)
     return board.footprint.stored(longest) if longest >= WORTH_SHARING else 0
 
 
-def _least_scratch(board: Board, running: list[Standing]) -> int:
+def _least_scratch(board: Board, running: list[Standing], batch_size: int = 0) -> int:
     """Enough for a decode step, and for the narrowest prefill step of any of them."""
-    narrowest = max(MIN_STEP_TOKENS, len(running))
+    narrowest = max(MIN_STEP_TOKENS, batch_size or len(running))
     scratch = board.footprint.scratch
     return max((scratch(s.fixed_width or narrowest, s.reserved_tokens) for s in running), default=0)
 
 
-def _fits(
-    board: Board, sequences: list[Standing], headroom_tokens: int = 0, beside: int = 0
-) -> bool:
-    held = held_nbytes(board, sequences, headroom_tokens) + beside
+def _fits(board: Board, sequences: list[Standing], headroom_tokens: int = 0) -> bool:
+    held = held_nbytes(board, sequences, headroom_tokens)
     return held + _least_scratch(board, sequences) <= board.room_nbytes
+
+
+class _Admission:
+    """Tells which waiting sequences could join the running ones. It adds those up only once, since
+    hundreds may be waiting."""
+
+    def __init__(self, board: Board, running: list[Standing]) -> None:
+        self._board, self._running = board, running
+
+    def allows(self, waiting: Standing) -> bool:
+        board, running = self._board, self._running
+        if not running:  # its length was checked when it came
+            return True
+        is_long = waiting.tokens_left > _SHORT_TOKENS
+        if len(running) >= board.max_running or (is_long and self._has_enough_prefills):
+            return False
+        if board.pads:  # each cache's size then depends on the others
+            held = held_nbytes(board, [*running, waiting], _HEADROOM_TOKENS)
+        else:
+            held = self._held_nbytes + held_nbytes(board, [waiting], _HEADROOM_TOKENS)
+        scratch = max(self._scratch_nbytes, _least_scratch(board, [waiting], len(running) + 1))
+        return held + scratch + self._awaited_nbytes <= board.room_nbytes
+
+    @functools.cached_property
+    def _has_enough_prefills(self) -> bool:
+        num_prefilling = sum(each.phase is Phase.PREFILLING for each in self._running)
+        return num_prefilling >= self._board.max_prefilling
+
+    @functools.cached_property
+    def _held_nbytes(self) -> int:
+        return held_nbytes(self._board, self._running, _HEADROOM_TOKENS)
+
+    @functools.cached_property
+    def _scratch_nbytes(self) -> int:
+        return _least_scratch(self._board, self._running, len(self._running) + 1)
+
+    @functools.cached_property
+    def _awaited_nbytes(self) -> int:
+        return _awaited_nbytes(self._board)
 
 
 def _give_way(board: Board, running: list[Standing]) -> Step | None:
@@ -223,7 +285,7 @@ def _give_way(board: Board, running: list[Standing]) -> Step | None:
         return Suspend(idle.id)
     if warm := next((each for each in running if each.priority is Priority.WARM), None):
         blocked = _blocked_replies(board, running)
-        if any(_lender(board, each) is not warm for each in blocked):
+        if any(each.lender is not warm for each in blocked):
             return Suspend(warm.id)
     if not running or _fits(board, running):
         return None
@@ -235,12 +297,12 @@ def _give_way(board: Board, running: list[Standing]) -> Step | None:
 
 def _blocked_replies(board: Board, running: list[Standing]) -> list[Standing]:
     """The requests for a reply that wait, and that there is no room to admit."""
-    awaited_nbytes = _awaited_nbytes(board)
+    admission = _Admission(board, running)
     return [
         each
         for each in board.sequences.values()
         if (each.phase, each.priority) == (Phase.WAITING, Priority.REPLY)
-        and not _has_room_for(board, each, running, awaited_nbytes)
+        and not admission.allows(each)
     ]
 
 
@@ -256,27 +318,16 @@ def _is_overdue(board: Board) -> bool:
     return board.passed_over_ms >= _PATIENCE_STEPS * board.step_ms
 
 
-def _lender(board: Board, waiting: Standing) -> Standing | None:
-    """The running sequence that has prefilled, or will, the most of what this one lacks."""
-    best, most = None, waiting.position
-    for lender_id, length in waiting.borrowable.items() if waiting.phase is Phase.WAITING else ():
-        lender = board.sequences.get(lender_id)
-        is_worth = length - waiting.position >= WORTH_SHARING or length == waiting.prefill_end
-        if lender and lender.phase is not Phase.WAITING and is_worth:
-            is_further = best is not None and length == most and lender.position > best.position
-            if length > most or is_further:
-                best, most = lender, length
-    return best
-
-
-def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
+def _next_to_prefill(
+    board: Board, running: list[Standing], admission: _Admission
+) -> Standing | None:
     """The one whose work brings some request soonest to its first token, unless the oldest request
     has waited too long. A request that waits for a lender counts as that lender's work."""
     sequences = board.sequences.values()
     if len(running) >= board.max_running and all(s.phase is Phase.DECODING for s in running):
         return None
     waiting = (each.priority for each in sequences if each.phase is Phase.WAITING)
-    most_urgent, awaited_nbytes = min(waiting, default=Priority.IDLE), _awaited_nbytes(board)
+    most_urgent = min(waiting, default=Priority.IDLE)
     is_idle = all(each.priority is Priority.IDLE for each in sequences)
     oldest, is_overdue = _oldest(board), _is_overdue(board)
     ranked: list[tuple[tuple[int, ...], Standing]] = []
@@ -284,8 +335,8 @@ def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
         if each.phase is Phase.DECODING or (each.priority is Priority.IDLE and not is_idle):
             continue
         worker, left, can_wait = each, each.tokens_left, True
-        if lender := _lender(board, each):
-            length = each.borrowable[lender.id]
+        if lender := each.lender:
+            length = each.borrowable_tokens
             left = each.prefill_end - min(length, lender.position)
             worker = lender if lender.position < length else each
             can_wait = lender.position != length  # the lender's next step would pass the fork
@@ -296,38 +347,24 @@ def _next_to_prefill(board: Board, running: list[Standing]) -> Standing | None:
         is_overdue
         and oldest is not None
         and oldest.phase is Phase.WAITING
-        and not _has_room_for(board, oldest, running, awaited_nbytes)
+        and not admission.allows(oldest)
     )
     for _, worker in sorted(ranked, key=lambda item: item[0]):
         if worker.phase is Phase.PREFILLING:
             return worker
         may_enter = worker.priority is most_urgent and not is_reserved
-        if may_enter and _has_room_for(board, worker, running, awaited_nbytes):
+        if may_enter and admission.allows(worker):
             return worker
     return None
-
-
-def _has_room_for(
-    board: Board, waiting: Standing, running: list[Standing], awaited_nbytes: int
-) -> bool:
-    if not running:  # its length was checked when it came
-        return True
-    num_prefilling = sum(each.phase is Phase.PREFILLING for each in running)
-    is_short = waiting.tokens_left <= _SHORT_TOKENS
-    return (
-        len(running) < board.max_running
-        and (is_short or num_prefilling < board.max_prefilling)
-        and _fits(board, [*running, waiting], _HEADROOM_TOKENS, awaited_nbytes)
-    )
 
 
 def _is_decode_due(board: Board, chosen: Standing, decoding: list[Standing]) -> bool:
     """A prefill that ends within the replies' allowed stall goes first, so that they all decode
     together. A longer one lets them have their share of the time."""
-    left, budget_ms = chosen.tokens_left, board.step_ms - board.stall_ms
-    if (lender := _lender(board, chosen)) is not None:
-        left = chosen.prefill_end - chosen.borrowable[lender.id]
-        if lender in decoding and lender.position == chosen.borrowable[lender.id]:
+    left, budget_ms = chosen.tokens_left, board.spare_ms
+    if lender := chosen.lender:
+        left = chosen.prefill_end - chosen.borrowable_tokens
+        if lender in decoding and lender.position == chosen.borrowable_tokens:
             return False  # a decode step would take the lender past the fork
     is_awaited = any(each.awaits_first_token for each in decoding)
     is_repaying = board.stall_ms == 0 and board.decode_debt_ms > 0
@@ -339,44 +376,42 @@ def _is_decode_due(board: Board, chosen: Standing, decoding: list[Standing]) -> 
 
 def _forks(board: Board, lender: Standing) -> set[int]:
     """The positions at which waiting sequences will go on from that one."""
-    return {
-        each.borrowable[lender.id]
-        for each in board.sequences.values()
-        if lender.id in each.borrowable and _lender(board, each) is lender
-    }
+    return {each.borrowable_tokens for each in board.sequences.values() if each.lender is lender}
 
 
 def _together(
-    board: Board, chosen: Standing, running: list[Standing]
+    board: Board, chosen: Standing, running: list[Standing], admission: _Admission
 ) -> Admit | PrefillTogether | None:
     """A short prefill takes about as long as several in one pass. So the others that would fit in
     its pass are admitted first, unless a request is overdue."""
+    lenders = {each.lender for each in board.sequences.values()}
 
     def is_short(each: Standing) -> bool:
         return (
             each.can_share_pass
             and each.phase is not Phase.DECODING
             and 0 < each.tokens_left <= _SHORT_TOKENS
-            and not (_lender(board, each) or _forks(board, each))
+            and not (each.lender or each in lenders)
         )
 
     if not (board.shares_passes and is_short(chosen)):
         return None
-    most_ms = board.step_ms - board.stall_ms
+    most_ms = board.spare_ms
     most_nbytes, group = _scratch_budget(board, chosen, running), [chosen]
     others = [each for each in board.sequences.values() if each is not chosen and is_short(each)]
     for each in sorted(others, key=lambda each: (each.phase is Phase.WAITING, each.tokens_left)):
+        if each.phase is Phase.WAITING and (_is_overdue(board) or not admission.allows(each)):
+            continue
         larger = [*group, each]
         width = max(member.tokens_left for member in larger)  # to which every row is filled up
         is_dense = len(larger) * width <= 2 * sum(member.tokens_left for member in larger)
         time_ms = sum(1000 * width // member.tokens_per_s for member in larger)
-        fits = time_ms <= most_ms and _scratch_together(board, larger) <= most_nbytes
-        if not (is_dense and fits):
-            continue
-        if each.phase is Phase.PREFILLING:
+        if is_dense and time_ms <= most_ms and _scratch_together(board, larger) <= most_nbytes:
+            if each.phase is Phase.WAITING:
+                return Admit(each.id)
             group = larger
-        elif not _is_overdue(board) and _has_room_for(board, each, running, _awaited_nbytes(board)):
-            return Admit(each.id)
+        elif each.phase is Phase.WAITING and time_ms > most_ms:
+            break  # those that follow are no shorter
     return PrefillTogether(tuple(each.id for each in group)) if len(group) > 1 else None
 
 
@@ -393,7 +428,7 @@ def _prefill(board: Board, chosen: Standing, running: list[Standing]) -> Prefill
         most = board.footprint.widest(_scratch_budget(board, chosen, running), position, width)
         is_alone = len(board.sequences) == 1 and not board.expects_company
         if not is_alone or chosen.priority is not Priority.REPLY:
-            step_ms = board.step_ms
+            step_ms = max(board.step_ms - board.delay_ms, board.step_ms // 4)
             step_ms = min(step_ms, _IDLE_STEP_MS) if chosen.priority is Priority.IDLE else step_ms
             most = min(most, chosen.tokens_per_s * step_ms // 1000)
         width = min(width, max(most, MIN_STEP_TOKENS))

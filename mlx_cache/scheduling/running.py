@@ -6,7 +6,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -59,7 +59,7 @@ class RunningModel:
         self.bound = MemoryBound(limits.total_nbytes, self.runner.weights_nbytes)
         self.sequences: dict[int, Sequence] = {}  # by id
         self._limits, self._counts, self._ids = limits, counts, itertools.count()
-        self._company_until = 0.0
+        self._company_until, self._step_ended = 0.0, time.perf_counter()
         room_nbytes = self.bound.shared_nbytes
         mx.set_cache_limit(self.bound.pool_nbytes)
         self.footprint, self._pace = costs.measure(
@@ -104,11 +104,6 @@ class RunningModel:
         if self._ranks.size > 1:
             self._orders.note("add", job_as_data(sequence.job))
         others = list(self.sequences.values())
-        for other in others:
-            if other.standing.priority is not Priority.IDLE:
-                self._connect(sequence, other)
-                if other.standing.phase is Phase.WAITING and standing.priority is not Priority.IDLE:
-                    self._connect(other, sequence)
         if standing.priority is Priority.REPLY and any(
             o.job.priority is Priority.REPLY and o.job.family != sequence.job.family for o in others
         ):
@@ -119,6 +114,7 @@ class RunningModel:
                 with self._failing([each]):
                     each.standing.position = each.request.stored_tokens()
                 self._note_pace(each)
+        self._find_lenders([sequence], others)
 
     def step(self, manager: StoreManager, has_mail: Callable[[], bool]) -> bool:
         """False if there is nothing to do. ``has_mail`` cuts a run of decode steps short."""
@@ -126,6 +122,9 @@ class RunningModel:
         self.release_finished(manager)
         board.room_nbytes = self._room_nbytes(manager)
         board.expects_company = time.monotonic() < self._company_until
+        now = time.perf_counter()
+        policy.record_delay(board, round(1000 * (now - self._step_ended)))
+        self._step_ended = now
         if (step := policy.next_step(board)) is None:
             return False
         if not isinstance(step, Decode) and self._replies():
@@ -146,7 +145,7 @@ class RunningModel:
         self, step: policy.Step, manager: StoreManager, has_mail: Callable[[], bool] = bool
     ) -> None:
         board = self.board
-        started, needed_nbytes = time.perf_counter(), policy.needed_nbytes(board, step)
+        needed_nbytes = policy.needed_nbytes(board, step)
         is_short = manager.store.memory.nbytes + needed_nbytes > self.bound.shared_nbytes
         if is_short and isinstance(step, Admit):  # a resident that is taken over needs no new room
             admitted = self.sequences[step.id]
@@ -162,7 +161,8 @@ class RunningModel:
         else:
             with self._failing([self.sequences[step.id]]):
                 self._carry_out(step, self.sequences[step.id])
-        policy.record(board, step, round(1000 * (time.perf_counter() - started)))
+        started, self._step_ended = self._step_ended, time.perf_counter()
+        policy.record(board, step, round(1000 * (self._step_ended - started)))
         self.bound.after_step(manager, needed_nbytes)
         self._let_store_grow(manager)
 
@@ -199,11 +199,12 @@ class RunningModel:
     def _carry_out(self, step: Admit | Prefill | Commit | Suspend, sequence: Sequence) -> None:
         standing = sequence.standing
         match step:
-            case Admit(lender=lender):
+            case Admit(lender=lender, shared_tokens=length):
                 lending = None if lender is None else self.sequences[lender]
                 self._counts["shared_tokens"] += sequence.admit(
-                    lending, self._pace.seconds_per_token
+                    lending, length, self._pace.seconds_per_token
                 )
+                self._find_lenders(self.sequences.values(), [sequence])
                 if lending:
                     self._note_captures(lending)
                 self._after_prefill(sequence)
@@ -219,6 +220,8 @@ class RunningModel:
                 if standing.phase is Phase.DECODING:
                     self._decoder.leave(sequence)
                 sequence.suspend()
+                self._replace_lender(sequence)
+                self._find_lenders([sequence], self.sequences.values())
                 mx.clear_cache()
                 self._counts["suspensions"] += standing.priority is not Priority.IDLE
 
@@ -292,21 +295,32 @@ class RunningModel:
         standing = sequence.standing
         standing.tokens_per_s = self._pace.tokens_per_s(standing.position, self._limits.step_s)
 
-    def _connect(self, borrower: Sequence, lender: Sequence) -> None:
-        if length := borrower.can_borrow(lender):
-            borrower.standing.borrowable[lender.standing.id] = length
+    def _find_lenders(self, borrowers: Iterable[Sequence], lenders: Iterable[Sequence]) -> None:
+        """Give each waiting borrower the best running lender. Of equal ones, the furthest wins."""
+        running = [
+            each
+            for each in (lenders if self._ranks.rank == 0 else ())
+            if each.standing.phase is not Phase.WAITING and each.job.priority is not Priority.IDLE
+        ]
+        running.sort(key=lambda each: -each.standing.position)
+        for borrower in borrowers:
+            standing = borrower.standing
+            for lender in running if standing.phase is Phase.WAITING else ():
+                if (length := borrower.can_borrow(lender)) >= standing.least_useful_loan:
+                    standing.lender, standing.borrowable_tokens = lender.standing, length
+
+    def _replace_lender(self, sequence: Sequence) -> None:
+        """Those that waited for a sequence that no longer runs go on from what it has stored."""
+        borrowers = [s for s in self.sequences.values() if s.standing.lender is sequence.standing]
+        for each in borrowers:
+            each.standing.lender, each.standing.borrowable_tokens = None, 0
+            each.standing.position = each.request.stored_tokens()
+        self._find_lenders(borrowers, self.sequences.values())
 
     def _forget(self, sequence: Sequence) -> None:
         key = sequence.standing.id
         del self.sequences[key], self.board.sequences[key]
-        for other in self.sequences.values():
-            standing = other.standing
-            length = standing.borrowable.pop(key, 0)
-            if (
-                standing.phase is Phase.WAITING
-                and length >= standing.position + policy.WORTH_SHARING
-            ):
-                standing.position = other.request.stored_tokens()
+        self._replace_lender(sequence)
         sequence.job.is_over = True
         sequence.job.released.set()
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import math
 import queue
 import threading
 import time
@@ -34,6 +35,7 @@ logger = logging.getLogger("mlx_cache")
 T = TypeVar("T")
 
 _COMMIT_WAIT_S = 2.0
+_MAIL_DIVISOR = 8  # a burst of arrivals gets this part of the allowed stall between two steps
 _SHORTEST_NAP_S, _LONGEST_NAP_S = 0.001, 0.02
 
 
@@ -284,7 +286,7 @@ class Scheduler:
             self._busy_since = time.monotonic()
             if task:
                 task()
-            self._empty_inbox()
+            self._empty_inbox(within_s=self.limits.step_s / _MAIL_DIVISOR)
             is_busy = not self._is_stopping and self._step()
         self.stop()
         self._orders.give("stop")
@@ -307,8 +309,9 @@ class Scheduler:
         model, manager = self._model, self._manager
         return bool(model and manager and model.step(manager, lambda: not self._inbox.empty()))
 
-    def _empty_inbox(self) -> None:
-        while not self._inbox.empty():
+    def _empty_inbox(self, within_s: float = math.inf) -> None:
+        deadline = time.monotonic() + within_s
+        while not self._inbox.empty() and time.monotonic() < deadline:
             self._inbox.get()()
 
     def _end_jobs(self) -> None:

@@ -18,7 +18,7 @@ from mlx_cache.layers.state import Cache
 from mlx_cache.planning.passes import SPARE_TOKENS
 from mlx_cache.runners.mlx_runner import MLXRunner, as_array
 from mlx_cache.scheduling.jobs import Job, Prompt, Started, Token
-from mlx_cache.scheduling.policy import MIN_STEP_TOKENS, Phase, Standing
+from mlx_cache.scheduling.policy import MIN_STEP_TOKENS, WORTH_SHARING, Phase, Standing
 from mlx_cache.scheduling.sampling import Sampler
 from mlx_cache.store import Cause
 
@@ -95,22 +95,29 @@ class Sequence:
         return not has_pictures and job.max_tokens > 0 and self.standing.fixed_width is None
 
     def can_borrow(self, lender: "Sequence") -> int:
-        """How many of its tokens this sequence could take from that one's prefill."""
-        if not (lender.request.stores or lender.job.family == self.job.family):
+        """Return how many of its tokens this sequence could take from that one's prefill. It may
+        return 0 in place of any number below ``least_useful_loan``."""
+        end = self.standing.least_useful_loan
+        last = slice(max(0, end - WORTH_SHARING), end)  # which rules most lenders out at once
+        is_alike = self.request.tokens[last].tobytes() == lender.request.tokens[last].tobytes()
+        if not (is_alike and (lender.request.stores or lender.job.family == self.job.family)):
             return 0
         length = shareable_length(lender.request, self.request)
         is_useful = lender.request.stores or can_fork(lender.request, self.request, length)
         return length if is_useful else 0
 
-    def admit(self, lender: "Sequence | None", seconds_per_token: Callable[[int], float]) -> int:
-        """Restore it: from the lender's live cache if that stands at the fork, else from the store,
-        to which the lender first commits what it has. Returns how many tokens the lender gave."""
+    def admit(
+        self, lender: "Sequence | None", length: int, seconds_per_token: Callable[[int], float]
+    ) -> int:
+        """Restore it: from the lender's live cache if that stands at the fork, which is at
+        ``length``. Else from the store, to which the lender first commits what it has. Returns how
+        many tokens the lender gave."""
         request, standing, started = self.request, self.standing, time.perf_counter()
         stored = (
             min(self.runner.ranks.gather(request.stored_tokens())) if lender else standing.position
         )
         unshared = min(stored, standing.position)  # the lender may have committed since it came
-        length = standing.borrowable[lender.standing.id] if lender else 0
+        standing.lender, standing.borrowable_tokens = None, 0
         is_at_fork = lender is not None and lender.standing.position == length
         if lender and length > stored:
             (lender.request.commit_as_fork if is_at_fork else lender.request.commit_prefill)()

@@ -187,8 +187,7 @@ def documented(found):
     """The part whose names the docs have. mlx-lm's own flags count too."""
     pages = [Path("README.md"), *Path("docs").glob("*.md")]
     text = "\n".join(page.read_text() for page in pages)
-    code = re.sub(r"#.*|\"[^\"\n]*\"", "", "\n".join(re.findall(r"(?s)```.*?```|`[^`]*`", text)))
-    words = set(re.findall(r"--?[\w-]+|\w+", code))
+    words = set(re.findall(r"--?[\w-]+|\w+", text)) - {"of", "because"}  # as prose, not as methods
     for name in ("generate", "chat", "server"):
         source = inspect.getsource(importlib.import_module(f"mlx_lm.{name}"))
         words.update(re.findall(r'"(--?[\w-]+)"', source))

@@ -1,6 +1,7 @@
 """The policy against a simulated model, in which a token takes a millisecond."""
 
 import bisect
+import cProfile
 import itertools
 import random
 from dataclasses import dataclass, field
@@ -82,10 +83,6 @@ class Simulation:
             can_share_pass=bool(request.reply),
             tokens_per_s=1000,
         )
-        for key, other in self.requests.items():
-            if Priority.IDLE not in (request.priority, other.priority):
-                shared = shared_length(request.tokens[:-1], other.tokens[:-1])
-                new.borrowable[key] = self.board.sequences[key].borrowable[new.id] = shared
         self.requests[new.id], self.board.sequences[new.id] = request, new
         new.position = self.stored_tokens(new.id)
 
@@ -93,7 +90,6 @@ class Simulation:
         self.commit(key)
         del self.requests[key], self.board.sequences[key]
         for other in self.board.sequences.values():
-            other.borrowable.pop(key, None)
             if other.phase is Phase.WAITING:
                 other.position = self.stored_tokens(other.id)
 
@@ -109,8 +105,18 @@ class Simulation:
         if self.board.sequences[key].phase is not Phase.WAITING and not self.forgets:
             self.stored.append(self.text(key)[: self.board.sequences[key].position])
 
+    def find_lenders(self):
+        lenders = [each for each in self.board.running if each.priority is not Priority.IDLE]
+        for own in self.board.sequences.values():
+            own.lender, own.borrowable_tokens = None, 0
+            for other in sorted(lenders, key=lambda each: -each.position):
+                length = shared_length(*(self.requests[s.id].tokens[:-1] for s in (own, other)))
+                if own.phase is Phase.WAITING and length >= own.least_useful_loan:
+                    own.lender, own.borrowable_tokens = other, length
+
     def step(self):
         board = self.board
+        self.find_lenders()
         step = policy.next_step(board)
         assert step is not None, "requests wait, and nothing is done"
         self.steps.append(step)
@@ -148,7 +154,7 @@ class Simulation:
             lent = 0
             if step.lender is not None:
                 self.commit(step.lender)
-                length = own.borrowable[step.lender]
+                length = step.shared_tokens
                 assert sequences[step.lender].position >= length
                 lent = length * (sequences[step.lender].position == length)
             own.position = max(lent, self.stored_tokens(own.id))
@@ -305,3 +311,37 @@ def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
     assert policy.next_step(board) == PrefillTogether((0, 2))
     board.shares_passes = False
     assert policy.next_step(board) == Prefill(0, 30)
+
+
+@pytest.mark.parametrize("room", [AMPLE, 6_000_000])
+def test_a_decision_costs_no_more_for_each_request_in_a_long_queue(room):
+    def calls_a_request(count):
+        chats = [Request("s" * 500 + f"{chr(0x100 + idx)} why?", reply=4) for idx in range(count)]
+        simulation, most = Simulation([], room), 0
+        for chat in chats:
+            simulation.add(chat)
+        for _ in range(80):
+            simulation.find_lenders()
+            with cProfile.Profile() as profile:
+                policy.next_step(simulation.board)
+            most = max(most, sum(each.callcount for each in profile.getstats()))
+            if simulation.requests:
+                simulation.step()
+        return most / count
+
+    assert calls_a_request(256) <= calls_a_request(20)
+
+
+def test_time_between_steps_counts_against_the_stall_and_starves_no_prefill():
+    simulation = Simulation([Request("a?", reply=500), Request("b" * 3000, arrival_ms=50)])
+    step = simulation.step
+
+    def after_a_delay():
+        simulation.now += 20
+        policy.record_delay(simulation.board, 20)
+        step()
+
+    simulation.step, (stream, long) = after_a_delay, simulation.coming
+    simulation.run()
+    assert long.token_times[-1] < stream.token_times[-1]
+    assert max(b - a for a, b in itertools.pairwise(stream.token_times)) <= STEP_MS + 20 + DECODE_MS
