@@ -10,16 +10,20 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
-        with contextlib.suppress(OSError):  # the client has given up
+        try:
             for piece in self.server.responses[self.path]:
                 self.wfile.write(piece)
                 time.sleep(0.005)
+        except OSError:  # the client has given up
+            self.server.abandoned.append(self.path)
 
 
 class Host(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.paths, self.responses = [], {}
+        self.paths, self.abandoned, self.responses = [], [], {}
 
     def answer(self, pieces):
         """The URL of a response with these bytes, from its status line on."""

@@ -8,6 +8,7 @@ from mlx_cache.errors import InputError
 Json = dict[str, Any]
 T = TypeVar("T")
 
+_MAX_ITEMS = 1 << 14  # some templates take time by the square of the messages
 _REQUIRED: Any = object()
 _KINDS = {str: "text", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
 
@@ -46,6 +47,8 @@ def read_at(path: str, value: Any, read: Callable[[Any], T]) -> T:
 
 
 def read_each(name: str, items: list[Any], read: Callable[[Any], T]) -> list[T]:
+    if len(items) > _MAX_ITEMS:
+        raise FieldError(name, f" has {len(items):,} items, and may have {_MAX_ITEMS:,}")
     return [read_at(f"{name}.{idx}", item, read) for idx, item in enumerate(items)]
 
 

@@ -10,7 +10,7 @@ import xxhash
 from mlx_cache.chats.chat import Chat, Json
 from mlx_cache.chats.parts import MARK, unmarked
 
-_MAX_SETS = 64
+_MAX_SETS, _MAX_SET_CHARACTERS = 64, 1 << 20
 
 
 class ToolOrders:
@@ -32,7 +32,7 @@ class ToolOrders:
         }
         with self._lock:
             first = self._known.get(key, given)
-            if remember:
+            if remember and sum(map(len, texts)) <= _MAX_SET_CHARACTERS:
                 self._known[key] = first
                 self._known.move_to_end(key)
                 if len(self._known) > _MAX_SETS:

@@ -117,11 +117,14 @@ class App:
         def read() -> Protocol:
             body = parse_json(data)
             protocol = _PROTOCOLS[route](route, body, self._service.context)
+            protocol.nbytes = len(data)
             if not protocol.turn.is_private:
                 logger.debug("%s: %r", route, body)
             return protocol
 
-        return await asyncio.to_thread(read) if len(data) > LARGE_BODY_NBYTES else read()
+        return (
+            await self._service.work(read, len(data)) if len(data) > LARGE_BODY_NBYTES else read()
+        )
 
     async def _reply(self, request: Request) -> ASGIApp:
         service, arrived = self._service, time.perf_counter()
@@ -135,8 +138,13 @@ class App:
 
     async def _count_tokens(self, request: Request) -> Response:
         """As the loaded model counts them."""
-        turn, renderer = (await self._read(request)).turn, await self._service.models.whichever()
-        count = await asyncio.to_thread(lambda: renderer.count(renderer.prepare(turn)))
+        protocol, renderer = await self._read(request), await self._service.models.whichever()
+        turn = await renderer.with_pictures(protocol.turn)
+        count = await self._service.work(
+            lambda: renderer.count(renderer.prepare(turn)),
+            protocol.nbytes,
+            is_heavy=bool(turn.downloads),
+        )
         return json_response({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
@@ -186,7 +194,8 @@ class App:
         self, action: Callable[[Service, Json], Awaitable[Json]]
     ) -> Callable[[Request], Awaitable[Response]]:
         async def serve(request: Request) -> Response:
-            body = await asyncio.to_thread(parse_json, await read_body(request))
+            data = await read_body(request)
+            body = await self._service.work(lambda: parse_json(data), len(data))
             return json_response(await action(self._service, body))
 
         return serve

@@ -1,8 +1,11 @@
 """Fetching and decoding the pictures that a request names. No address leads to a local file."""
 
 import asyncio
+import functools
 import io
+import ssl
 import time
+from collections.abc import Sequence
 from typing import Any
 from urllib.request import DataHandler, Request
 
@@ -17,44 +20,49 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # for some others, PIL
 _DATA = "data:"
 
 
-class Fetcher:
-    """For one request. It waits, so it is not for the event loop."""
+async def download(addresses: Sequence[str], *, allows_urls: bool) -> dict[str, bytes | InputError]:
+    """Return for each of a request's addresses what ``decode`` takes, or why there is nothing."""
+    if len(addresses) > MAX_PICTURES:
+        raise InputError(f"the request has {len(addresses)} images, and may have {MAX_PICTURES}")
+    fetcher, files = _Fetcher(allows_urls), dict[str, bytes | InputError]()
+    for address in dict.fromkeys(addresses):
+        try:
+            files[address] = await fetcher.fetch(address)
+        except InputError as error:
+            files[address] = error
+    return files
 
-    def __init__(self, *, allows_urls: bool) -> None:
+
+class _Fetcher:
+    """Holds one request's downloads to their limits."""
+
+    def __init__(self, allows_urls: bool) -> None:
         self._allows_urls = allows_urls
-        self._nbytes_left, self._seconds_left = MAX_DOWNLOAD_NBYTES, MAX_DOWNLOAD_S
-        self._downloaded: dict[str, bytes] = {}
+        self._nbytes_left, self._deadline = MAX_DOWNLOAD_NBYTES, time.monotonic() + MAX_DOWNLOAD_S
 
-    def fetch(self, url: str) -> bytes:
-        """What ``decode`` takes. A data URL stays as it is, since it may be known already."""
-        if url.startswith(_DATA):
+    async def fetch(self, url: str) -> bytes:
+        if url.startswith(_DATA):  # it stays as it is, since it may be known already
             return url.encode(errors="replace")
         if not url.startswith(("http://", "https://")):
             raise InputError("an image must be a data URL or an http(s) URL")
         if not self._allows_urls:
             raise InputError("an image must be a data URL: the server has --no-picture-urls")
-        if url not in self._downloaded:
-            started = time.monotonic()
-            try:
-                self._downloaded[url] = asyncio.run(self._download(url))
-            except TimeoutError:
-                why = f"a request's images must download within {MAX_DOWNLOAD_S:g} seconds"
-                raise InputError(f"cannot fetch an image: {why}") from None
-            except Exception as error:  # the network and the client each raise their own kinds
-                why = first_line(error) or type(error).__name__
-                raise InputError(f"cannot fetch an image: {why:.200}") from error
-            finally:
-                self._seconds_left -= time.monotonic() - started
-        return self._downloaded[url]
+        try:
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                return await self._download(url)
+        except TimeoutError:
+            why = f"a request's images must download within {MAX_DOWNLOAD_S:g} seconds"
+            raise InputError(f"cannot fetch an image: {why}") from None
+        except Exception as error:  # the network and the client each raise their own kinds
+            why = first_line(error) or type(error).__name__
+            raise InputError(f"cannot fetch an image: {why:.200}") from error
 
     async def _download(self, url: str) -> bytes:
         """The client's own way with redirects and compression would read without a limit."""
         import httpx2  # it speaks only HTTP, wherever a redirect points
 
-        if self._seconds_left <= 0:
-            raise TimeoutError
-        client = httpx2.AsyncClient(timeout=None, headers={"Accept-Encoding": "identity"})
-        async with asyncio.timeout(self._seconds_left), client:
+        plain = {"Accept-Encoding": "identity"}
+        async with httpx2.AsyncClient(timeout=None, headers=plain, verify=_tls()) as client:
             for _ in range(_MAX_REDIRECTS + 1):
                 async with client.stream("GET", url) as response:
                     if response.next_request is None:
@@ -68,6 +76,14 @@ class Fetcher:
         if self._nbytes_left < 0:
             raise InputError(f"a request may download at most {MAX_DOWNLOAD_NBYTES:,} bytes")
         return chunk
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    """Made once, since reading the certificates holds up the event loop."""
+    import httpx2
+
+    return httpx2.create_ssl_context()
 
 
 def decode(file: bytes) -> Any:

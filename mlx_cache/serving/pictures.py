@@ -21,7 +21,7 @@ from mlx_cache.scheduling.jobs import Picture, Prompt
 from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.scheduling.policy import MIN_STEP_TOKENS
 from mlx_cache.scheduling.scheduler import Scheduler
-from mlx_cache.serving.picture_files import MAX_PICTURES, Fetcher, decode
+from mlx_cache.serving.picture_files import decode
 from mlx_cache.serving.turn import Turn
 
 if TYPE_CHECKING:
@@ -35,17 +35,15 @@ _ZERO_WIDTH_SPACE = "\u200b"
 class Pictures(ABC):
     """For one loaded model. It works on its callers' threads."""
 
-    def __init__(
-        self, tokenizer: Any, mark: str, reserved: Collection[str], allows_urls: bool
-    ) -> None:
+    def __init__(self, tokenizer: Any, mark: str, reserved: Collection[str]) -> None:
         """``mark`` is what the template writes for a picture. No text may hold a reserved one."""
-        self._template, self._mark, self._allows_urls = ChatTemplate(tokenizer), mark, allows_urls
+        self._template, self._mark = ChatTemplate(tokenizer), mark
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
 
     def prompt(self, turn: Turn) -> Prompt | Chat:
         """If no picture is left of a chat's, that chat as text."""
         assert turn.chat is not None
-        chat, readings = self._read_all(turn.chat, turn.salt)
+        chat, readings = self._read_all(turn.chat, turn)
         if not readings:
             return chat
         messages = list(map(self._showing_pictures, self._escaped(chat.messages)))
@@ -61,21 +59,18 @@ class Pictures(ABC):
     @abstractmethod
     def _prompt(self, text: str, readings: list[Any]) -> Prompt: ...
 
-    def _read_all(self, chat: Chat, salt: str | None) -> tuple[Chat, list[Any]]:
+    def _read_all(self, chat: Chat, turn: Turn) -> tuple[Chat, list[Any]]:
         """A tool's picture that cannot be read gets a note. It stays in the agent's history, so
         refusing it would end the conversation."""
-        count = sum(p["type"] != "text" for message in chat.messages for p in message["content"])
-        if count > MAX_PICTURES:
-            raise InputError(f"the request has {count} images, and may have {MAX_PICTURES}")
-        fetcher, readings = Fetcher(allows_urls=self._allows_urls), []
+        readings = []
 
         def read(part: Json, role: str) -> Json:
             if part["type"] == "text":
                 return part
-            address = part["image" if "image" in part else "image_url"]
             try:
-                file = fetcher.fetch(address["url"] if isinstance(address, dict) else address)
-                readings.append(self._read(file, salt))
+                if isinstance(file := turn.downloads[_address_of(part)], InputError):
+                    raise file
+                readings.append(self._read(file, turn.salt))
             except InputError as error:
                 if role not in ("tool", "function"):
                     raise
@@ -129,8 +124,8 @@ class Pictures(ABC):
 
 
 class _ByMlxVlm(Pictures):
-    def __init__(self, eyes: "Eyes", allows_urls: bool) -> None:
-        super().__init__(eyes.tokenizer, eyes.reader.mark, eyes.reader.reserved, allows_urls)
+    def __init__(self, eyes: "Eyes") -> None:
+        super().__init__(eyes.tokenizer, eyes.reader.mark, eyes.reader.reserved)
         self._reader = eyes.reader
 
     def _read(self, file: bytes, salt: str | None) -> Any:
@@ -144,9 +139,9 @@ class _ByMlxVlm(Pictures):
 class _ByMlxLm(Pictures):
     """For the models to which mlx-lm itself gives a processor."""
 
-    def __init__(self, info: ModelInfo, scheduler: Scheduler, allows_urls: bool) -> None:
+    def __init__(self, info: ModelInfo, scheduler: Scheduler) -> None:
         mark = info.processor.image_token
-        super().__init__(info.tokenizer, mark, [mark], allows_urls)
+        super().__init__(info.tokenizer, mark, [mark])
         self._info, self._scheduler = info, scheduler
 
     def _read(self, file: bytes, salt: str | None) -> Any:
@@ -174,13 +169,19 @@ class _ByMlxLm(Pictures):
         return Prompt(tokens, pictures=tuple(map(Picture, starts, pixel_values, ids)))
 
 
-def pictures_of(info: ModelInfo, scheduler: Scheduler, *, allows_urls: bool) -> Pictures | None:
+def pictures_of(info: ModelInfo, scheduler: Scheduler) -> Pictures | None:
     """None if the model takes only text."""
     if info.eyes:
-        return _ByMlxVlm(info.eyes, allows_urls)
+        return _ByMlxVlm(info.eyes)
     if info.processor is not None and info.tokenizer.has_chat_template:
-        return _ByMlxLm(info, scheduler, allows_urls)
+        return _ByMlxLm(info, scheduler)
     return None
+
+
+def addresses(chat: Chat) -> list[str]:
+    """Return the URL of each of the chat's pictures."""
+    parts = (part for message in chat.messages for part in message["content"])
+    return [_address_of(part) for part in parts if part["type"] != "text"]
 
 
 def require_room(prompt: Prompt, scheduler: Scheduler) -> None:
@@ -192,6 +193,11 @@ def require_room(prompt: Prompt, scheduler: Scheduler) -> None:
             f"the request's images need {format_size(nbytes)} beside the model and the prompt, "
             f"and --total-memory is {total}: send smaller images"
         )
+
+
+def _address_of(part: Json) -> str:
+    address = part["image" if "image" in part else "image_url"]
+    return str(address["url"] if isinstance(address, dict) else address)
 
 
 def _token_for(pixels: mx.array) -> int:

@@ -1,6 +1,7 @@
 """Turning a turn into prompts. No other code of the server applies a template or tokenizes."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Iterable
 
@@ -15,13 +16,14 @@ from mlx_cache.scheduling.models import ModelInfo
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving import pictures
 from mlx_cache.serving.errors import ContextOverflowError
+from mlx_cache.serving.picture_files import download
 from mlx_cache.serving.reply_parser.call_formats import has_own_calls
 from mlx_cache.serving.turn import Turn
 
 logger = logging.getLogger("mlx_cache")
 
-_SAMPLE_CHARACTERS_A_TOKEN = 16  # several times what any text has
-_LEAST_SAMPLE_CHARACTERS = 1 << 17
+_CHARACTERS_A_TOKEN = 8  # twice what most text has
+_PIECE_CHARACTERS = 1 << 17
 
 
 class Renderer:
@@ -40,7 +42,8 @@ class Renderer:
         self.info, self.tokenizer = info, info.tokenizer
         self._scheduler, self._orders = scheduler, orders
         self._template = ChatTemplate(info.tokenizer)
-        self._pictures = pictures.pictures_of(info, scheduler, allows_urls=allows_picture_urls)
+        self._pictures = pictures.pictures_of(info, scheduler)
+        self._allows_urls = allows_picture_urls
         self._stated_length = info.context_length if context_length is None else context_length
         self._has_warned = False
 
@@ -49,6 +52,14 @@ class Renderer:
         """Of a prompt and its reply together: the model's, or what fits in memory."""
         fitting = self._scheduler.fitting_length()
         return min(fitting, self._stated_length or fitting)
+
+    async def with_pictures(self, turn: Turn) -> Turn:
+        """Download the pictures that the model will see. Call it on the event loop, where a slow
+        host holds no thread, and where a client that hangs up ends its downloads."""
+        if not (self._pictures and turn.chat):
+            return turn
+        files = await download(pictures.addresses(turn.chat), allows_urls=self._allows_urls)
+        return dataclasses.replace(turn, downloads=files)
 
     def prepare(self, turn: Turn, *, remember: bool = False) -> Turn:
         """With its chat as this model can take it. ``remember`` says whether later requests should
@@ -68,28 +79,28 @@ class Renderer:
         """Of a prepared turn. Each leaves room for a reply."""
         limit = self.context_length
         if turn.chat is not None:
-            self._refuse_huge(_texts_of(turn.chat), limit)
+            self._refuse_huge_chat(turn)
             prompt = _within(self._chat_prompt(turn, with_marks=turn.stores), limit)
             pictures.require_room(prompt, self._scheduler)
             return [prompt]
         prompts = []
         for text in turn.texts:
             if isinstance(text, str):
-                self._refuse_huge([text], limit)
+                self._refuse_huge(text)
             require_in_vocabulary(tokens := as_tokens(text, self.tokenizer), self.info.vocab_size)
             prompts.append(_within(Prompt(tokens), limit))
         return prompts
 
     def count(self, turn: Turn) -> int:
-        """The tokens of a prepared chat, however many they are."""
+        """The tokens of a prepared chat, unless they are many times too many."""
+        self._refuse_huge_chat(turn)
         return len(self._chat_prompt(turn, with_marks=False).tokens)
 
     def opening(self, turn: Turn, *, must_fit: bool = False) -> Prompt:
         """The prompt of a prepared chat that awaits a reply. Of any other, such as a system prompt
         alone, the tokens with which every continuation begins."""
         assert turn.chat is not None
-        if must_fit:
-            self._refuse_huge(_texts_of(turn.chat), self.context_length)
+        self._refuse_huge_chat(turn)
         prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
         return _within(prompt, self.context_length) if must_fit else prompt
 
@@ -109,6 +120,7 @@ class Renderer:
         template, settings = self._template, turn.template_settings
         if not self.tokenizer.has_chat_template:
             text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
+            self._refuse_huge(text)
             return Prompt(as_tokens(text, self.tokenizer))
         chat = template.adapt(turn.chat)
         tokens = template.prompt(chat, settings)
@@ -116,13 +128,30 @@ class Renderer:
         marks = template.marks(turn.chat, tokens, settings) if has_marks else ()
         return Prompt(as_tokens(tokens), tuple(marks))
 
-    def _refuse_huge(self, texts: Iterable[str], limit: int) -> None:
-        """Tokenizing all of a text that is many times too long would take many seconds, so its
-        tokens are estimated from its beginning."""
-        text = "".join(texts)
-        size = max(_LEAST_SAMPLE_CHARACTERS, _SAMPLE_CHARACTERS_A_TOKEN * limit)
-        if len(text) > size and (count := len(self.tokenizer.encode(text[:size]))) > 2 * limit:
-            raise ContextOverflowError(count * len(text) // size, limit)
+    def _refuse_huge_chat(self, turn: Turn) -> None:
+        """Only the template knows which fields it shows, so a large chat is rendered to see."""
+        assert turn.chat is not None
+        chat = turn.chat.without_images()
+        fields = [chat.messages, chat.tools, turn.template_settings]
+        if len(json.dumps(fields, ensure_ascii=False)) > self._most_characters:
+            text = self._template.probe(self._template.adapt(chat), turn.template_settings)
+            # A template may refuse a chat that it takes with a question added, as in ``opening``.
+            self._refuse_huge(text or "".join(_texts_of(chat)) + json.dumps(chat.tools))
+
+    def _refuse_huge(self, text: str) -> None:
+        """Tokenizing all of a text that is many times too long would take seconds and gigabytes.
+        So it is tokenized in pieces until that is clear, and its length is then estimated."""
+        limit, count = self.context_length, 0
+        starts = range(0, len(text), _PIECE_CHARACTERS) if len(text) > self._most_characters else ()
+        for start in starts:
+            count += len(self.tokenizer.encode(text[start : (end := start + _PIECE_CHARACTERS)]))
+            if count > 2 * limit and end < len(text):
+                raise ContextOverflowError(count * len(text) // end, limit)
+
+    @property
+    def _most_characters(self) -> int:
+        """The length of text that is tokenized without a first look."""
+        return max(_PIECE_CHARACTERS, _CHARACTERS_A_TOKEN * self.context_length)
 
 
 def _texts_of(chat: Chat) -> Iterable[str]:

@@ -45,7 +45,7 @@ class Replying:
         self._said: list[Event] = []  # by the first choice
         self._sending = asyncio.Lock()  # which keeps the writes in their order
         self._writes: set[asyncio.Future[None]] = set()
-        self._is_streaming = self._is_abandoned = False
+        self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._loop = send, asyncio.get_running_loop()
@@ -61,7 +61,6 @@ class Replying:
                     await self._stream(protocol.keep_alive(None))
         finally:
             self._service.num_replies -= 1
-            self._is_abandoned = True
             for choice in self._choices:
                 self._service.scheduler.cancel(choice.job)
             departure.cancel()
@@ -89,7 +88,13 @@ class Replying:
     async def _generate(self) -> None:
         service, outputs = self._service, self._outputs
         async with service.models.using(service.models.resolve(self._turn.model)) as renderer:
-            await asyncio.to_thread(self._submit, renderer)
+            self._turn = await renderer.with_pictures(self._turn)
+            self._choices = await service.work(
+                functools.partial(self._make_choices, renderer),
+                self._protocol.nbytes,
+                is_heavy=bool(self._turn.downloads),
+            )
+            await asyncio.to_thread(service.scheduler.submit, *(c.job for c in self._choices))
             while not all(choice.parser.has_ended for choice in self._choices):
                 events: list[Json | str] = []
                 try:
@@ -102,7 +107,7 @@ class Replying:
             message = as_message(self._said)
             self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
 
-    def _submit(self, renderer: Renderer) -> None:
+    def _make_choices(self, renderer: Renderer) -> list[_Choice]:
         """On a worker thread."""
         turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
         turn.sampling.check(renderer.info.vocab_size)
@@ -127,9 +132,7 @@ class Replying:
                 )
                 choices.append(_Choice(job, parser))
             self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)
-        self._choices = choices
-        if not self._is_abandoned:
-            self._service.scheduler.submit(*(choice.job for choice in choices))
+        return choices
 
     def _job(self, prompt: Prompt, index: int, sample: int, grammar: Grammar | None) -> Job:
         turn, sampling = self._turn, self._turn.sampling

@@ -1,6 +1,10 @@
 """What all the routes of one server share."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving.activity import Activity
@@ -12,6 +16,10 @@ from mlx_cache.serving.recent_items import RecentItems
 from mlx_cache.serving.settings import Settings
 from mlx_cache.serving.switching import Models
 
+_T = TypeVar("_T")
+_HEAVY_NBYTES = 2 << 20  # of a body; half a million tokens of text take about that
+_HEAVY_WORKERS = 2
+
 
 class Service:
     def __init__(self, settings: Settings, scheduler: Scheduler, names: ModelNames) -> None:
@@ -22,6 +30,13 @@ class Service:
         self.context = Context(settings.defaults, RecentItems())
         self.created = int(time.time())
         self.num_replies = 0  # requests for a reply that have not been answered yet
+        self._heavy_work = ThreadPoolExecutor(_HEAVY_WORKERS)
+
+    async def work(self, task: Callable[[], _T], nbytes: int, *, is_heavy: bool = False) -> _T:
+        """Run a task for a request of that size on a worker thread. Heavy requests take turns on a
+        few threads, so that they leave the others, and most of the memory, to ordinary ones."""
+        pool = self._heavy_work if is_heavy or nbytes > _HEAVY_NBYTES else None
+        return await asyncio.get_running_loop().run_in_executor(pool, task)
 
     def stats(self) -> dict[str, int]:
         """It may read the disk's index, so it is not for the event loop."""

@@ -1,8 +1,10 @@
 """A request for a reply, whichever protocol it came by."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mlx_cache.chats.chat import Chat, Json
+from mlx_cache.errors import InputError
 from mlx_cache.scheduling.sampling import Sampling
 
 
@@ -35,6 +37,8 @@ class Turn:
     chat: Chat | None = None
     texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
     template_settings: Json = field(default_factory=dict)
+    # By address, each picture's file, or why there is none. They are set before rendering.
+    downloads: Mapping[str, bytes | InputError] = field(default_factory=dict)
     role_mapping: dict[str, str] | None = None  # for a model that has no chat template
     sampling: Sampling = field(default_factory=Sampling)
     num_samples: int = 1  # of each prompt

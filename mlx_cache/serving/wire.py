@@ -13,6 +13,9 @@ from mlx_cache.serving.protocols.base import Protocol
 
 MAX_BODY_NBYTES = 64 << 20
 LARGE_BODY_NBYTES = 64 << 10  # reading a larger one would hold up the event loop
+# Parsing takes up to 30 times a body's bytes, and lets no other thread run. These keep it short.
+_MOST = {b"{[": (1 << 17, "objects and lists"), b",": (1 << 21, "values")}
+_CHUNK_NBYTES = 1 << 18
 _ERROR_HEADERS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": 'Basic realm="mlx-cache"'},
     HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
@@ -29,6 +32,7 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_json(body: bytearray) -> Json:
+    _require_bounded_structure(body)
     try:
         value = json.loads(body, parse_constant=_infinity)
     except (ValueError, RecursionError) as error:
@@ -51,6 +55,23 @@ def _require_within_limit(nbytes: int) -> None:
     if nbytes > MAX_BODY_NBYTES:
         limit = f"the body is over the limit of {MAX_BODY_NBYTES:,} bytes"
         raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, limit)
+
+
+def _require_bounded_structure(body: bytearray) -> None:
+    """Count the punctuation that lies outside strings, without parsing."""
+    if all(sum(map(body.count, marks)) <= most for marks, (most, _) in _MOST.items()):
+        return
+    data = bytes(body).replace(b"\\\\", b"").replace(b'\\"', b"")
+    counts, num_quotes = dict.fromkeys(_MOST, 0), 0
+    for start in range(0, len(data), _CHUNK_NBYTES):
+        pieces = data[start : start + _CHUNK_NBYTES].split(b'"')
+        outside = b"".join(pieces[num_quotes % 2 :: 2])
+        num_quotes += len(pieces) - 1
+        for marks, (most, what) in _MOST.items():
+            counts[marks] += sum(map(outside.count, marks))
+            if counts[marks] > most:
+                why = f"the body has over {most:,} {what}"
+                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, why)
 
 
 def _infinity(name: str) -> float:

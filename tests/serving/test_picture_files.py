@@ -1,5 +1,6 @@
 """A picture comes from its data or over HTTP, within limits, and never from a local file."""
 
+import asyncio
 import io
 import itertools
 
@@ -8,7 +9,7 @@ from PIL import Image
 
 from mlx_cache.errors import InputError
 from mlx_cache.serving import picture_files
-from mlx_cache.serving.picture_files import Fetcher, decode
+from mlx_cache.serving.picture_files import decode, download
 from tests.picture_host import hosting
 
 RED = Image.new("RGB", (6, 4), "red")
@@ -22,7 +23,13 @@ def host():
 
 
 def fetch(url):
-    return Fetcher(allows_urls=True).fetch(url)
+    if isinstance(file := fetch_all(url)[0], InputError):
+        raise file
+    return file
+
+
+def fetch_all(*urls):
+    return list(map(asyncio.run(download(urls, allows_urls=True)).get, urls))
 
 
 def file_of(image, kind):
@@ -32,9 +39,9 @@ def file_of(image, kind):
 
 
 def test_a_url_is_followed_through_redirects_and_fetched_once_a_request(host):
-    fetcher, url = Fetcher(allows_urls=True), host.redirect(host.serve(RED))
-    assert decode(fetcher.fetch(url)).tobytes() == RED.tobytes()
-    assert fetcher.fetch(url) == file_of(RED, "png")
+    url = host.redirect(host.serve(RED))
+    assert fetch_all(url, url) == [file_of(RED, "png")] * 2
+    assert decode(file_of(RED, "png")).tobytes() == RED.tobytes()
     assert len(host.paths) == 2
 
 
@@ -57,18 +64,17 @@ def test_an_error_and_endless_redirects_are_reported(host):
 @pytest.mark.parametrize("opening", [OK + b"X-Slow: ", OK + b"\r\n"], ids=["header", "body"])
 def test_a_host_that_trickles_runs_out_of_time(opening, host, monkeypatch):
     monkeypatch.setattr(picture_files, "MAX_DOWNLOAD_S", 0.3)
-    fetcher = Fetcher(allows_urls=True)
-    for url in (host.answer(itertools.chain([opening], itertools.repeat(b"x"))), host.serve(RED)):
-        with pytest.raises(InputError, match=r"within 0\.3 seconds"):
-            fetcher.fetch(url)
+    endless = host.answer(itertools.chain([opening], itertools.repeat(b"x")))
+    assert ["within 0.3 seconds" in str(e) for e in fetch_all(endless, host.serve(RED))] == [
+        True
+    ] * 2
 
 
 def test_a_requests_downloads_share_one_limit_of_bytes(host, monkeypatch):
     monkeypatch.setattr(picture_files, "MAX_DOWNLOAD_NBYTES", 1500)
-    fetcher, response = Fetcher(allows_urls=True), [OK + b"\r\n" + bytes(1000)]
-    assert len(fetcher.fetch(host.answer(response))) == 1000
-    with pytest.raises(InputError, match="at most 1,500 bytes"):
-        fetcher.fetch(host.answer(response))
+    first, second = fetch_all(*(host.answer([OK + b"\r\n" + bytes(1000)]) for _ in range(2)))
+    assert len(first) == 1000
+    assert "at most 1,500 bytes" in str(second)
 
 
 @pytest.mark.parametrize(

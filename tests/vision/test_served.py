@@ -1,7 +1,9 @@
 """The server gives stock mlx-vlm's logprobs for pictures, and stock mlx-lm's for text."""
 
+import contextlib
 import functools
 import gc
+import http.client
 import itertools
 import json
 import shutil
@@ -28,7 +30,7 @@ from mlx_cache.scheduling.models import LoadSettings, ModelKey, load_replacing
 from mlx_cache.scheduling.scheduler import Scheduler
 from mlx_cache.serving import picture_files, pictures
 from tests.picture_host import hosting
-from tests.serving.support import ROUTES, running, user
+from tests.serving.support import ROUTES, running, until, user
 from tests.support import save_model
 from tests.vision import tiny
 from tests.vision.serving import BIAS, TEMPLATE, ask, body, logprobs, parts, stock, url_of
@@ -263,6 +265,23 @@ def test_a_picture_is_turned_upright_as_by_mlx_vlm(server, saved):
     exif[0x0112] = 6  # the orientation
     url, oracle = url_of(B, "jpeg", exif=exif), stock(saved("idefics3"))
     oracle.check_prompt(ask(server, (url,), "?"), oracle.prompt(B, "?")[0], [url])
+
+
+def test_slow_picture_hosts_hold_up_nobody_and_are_left_when_their_clients_hang_up(server):
+    def trickle():
+        return itertools.chain([b"HTTP/1.0 200 OK\r\n\r\n"], itertools.repeat(b"x"))
+
+    with hosting() as host:
+        with contextlib.ExitStack() as stack:
+            for _ in range(40):
+                client = http.client.HTTPConnection("127.0.0.1", server.port)
+                stack.callback(client.close)
+                client.request("POST", ROUTES["chat"], json.dumps(body((host.answer(trickle()),))))
+            until(lambda: len(host.paths) == 40, 20)
+            assert ask(server, TEXT)["choices"]
+            assert ask(server, A, "?")["choices"]
+            assert not host.abandoned
+        until(lambda: len(host.abandoned) == 40, 20)
 
 
 def test_a_users_bad_picture_is_refused_and_a_tools_gets_a_note(server, saved, monkeypatch):

@@ -16,8 +16,9 @@ from mlx_cache.serving.grammars.rules import Rules
 from mlx_cache.serving.grammars.vocabulary import Vocabulary
 from mlx_cache.serving.rendering import Renderer
 from mlx_cache.serving.reply_parser.call_formats import has_channels
-from mlx_cache.serving.reply_parser.fitting import why_uncheckable
+from mlx_cache.serving.reply_parser.fitting import patterns_of, why_uncheckable
 from mlx_cache.serving.reply_parser.offer import Enforced
+from mlx_cache.serving.reply_parser.patterns import require_small
 from mlx_cache.serving.turn import Turn
 
 MAX_TOOLS_CHARACTERS = 1_000_000
@@ -95,6 +96,10 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
     if (size := sum(len(tool.name + tool.schema) for tool in tools)) > MAX_TOOLS_CHARACTERS:
         why = f"have schemas of {size:,} characters, and the most is {MAX_TOOLS_CHARACTERS:,}"
         raise refusal("tools", why)
+    try:
+        require_small(patterns_of([offered[tool.name] for tool in tools if tool.is_strict]))
+    except ValueError as error:
+        raise refusal("tools", f"has a strict tool that cannot be enforced: {error}") from None
     may_think = turn.template_settings.get("enable_thinking") is not False
     return _Wanted(
         schema=json.dumps(output.schema) if output else None,

@@ -28,6 +28,7 @@ class Protocol(ABC):
     turn: Turn
     result: Json  # whole once ``end`` has run
     # Set as they become known.
+    nbytes = 0  # of the request's body
     prompt_tokens = cached_tokens = 0
     report: Json | None = None  # the response's ``cache`` object
 

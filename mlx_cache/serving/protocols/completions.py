@@ -58,7 +58,7 @@ class _ChatRequest(_Request):
 class _TextRequest(_Request):
     refused: ClassVar[tuple[str, ...]] = ("suffix",)
 
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | fields.List[int] | fields.List[str] | fields.List[fields.List[int]]
     logprobs: bool | fields.TopLogprobs = False
     echo: bool = False
     best_of: int | None = None

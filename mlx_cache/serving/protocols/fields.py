@@ -2,7 +2,7 @@
 
 import dataclasses
 from http import HTTPStatus
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -12,8 +12,12 @@ from mlx_cache.serving.settings import Defaults
 from mlx_cache.serving.turn import ModelChoice, Turn
 
 CHAT_MAX_TOKENS = 32768  # mlx-lm's default of 512 would cut an agent short
-_MAX_STOP_CHARACTERS = 1 << 16
+_MAX_STOP_WORDS, _MAX_STOP_CHARACTERS = 256, 1 << 16
 
+_Item = TypeVar("_Item")
+List = Annotated[
+    list[_Item], Field(fail_fast=True)
+]  # or each of a million wrong items would get an error
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Limit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -69,7 +73,7 @@ class PromptFields(Fields):
     adapters: str | None = None
     draft_model: str | None = None
     chat_template_kwargs: Json = {}
-    role_mapping: dict[str, str] | None = None
+    role_mapping: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
     cache_store: bool = True
 
@@ -100,14 +104,16 @@ class ReplyFields(PromptFields):
     may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs", "stop")
 
     stream: bool = False
-    stop: str | list[str] = []
+    stop: str | List[str] = []
     temperature: _Positive | None = None
     top_p: _Share | None = None
     top_k: Count | None = None
     min_p: _Share | None = None
     xtc_probability: _Share | None = None
     xtc_threshold: _Share | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], _Bias] = {}
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(strict=False)], _Bias], Field(fail_fast=True)
+    ] = {}
     repetition_penalty: _Positive | None = None
     repetition_context_size: Count | None = None
     presence_penalty: _Finite | None = None
@@ -127,8 +133,9 @@ class ReplyFields(PromptFields):
         **own: Any,
     ) -> Turn:
         stops += tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
-        if sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
-            raise refusal("stop", f"words may have {_MAX_STOP_CHARACTERS:,} characters in all")
+        if len(stops) > _MAX_STOP_WORDS or sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
+            most = f"{_MAX_STOP_WORDS} words, with {_MAX_STOP_CHARACTERS:,} characters in all"
+            raise refusal("stop", f"may have {most}")
         names = {field.name for field in dataclasses.fields(defaults.sampling)}
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
         given["top_logprobs"] = top_logprobs

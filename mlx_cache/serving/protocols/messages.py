@@ -47,7 +47,7 @@ class _Request(fields.ReplyFields):
     refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers", "thread")
 
     max_tokens: Annotated[int, Field(ge=0)] | None = None
-    stop_sequences: list[Annotated[str, Field(min_length=1)]] = []
+    stop_sequences: fields.List[Annotated[str, Field(min_length=1)]] = []
     thinking: _Thinking = _Thinking()
 
 

@@ -40,7 +40,7 @@ class _Request(fields.ReplyFields):
     top_logprobs: fields.TopLogprobs = 0
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    include: list[str] = []
+    include: fields.List[str] = []
     store: bool = True
     reasoning: _Reasoning = _Reasoning()
 

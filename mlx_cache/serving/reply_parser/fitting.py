@@ -12,9 +12,9 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from mlx_cache.chats.chat import Json
+from mlx_cache.serving.reply_parser.patterns import Searcher, require_small
 
 _FORMATS = FormatChecker(["date", "ipv4", "uuid"])
-_PATTERN_TIMEOUT_S = 0.1
 
 
 def fits(value: Any, schema: Any, root: Any) -> bool:
@@ -26,16 +26,20 @@ def fits(value: Any, schema: Any, root: Any) -> bool:
 
 
 def why_uncheckable(schema: Any) -> str | None:
+    if not isinstance(schema, dict | bool) or not isinstance(_declared(schema), str):
+        return "it is not valid JSON Schema"
     try:
         _dialect(schema).check_schema(schema, format_checker=None)
+        _require_searchable(schema)
+        require_small(patterns_of(schema))
+        for pattern in patterns_of(schema):
+            regex.compile(pattern)
         for part in parts_of(schema):
             if isinstance(part.get("$ref"), str):
                 resolved(part["$ref"], schema)
-            if isinstance(part.get("pattern"), str):
-                regex.compile(part["pattern"])
     except SchemaError as error:
         return f"it is not valid JSON Schema at {error.json_path:.100}: {error.message:.200}"
-    except (LookupError, regex.error, RecursionError) as error:
+    except (LookupError, ValueError, regex.error, RecursionError) as error:
         return str(error)
     return None
 
@@ -51,12 +55,30 @@ def parts_of(schema: Any) -> Iterator[Json]:
             values += value
 
 
+def patterns_of(schema: Any) -> Iterator[str]:
+    for part in parts_of(schema):
+        if isinstance(pattern := part.get("pattern"), str):
+            yield pattern
+        if isinstance(by_pattern := part.get("patternProperties"), dict):
+            yield from by_pattern
+
+
 def resolved(reference: str, root: Any) -> Any:
     resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(root))
     try:
         return resolver.lookup(reference).contents
     except (Unresolvable, TypeError, ValueError):
         raise LookupError(f"the reference {reference!r:.100} leads nowhere in it") from None
+
+
+def _require_searchable(schema: Any) -> None:
+    """For this pair of keywords, jsonschema makes searches of its own, which have no time limit."""
+    if {"patternProperties", "unevaluatedProperties"} <= {k for p in parts_of(schema) for k in p}:
+        raise ValueError("it has both patternProperties and unevaluatedProperties")
+
+
+def _declared(schema: Json | bool) -> Any:
+    return schema.get("$schema", "") if isinstance(schema, dict) else ""
 
 
 def _dialect(root: Any) -> Any:
@@ -66,7 +88,8 @@ def _dialect(root: Any) -> Any:
 def _validator(root: Any) -> Any:
     """Two keywords could keep the server busy for hours: references in nested unions, which are
     therefore remembered, and patterns, which get a time limit."""
-    dialect = _dialect(root)
+    _require_searchable(root)
+    dialect, searcher = _dialect(root), Searcher()
     known: dict[tuple[int, str], bool] = {}
 
     def reference(validator: Any, target: str, value: Any, schema: Json) -> list[ValidationError]:
@@ -76,9 +99,20 @@ def _validator(root: Any) -> Any:
         return [] if known[key] else [ValidationError(target)]
 
     def pattern(_: Any, wanted: str, value: Any, schema: Json) -> list[ValidationError]:
-        if isinstance(value, str) and not regex.search(wanted, value, timeout=_PATTERN_TIMEOUT_S):
-            return [ValidationError(wanted)]
-        return []
+        is_found = not isinstance(value, str) or searcher.finds(wanted, value)
+        return [] if is_found else [ValidationError(wanted)]
 
-    bounded = validators.extend(dialect, {"$ref": reference, "pattern": pattern})
+    def by_pattern(validator: Any, schemas: Json, value: Any, schema: Json) -> Iterator[Any]:
+        for wanted, inner in schemas.items():
+            for key in value if isinstance(value, dict) else ():
+                if searcher.finds(wanted, key):
+                    yield from validator.descend(value[key], inner)
+
+    def additional(validator: Any, inner: Any, value: Any, schema: Json) -> Iterator[Any]:
+        for key in value.keys() - schema.get("properties", {}) if isinstance(value, dict) else ():
+            if not any(searcher.finds(each, key) for each in schema.get("patternProperties", ())):
+                yield from validator.descend(value[key], inner)
+
+    searching = {"patternProperties": by_pattern, "additionalProperties": additional}
+    bounded = validators.extend(dialect, {"$ref": reference, "pattern": pattern, **searching})
     return bounded(root, registry=Registry(), format_checker=_FORMATS)

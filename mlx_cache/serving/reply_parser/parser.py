@@ -1,11 +1,11 @@
 """From a reply's tokens to its events: the text, stop words, logprobs and the reason it ends."""
 
+import bisect
 import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from mlx_lm.generate import TextStateMachine
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlx_cache.inputs.tokens import encode_as_is
@@ -23,25 +23,33 @@ _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 
 
 class StopWords:
-    """It holds back text that may be the start of one."""
+    """Cuts a reply's text at the first stop word, and holds back what may be the start of one."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        edges = [(word, word) for word in words]
-        self._state = TextStateMachine({"": edges, **{w: [] for w, _ in edges}}).make_state("")
+        self._words, self._held = sorted(words), ""
         self.found: str | None = None
 
     def passed(self, text: str) -> str:
-        """The text before the first stop word."""
+        """Return the text that is now known to come before any stop word."""
         if self.found is not None:
             return ""
-        self._state, pieces = TextStateMachine.split(self._state, text)
-        self.found = pieces[1][0] if len(pieces) > 1 else None
-        return str(pieces[0][1])
+        text, self._held = self._held + text, ""
+        ends = [(at + len(word), at, word) for word in self._words if (at := text.find(word)) >= 0]
+        if ends:
+            _, start, self.found = min(ends)
+            return text[:start]
+        start = next((at for at in range(len(text)) if self._begins_a_word(text[at:])), len(text))
+        self._held = text[start:]
+        return text[:start]
 
     def release(self) -> str:
         """Give up the text that is held back."""
-        self._state, text, _ = TextStateMachine.flush(self._state)
-        return str(text) if self.found is None else ""
+        text, self._held = self._held, ""
+        return text
+
+    def _begins_a_word(self, text: str) -> bool:
+        at = bisect.bisect(self._words, text)
+        return at < len(self._words) and self._words[at].startswith(text)
 
 
 class ReplyParser:
