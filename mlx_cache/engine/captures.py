@@ -97,6 +97,10 @@ class Captures:
             self._strides.remove(at)
             self._checkpoints.pop(at, None)
 
+    def forget_strides(self) -> None:
+        while self._strides:
+            self._checkpoints.pop(self._strides.pop(), None)
+
     def hand_over(self, start: int, end: int) -> tuple[dict[int, Checkpoint], list[WindowRows]]:
         """Give up what lies in ``(start, end]``, and forget what is earlier."""
         checkpoints, rows, self._last_step = self._checkpoints, self._window_rows, None

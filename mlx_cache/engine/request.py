@@ -34,6 +34,7 @@ Runner = TypeVar("Runner", bound=ModelRunner)
 OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 
 _CONTEXT_TOKENS = 24
+_AGREEMENT_TOKENS = 128  # how often the ranks ask each other, in a reply, whether to commit
 _PROBES, _URGENT_PROBES = 1024, 32
 
 
@@ -41,7 +42,7 @@ class CachedRequest(Generic[Runner]):
     """Callers read its fields, and change them only through its methods.
 
     While a first token waits, state is only captured. It is committed after that token, unless
-    another request or a lack of memory needs it sooner."""
+    another request or a lack of memory needs it sooner, or a crash would lose too much."""
 
     def __init__(
         self,
@@ -338,6 +339,8 @@ class CachedRequest(Generic[Runner]):
         """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""
         self._saver.on_prefill(position, self.current_cache, inside)
         self.position = position
+        if position < len(self.tokens) - 1 and self._is_commit_due():  # no first token waits for it
+            self.commit_prefill()
 
     def on_shared_pass(self) -> None:
         """The caller has made the prefill's last pass on ``cache``, together with other requests.
@@ -393,6 +396,12 @@ class CachedRequest(Generic[Runner]):
         if saver.is_capturing:
             with saver.guard():
                 saver.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
+        ranks = self.runner.ranks
+        if (ranks.size == 1 or self.position % _AGREEMENT_TOKENS == 0) and self._is_commit_due():
+            # With a draft model, the last few tokens may be in only one of the two caches.
+            tokens = self._fed_tokens()[: self.position - self.runner.schedule.lookahead]
+            if self.has_same_tokens_on_all_ranks(tokens):
+                saver.commit_progress(tokens, self.current_cache)
 
     def on_token(self, token: int, *, is_end_token: bool = False) -> None:
         """The model has been fed the token already, as mlx-lm does before it yields one."""
@@ -539,6 +548,10 @@ class CachedRequest(Generic[Runner]):
             has_other_endings=self._has_other_endings,
         )
         self._cache, self.position = cache, match.cached_tokens
+
+    def _is_commit_due(self) -> bool:
+        """Ranks commit at the same positions, or they would have no checkpoint in common."""
+        return any(self.runner.ranks.gather(self._saver.is_commit_due()))
 
     def _close(self) -> None:
         self._saver.close()

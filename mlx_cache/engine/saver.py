@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ from mlx_cache.planning.checkpoints import (
     with_marks,
 )
 from mlx_cache.planning.passes import UNBOUNDED, Plan, plan_passes
-from mlx_cache.store import Chain, Commit, Match, Predecessor, Query, Turn
+from mlx_cache.store import Chain, Commit, Match, Predecessor, Query, Turn, writer
 
 logger = logging.getLogger("mlx_cache")
 
@@ -60,6 +61,8 @@ class StateSaver:
         self._marks, self._has_other_endings = tuple(marks), has_other_endings
         self._is_cheap = has_cheap_checkpoints(runner.token_nbytes, runner.checkpoint_nbytes)
         self._set_aside: list[Commit] = []  # earlier spans, waiting for the first token
+        self._committed_s = self._stepped_s = time.monotonic()
+        self._interim: list[int] = []  # where ``commit_progress`` has left checkpoints
 
     @property
     def is_capturing(self) -> bool:
@@ -146,6 +149,34 @@ class StateSaver:
                     self._prepare(self._prompt[: self.prefilled], cache()) if is_due else None
                 )
 
+    def is_commit_due(self) -> bool:
+        """Tell whether another step like the last would leave work uncommitted for too long."""
+        now = time.monotonic()
+        step_s, self._stepped_s = now - self._stepped_s, now
+        is_late = now + step_s - self._committed_s >= writer.WRITE_DELAY_S
+        return is_late and self.is_on and bool(self._store.writers)
+
+    def commit_progress(self, tokens: Tokens, cache: Callable[[], Cache]) -> None:
+        """Store a reply so far, in case of a crash. The checkpoint that this took the last time
+        becomes the first to be evicted."""
+        self._committed_s = time.monotonic()  # also if nothing can be stored
+        self.commit_prefill(cache)
+        if len(tokens) <= self.prefilled or self._keys.span_at(len(tokens)) is None:
+            return
+        with self.guard():
+            if not self._may_commit():
+                return
+            layers = cache()
+            if self._runner.needs_checkpoint:
+                self.captures.forget_strides()
+                self.captures.take(len(tokens), layers)
+            if commit := self._prepare(tokens, layers):
+                passed = {*commit.retention.expendable, *self._interim}
+                self._commit(
+                    replace(commit, retention=replace(commit.retention, expendable=passed))
+                )
+                self._interim = [len(tokens)] if self._runner.needs_checkpoint else []
+
     def commit_turn(self, tokens: Tokens, cache: Callable[[], Cache], *, resident: bool) -> None:
         """Store the prompt and the reply, or the prompt alone if the reply has left its span."""
         if self._keys.span_at(len(tokens)) is None:
@@ -210,6 +241,7 @@ class StateSaver:
 
     def _commit(self, commit: Commit | None) -> None:
         set_aside, self._set_aside = self._set_aside, []
+        self._committed_s = time.monotonic()
         for each in filter(None, [*set_aside, commit]):
             self._store.commit(each)
 

@@ -47,6 +47,8 @@ class MLXRunner(ModelRunner):
             self.target = joint_snapshot(self.ranks, self.target, tracked.library, options.of_state)
         self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
         self._models = [self.target, *filter(None, [self.draft])]
+        if self.target.layout.has_adapter:  # the base's name says nothing of which one it is
+            self.name += f"+adapter-{self.target.digest[:6]}"
         self.identity, self.is_claimed = tracked.identity(self.target)
         self.earlier_digests = {
             m.digest: m.earlier_digest for m in self._models if m.earlier_digest

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import mlx.core as mx
@@ -351,7 +352,9 @@ class Scheduler:
             if self._manager:
                 self._manager.cap_memory(self.limits.total_nbytes - weights_nbytes)
 
+        stamps = key.file_stamps()
         loaded = load_replacing(key, self._settings, make_room, self.ranks)
+        loaded = replace(loaded, info=replace(loaded.info, file_stamps=stamps))
         model = RunningModel(loaded, self.limits, self._counts, self._orders)
         if min(self.ranks.gather(model.fitting_length(None))) < 2:
             weights = format_size(model.bound.weights_nbytes)

@@ -30,10 +30,23 @@ class ModelNames:
         fetches_weights: bool = True,
     ) -> None:
         patterns = DEFAULT_ALLOW_PATTERNS if fetches_weights else WITHOUT_WEIGHTS
-        self._draft = None if draft is None else _fetch(draft, patterns)
-        self.served: ModelKey | None = None
-        if model is not None:
-            self.served = ModelKey(model, _fetch(model, patterns), _resolved(adapter), self._draft)
+        self._names = model, adapter, draft
+        self._fetched = {name: _fetch(name, patterns) for name in (draft, model) if name}
+
+    @property
+    def served(self) -> ModelKey | None:
+        """Worked out each time, since a link may have been pointed at another folder."""
+        model, adapter, _ = self._names
+        if not model:
+            return None
+        return ModelKey(model, self._folder(model), _resolved(adapter), self._draft)
+
+    @property
+    def _draft(self) -> Path | None:
+        return self._folder(draft) if (draft := self._names[2]) else None
+
+    def _folder(self, name: str) -> Path:
+        return _local_folder(name) or self._fetched[name]
 
     def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
         """A folder or a downloaded model is itself. Any other name that is no path, such as an
@@ -54,8 +67,8 @@ class ModelNames:
 
     def folder_of(self, name: str | None) -> Path | None:
         """None if the name is no model's."""
-        if self.served and name in (DEFAULT, self.served.name):
-            return self.served.folder
+        if (served := self.served) and name in (DEFAULT, served.name):
+            return served.folder
         return _local_folder(name) if name else None
 
     def listed(self, only: str | None = None) -> list[str]:

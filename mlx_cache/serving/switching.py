@@ -68,7 +68,7 @@ class Models:
     async def _load(self, key: ModelKey) -> Renderer:
         async with self._queue:
             await self._await_load()  # its own client may have gone
-            while (renderer := self.loaded()) is None or renderer.info.key != key:
+            while (renderer := self.loaded()) is None or not renderer.info.is_current(key):
                 if self._num_users:
                     self._is_unused.clear()
                     await self._is_unused.wait()

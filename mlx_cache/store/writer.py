@@ -18,7 +18,9 @@ from mlx_cache.tiers.entry import Entry, Kind, path_order
 logger = logging.getLogger("mlx_cache")
 
 BATCH_NBYTES = 16 << 20  # of one write, during which other processes wait for the folder
-WRITE_DELAY_S = 60.0  # the longest that a deferred write waits, and so the most that a crash loses
+# The longest that a deferred write waits. A running request commits at least as often, so a crash
+# loses at most twice this much work.
+WRITE_DELAY_S = 30.0
 _POLL_S = 0.1  # Python has no public way to wake a thread when the program ends
 _MAX_JOBS = 4096
 _FAILED = object()
