@@ -1,11 +1,13 @@
 """Tiny models, a tiny tokenizer, and the oracle: stock mlx-lm without the cache."""
 
+import contextlib
 import functools
 import json
 import random
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -118,3 +120,13 @@ def save_model(name, folder, **changes):
     (folder / "config.json").write_text(json.dumps(ZOO[name]["config"] | changes))
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@contextlib.contextmanager
+def as_release(version):
+    """Store as 0.1, or as 0.2 and 0.3, did: under a hash of a sample of each weight."""
+    from mlx_cache.runners.mlx_identity import Digests, Identity
+
+    hashed, idx = Identity._hash, -1 if version == "0.1" else 0
+    with mock.patch.object(Identity, "_hash", lambda *given: Digests(hashed(*given).sampled[idx])):
+        yield

@@ -50,6 +50,10 @@ class Backend(ABC):
         """Give the system the buffers of freed arrays, which a library may keep for later use."""
         return
 
+    def describe_device(self) -> str:
+        """Return a text that differs between two devices, or libraries, that round differently."""
+        return ""
+
     def working_set_nbytes(self) -> int:
         """How much of the host's memory the device may use, weights included."""
         return sys.maxsize

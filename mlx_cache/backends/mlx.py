@@ -4,6 +4,7 @@ import copy
 import io
 import math
 from collections.abc import Iterable
+from importlib import metadata
 from typing import Any, cast
 
 import mlx.core as mx
@@ -56,6 +57,9 @@ class MLXBackend(Backend):
 
     def release_freed_memory(self) -> None:
         mx.clear_cache()  # on Metal, the buffers in MLX's pool stay wired
+
+    def describe_device(self) -> str:
+        return f"{metadata.version('mlx')} {mx.device_info().get('device_name')}"
 
     def working_set_nbytes(self) -> int:
         # Generation wires memory, and overrunning this much has been seen to panic macOS.

@@ -31,6 +31,8 @@ DTYPES = {
 
 # The bits of positive infinity. Those of any positive NaN are greater.
 _INFINITIES = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0xFF << 23, "float64": 0x7FF << 52}
+# A bound on the relative difference between two kernels' or two machines' state, by its dtype.
+_ROUNDING = {"bfloat16": 0.08, "float16": 0.02, "float32": 0.002}
 
 
 class Spec(NamedTuple):
@@ -66,6 +68,18 @@ def with_rows(specs: Specs, num_tokens: int) -> dict[str, Spec]:
 
 def total_nbytes(specs: Specs) -> int:
     return sum(spec.nbytes for spec in specs.values())
+
+
+def rounding_of(specs: Specs) -> float:
+    """Return the relative difference that rounding can cause in a model with this state."""
+    return max((_ROUNDING.get(spec.dtype, 0) for spec in specs.values()), default=0)
+
+
+def as_floats(dtype: str, bits: Bits) -> Bits:
+    """Return a copy of a tensor's numbers. Any but a float counts by its bits."""
+    if dtype == "bfloat16":
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return (bits.view(dtype) if dtype in _INFINITIES else bits).astype(np.float32)
 
 
 def is_poisoned(dtype: str, bits: Bits, *, is_checkpoint: bool) -> bool:

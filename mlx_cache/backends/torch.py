@@ -1,5 +1,6 @@
 """The torch backend, on the CPU or on CUDA. The store's own memory is always the host's."""
 
+import platform
 from typing import Any
 
 from mlx_cache.backends.base import Array, Arrays, Backend, Staging
@@ -49,6 +50,11 @@ class TorchBackend(Backend):
             }
 
         return Staging({name: prefer_huge_pages(_bits(t)) for name, t in raw.items()}, finish)
+
+    def describe_device(self) -> str:
+        is_cuda = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if is_cuda else platform.processor()
+        return f"{torch.__version__} {name} {torch.get_float32_matmul_precision()}"
 
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
         with torch.inference_mode(False):  # a tensor made in that mode is read-only outside it

@@ -33,7 +33,8 @@ class ReuseChecks:
         self._model, self._tokenizer, self._draw = model, tokenizer, random.Random(0)
         self._open = functools.partial(CacheEngine, model, tokenizer, cache_dir=folder)
         self.engine = self._open()
-        self.runner = MLXRunner(self.engine._tracked, Options(), batched=True)
+        self.runner = MLXRunner(self.engine._tracked, Options())
+        self.runner.prepare_for_padding()
         window = self.runner.target.layout.config.get_max_window_size()
         length = num_tokens or max(_PAST_A_BLOCK, min(window, _LONGEST_WINDOW) + _SHORT)
         self._token = self._text(1)[0]

@@ -1,5 +1,6 @@
 """Under which keys the states of one prompt and its reply lie in the store."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from mlx_cache.errors import InputError
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.planning.passes import UNBOUNDED, Span, plan_spans
 from mlx_cache.store import Chain, PrefixStore, Query, Restored
+from mlx_cache.store.behaviour import in_variant
 from mlx_cache.tiers.base import Label
 
 Salt = str | bytes | None
@@ -34,16 +36,19 @@ class PromptKeys:
         tokens: Tokens,
         salt: Salt,
         block_size: int,
+        store: PrefixStore | None,
         *,
         images: Images | None,
         sees_prefill: bool,
     ) -> None:
+        """Without a ``store``, the keys are those of the first model with this content to come."""
         self.spans = plan_spans(len(tokens), runner.schedule, sees_prefill=sees_prefill)
         self.has_images, self.may_persist = images is not None, images is not Images.BY_URL
         self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self.origin = origin_of(runner, self._salt)
-        self._namespaces: dict[tuple[Span, bool], bytes] = {}
+        self.reads_earlier = True  # until what an earlier release stored has failed its check
+        self._store, self._namespaces = store, dict[tuple[Span, int | None], bytes]()
 
     def label(self) -> Label:
         return label(self._runner.name, self._runner.tokenizer, self.prompt, self.origin)
@@ -52,21 +57,23 @@ class PromptKeys:
         """None if a cold run might not reach the state that this request has there."""
         return next((span for span in self.spans if span.start < position <= span.end), None)
 
-    def chain(self, span: Span, tokens: Tokens, *, earlier: bool = False) -> Chain:
-        """``earlier`` asks for an earlier release's namespace, which is read but never written."""
+    def chain(self, span: Span, tokens: Tokens, earlier: int | None = None) -> Chain:
+        """``earlier`` picks one of the runner's ``earlier_digests``, under which nothing is
+        written any more."""
+        behaviour = self._runner.behaviour if earlier is None else None
         if (span, earlier) not in self._namespaces:
-            self._namespaces[span, earlier] = self._namespace(span, earlier)
-        return Chain(self._namespaces[span, earlier], tokens.tobytes(), self._block_size)
+            variant = self._variant if earlier is None else ""
+            self._namespaces[span, earlier] = in_variant(self._namespace(span, earlier), variant)
+        return Chain(self._namespaces[span, earlier], tokens.tobytes(), self._block_size, behaviour)
 
-    def prompt_chain(self, *, earlier: bool = False) -> Chain:
+    def prompt_chain(self, earlier: int | None = None) -> Chain:
         """As much of the prompt as may be stored."""
         span = self.spans[-1]
-        return self.chain(span, self.prompt[: max(1, span.end)], earlier=earlier)
+        return self.chain(span, self.prompt[: max(1, span.end)], earlier)
 
     def readable_chains(self) -> list[Chain]:
-        """The prompt's chain, and an earlier release's if that is another."""
-        earlier = [self.prompt_chain(earlier=True)] if self._runner.earlier_digests else []
-        return [self.prompt_chain(), *earlier]
+        """The prompt's chain, and then those that earlier releases had for it."""
+        return [self.prompt_chain(each) for each in (None, *self._earlier)]
 
     def query(self, span: Span, ceiling: int = UNBOUNDED) -> Query:
         tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
@@ -88,15 +95,12 @@ class PromptKeys:
         self, store: PrefixStore, find: Callable[[Span, Query], Restored], ceiling: int = UNBOUNDED
     ) -> tuple[Span, Restored]:
         """Later spans lie deeper, so the last one that has anything has the most."""
-        misses, queries = (
-            [],
-            {span: self._best_query(store, span, ceiling) for span in self.spans},
-        )
-        if len(queries) > 1:  # a miss in a later span is no cause to ask the remote
-            local = {span: replace(query, asks_remote=False) for span, query in queries.items()}
-            cached = max(store.peek(query).match.cached_tokens for query in local.values())
-            if cached and len(self.prompt) - 1 - cached <= self._block_size:
-                queries = local
+        misses, asks_remote = [], True
+        if len(self.spans) > 1:  # a miss in a later span is no cause to ask the remote
+            local = (self._best_query(store, span, ceiling, False) for span in self.spans)
+            cached = max(store.peek(query).match.cached_tokens for query in local)
+            asks_remote = not cached or len(self.prompt) - 1 - cached > self._block_size
+        queries = {span: self._best_query(store, span, ceiling, asks_remote) for span in self.spans}
         for span, query in reversed(queries.items()):
             restored = find(span, query)
             if restored.match.cached_tokens:
@@ -104,24 +108,33 @@ class PromptKeys:
             misses.append(restored)
         return self.spans[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
 
-    def _best_query(self, store: PrefixStore, span: Span, ceiling: int) -> Query:
+    def _best_query(self, store: PrefixStore, span: Span, ceiling: int, asks_remote: bool) -> Query:
         """In an earlier release's namespace, if more can be resumed from there."""
-        query = self.query(span, ceiling)
-        if self._runner.earlier_digests:
-            earlier = replace(query, chain=self.chain(span, self.prompt, earlier=True))
-            if earlier.chain.namespace != query.chain.namespace and store.has_earlier(
-                earlier.chain.namespace
-            ):
-                return max(query, earlier, key=lambda each: store.peek(each).match.cached_tokens)
-        return query
+        queries = [query := replace(self.query(span, ceiling), asks_remote=asks_remote)]
+        for earlier in self._earlier if self.reads_earlier else ():
+            if store.has_earlier(self.chain(span, self.prompt[:1], earlier).namespace, asks_remote):
+                queries.append(replace(query, chain=self.chain(span, self.prompt, earlier)))
+        if len(queries) == 1:
+            return query
+        return max(queries, key=lambda each: store.peek(each).match.cached_tokens)
 
-    def _namespace(self, span: Span, earlier: bool) -> bytes:
+    @functools.cached_property
+    def _variant(self) -> str:
+        if self._runner.behaviour is None or self._store is None:
+            return ""
+        return self._store.variant_for(self._namespace(self.spans[0], None), self._runner.behaviour)
+
+    @property
+    def _earlier(self) -> range:
+        return range(len(self._runner.earlier_digests))
+
+    def _namespace(self, span: Span, earlier: int | None) -> bytes:
         runner = self._runner
         conditions = runner.conditions(span, self.prompt)
         conditions |= {} if self.may_persist else {"images": True}
         given = {name: value for name, value in conditions.items() if value is not None}
         identity = runner.identity
-        for digest, old in runner.earlier_digests.items() if earlier else ():
+        for digest, old in () if earlier is None else runner.earlier_digests[earlier].items():
             identity = identity.replace(digest, old)
             given = {name: old if value == digest else value for name, value in given.items()}
         parts = [_NAMESPACE_VERSION, self._block_size, identity, self._salt, given]

@@ -51,7 +51,7 @@ def outdated_pins(
     for old, label in _text_pins(store, runner):
         tokens = _proven_prompt(old, label, runner, salt, block_size)
         if tokens is not None:
-            found.append(OutdatedPin(store, old, _keys(runner, tokens, salt, block_size)))
+            found.append(OutdatedPin(store, old, _keys(runner, tokens, salt, block_size, store)))
     return found
 
 
@@ -65,7 +65,7 @@ def unproven_pins(
     """
     ours, name = origin_of(runner, salt_digits(salt)), label_name(runner.name)
     return [
-        OutdatedPin(store, old, _keys(runner, _tokens(old), salt, block_size))
+        OutdatedPin(store, old, _keys(runner, _tokens(old), salt, block_size, store))
         for old, label in _text_pins(store, runner)
         if label.origin.library not in ("", UNKNOWN, ours.library)
         and (label.model, label.origin._replace(library=ours.library)) == (name, ours)
@@ -88,7 +88,7 @@ def _proven_prompt(
     prompts = stored, np.append(stored, stored[-1:])
     for former in _former_runners(runner, label.origin.library):
         for tokens in prompts:
-            chains = _keys(former, tokens, salt, block_size).readable_chains()
+            chains = _keys(former, tokens, salt, block_size, None).readable_chains()
             if any(each.namespace == old.namespace and each.key == old.key for each in chains):
                 return tokens
     return None

@@ -19,6 +19,7 @@ from mlx_cache.engine.keys import Images, PromptKeys, Salt
 from mlx_cache.engine.labels import label_name
 from mlx_cache.engine.manager import StoreManager
 from mlx_cache.engine.origins import other_origin
+from mlx_cache.engine.replay import REPLAY_TOKENS, Excerpt
 from mlx_cache.engine.reuse import Explanation, Reuse, reasons_for
 from mlx_cache.engine.runner import Cache, ModelRunner
 from mlx_cache.engine.saver import StateSaver
@@ -34,6 +35,7 @@ Runner = TypeVar("Runner", bound=ModelRunner)
 OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 
 _CONTEXT_TOKENS = 24
+_LONGEST_REPLAY_TOKENS = 256
 _AGREEMENT_TOKENS = 128  # how often the ranks ask each other, in a reply, whether to commit
 _PROBES, _URGENT_PROBES = 1024, 32
 
@@ -67,13 +69,14 @@ class CachedRequest(Generic[Runner]):
         self.runner, self.tokens, self.stores = runner, tokens, store
         self.inputs = tokens if inputs is None else inputs
         self._marks, self._max_skipped = marks, max_skipped
-        self._has_other_endings = False
+        self._has_other_endings = self._is_from_earlier = False
         self._embeddings: Any = None
         self.keys = PromptKeys(
             runner,
             tokens,
             salt,
             manager.block_size,
+            manager.store,
             images=images,
             sees_prefill=sees_prefill,
         )
@@ -139,16 +142,47 @@ class CachedRequest(Generic[Runner]):
     def restore(self) -> None:
         """Make ``cache`` hold the longest usable prefix, and count the request."""
         self._manager.fit_memory(self.runner.weights_nbytes)
-        if self.runner.ranks.size > 1 and not self.refusal:
-            self._restore_on_all_ranks()
-        else:
-            self._restore_up_to(self._max_skipped)
+        self._restore(self._max_skipped)
+        gather = self.runner.ranks.gather
+        may_be_earlier = self.position and self.runner.earlier_digests
+        is_earlier = may_be_earlier and any(gather(self._is_from_earlier))
+        if is_earlier and not all(gather(self._restore_and_compare())):
+            self.keys.reads_earlier = False
+            self._restore(self._max_skipped)
 
-    def _restore_on_all_ranks(self) -> None:
+    def _restore(self, ceiling: int) -> None:
+        self._cache = None
+        if self.runner.ranks.size > 1 and not self.refusal:
+            self._restore_on_all_ranks(ceiling)
+        else:
+            self._restore_up_to(ceiling)
+
+    def _restore_and_compare(self) -> bool:
+        """Check what an earlier release stored, since it hashed only a sample of each weight. The
+        last few tokens are computed again from the state before them."""
+        runner, backend, position = self.runner, self._store.backend, self.position
+        self._restore(max(0, min(position - REPLAY_TOKENS, runner.replay_start(position))))
+        self._saver.close()
+        # With no checkpoint near, the rows of a few tokens stand for the layers below them.
+        has_rows = all(runner.ranks.gather(runner.token_nbytes > 0))
+        is_far = position - self.position > _LONGEST_REPLAY_TOKENS
+        is_short = has_rows and is_far and runner.replay_start(position) == position
+        span = range(self.position, self.position + REPLAY_TOKENS if is_short else position)
+        self.prefill(span.stop)
+        computed = Excerpt(runner, backend, self._cache, span[-REPLAY_TOKENS:], is_end=not is_short)
+        self._restore(position)
+        if self.position < position:  # it has been evicted meanwhile
+            return False
+        stored = Excerpt(runner, backend, self._cache, span[-REPLAY_TOKENS:], is_end=not is_short)
+        return computed.agrees_with(stored) and runner.has_own_embeddings(
+            self._cache, self.tokens[:position]
+        )
+
+    def _restore_on_all_ranks(self, deepest: int) -> None:
         """A read can fail after its position was agreed. The ranks then agree once more, and after
         a second failure they start from nothing."""
         limit = None
-        for ceiling in (self._max_skipped, self._max_skipped, 0):
+        for ceiling in (deepest, deepest, 0):
             agreed = self._agree_on_position(ceiling)
             self._restore_up_to(agreed.position if agreed else 0)
             if agreed is None:
@@ -207,10 +241,9 @@ class CachedRequest(Generic[Runner]):
             self.refusal = restored.fault  # or our blocks would replace the other model's
         self._resume(restored.match, runner.restore(restored, span))
         blocks = restored.match.blocks
-        is_earlier = (
-            blocks and blocks[0].entry.parent != self.keys.chain(span, self.tokens[:1]).namespace
-        )
-        is_worth_copying = (is_earlier and runner.needs_checkpoint) or (
+        namespace = self.keys.chain(span, self.tokens[:1]).namespace
+        self._is_from_earlier = bool(blocks) and blocks[0].entry.parent != namespace
+        is_worth_copying = (self._is_from_earlier and runner.needs_checkpoint) or (
             restored.match.checkpoint and (restored.tier != "memory" or runner.window)
         )
         if self._saver.is_on and is_worth_copying:
@@ -518,8 +551,6 @@ class CachedRequest(Generic[Runner]):
     def _pin(self) -> None:
         runner, length = self.runner, len(self.tokens)
         chain, *earlier = self.keys.readable_chains()
-        if earlier and prompt_id(earlier[0].key) in {pin.id for pin in self._store.pins()}:
-            return  # it is pinned in an earlier namespace, and a second copy would double the pin
         how = *self.resume_positions(), runner.window, self.keys.label()
         if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
@@ -527,6 +558,9 @@ class CachedRequest(Generic[Runner]):
                 "beside what is pinned already"
             )
             raise CacheError(f"cannot pin the prompt: {why}")
+        for outdated in earlier:  # an earlier release's pin would hold the same state twice
+            if self.keys.reads_earlier and self._store.has_earlier(outdated.namespace):
+                self._store.unpin(outdated)
 
     def unpin(self) -> bool:
         released = [self._store.unpin(chain) for chain in self.keys.readable_chains()]

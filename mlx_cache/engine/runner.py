@@ -11,6 +11,7 @@ from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.planning.checkpoints import Boundaries
 from mlx_cache.planning.passes import Schedule, Span
 from mlx_cache.store import Checkpoint, Restored, WindowRows
+from mlx_cache.store.behaviour import Behaviour
 
 Cache = Any  # the library's own cache for one sequence
 
@@ -26,8 +27,9 @@ class ModelRunner(ABC):
     schedule: Schedule
     ranks = Ranks()  # the processes that share the model
     dtype = ""  # of the state, for people
-    # For a digest in the identity or the conditions, what version 0.1 had in its place.
-    earlier_digests: Mapping[str, str] = {}
+    behaviour: Behaviour | None = None  # None under a model_id, or if the model cannot be run
+    # For each earlier way of hashing, what it gave for the digests of the identity and the draft.
+    earlier_digests: Sequence[Mapping[str, str]] = ()
     vocab_size: int | None = None
     split_cause = ""  # why the schedule has a split limit
     needs_checkpoint = False  # some layers cannot be sliced by token
@@ -89,6 +91,14 @@ class ModelRunner(ABC):
 
     def boundaries(self, prompt: Tokens) -> Boundaries:
         return Boundaries()
+
+    def replay_start(self, position: int) -> int:
+        """Return from where to compute again, to see every part of the model act on that state."""
+        return position
+
+    def has_own_embeddings(self, cache: Cache, tokens: Tokens) -> bool:
+        """Return False if the cache's first layer shows that other embeddings made it."""
+        return True
 
     def end_step(self, cache: Cache) -> None:
         """Do what a cold run does at each of its cuts."""

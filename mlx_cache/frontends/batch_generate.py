@@ -77,8 +77,8 @@ def generate_batch(
     tokens = [as_tokens(prompt, tokenizer) for prompt in prompts]
     refusal = _why_unusable(prompt_caches, len(tokens), runner) or _refusal(runner)
     is_padded = bool(tokens) and not refusal and _pads(runner, list(map(len, tokens)))
-    if is_padded and runner.captures_inside:  # inside a padded pass, that has a trial of its own
-        runner = MLXRunner(tracked, options, tokenizer, batched=True)
+    if is_padded:
+        runner.prepare_for_padding()
     requests = [CachedRequest(manager, runner, each, salt=salt, store=store) for each in tokens]
     for request in requests:
         request.require_feedable()

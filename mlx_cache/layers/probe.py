@@ -30,7 +30,7 @@ from mlx_cache.layers.segments import Path
 from mlx_cache.layers.windows import WindowHandler
 
 DROPOUTS = (nn.Dropout, nn.Dropout2d, nn.Dropout3d)
-_EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 _MEMOS = {"_qwen3_5_metadata_revision"}  # mlx-vlm's note about a batch's padding, and no state
 # Operations by their labels in a graph. A compiled function's label joins those of its parts.
 _ROUNDING = re.compile(r'Round|Floor(?!Divide)|Ceil|ToFP8|QQM|"Quantize"')
@@ -165,7 +165,7 @@ def _probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         if name in late
     }
     # A model may embed more ids than it predicts. A smaller table is one of positions.
-    tables = [m.weight.shape[0] for m in modules if isinstance(m, _EMBEDDINGS)]
+    tables = [m.weight.shape[0] for m in modules if isinstance(m, EMBEDDINGS)]
     vocab_size = min(
         (size for size in tables if size >= logits.shape[-1]), default=logits.shape[-1]
     )

@@ -5,8 +5,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -15,11 +14,17 @@ import xxhash
 from mlx_cache.backends import Backend
 from mlx_cache.runners.mlx_derived import Twin, derived_arrays, frequencies_on_cpu
 from mlx_cache.runners.mlx_outline import Outline
-from mlx_cache.runners.weights import sample
+from mlx_cache.runners.weights import hash_whole, sample
+
+
+class Digests(NamedTuple):
+    whole: str
+    # What earlier releases had in its place. They hashed a sample, so another model may share it.
+    sampled: tuple[str, ...] = ()
 
 
 class Identity:
-    """Sampling the weights takes a while, so it is done again only when one has changed.
+    """Hashes each weight once, and again only when it has changed.
 
     A weight that was replaced is a new Python object. One that was changed in place is not, so
     a second handle on each is kept: MLX must then give the changed weight a new buffer.
@@ -28,30 +33,38 @@ class Identity:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
-        self._digests: tuple[str, str | None] = "", None
+        self._digests = Digests("")
         self.changes = 0  # how often the digest has been seen to change
         self._settings: list[Any] = []
         self._weights: list[weakref.ref[mx.array]] = []
         self._handles: dict[int, mx.array] = {}
+        self._hashes: dict[int, bytes] = {}  # by the id of a weight that has a handle
         self.nbytes = 0
 
     def digest(self, model: Any) -> str:
-        return self.digests(Outline(model))[0]
+        return self.digests(Outline(model)).whole
 
-    def digests(self, outline: Outline) -> tuple[str, str | None]:
-        """The digest, and an earlier release's if that was another."""
-        private = [value for *_, value in outline.private] if Twin.exists(outline.model) else []
+    def digests(self, outline: Outline) -> Digests:
+        watched = outline.private if Twin.exists(outline.model) else outline.unprobed_private
+        private = [value for *_, value in watched]
         weights = outline.weights + [value for value in private if type(value) is mx.array]
         settings = outline.settings + [value for value in private if type(value) is not mx.array]
         settings += list(map(type, settings))  # 1, 1.0 and True are equal
+        settings.append(patches := outline.patches())
         mx.eval(weights)
         with self._lock:
             if settings != self._settings or not self._has_same(weights):
-                digests = self._hash(outline)
-                self.changes += digests[0] != self._digests[0]
+                self._hashes = {id(w): self._hashes[id(w)] for w in weights if self._is_hashed(w)}
+                digests = self._hash(outline, patches)
+                self.changes += digests.whole != self._digests.whole
                 self._digests = digests
                 self._watch(settings, weights)
             return self._digests
+
+    def forget_hashes(self) -> None:
+        """Call when a weight may have been written behind MLX's back, as through NumPy."""
+        with self._lock:
+            self._hashes, self._settings = {}, []
 
     def _has_same(self, weights: list[mx.array]) -> bool:
         return (
@@ -59,6 +72,14 @@ class Identity:
             and all(map(operator.is_, weights, map(operator.call, self._weights)))
             and mx.get_array_buffer_size(weights) == self.nbytes
             and mx.get_array_buffer_size(weights, list(self._handles.values())) == self.nbytes
+        )
+
+    def _is_hashed(self, weight: mx.array) -> bool:
+        handle, size = self._handles.get(id(weight)), mx.get_array_buffer_size
+        return (
+            handle is not None
+            and id(weight) in self._hashes
+            and size([weight, handle]) == size([weight]) == size([handle])
         )
 
     def _watch(self, settings: list[Any], weights: list[mx.array]) -> None:
@@ -70,36 +91,47 @@ class Identity:
         self._settings, self._handles = settings, handles
         self.nbytes = mx.get_array_buffer_size(weights)
 
-    def _hash(self, outline: Outline) -> tuple[str, str | None]:
-        """Nothing that depends on the device enters the digest. It did enter earlier releases'."""
+    def _hash(self, outline: Outline, patches: list[str]) -> Digests:
+        """Nothing that depends on the device enters the digest. It did enter version 0.1's."""
         twin, settings, weights = Twin(outline.model), [*outline.settings], [*outline.weights]
         for path, value in twin.changed(outline.private):
             settings.append(path)
             (weights if type(value) is mx.array else settings).append(value)
         stand_ins: dict[int, Any] = {**derived_arrays(twin, weights)}
-        earlier_settings = [*settings]
+        on_device = [*settings]
         # mlx-vlm fuses its RoPE wherever there is Metal, which changes only the rounding.
         for rope, idx in outline.rotaries:
             settings[idx] = False
             stand_ins |= frequencies_on_cpu(rope)
-        if settings == earlier_settings and not stand_ins:  # then read what a Mac has stored
+        if settings == on_device and not stand_ins:  # then read what a Mac has stored
             for rope, idx in outline.rotaries:
-                earlier_settings[idx] = rope.position_selector is not None
-        has_earlier = bool(stand_ins) or settings != earlier_settings
-        digest, earlier = (xxhash.xxh3_128(repr(s).encode()) for s in (settings, earlier_settings))
-        for weight, parts in zip(weights, self._parts(weights), strict=True):
-            for part in parts if has_earlier else ():
-                earlier.update(part)
-            if (stand_in := stand_ins.get(id(weight))) is not None:
-                is_text = isinstance(stand_in, str)
-                parts = [stand_in.encode()] if is_text else next(self._parts([stand_in]))
-            for part in parts:
-                digest.update(part)
-        return digest.hexdigest(), earlier.hexdigest() if has_earlier else None
+                on_device[idx] = rope.position_selector is not None
+        portable = [stand_ins.get(id(weight), weight) for weight in weights]
+        sampled = [self._sampled(settings, portable)]
+        if stand_ins or settings != on_device:
+            sampled.append(self._sampled(on_device, weights))
+        private = [value for *_, value in outline.unprobed_private]
+        return Digests(self._whole([*settings, *patches, *private, *portable]), tuple(sampled))
 
-    def _parts(self, weights: list[mx.array]) -> Iterator[list[Any]]:
-        """For each weight, the buffers that are hashed."""
-        on_host = self._backend.to_host({str(idx): weight for idx, weight in enumerate(weights)})
-        for weight, bits in zip(weights, on_host.values(), strict=True):
-            samples = (np.ascontiguousarray(part).reshape(-1).data for part in sample(bits))
-            yield [str(self._backend.spec(weight)).encode(), *samples]
+    def _whole(self, values: list[Any]) -> str:
+        new = {id(v): v for v in values if isinstance(v, mx.array) and id(v) not in self._hashes}
+        self._hashes |= zip(new, hash_whole(self._on_host(list(new.values()))), strict=True)
+        parts = [
+            (str(self._backend.spec(v)), self._hashes[id(v)]) if isinstance(v, mx.array) else v
+            for v in values
+        ]
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    def _sampled(self, settings: list[Any], weights: list[mx.array | str]) -> str:
+        digest = xxhash.xxh3_128(repr(settings).encode())
+        on_host = iter(self._on_host([each for each in weights if not isinstance(each, str)]))
+        for weight in weights:
+            digest.update(
+                (weight if isinstance(weight, str) else str(self._backend.spec(weight))).encode()
+            )
+            for part in () if isinstance(weight, str) else sample(next(on_host)):
+                digest.update(np.ascontiguousarray(part).reshape(-1).data)
+        return digest.hexdigest()
+
+    def _on_host(self, weights: list[mx.array]) -> list[Any]:
+        return list(self._backend.to_host({str(idx): w for idx, w in enumerate(weights)}).values())

@@ -9,15 +9,17 @@ from typing import Any
 from mlx_cache.backends import Backend
 from mlx_cache.engine.boundaries import ChatMarkers
 from mlx_cache.engine.keys import claimed_identity
-from mlx_cache.errors import CacheError, InputError
+from mlx_cache.errors import CacheError, InputError, first_line
 from mlx_cache.inputs.tokens import checked_tokenizer
 from mlx_cache.layers.padding import padding_leaks
 from mlx_cache.layers.probe import Layout, probe
 from mlx_cache.layers.segment_trial import segments_agree_in_batches
 from mlx_cache.layers.shards import on_its_own
 from mlx_cache.loading.packages import mlx_lm_version
+from mlx_cache.runners.mlx_behaviour import Examination, examine
 from mlx_cache.runners.mlx_identity import Identity
 from mlx_cache.runners.mlx_outline import Outline
+from mlx_cache.store.behaviour import Behaviour
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class Snapshot:
     layout: Layout
     nbytes: int  # of the weights
     is_current: Callable[[], bool]  # False once the model has been seen to change
-    earlier_digest: str | None = None  # an earlier release's, if that was another
+    earlier_digests: tuple[str, ...] = ()  # what earlier releases had in place of the digest
     unidentified: str | None = None  # why the digest does not cover all of the model
+    behaviour: Behaviour | None = None  # None under a model_id, or if the model cannot be run
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class TrackedModel:
         self._batch_trial: tuple[str, BatchTrial] | None = None
         self._draft: TrackedModel | None = None
         self._markers: tuple[Any, ChatMarkers] | None = None
+        self._examined: tuple[str, Examination] | None = None  # the latest, with its digest
         self._warned: set[str] = set()
         config = self.snapshot().layout.config
         self.name = model_id or _hub_name(tokenizer) or config.model_name
@@ -69,24 +73,51 @@ class TrackedModel:
         return model
 
     def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
+        """Look at the model as it is now. This makes one short pass through it."""
         model = self.model()
         outline = Outline(model)
         digest, earlier = self._identity.digests(outline)
+        layout, behaviour = self._layout(model, digest, max_kv_size), None
+        unidentified, is_claimed = outline.refusal, self._claimed and not layout.has_adapter
+        if not (layout.refusal or layout.rows is None or is_claimed or unidentified):
+            try:
+                behaviour = self._examine(outline, layout, digest)
+            except RuntimeError as error:  # such as a dtype that this device cannot compute in
+                unidentified = f"the model fails on a few tokens: {first_line(error)}"
+            if self._examined and self._examined[0] != digest:
+                digest, earlier = self._identity.digests(outline)
+                layout = self._layout(model, digest, max_kv_size)
+        changes = self._identity.changes
+
+        def is_current() -> bool:
+            outline.refresh()
+            is_same = self._identity.digests(outline).whole == digest
+            return is_same and self._identity.changes == changes and self._has_behaviour(behaviour)
+
+        facts = self._identity.nbytes, is_current, earlier, unidentified, behaviour
+        return Snapshot(model, digest, layout, *facts)
+
+    def _examine(self, outline: Outline, layout: Layout, digest: str) -> Behaviour:
+        last_digest, last = self._examined or ("", None)
+        known = last.behaviour if last else None
+        found = examine(outline.model, layout, outline.unprobed_weights, self.backend, known)
+        if digest == last_digest and found != last:  # perhaps by a write that MLX has not seen
+            self._identity.forget_hashes()
+            digest = self._identity.digests(outline).whole
+        self._examined = digest, found
+        return found.behaviour
+
+    def _layout(self, model: Any, digest: str, max_kv_size: int | None) -> Layout:
         layout = self._layouts.get((digest, max_kv_size))
         if layout is None or layout.refusal:  # a handler may have been registered since
             layout = probe(model, max_kv_size, self.backend)
             self._layouts = {k: v for k, v in self._layouts.items() if k[0] == digest}
             self._layouts[digest, max_kv_size] = layout
-        changes = self._identity.changes
+        return layout
 
-        def is_current() -> bool:
-            outline.refresh()
-            return (
-                self._identity.digests(outline)[0] == digest and self._identity.changes == changes
-            )
-
-        nbytes = self._identity.nbytes
-        return Snapshot(model, digest, layout, nbytes, is_current, earlier, outline.refusal)
+    def _has_behaviour(self, behaviour: Behaviour | None) -> bool:
+        """Return False if a later request has seen the model behave in another way."""
+        return not (behaviour and self._examined) or self._examined[1].behaviour == behaviour
 
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
         """With whether it is the ``model_id``, which stands for the base model without adapters."""

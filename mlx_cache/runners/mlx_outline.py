@@ -16,8 +16,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_cache.layers.probe import DROPOUTS
+from mlx_cache.layers.probe import DROPOUTS, EMBEDDINGS
 from mlx_cache.runners.contents import PLAIN, Flattener, Items, Place, fields_of, unreadable
+from mlx_cache.runners.patches import patches
 from mlx_cache.runners.weights import without_paths
 
 _STOCK = frozenset({"mlx", "mlx_lm", "mlx_vlm"})
@@ -57,6 +58,23 @@ class Outline:
         # The private numbers and arrays of stock modules: each with its module and its name.
         self.private = [p for p in walk.private if type(p[2]) in PLAIN or type(p[2]) is mx.array]
         self.rotaries = walk.rotaries
+        # A vision tower is never probed, and of embeddings and experts only a few are.
+        tower: list[Any] = getattr(self.model, "unprobed_modules", list)()
+        ids = set(map(id, tower))
+        self.unprobed_private = [each for each in self.private if id(each[0]) in ids]
+        held = (v for m in (*tower, *walk.embeddings) for v in m.values() if type(v) is mx.array)
+        unprobed = (*held, *(weight for weight in walk.weights if weight.ndim > 2))
+        self.unprobed_weights = list({id(each): each for each in unprobed if each.size}.values())
+        probed = (
+            kind
+            for each, kind in zip(walk.containers[0], walk.types, strict=True)
+            if id(each) not in ids
+        )
+        self._classes = frozenset(probed), frozenset(map(type, tower))
+
+    def patches(self) -> list[str]:
+        """List the patches of the libraries' code that the model runs, as they are now."""
+        return patches(*self._classes)
 
 
 class _Fields(NamedTuple):
@@ -75,6 +93,7 @@ class _ModelFlattener(Flattener):
     def __init__(self) -> None:
         super().__init__()
         self.private: list[tuple[Any, str, Any]] = []
+        self.embeddings: list[Any] = []
         # mlx-vlm's multimodal RoPEs, each with where its ``fused_apply`` is in the settings.
         self.rotaries: list[tuple[Any, int]] = []
         # For ``Outline.refresh``. A container is copied before it is read, so that no later
@@ -119,6 +138,8 @@ class _ModelFlattener(Flattener):
         self._watch(module)
         self._watch(module.__dict__)
         owner: type = type(module)
+        if isinstance(module, EMBEDDINGS):
+            self.embeddings.append(module)
         start = len(self.settings)
         self.settings.append(owner.__name__)
         fields = module | module.__dict__

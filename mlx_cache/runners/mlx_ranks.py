@@ -1,7 +1,8 @@
 """Ranks that speak through MLX's collectives, and their joint view of a model."""
 
 import json
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import astuple, replace
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from mlx_cache.engine.ranks import Ranks
 from mlx_cache.errors import CacheError, first_line
 from mlx_cache.layers.probe import SplitLimit
 from mlx_cache.runners.mlx_model import Snapshot
+from mlx_cache.store.behaviour import Behaviour
 
 _FRAME_NBYTES = 1024  # nearly every message fits, and so takes one collective
 _LENGTH_NBYTES = 8
@@ -64,8 +66,12 @@ def joint_snapshot(ranks: Ranks, own: Snapshot, library: str, options: str) -> S
     layout = own.layout
     cuts_to_capture = layout.needs_checkpoint and not layout.window and layout.segmented is None
     facts = [own.digest, layout.refusal, own.unidentified, layout.split_limit, layout.has_adapter]
-    gathered = ranks.gather([[library, options], cuts_to_capture, *facts])
-    setups, cuts, digests, refusals, unidentified, limits, adapters = zip(*gathered, strict=True)
+    behaviour = astuple(own.behaviour) if own.behaviour else None
+    own_setup = [[library, options], own.earlier_digests, behaviour, cuts_to_capture]
+    gathered = ranks.gather([*own_setup, *facts])
+    setups, earlier, behaviours, cuts, digests, refusals, unidentified, limits, adapters = zip(
+        *gathered, strict=True
+    )
     refusal = _first(refusals)
     if any(setup != setups[0] for setup in setups):
         refusal = "the ranks have different options, or different versions of mlx-lm"
@@ -74,9 +80,19 @@ def joint_snapshot(ranks: Ranks, own: Snapshot, library: str, options: str) -> S
         layout = replace(layout, split_limit=SplitLimit(*limit), window=0, window_rows=None)
     if limit or any(cuts):
         layout = replace(layout, segmented=None)
-    digest = xxhash.xxh3_128_hexdigest(repr([ranks.rank, digests]).encode())
+
+    def joined(each: Iterable[str]) -> str:
+        return xxhash.xxh3_128_hexdigest(repr([ranks.rank, tuple(each)]).encode())
+
     return replace(
-        own, digest=digest, layout=layout, earlier_digest=None, unidentified=_first(unidentified)
+        own,
+        digest=joined(digests),
+        layout=layout,
+        earlier_digests=(joined(each[0] for each in earlier),) if all(earlier) else (),
+        unidentified=_first(unidentified),
+        behaviour=Behaviour.joined([Behaviour(*b) for b in behaviours])
+        if all(behaviours)
+        else None,
     )
 
 

@@ -12,10 +12,11 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.backends import Arrays
-from mlx_cache.backends.tensors import Misfit, Specs, total_nbytes
+from mlx_cache.backends.tensors import Misfit, Specs, rounding_of, total_nbytes
 from mlx_cache.engine.runner import ModelRunner
 from mlx_cache.inputs.tokens import Tokens
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
+from mlx_cache.layers.padding import is_close
 from mlx_cache.layers.segments import Segmenter, hooked
 from mlx_cache.planning.checkpoints import Boundaries
 from mlx_cache.planning.passes import SPARE_TOKENS, Schedule, Span
@@ -31,14 +32,7 @@ class MLXRunner(ModelRunner):
 
     spare_tokens = SPARE_TOKENS
 
-    def __init__(
-        self,
-        tracked: TrackedModel,
-        options: Options,
-        tokenizer: Any = None,
-        *,
-        batched: bool = False,
-    ) -> None:
+    def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
         self.tracked, self.options = tracked, options
         self.name, self.tokenizer = tracked.name, tokenizer or tracked.tokenizer
         self.target = tracked.snapshot(options.max_kv_size)
@@ -50,9 +44,12 @@ class MLXRunner(ModelRunner):
         if self.target.layout.has_adapter:  # the base's name says nothing of which one it is
             self.name += f"+adapter-{self.target.digest[:6]}"
         self.identity, self.is_claimed = tracked.identity(self.target)
-        self.earlier_digests = {
-            m.digest: m.earlier_digest for m in self._models if m.earlier_digest
-        }
+        self.behaviour = self.target.behaviour  # a draft's state changes no answer
+        hashed = [m for m in self._models if m.earlier_digests][self.is_claimed :]
+        self.earlier_digests = [
+            {m.digest: m.earlier_digests[min(idx, len(m.earlier_digests) - 1)] for m in hashed}
+            for idx in range(max((len(m.earlier_digests) for m in hashed), default=0))
+        ]
         layouts = [snapshot.layout for snapshot in self._models]
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
@@ -63,9 +60,7 @@ class MLXRunner(ModelRunner):
         self.dtype = state_dtype({**(layout.rows or {}), **layout.checkpoint})
         self.token_nbytes = total_nbytes(layout.rows or {})
         self.checkpoint_nbytes = layout.checkpoint_nbytes
-        self.captures_inside = bool(layout.segmented) and (
-            not batched or bool(layout.group) or tracked.batch_trial(self.target).segments_agree
-        )
+        self.captures_inside = bool(layout.segmented)
         limits = (layout.split_limit for layout in layouts if layout.split_limit)
         split_limit, self.split_cause = min(limits, default=(None, ""))
         self.schedule = Schedule(
@@ -74,6 +69,11 @@ class MLXRunner(ModelRunner):
             None if options.kv_bits is None else options.quantized_kv_start,
             0 if self.draft is None else options.num_draft_tokens + 1,
         )
+
+    def prepare_for_padding(self) -> None:
+        """Taking checkpoints inside a padded pass has a trial of its own."""
+        if self.captures_inside and not self.target.layout.group:
+            self.captures_inside = self.tracked.batch_trial(self.target).segments_agree
 
     def with_draft_tokens(self, count: int) -> Self:
         """A copy for one request, made without another look at the model."""
@@ -204,6 +204,27 @@ class MLXRunner(ModelRunner):
     def window_rows(self, cache: state.Cache, start: int, end: int) -> WindowRows:
         start, rows = state.capture_window_rows(cache, start, end)
         return WindowRows(start, end, _compact(LayerState(rows)).arrays)
+
+    def has_own_embeddings(self, cache: state.Cache, tokens: Tokens) -> bool:
+        """The first layer's rows depend on each token's embedding and on little else. MLX computes
+        only what is asked for, so they cost next to nothing."""
+        stored, again = state.capture_rows(cache[:1]), self.new_cache()
+        is_plain = self.options.kv_bits is None and self.schedule.split_limit is None
+        if not (stored and is_plain and self.ranks.size == 1 and tokens.min() >= 0):
+            return True
+        model, step = self.target.model, self.options.prefill_step_size
+        for start in range(0, len(tokens), step):
+            model(as_array(tokens[start : start + step])[None], cache=again)
+            mx.eval(computed := state.capture_rows(again[:1]))
+        tolerance = rounding_of(self.tracked.backend.specs(stored))
+        by_token = [
+            [
+                rows[name][..., : len(tokens), :].swapaxes(0, -2).flatten(1)
+                for rows in (stored, computed)
+            ]
+            for name in stored
+        ]
+        return all(is_close(theirs, ours, tolerance, axis=1) for theirs, ours in by_token)
 
     def end_step(self, cache: state.Cache) -> None:
         self._quantize(cache, self.options.quantized_kv_start)

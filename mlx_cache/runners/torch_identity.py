@@ -10,7 +10,8 @@ import xxhash
 from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.loading.packages import require
 from mlx_cache.runners.contents import Flattener, Items, Place, fields_of, unreadable
-from mlx_cache.runners.weights import sample, without_paths
+from mlx_cache.runners.patches import patches
+from mlx_cache.runners.weights import hash_whole, sample, without_paths
 
 _CONFIG = require("transformers", extra="torch", purpose="TorchEngine").PretrainedConfig
 _PLAIN = (int, float, bool, str)
@@ -66,21 +67,50 @@ class TorchOutline(Flattener):
 
 
 class TorchIdentity:
+    """Hashes each weight once, and again only when it has changed."""
+
     def __init__(self, backend: TorchBackend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
         self._glance: Any = None
-        self._digest = ""
-        self._verdict = "", False  # the latest digest, and whether that model is a stock one
+        self._digests: list[str] = []
+        self._hashes: dict[str, tuple[Any, bytes]] = {}  # by name: a glance at it, and its hash
 
-    def digests(self, model: Any, outline: TorchOutline) -> tuple[str, str | None]:
-        """The digest, and earlier releases' if what they stored can be trusted. They read only
-        plain public fields, which is enough only for a model that is as its config makes it."""
-        earlier = self._of_weights(model)
-        digest = xxhash.xxh3_128_hexdigest(repr([earlier, outline.settings]).encode())
-        if self._verdict[0] != digest:
-            self._verdict = digest, self._is_stock(model, outline)
-        return digest, earlier if self._verdict == (digest, True) else None
+    def digests(self, model: Any, outline: TorchOutline) -> list[str]:
+        """Return the digest, and then those that earlier releases had in its place."""
+        named = (*model.named_parameters(), *model.named_buffers())
+        weights = {name: tensor.detach() for name, tensor in named}
+        settings = repr([without_paths(model.config.to_dict()), _settings(model)])
+        glances = {name: self._glance_at(weight) for name, weight in weights.items()}
+        rest = [settings, outline.settings, patches(map(type, outline.modules))]
+        with self._lock:
+            if (glance := (repr(rest), glances)) != self._glance:
+                self._hashes = {n: self._hashed(n, weights[n], glances[n]) for n in weights}
+                whole = [(n, glances[n][0], self._hashes[n][1]) for n in weights]
+                first = self._sampled(weights, settings)
+                self._digests = [_digest_of([rest, whole]), _digest_of([first, outline.settings])]
+                # Version 0.1 read only plain public fields, which is enough for a stock model.
+                self._digests += [first] if self._is_stock(model, outline) else []
+                self._glance = glance
+            return self._digests
+
+    def _glance_at(self, weight: Any) -> tuple[Any, ...]:
+        """torch counts writes to a tensor, but not those through ``.data``. So each row's bits are
+        summed too, on the device. Two changed signs cancel there, so a column is read as well."""
+        rows = torch.atleast_2d(weight).contiguous().view(torch.uint8)
+        words = rows.view(torch.int32) if rows.shape[-1] % 4 == 0 and rows.numel() else rows
+        summary = {"sums": words.sum(-1, dtype=torch.int32), "column": words[..., :1].contiguous()}
+        digest = xxhash.xxh3_128(
+            b"".join(b.tobytes() for b in self._backend.to_host(summary).values())
+        )
+        version = weight.is_inference() or weight._version
+        return str(self._backend.spec(weight)), weight.data_ptr(), version, digest.digest()
+
+    def _hashed(self, name: str, weight: Any, glance: Any) -> tuple[Any, bytes]:
+        known = self._hashes.get(name)
+        if known and known[0] == glance:
+            return known
+        return glance, hash_whole([self._backend.to_host({name: weight})[name]])[0]
 
     def _is_stock(self, model: Any, outline: TorchOutline) -> bool:
         if outline.has_foreign_code or outline.has_loose_tensors:
@@ -92,28 +122,18 @@ class TorchIdentity:
         except Exception:  # a wrapper, such as PEFT's, is not made from a config
             return False
 
-    def _of_weights(self, model: Any) -> str:
-        """A digest of the parameters, the buffers and the plain public fields."""
-        weights = {
-            name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())
-        }
-        settings = repr([without_paths(model.config.to_dict()), _settings(model)])
-        # torch counts writes to a tensor, but not those through `.data`, so read a column too.
-        places = [(t.data_ptr(), t.is_inference() or t._version) for t in weights.values()]
-        columns = torch.cat(
-            [(t[..., 0] if t.ndim > 1 else t).flatten() for t in weights.values() if t.numel()]
-        )
-        glance = settings, places, xxhash.xxh3_128_digest(columns.float().cpu().numpy().data)
-        with self._lock:
-            if glance != self._glance:
-                digest = xxhash.xxh3_128(settings.encode())
-                for name, weight in weights.items():
-                    digest.update(f"{name}{self._backend.spec(weight)}".encode())
-                    for part in sample(weight):
-                        bits = self._backend.to_host({name: part})[name]
-                        digest.update(np.ascontiguousarray(bits).reshape(-1).data)
-                self._glance, self._digest = glance, digest.hexdigest()
-            return self._digest
+    def _sampled(self, weights: dict[str, Any], settings: str) -> str:
+        digest = xxhash.xxh3_128(settings.encode())
+        for name, weight in weights.items():
+            digest.update(f"{name}{self._backend.spec(weight)}".encode())
+            for part in sample(weight):
+                bits = self._backend.to_host({name: part})[name]
+                digest.update(np.ascontiguousarray(bits).reshape(-1).data)
+        return digest.hexdigest()
+
+
+def _digest_of(parts: list[Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 def unkeyed(modules: list[Any]) -> str | None:

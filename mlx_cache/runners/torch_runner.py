@@ -1,11 +1,12 @@
 """The ``ModelRunner`` for transformers' causal models. It never imports MLX."""
 
+import functools
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 from mlx_cache.backends import Arrays
-from mlx_cache.backends.tensors import Misfit, Specs, difference, with_rows
+from mlx_cache.backends.tensors import Misfit, Specs, difference, total_nbytes, with_rows
 from mlx_cache.backends.torch import TorchBackend, torch
 from mlx_cache.engine.keys import claimed_identity
 from mlx_cache.engine.runner import ModelRunner
@@ -14,6 +15,7 @@ from mlx_cache.planning.passes import Schedule, Span
 from mlx_cache.runners import torch_cache
 from mlx_cache.runners.torch_identity import TorchIdentity, TorchOutline, unkeyed
 from mlx_cache.store import Restored
+from mlx_cache.store.behaviour import PROBE_TOKENS, Behaviour
 from mlx_cache.tiers.format import state_dtype
 
 _PREFILL_STEP = 2048
@@ -32,18 +34,18 @@ class TrackedTorchModel:
         self._library = f"transformers {metadata.version('transformers')}"
         self._probed: tuple[Any, tuple[Specs, str | None]] | None = None
 
-    def snapshot(self) -> tuple[str, dict[str, str], Specs, str | None]:
+    def snapshot(self) -> tuple[str, list[dict[str, str]], Specs, str | None]:
         """The identity, a runner's ``earlier_digests``, one token's rows, and why the state cannot
         be stored, if it cannot."""
         model = self.model
         # A model_id stands for the base model, and not for an adapter on it.
         claimed = None if getattr(model, "peft_config", None) else self.claimed
         if claimed:
-            identity, earlier, refusal = claimed, {}, unkeyed(list(model.modules()))
+            identity, earlier, refusal = claimed, [], unkeyed(list(model.modules()))
         else:
             outline = TorchOutline(model, self.backend)
-            digest, old = self._identity.digests(model, outline)
-            identity, earlier = f"{self._library}:{digest}", {digest: old} if old else {}
+            digest, *old = self._identity.digests(model, outline)
+            identity, earlier = f"{self._library}:{digest}", [{digest: each} for each in old]
             refusal = unkeyed(outline.modules) or outline.refusal
         if refusal:
             return identity, earlier, {}, refusal
@@ -52,6 +54,16 @@ class TrackedTorchModel:
             with torch.autocast(model.device.type, enabled=False):
                 self._probed = (model.dtype, model.device), self._probe()
         return identity, earlier, *self._probed[1]
+
+    def behaviour(self) -> Behaviour:
+        """Run the probe."""
+        cache, size = (
+            torch_cache.new_cache(self.model.config),
+            self.model.get_input_embeddings().weight.shape[0],
+        )
+        with torch.autocast(self.model.device.type, enabled=False):
+            self.feed(cache, [token % size for token in PROBE_TOKENS])
+        return Behaviour.of(self.backend, torch_cache.capture_rows(cache))
 
     def feed(self, cache: Any, tokens: Any) -> None:
         with torch.no_grad():  # the base model, since nobody reads these logits
@@ -86,7 +98,7 @@ class TorchRunner(ModelRunner):
         self._snapshot = tracked.snapshot()
         self.identity, self.earlier_digests, self._rows, self._refusal = self._snapshot
         self.is_claimed = self.identity == tracked.claimed
-        self.dtype = state_dtype(self._rows)
+        self.dtype, self.token_nbytes = state_dtype(self._rows), total_nbytes(self._rows)
         # memory_limit is no measure of a GPU's memory.
         self.keeps_residents = tracked.backend.device.type == "cpu"
         self.vocab_size = tracked.model.get_input_embeddings().weight.shape[0]
@@ -95,6 +107,11 @@ class TorchRunner(ModelRunner):
         if rope.get("rope_type") in ("dynamic", "longrope"):
             limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
         self.schedule = Schedule(_PREFILL_STEP, limit)
+
+    @functools.cached_property
+    def behaviour(self) -> Behaviour | None:  # type: ignore[override]
+        """Not probed for a request that is bypassed, since a pass resets a dynamic RoPE."""
+        return None if self.is_claimed or self._refusal else self._tracked.behaviour()
 
     def refusal(self, num_tokens: int) -> str | None:
         if (limit := self.schedule.split_limit) is not None and num_tokens > limit:

@@ -48,6 +48,11 @@ class View(nn.Module):
         inputs.setdefault("has_image_tokens", False)
         return language_model(tokens, cache=cache, **inputs).logits
 
+    def unprobed_modules(self) -> list[Any]:
+        """List the modules that only pictures pass through."""
+        textual = set(map(id, self.vlm.language_model.modules()))
+        return [module for module in self.vlm.modules() if id(module) not in textual]
+
     def make_cache(self) -> Any:
         return vlm_compat.make_prompt_cache(self.vlm.language_model)
 
@@ -82,7 +87,8 @@ class TrackedVLM(TrackedModel):
         changes = identity.changes
 
         def is_current() -> bool:
-            return identity.digest(View(model)) == taken.digest and identity.changes == changes
+            is_same = identity.digest(View(model)) == taken.digest and identity.changes == changes
+            return is_same and self._has_behaviour(taken.behaviour)
 
         return replace(taken, model=View(model), is_current=is_current)  # one that has not run
 

@@ -50,7 +50,8 @@ class Sampling:
         size = vocab_size or 1 << 31
         if not all(-size <= token < size for token in self.logit_bias):
             raise SamplingError("logit_bias", f"takes token ids from 0 to {size - 1}")
-        if sum(bias == -math.inf for bias in self.logit_bias.values()) >= size:
+        num_banned = sum(bias == -math.inf for bias in self.logit_bias.values())
+        if num_banned >= size and self.grammar is None:  # a grammar outranks a ban
             raise SamplingError("logit_bias", "bans every token")
         if self.temperature and self.top_k >= size:
             raise SamplingError("top_k", f"must be less than the model's {size} tokens")

@@ -59,6 +59,7 @@ class Sequence:
         self._arrived, self._has_started = time.perf_counter(), False
         self.request = self._open(job.prompt, is_counted=job.is_counted)
         self.request.require_feedable()
+        self.request.keys.prompt_chain()  # this may read a tier, so it is done here
         length, spans = len(job.prompt.tokens), self.request.keys.spans
         schedule = runner.schedule
         # Prefilling a reply again must give the state that decoding it gave, and the same draws.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from starlette.types import Receive, Scope, Send
 
 from mlx_cache.chats.chat import Json
-from mlx_cache.scheduling.grammar import Grammar
 from mlx_cache.scheduling.jobs import Job, Output, Progress, Prompt, Started, Token
+from mlx_cache.scheduling.sampling import Sampling
 from mlx_cache.serving.errors import ContextOverflowError, as_http_error
 from mlx_cache.serving.events import Event, as_message
 from mlx_cache.serving.mailbox import Mailbox
@@ -110,7 +110,6 @@ class Replying:
     def _make_choices(self, renderer: Renderer) -> list[_Choice]:
         """On a worker thread."""
         turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
-        turn.sampling.check(renderer.info.vocab_size)
         self._service.ahead.forget_earlier_turns(turn)
         choices: list[_Choice] = []
         family = object()
@@ -120,8 +119,10 @@ class Replying:
             grammar, enforced = self._service.grammars.of(
                 turn, renderer, begins_thinking=begins_thinking
             )
+            sampling = dataclasses.replace(turn.sampling, grammar=grammar)
+            sampling.check(renderer.info.vocab_size)
             for sample in range(turn.num_samples):
-                job = self._job(prompt, len(choices), sample, grammar)
+                job = self._job(prompt, len(choices), sample, sampling)
                 job.max_tokens, job.family = max_tokens, family
                 parser = ReplyParser(
                     renderer.tokenizer,
@@ -134,10 +135,8 @@ class Replying:
             self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)
         return choices
 
-    def _job(self, prompt: Prompt, index: int, sample: int, grammar: Grammar | None) -> Job:
-        turn, sampling = self._turn, self._turn.sampling
-        if grammar is not None:
-            sampling = dataclasses.replace(sampling, grammar=grammar)
+    def _job(self, prompt: Prompt, index: int, sample: int, sampling: Sampling) -> Job:
+        turn = self._turn
         if sampling.seed is not None:
             sampling = dataclasses.replace(sampling, seed=(sampling.seed + sample) % (1 << 64))
         return Job(

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 
+from mlx_cache.store.behaviour import Behaviour
 from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
 
 class Chain:
     """Blocks are hashed as they are asked for, so a prompt that parts early costs little."""
 
-    def __init__(self, namespace: bytes, tokens: bytes, block_size: int) -> None:
+    def __init__(
+        self, namespace: bytes, tokens: bytes, block_size: int, behaviour: Behaviour | None = None
+    ) -> None:
+        """The ``behaviour`` is written into each new entry, and required of each that is read."""
+        self.behaviour = behaviour
         self.namespace = namespace
         self.tokens = tokens
         self.block_size = block_size

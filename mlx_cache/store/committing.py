@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Bits, Payload, Specs, is_poisoned, total_nbytes, with_rows
 from mlx_cache.errors import NonFiniteError
 from mlx_cache.planning.checkpoints import Retention
+from mlx_cache.store.behaviour import META_KEY
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.conversations import Predecessor, Turn
 from mlx_cache.store.copying import pack
@@ -57,7 +58,10 @@ class Committer:
         self._all_writers, self._writers = writers, writers if commit.persist else []
         self._token_nbytes = total_nbytes(with_rows(backend.specs(commit.rows), 1))
         self._copied_nbytes = 0  # since the budget was last checked
-        places, load = [memory, *self._writers], Restorer(backend, lease).payload
+        places, load = (
+            [memory, *self._writers],
+            Restorer(backend, lease, commit.chain.behaviour).payload,
+        )
         self._windows = WindowBlocks(commit.chain, commit.window_rows, backend, places, load)
         # What a request needs, besides the blocks, to resume at each position.
         self._resume_points: dict[int, list[Entry]] = {}
@@ -229,6 +233,8 @@ class Committer:
             is_checkpoint = entry.kind is Kind.CHECKPOINT
             _require_finite(payload.specs, payload.views(), is_checkpoint=is_checkpoint)
             self._copied_nbytes += payload.nbytes
+            if behaviour := self._commit.chain.behaviour:
+                payload = replace(payload, meta={**payload.meta, META_KEY: behaviour.sketch})
         return payload
 
     def _resident(self) -> Resident:

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from mlx_cache.backends import Arrays, Backend
 from mlx_cache.backends.tensors import Bits, Payload, Specs, difference, total_nbytes, with_rows
+from mlx_cache.store.behaviour import META_KEY, Behaviour
 from mlx_cache.store.copying import filled_payload, in_parallel, place_rows
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.lookup import Found, Match
@@ -29,7 +30,7 @@ class Restored:
 
 
 class MisfitError(Exception):
-    """Sound state that is not of this model's shape: two models were given one ``model_id``."""
+    """Sound state of another model, as when two models were given one ``model_id``."""
 
 
 class _Source(NamedTuple):
@@ -41,7 +42,8 @@ class _Source(NamedTuple):
 class Restorer:
     """Reads the parts of one match. What it returns is good only if ``failures`` stays empty."""
 
-    def __init__(self, backend: Backend, lease: Lease) -> None:
+    def __init__(self, backend: Backend, lease: Lease, behaviour: Behaviour | None = None) -> None:
+        self._behaviour = behaviour
         self.failures: dict[Found, Exception] = {}
         self._backend, self._lease = backend, lease
         self._openers: dict[Found, Callable[[], BinaryIO]] = {}
@@ -81,7 +83,9 @@ class Restorer:
             staging = self._backend.allocate(source.specs)
             for name, tensor in source.tensors:
                 staging.views[name][...] = tensor
-            return Checkpoint(staging.finish(), source.meta)
+            return Checkpoint(
+                staging.finish(), {k: v for k, v in source.meta.items() if k != META_KEY}
+            )
         return None
 
     def payload(self, part: Found) -> Payload | None:
@@ -103,6 +107,15 @@ class Restorer:
 
     @contextmanager
     def _open(self, part: Found) -> Iterator[_Source]:
+        with self._open_any(part) as source:
+            if self._behaviour and not self._behaviour.made(source.meta):
+                for _ in source.tensors:  # verify the checksum: a damaged file is no misfit
+                    pass
+                raise MisfitError("a model with the same content, but other behaviour, stored it")
+            yield source
+
+    @contextmanager
+    def _open_any(self, part: Found) -> Iterator[_Source]:
         if part not in self._openers:
             payload = self._lease.nodes[part.entry.key].payload
             yield _Source(payload.specs, payload.meta, payload.views().items())

@@ -8,12 +8,14 @@ import contextlib
 import errno
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from mlx_cache.backends import Backend
 from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_rows
 from mlx_cache.errors import CacheError
+from mlx_cache.store.behaviour import Behaviour, Variants
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
 from mlx_cache.store.conversations import Conversations
@@ -43,6 +45,7 @@ class PrefixStore:
         self.memory = Memory(memory_limit)
         self.writers = [TierWriter(tier, self.memory) for tier in tiers]
         self.conversations = Conversations()
+        self._variants = Variants()
         self.damaged = 0
         self._empty_namespaces: set[bytes] = set()
         for writer in self.writers:
@@ -68,7 +71,7 @@ class PrefixStore:
         with self._leasing() as lease:
             room_nbytes = memory.room_nbytes() // 2
             memory.acquire(lease, [part.entry for part in parts])
-            restorer = Restorer(self.backend, lease)
+            restorer = Restorer(self.backend, lease, query.chain.behaviour)
             is_open = room_nbytes > 0 and restorer.fetch(below, _TYPICAL_TOKEN_NBYTES)
             for part in parts if is_open else ():
                 if part.entry.key in lease.nodes:
@@ -81,19 +84,24 @@ class PrefixStore:
         await_budget(memory, self.writers)
         return found
 
-    def has_earlier(self, namespace: bytes) -> bool:
+    def has_earlier(self, namespace: bytes, asks_remote: bool = True) -> bool:
         """Whether a tier has anything in a namespace to which only an earlier release wrote.
         Nothing new arrives there, so the tiers are asked only until they have none."""
         if namespace in self._empty_namespaces:
             return False
         faults = [writer.faults for writer in self.writers]
-        if any(w.neighbours(Entry(Kind.BLOCK, namespace, b"", 0)) for w in self.writers):
+        asked = [writer for writer in self.writers if writer.is_local or asks_remote]
+        if any(writer.neighbours(Entry(Kind.BLOCK, namespace, b"", 0)) for writer in asked):
             return True
         if len(self._empty_namespaces) >= _MAX_EMPTY_NAMESPACES:
             self._empty_namespaces.clear()
-        if faults == [writer.faults for writer in self.writers]:
+        if faults == [writer.faults for writer in asked]:
             self._empty_namespaces.add(namespace)
         return False
+
+    def variant_for(self, namespace: bytes, behaviour: Behaviour) -> str:
+        """Return what sets this behaviour's entries apart from others' with the same content."""
+        return self._variants.choose(namespace, behaviour, self._stored_meta)
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         """A few of the namespaces that a model of that name has on disk under that salt."""
@@ -149,7 +157,7 @@ class PrefixStore:
                 self.memory.acquire(lease, [part.entry for part in parts])
                 if any(p.place is self.memory and p.entry.key not in lease.nodes for p in parts):
                     continue  # another thread evicted it after the lookup
-                restorer = Restorer(self.backend, lease)
+                restorer = Restorer(self.backend, lease, query.chain.behaviour)
                 if take_resident:
                     self._take_resident(query, specs, restored)
                 try:
@@ -334,6 +342,16 @@ class PrefixStore:
             lease.is_open = False
             memory.mend()
             raise
+
+    def _stored_meta(self, namespace: bytes) -> Mapping[str, Any] | None:
+        """Return the ``meta`` of a first block in that namespace, if one can be read."""
+        root = Entry(Kind.BLOCK, namespace, b"", 0)
+        for place in self.places:
+            for tokens in place.neighbours(root):
+                found = Found(root.sibling(tokens), place)
+                if payload := Restorer(self.backend, Lease(0)).payload(found):
+                    return payload.meta
+        return None
 
     def _slowest(self, parts: list[Found]) -> str:
         places = (part.place for part in parts)

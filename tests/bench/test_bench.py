@@ -295,3 +295,9 @@ def test_a_trace_is_the_same_chat_in_each_protocol():
     readers = Chat.of, anthropic.read_chat, responses.read_chat
     for read, translate in zip(readers, agents.PROTOCOLS.values(), strict=True):
         assert read(translate(turn)).request() == {"messages": messages, "tools": turn.tools}
+
+
+def test_hashing_is_timed_beside_loading(tmp_path):
+    flags = ["--only", "identity", "--weights", "40MB", "--repeats", "1"]
+    (table,) = bench(tmp_path, "store", *flags)
+    assert "hash / load" in json.dumps(table)

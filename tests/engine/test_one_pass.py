@@ -8,9 +8,11 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.layers import segments
 from mlx_cache.mlx_lm_compat import counting_passes
+from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
 from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens
 
+PROBE = len(PROBE_TOKENS)  # the library's one pass more, which checks the model's behaviour
 HYBRIDS = [
     name
     for name, entry in ZOO.items()
@@ -38,7 +40,7 @@ def test_a_request_makes_the_passes_of_mlx_lm_for_its_uncached_tokens(name):
             reply = [token for token, _ in engine.generate_step(prompt, **options)]
         with counting_passes(model) as theirs:
             cold(model, prompt[engine.last_reuse.cached_tokens :], **options)
-        assert (ours != theirs) == (name in CUT)
+        assert (ours != [PROBE, *theirs]) == (name in CUT)
         prompt = prompt + reply + tokens(30, 1)
 
 
@@ -52,7 +54,7 @@ def test_a_batch_makes_the_passes_of_mlx_lms_and_leaves_exact_checkpoints(name):
         found = engine.batch_generate(prompts, max_tokens=2)
     with counting_passes(model) as theirs:
         assert found.texts == mlx_lm.batch_generate(model, tokenizer(), prompts, max_tokens=2).texts
-    assert ours == theirs
+    assert ours == [PROBE, *theirs]
     for prompt in prompts[:4]:
         cached = ask(engine, model, [*prompt[:-12], 1, 1], store=False)[1].cached_tokens
         assert len(prompt) - 17 <= cached
@@ -72,7 +74,7 @@ def test_only_the_recurrent_modules_run_in_segments_and_the_model_is_untouched(m
         spy.__wrapped__ = call
         monkeypatch.setattr(kind, "__call__", spy)
     engine.prefill(tokens(50))
-    assert widths == {"mlp": [49, 1], "linear_attn": [34, 15, 1]}
+    assert widths == {"mlp": [PROBE, 49, 1], "linear_attn": [PROBE, 34, 15, 1]}
     assert [id(module) for module in model.modules()] == before
 
 
@@ -86,7 +88,7 @@ def test_a_fault_of_one_percent_fails_the_trial_and_the_prefill_is_cut(dtype, mo
     engine = CacheEngine(model)
     with counting_passes(model) as widths:
         engine.prefill(tokens(50))
-    assert widths == [34, 15, 1]
+    assert widths == [PROBE, 34, 15, 1]
 
 
 @pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])

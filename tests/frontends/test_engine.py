@@ -12,6 +12,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 import mlx_cache
 from mlx_cache import CacheEngine, CacheError, InputError, Reuse
 from mlx_cache.frontends import dropin
+from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests.support import (
     LAYOUTS,
     ask,
@@ -44,7 +45,7 @@ def test_a_hit_really_skips_the_model(name, monkeypatch):
         type(model), "__call__", lambda m, x, **k: fed.append(x.shape[1]) or call(m, x, **k)
     )
     run(engine.generate_step([*PROMPT, 5, 6], max_tokens=1))
-    assert fed == [1, 1, 1]
+    assert fed == [len(PROBE_TOKENS), 1, 1, 1]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

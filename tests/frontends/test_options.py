@@ -157,10 +157,10 @@ def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
 @pytest.mark.slow
 def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypatch):
     model = shared(name)
-    last, finished = model.layers[-1], []
+    last, finished = model.layers[-1], [0]
     options = {"prefill_step_size": 32, "max_tokens": 4}
     options["prompt_progress_callback"] = lambda done, total: finished.append(done)
-    for calls_allowed in range(7):
+    for calls_allowed in range(8):  # the first is the probe's
         engine, calls, call = CacheEngine(model), itertools.count(), type(last).__call__
 
         def failing(self, *args, allowed=calls_allowed, calls=calls, call=call, **kwargs):

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from mlx.utils import tree_flatten
 
 from mlx_cache import CacheEngine, import_bundle
 from mlx_cache.tiers.disk import DiskTier
@@ -87,7 +88,8 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, with_index):
     assert engine.unpin(prompt)
 
 
-SECOND_RELEASE = ROOT / "tests/promises/stored-0.2.0"
+STORED = ROOT / "tests/promises"
+each_release = pytest.mark.parametrize("release", ["stored-0.2.0", "stored-0.3.0"])
 
 
 def assert_hits_and_is_pinned(name, folder):
@@ -100,8 +102,9 @@ def assert_hits_and_is_pinned(name, folder):
 
 
 @pytest.mark.parametrize("with_index", [True, False])
-def test_what_the_second_release_stored_is_found_and_right(tmp_path, with_index):
-    folder = shutil.copytree(SECOND_RELEASE / "cache", tmp_path / "cache")
+@each_release
+def test_what_a_release_stored_is_found_and_right(tmp_path, release, with_index):
+    folder = shutil.copytree(STORED / release / "cache", tmp_path / "cache")
     if not with_index:
         (folder / "blocks-v1/index.sqlite").unlink()
     for name in fixtures.MODELS:
@@ -109,6 +112,41 @@ def test_what_the_second_release_stored_is_found_and_right(tmp_path, with_index)
     assert list(folder.rglob("*.pin")) == []
 
 
-def test_the_second_releases_bundle_is_found_and_right(tmp_path):
-    assert import_bundle(SECOND_RELEASE / "lfm2.bundle", tmp_path, pin=True) == 11
+@each_release
+def test_a_releases_bundle_is_found_and_right(tmp_path, release):
+    assert import_bundle(STORED / release / "lfm2.bundle", tmp_path, pin=True) == 11
     assert_hits_and_is_pinned("lfm2", tmp_path)
+
+
+@pytest.fixture
+def sampled(tmp_path, monkeypatch):
+    """Opens what 0.3.0 stored under a hash of samples of the weights."""
+    monkeypatch.setattr("mlx_cache.runners.mlx_model.mlx_lm_version", lambda: "0.32.2")
+    folder = shutil.copytree(STORED / "stored-0.3.0/by-content", tmp_path / "cache")
+    return lambda model, **how: CacheEngine(model, cache_dir=folder, block_size=32, **how)
+
+
+@pytest.mark.parametrize("name", fixtures.MODELS)
+def test_what_was_stored_under_a_sample_hits_for_the_same_model_with_its_pin(name, sampled):
+    model, prompt = fixtures.large(name), fixtures.LONG_PROMPT
+    with sampled(model, disk_limit=0) as engine:  # all but the pins would go
+        for asked, cached_tokens in [(prompt, 49), ([*prompt, 5, 6], 50)]:
+            reuse = ask(engine, model, asked, store=False)[1]
+            assert (reuse.cached_tokens, reuse.tier) == (cached_tokens, "disk")
+        assert (engine.stats()["requests"], engine.stats()["hits"]) == (2, 2)
+    with sampled(model, disk_limit="1GB") as engine:
+        assert ask(engine, model, [*prompt, 7])[1].cached_tokens == 50
+        assert engine.unpin(prompt)
+        assert engine.check() == []
+
+
+@pytest.mark.parametrize("name", fixtures.MODELS)
+@pytest.mark.parametrize("layer", [0, -2])
+def test_it_never_hits_for_a_model_that_differs_outside_the_sample(name, layer, sampled):
+    model, prompt = fixtures.large(name), fixtures.LONG_PROMPT
+    weights = tree_flatten(model.layers[layer].parameters())
+    next(w for _, w in weights if w.shape[0] == 20480)[10001, 30] = 90
+    with sampled(model) as engine:
+        assert engine.explain(prompt).reuse.cached_tokens == 49, "the sample has not missed it"
+        assert [ask(engine, model, prompt)[1].cached_tokens for _ in range(2)] == [0, 49]
+        assert engine.stats()["hits"] == 1

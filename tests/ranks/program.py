@@ -28,10 +28,12 @@ from mlx_cache.integrations import PromptCache
 from mlx_cache.runners.decode_batch import batching_verdict
 from mlx_cache.runners.mlx_ranks import MLXRanks
 from mlx_cache.runners.mlx_runner import MLXRunner
+from mlx_cache.store import writer
 from mlx_cache.tiers.disk import DiskTier, upkeep
 from tests.ranks.support import SHARDS, build_shard
 from tests.support import (
     ZOO,
+    as_release,
     ask,
     assert_scores,
     build,
@@ -69,7 +71,7 @@ def every_kind_of_reuse(folder, name):
             MLXRanks, "gather", autospec=True, side_effect=MLXRanks.gather
         ) as gather:
             assert reuse_of(engine, model, turn).cached_tokens == 72
-        assert gather.call_count == 4
+        assert gather.call_count == 5
     with engine_on(own, model) as engine:
         assert reuse_of(engine, model, turn).cached_tokens == len(turn) - 1
         # A recurrent layer resumes at its checkpoint, 16 tokens before the prompt's end.
@@ -115,6 +117,30 @@ def what_differs_between_ranks_is_never_stored(folder):
     if RANK == 1:
         model.layers[0].lock = threading.Lock()
     assert reuse_of(engine, model, PROMPT).reason.startswith("bypassed: on rank 1, the model's")
+
+
+def what_an_earlier_release_stored_is_checked_by_all(folder, name):
+    model, own = build_shard(name, group), folder / "earlier" / name / str(RANK)
+    with as_release("0.3"), engine_on(own, model) as engine:
+        engine.prefill(PROMPT)
+    with engine_on(own, model) as engine:
+        assert reuse_of(engine, model, PROMPT, store=False).cached_tokens == 69
+    call = nn.RMSNorm.__call__
+    with mock.patch.object(nn.RMSNorm, "__call__", lambda m, x: call(m, x) * (1 + RANK / 2)):
+        assert reuse_of(engine_on(own, model), model, PROMPT).cached_tokens == 0
+
+
+def a_long_reply_is_committed_by_all_when_one_rank_finds_it_due(folder, name):
+    model = build_shard(name, group)
+    with (
+        engine_on(folder / "long" / name / str(RANK), model) as engine,
+        mock.patch.object(writer, "WRITE_DELAY_S", 0.001 if RANK else 999),
+    ):
+        steps = engine.generate_step(PROMPT, max_tokens=70)
+        turn = PROMPT + [token for token, _ in itertools.islice(steps, 65)]
+        engine.flush()
+        assert engine.explain(turn).reuse.cached_tokens == 128
+        list(steps)
 
 
 def a_shared_prefix_is_followed_by_the_same_passes(folder):
@@ -208,6 +234,9 @@ def check_everything(folder, *names):
     check_kinds(folder, *names)
     a_read_that_fails_after_the_ranks_have_agreed(folder)
     what_differs_between_ranks_is_never_stored(folder)
+    for name in names[:3]:
+        what_an_earlier_release_stored_is_checked_by_all(folder, name)
+        a_long_reply_is_committed_by_all_when_one_rank_finds_it_due(folder, name)
     a_shared_prefix_is_followed_by_the_same_passes(folder)
     another_number_of_ranks_is_a_miss_that_says_so(folder)
     a_pin_that_one_rank_has_no_room_for_fails_on_all(folder)

@@ -297,7 +297,8 @@ def test_a_stock_model_is_flattened_as_version_0_2_0_did():
     module.layers[0].weight, module.layers[0].bias = mx.ones((1, 1)), mx.ones(1)
     module.args = dataclasses.replace(shared("llama").args, rope_scaling={"factor": 2})
     module.again, module.kinds, module.dtype, module.act = module.args, {2, 1}, mx.float16, nn.silu
-    assert digest(module) == "930dd2dede0d83d3bc8881894e8a1bda"
+    sampled = Identity(MLXBackend()).digests(Outline(module)).sampled
+    assert sampled == ("930dd2dede0d83d3bc8881894e8a1bda",)
     assert not Outline(shared("llama"))._last.has_objects  # which would cost a second walk
 
 
@@ -345,7 +346,8 @@ def test_on_torch_a_stock_function_counts_and_what_was_stored_before_hits(tmp_pa
 
     model, functions = tiny(hidden_act="gelu"), torch_on("cpu").nn.functional
     with monkeypatch.context() as patch:
-        patch.setattr(TorchIdentity, "digests", lambda self, m, _: (self._of_weights(m), None))
+        digests = TorchIdentity.digests
+        patch.setattr(TorchIdentity, "digests", lambda *given: digests(*given)[2:])
         cached_on_torch(model, tmp_path / "earlier")
     assert cached_on_torch(model, tmp_path / "earlier").cached_tokens == 29
     cached_on_torch(model, tmp_path / "now")

@@ -8,10 +8,9 @@ from mlx_lm.models import rope_utils
 
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.backends.mlx import MLXBackend
-from mlx_cache.runners import mlx_identity
 from mlx_cache.runners.mlx_identity import Identity, Outline
 from tests.runners.test_identity import CHANGES, add_adapter
-from tests.support import ask, build, shared, tokens
+from tests.support import as_release, ask, build, shared, tokens
 
 PROMPT = tokens(40)
 LLAMA3 = {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}
@@ -72,27 +71,20 @@ def test_the_callers_seed_samples_what_it_would_have():
     assert mx.random.uniform(shape=(2,)).tolist() == expected
 
 
-def as_the_first_release(patch):
-    patch.setattr(mlx_identity, "derived_arrays", lambda model, among: {})
-
-
 @pytest.mark.parametrize("name", ["phi3", "gemma4_text"])
-def test_what_lies_under_the_first_releases_digest_is_found_unpinned_and_imported(
-    name, tmp_path, monkeypatch
-):
+def test_what_lies_under_the_first_releases_digest_is_found_unpinned_and_imported(name, tmp_path):
     model, file, place = shared(name), tmp_path / "file.safetensors", {"block_size": 16}
-    with monkeypatch.context() as patch:
-        as_the_first_release(patch)
-        with CacheEngine(model, cache_dir=tmp_path, **place) as engine:
-            engine.prefill(PROMPT, pin=True)
-            engine.export_prompt_cache(file, PROMPT)
-            old = engine._tracked.snapshot().digest
-    assert digests(model)[0] != old == digests(model)[1]
+    with as_release("0.1"), CacheEngine(model, cache_dir=tmp_path, **place) as engine:
+        engine.prefill(PROMPT, pin=True)
+        engine.export_prompt_cache(file, PROMPT)
+        old = engine._tracked.snapshot().digest
+    assert digests(model)[0] != old == digests(model).sampled[1]
     with CacheEngine(model, cache_dir=tmp_path, **place) as engine:
         assert ask(engine, model, PROMPT, salt="other")[1].cached_tokens == 0
         assert engine.explain(PROMPT).reuse.cached_tokens == 39
         pins, reuse = sorted(tmp_path.rglob("*.pin")), engine.prefill(PROMPT, pin=True)
-        assert sorted(tmp_path.rglob("*.pin")) == pins
+        moved = sorted(tmp_path.rglob("*.pin"))
+        assert (len(engine._manager.store.pins()), set(moved) & set(pins)) == (1, set())
         assert (reuse.cached_tokens, reuse.tier) == (39, "disk")
         assert ask(engine, model, [*PROMPT, 5, 6])[1].tier == "memory"
         assert (engine.unpin(PROMPT), engine.check()) == (True, [])
@@ -106,13 +98,12 @@ def test_what_lies_under_the_first_releases_digest_is_found_unpinned_and_importe
         CacheEngine(other).import_prompt_cache(file, PROMPT)
 
 
-def test_so_is_what_a_draft_models_earlier_digest_keyed_on_a_remote(redis_server, monkeypatch):
+def test_so_is_what_a_draft_models_earlier_digest_keyed_on_a_remote(redis_server):
     def cached():
         with CacheEngine(shared("llama"), remote=redis_server.url, model_id="m") as engine:
             return engine.prefill(PROMPT, draft_model=build("llama", **LLAMA3)).cached_tokens
 
-    with monkeypatch.context() as patch:
-        as_the_first_release(patch)
+    with as_release("0.1"):
         assert cached() == 0
     assert cached() == 39
 

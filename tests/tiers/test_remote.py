@@ -47,8 +47,12 @@ def test_the_round_trips_of_a_fetch_do_not_grow_with_the_prompt(redis_server, mo
         "_round_trip",
         lambda *a: trips.append(threading.current_thread()) or round_trip(*a),
     )
-    assert machine(redis_server.url, "qwen3_next").fetch(tokens(400)).reuse.cached_tokens == 399
-    assert trips.count(threading.current_thread()) <= 5
+    engine, own = machine(redis_server.url, "qwen3_next"), threading.current_thread()
+    engine.fetch([1, 2])  # the first also asks whose the namespace is, and for earlier releases'
+    assert trips.count(own) <= 5
+    trips.clear()
+    assert engine.fetch(tokens(400)).reuse.cached_tokens == 399
+    assert trips.count(own) <= 4
 
 
 @pytest.mark.parametrize("how", ["vanish", "garbage", "other type"])

@@ -1,12 +1,15 @@
 """A Mac and a Linux box share a Qwen-VL's entries, though mlx-vlm builds its RoPE by the device."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
 from mlx_cache import CacheEngine
 from mlx_cache.runners import mlx_outline
+from mlx_cache.runners.vlm_model import View
 from tests.runners.test_portable_identity import last_bits, one_value
+from tests.support import as_release
 from tests.vision.tiny import build, picture
 
 TEXT = "Look at @ and say what it is."
@@ -70,7 +73,37 @@ def test_what_version_0_2_0_stored_still_hits(writer, readers, tmp_path, monkeyp
         return plan(*args)._replace(is_multimodal_rope=False)
 
     for reader in readers:
-        with monkeypatch.context() as patch:  # that version hashed this RoPE like any other
+        # That version hashed this RoPE like any other.
+        with monkeypatch.context() as patch, as_release("0.2"):
             patch.setattr(mlx_outline, "_plan", earlier_plan)
             assert not is_hit(subjects[writer], tmp_path / reader)
         assert is_hit(subjects[reader], tmp_path / reader)
+
+
+def tower_modules(subject):
+    return View(subject.model).unprobed_modules()
+
+
+def write_a_tower_weight(subject, monkeypatch):
+    layer = next(m for m in tower_modules(subject) if isinstance(m, nn.Linear))
+    np.array(layer.weight, copy=False)[1, 2] += 1
+
+
+def wrap_a_tower_class(subject, monkeypatch):
+    kind = type(subject.model.vision_tower.blocks[0].mlp)
+    call = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda module, x: 2 * call(module, x))
+
+
+def set_a_private_field(subject, monkeypatch):
+    subject.model.vision_tower.blocks[0].attn._temperature = 2.0
+
+
+@pytest.mark.parametrize("change", [write_a_tower_weight, wrap_a_tower_class, set_a_private_field])
+def test_a_change_in_the_vision_tower_counts_though_no_probe_runs_it(change, monkeypatch):
+    subject = build("qwen2_vl")
+    engine = CacheEngine(subject.model, subject.processor)
+    for expected in (False, True):
+        assert (subject.ask(engine, TEXT, [picture(0)]).reuse.cached_tokens > 0) == expected
+    change(subject, monkeypatch)
+    assert subject.ask(engine, TEXT, [picture(0)]).reuse.cached_tokens == 0

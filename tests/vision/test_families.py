@@ -7,6 +7,7 @@ from PIL import Image
 
 from mlx_cache import CacheEngine, vlm
 from mlx_cache.runners.vlm_families import FAMILIES
+from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests.support import assert_same
 from tests.vision import tiny
 from tests.vision.tiny import CACHED, outcome, picture
@@ -163,4 +164,4 @@ def test_a_hybrid_takes_its_checkpoints_inside_one_pass(monkeypatch):
 
     monkeypatch.setattr(kind, "__call__", counted)
     *_, last = subject.stream(vlm.stream_generate, f"{TEXT}@{QUESTION}", [A], engine=engine)
-    assert widths == [last.prompt_tokens - 1] + [1] * 5
+    assert widths == [len(PROBE_TOKENS), last.prompt_tokens - 1] + [1] * 5

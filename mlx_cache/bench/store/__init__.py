@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=positive, default=7)
     add("--blocks", type=positive, default=100_000, help="the largest store that is searched")
     add("--remote", metavar="URL", help="also restore from this Redis server, which it writes to")
-    add("--only", choices=["hits", "memory", "lookups"])
+    add("--only", choices=["hits", "memory", "lookups", "identity"])
+    add("--weights", default="4GB", metavar="SIZE", help="for --only identity (default: 4GB)")
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
@@ -27,7 +28,9 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
         except TierError as error:
             raise InputError(f"cannot use --remote: {error}") from None
     start_mlx()
-    from mlx_cache.bench.store import hits, lookups
+    from mlx_cache.bench.store import hits, identity, lookups
 
+    if args.only == "identity":
+        return [identity.time_hashing(args, progress)]
     parts = {"hits": hits.time_hits, "memory": hits.count_memory, "lookups": lookups.time_lookups}
     return [measure(args, progress) for name, measure in parts.items() if args.only in (None, name)]
