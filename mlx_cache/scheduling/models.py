@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import logging
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,10 +32,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("mlx_cache")
 
-_MODEL_FILES = (
-    *("model*.safetensors", "*config.json", "tokenizer*", "*.jinja", "*.py", "chat_template.json"),
+_LOADED_FILES = re.compile(
+    r"(model.*|adapters)\.safetensors|.*config\.json|tokenizer.*|chat_template.*|[^.].*\.py"
 )
-_ADAPTER = ("adapters.safetensors", "adapter_config.json")
 _LENGTH_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions"),
     *("seq_length", "context_length", "max_context_length", "model_max_length"),
@@ -57,11 +58,10 @@ class ModelKey:
     def file_stamps(self) -> frozenset[tuple[Any, ...]]:
         """Return a value that changes when a file that a load reads is written or replaced."""
         stamps = set()
-        folders = (self.folder, _MODEL_FILES), (self.draft, _MODEL_FILES), (self.adapter, _ADAPTER)
-        for folder, patterns in folders:
-            for path in (p for pattern in patterns if folder for p in folder.glob(pattern)):
-                with contextlib.suppress(OSError):  # it has gone since the listing
-                    found = path.stat()
+        for folder in filter(None, [self.folder, self.adapter, self.draft]):
+            with contextlib.suppress(OSError):  # it is being replaced, or has gone
+                for name in filter(_LOADED_FILES.fullmatch, os.listdir(folder)):
+                    found = os.stat(path := os.path.join(folder, name))
                     stamps.add((path, found.st_ino, found.st_size, found.st_ctime_ns))
         return frozenset(stamps)
 
@@ -89,11 +89,6 @@ class ModelInfo:
     needs_checkpoint: bool
     eyes: "Eyes | None" = None  # if mlx-vlm's model takes the prompts with pictures
     file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
-
-    def is_current(self, key: ModelKey) -> bool:
-        """Tell whether loading that key would give this model. Files that were only deleted, or
-        are about to be written again, leave it as the best that there is."""
-        return key == self.key and key.file_stamps() <= self.file_stamps
 
 
 @dataclass(frozen=True)

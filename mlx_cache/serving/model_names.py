@@ -51,7 +51,9 @@ class ModelNames:
     def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
         """A folder or a downloaded model is itself. Any other name that is no path, such as an
         agent's vendor's, means the served model, or without one the model that is loaded."""
-        served, folder = self.served, self.folder_of(choice.name)
+        served = self.served
+        is_named = served is not None and choice.name in (DEFAULT, served.name)
+        folder = served.folder if served and is_named else _local_folder(choice.name)
         if folder is None and choice.name and _looks_like_path(choice.name):
             raise LoadError(choice.name, "there is no folder of that name with a model in it")
         if folder is None or (served and folder == served.folder):
@@ -60,7 +62,7 @@ class ModelNames:
         else:
             base = ModelKey(choice.name or "", folder, None, self._draft)
         is_default_draft = choice.draft in (None, DEFAULT)
-        draft = base.draft if is_default_draft else _local_folder(choice.draft or "")
+        draft = base.draft if is_default_draft else _local_folder(choice.draft)
         if draft is None and not is_default_draft:
             raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
         return ModelKey(base.name, base.folder, _resolved(choice.adapter) or base.adapter, draft)
@@ -69,7 +71,7 @@ class ModelNames:
         """None if the name is no model's."""
         if (served := self.served) and name in (DEFAULT, served.name):
             return served.folder
-        return _local_folder(name) if name else None
+        return _local_folder(name)
 
     def listed(self, only: str | None = None) -> list[str]:
         """The downloads that mlx-lm's server lists, or only that one, and the served model."""
@@ -101,7 +103,9 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     return Path(folder).resolve()
 
 
-def _local_folder(name: str) -> Path | None:
+def _local_folder(name: str | None) -> Path | None:
+    if not name:
+        return None
     try:
         config = Path(name, "config.json").expanduser()
         if not config.is_file():

@@ -87,7 +87,7 @@ class Replying:
 
     async def _generate(self) -> None:
         service, outputs = self._service, self._outputs
-        async with service.models.using(service.models.resolve(self._turn.model)) as renderer:
+        async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
             self._turn = await renderer.with_pictures(self._turn)
             self._choices = await service.work(
                 functools.partial(self._make_choices, renderer),

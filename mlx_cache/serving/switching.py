@@ -48,11 +48,11 @@ class Models:
         if renderer := self.loaded():
             return renderer
         await self._await_load()
-        return self.loaded() or await self._load(self.resolve(ModelChoice()))
+        return self.loaded() or await self._load(await self.resolve(ModelChoice()))
 
-    def resolve(self, choice: ModelChoice) -> ModelKey:
+    async def resolve(self, choice: ModelChoice) -> ModelKey:
         info = self._scheduler.info
-        return self.names.resolve(choice, info.key if info else None)
+        return await asyncio.to_thread(self.names.resolve, choice, info.key if info else None)
 
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
@@ -66,16 +66,23 @@ class Models:
             self._is_unused.set()
 
     async def _load(self, key: ModelKey) -> Renderer:
+        """Files that were only deleted leave the loaded model as the best that there is."""
+        stamps = await asyncio.to_thread(key.file_stamps)
         async with self._queue:
             await self._await_load()  # its own client may have gone
-            while (renderer := self.loaded()) is None or not renderer.info.is_current(key):
+            while True:
+                renderer = self.loaded()
+                if renderer and renderer.info.key == key:
+                    loaded = renderer.info.file_stamps
+                    if stamps <= loaded or key.file_stamps() <= loaded:
+                        return renderer
                 if self._num_users:
                     self._is_unused.clear()
                     await self._is_unused.wait()
                     continue
                 self._loading = asyncio.ensure_future(asyncio.to_thread(self._scheduler.load, key))
                 await asyncio.shield(self._loading)
-            return renderer
+                stamps = key.file_stamps()
 
     async def _await_load(self) -> None:
         if self._loading is not None and not self._loading.done():
