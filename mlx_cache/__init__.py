@@ -3,17 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mlx_cache.dependencies import mlx_lm_version as _mlx_lm_version
 from mlx_cache.errors import CacheError, InputError, UnsupportedError
-from mlx_cache.loading.packages import mlx_lm_version as _mlx_lm_version
 
 if TYPE_CHECKING:
-    from mlx_cache.engine.export_import import import_bundle
-    from mlx_cache.engine.reuse import Explanation, Hit, Reuse
-    from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.frontends.dropin import batch_generate, generate, generate_step, stream_generate
-    from mlx_cache.frontends.installing import install
-    from mlx_cache.frontends.scoring import Score
-    from mlx_cache.frontends.torch_engine import TorchEngine as TorchEngine
+    from mlx_cache.api.cache_engine import CacheEngine
+    from mlx_cache.api.dropin import batch_generate, generate, generate_step, stream_generate
+    from mlx_cache.api.installing import install
+    from mlx_cache.api.scoring import Score
+    from mlx_cache.api.torch_engine import TorchEngine as TorchEngine
     from mlx_cache.layers import (
         CacheType,
         CacheTypeHandler,
@@ -23,6 +21,8 @@ if TYPE_CHECKING:
         ModelCacheConfig,
         create_default_kvcache_config,
     )
+    from mlx_cache.reuse.export_import import import_bundle
+    from mlx_cache.reuse.report import Explanation, Hit, Reuse
 
 __version__ = "0.3.0"
 
@@ -52,18 +52,18 @@ __all__ = [
 ]
 
 _WITHOUT_MLX = {
-    "Explanation": "engine.reuse",
-    "Hit": "engine.reuse",
-    "Reuse": "engine.reuse",
-    "TorchEngine": "frontends.torch_engine",
-    "import_bundle": "engine.export_import",
-    "install": "frontends.installing",
+    "Explanation": "reuse.report",
+    "Hit": "reuse.report",
+    "Reuse": "reuse.report",
+    "TorchEngine": "api.torch_engine",
+    "import_bundle": "reuse.export_import",
+    "install": "api.installing",
 }
 _DROP_INS = ("generate", "generate_step", "stream_generate", "batch_generate")
 _ENGINE = {
-    "CacheEngine": "frontends.cache_engine",
-    "Score": "frontends.scoring",
-    **dict.fromkeys(_DROP_INS, "frontends.dropin"),
+    "CacheEngine": "api.cache_engine",
+    "Score": "api.scoring",
+    **dict.fromkeys(_DROP_INS, "api.dropin"),
 }
 
 
@@ -71,9 +71,9 @@ def __getattr__(name: str) -> Any:
     """Names load on first use: a torch user never imports MLX, nor an MLX user torch, and a
     command can load OpenBLAS before MLX."""
     if name in _DROP_INS:
-        from mlx_cache.frontends import passthrough
+        from mlx_cache.api import passthrough
 
-        if why := passthrough.why_unavailable("mlx_cache.frontends.dropin"):
+        if why := passthrough.why_unavailable("mlx_cache.api.dropin"):
             return globals().setdefault(name, passthrough.mlx_lm_function(name, why))
     elif name not in _WITHOUT_MLX:
         if name not in __all__:

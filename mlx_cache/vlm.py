@@ -4,17 +4,17 @@ import importlib
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
+from mlx_cache.api import passthrough
+from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError
-from mlx_cache.frontends import passthrough
-from mlx_cache.loading.packages import require
 
 if TYPE_CHECKING:
-    from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.frontends.vlm import VisionCall
+    from mlx_cache.api.cache_engine import CacheEngine
+    from mlx_cache.api.vlm import VisionCall
 
 _mlx_vlm = require("mlx_vlm", extra="vlm", purpose="mlx_cache.vlm")
 # If this is set, the functions only pass their calls on, and nothing that they import may load.
-_WHY_UNAVAILABLE = passthrough.why_unavailable("mlx_cache.frontends.vlm")
+_WHY_UNAVAILABLE = passthrough.why_unavailable("mlx_cache.api.vlm")
 
 __all__ = ["generate", "generate_step", "stream_generate"]
 
@@ -33,7 +33,7 @@ def generate(
     if _WHY_UNAVAILABLE:
         media = {"image": image, "audio": audio, "video": video}
         return _stock("generate", (model, processor, prompt), media, kwargs | {"verbose": verbose})
-    from mlx_cache.runners import vlm_compat
+    from mlx_cache.models.vision import compat as vlm_compat
 
     _require_vlm(model)
     reuse = None
@@ -90,9 +90,9 @@ def generate_step(
 def _call(
     model: Any, processor: Any, prompt: Any, engine: "CacheEngine | None", given: dict[str, Any]
 ) -> "VisionCall":
-    from mlx_cache.frontends.dropin import _engine_parts
-    from mlx_cache.frontends.vlm import VisionCall
-    from mlx_cache.runners.vlm_model import TrackedVLM
+    from mlx_cache.api.dropin import _engine_parts
+    from mlx_cache.api.vlm import VisionCall
+    from mlx_cache.models.vision.tracked import TrackedVLM
 
     _require_vlm(model)
     manager, tracked = _engine_parts(model, processor, engine, TrackedVLM)
@@ -107,7 +107,7 @@ def _stock(name: str, args: tuple[Any, ...], media: dict[str, Any], kwargs: dict
 
 
 def _require_vlm(model: Any) -> None:
-    from mlx_cache.layers.libraries import is_vlm
+    from mlx_cache.models.libraries import is_vlm
 
     if not is_vlm(model):
         raise InputError(

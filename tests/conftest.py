@@ -3,7 +3,7 @@ import os
 import threading
 from pathlib import Path
 
-from mlx_cache.loading.openblas import load_openblas
+from mlx_cache.models.loading.openblas import load_openblas
 
 os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests run in parallel themselves
@@ -68,7 +68,7 @@ def smollm2_folder():
 @pytest.fixture(scope="session")
 def smollm2(smollm2_folder):
     """The real model and its tokenizer, in float32. Leave both as they are."""
-    from mlx_cache.loading.models import load_model
+    from mlx_cache.models.loading.models import load_model
 
     return load_model(smollm2_folder, "float32")
 

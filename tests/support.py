@@ -125,7 +125,7 @@ def save_model(name, folder, **changes):
 @contextlib.contextmanager
 def as_release(version):
     """Store as 0.1, or as 0.2 and 0.3, did: under a hash of a sample of each weight."""
-    from mlx_cache.runners.mlx_identity import Digests, Identity
+    from mlx_cache.models.identity.digests import Digests, Identity
 
     hashed, idx = Identity._hash, -1 if version == "0.1" else 0
     with mock.patch.object(Identity, "_hash", lambda *given: Digests(hashed(*given).sampled[idx])):

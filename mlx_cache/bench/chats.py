@@ -8,12 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlx_cache.bench.contestants import APC, LRU, Document, Live, NoCache, Ours, Prompt, setting
+from mlx_cache.bench.contestants import (
+    APC,
+    LRU,
+    BenchRequest,
+    Document,
+    Live,
+    NoCache,
+    Ours,
+    setting,
+)
 from mlx_cache.bench.prompts import prompt_of
 from mlx_cache.bench.racing import Runner
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.subject import cache_nbytes
-from mlx_cache.bench.workloads import WORKLOADS, Turn, play, prose
+from mlx_cache.bench.workloads import WORKLOADS, WorkloadTurn, play, prose
 
 _REPEATS = 3
 _SUBJECT = ("tiny", "model", "dtype", "tokenizer", "chat_template")
@@ -87,7 +96,7 @@ class ChatRaces:
             for idx in range(self._args.misses):
                 text = self._tokenizer.encode(prose(12 * self._args.scale, idx))
                 for runner in (plain, ours) if idx % 2 else (ours, plain):
-                    runner.serve(Prompt([10 + idx % 200, *text], 10))
+                    runner.serve(BenchRequest([10 + idx % 200, *text], 10))
             ours.contestant.stop()
         table = Table(
             "A miss, with the disk on",
@@ -109,7 +118,7 @@ class ChatRaces:
             kinds = [NoCache, Ours, LRU, Live, *[APC] * APC.serves(model)]
             runners = [Runner(kind(place)) for kind in kinds]
 
-            def answer(turn: Turn) -> str:
+            def answer(turn: WorkloadTurn) -> str:
                 prompt = replace(prompt_of(tokenizer, turn), salt=turn.conversation)
                 for runner in runners:
                     if turn.restarts:

@@ -17,7 +17,7 @@ from typing import Any
 from mlx_cache.bench.needles import FORMS, Needle, filler_text, needles
 from mlx_cache.bench.report import Cell, Progress, Table
 from mlx_cache.bench.subject import add_model_arguments, at_least, positive
-from mlx_cache.loading.models import load_model
+from mlx_cache.models.loading.models import load_model
 
 _NUM_STEPS = 4
 _REPLY_TOKENS = 24

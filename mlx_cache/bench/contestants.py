@@ -14,10 +14,10 @@ import numpy as np
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as stock
 
+from mlx_cache.api.cache_engine import CacheEngine
 from mlx_cache.bench.report import milliseconds
-from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers import ModelCacheConfig, state
-from mlx_cache.tiers.entry import common_prefix
+from mlx_cache.store.tiers.entry import common_prefix
 
 
 class Document:
@@ -47,7 +47,7 @@ def setting(model: Any, tokenizer: Any, **fields: Any) -> Iterator[Setting]:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class BenchRequest:
     tokens: list[int]
     max_tokens: int
     conversation: int = 0
@@ -84,7 +84,7 @@ class NoCache:
         """The part of what it holds that MLX counts."""
         return self.held_nbytes()
 
-    def stream(self, prompt: Prompt) -> Iterator[int]:
+    def stream(self, prompt: BenchRequest) -> Iterator[int]:
         return self._generate(prompt, *self._after_miss(), [])
 
     def _after_miss(self) -> tuple[Any, int]:
@@ -95,7 +95,7 @@ class NoCache:
         return copy.deepcopy(document.cache), len(document.tokens)
 
     def _generate(
-        self, prompt: Prompt, cache: Any, position: int, reply: list[int]
+        self, prompt: BenchRequest, cache: Any, position: int, reply: list[int]
     ) -> Iterator[int]:
         rest, model = mx.array(prompt.tokens[position:]), self.setting.model
         for token, _ in generate_step(
@@ -138,7 +138,7 @@ class Ours(NoCache):
     def held_nbytes(self) -> int:
         return self.engine.stats()["memory_bytes"]
 
-    def stream(self, prompt: Prompt) -> Iterator[int]:
+    def stream(self, prompt: BenchRequest) -> Iterator[int]:
         engine, document = self.engine, self.setting.document
         salted: dict[str, Any] = {"salt": str(prompt.salt)} if prompt.salt else {}
         is_miss = document is not None and prompt.salt not in self._salts_seen
@@ -165,7 +165,7 @@ class LRU(NoCache):
     def held_nbytes(self) -> int:
         return int(self._lru.nbytes)
 
-    def stream(self, prompt: Prompt) -> Iterator[int]:
+    def stream(self, prompt: BenchRequest) -> Iterator[int]:
         model, tokens, key = self.setting.model, prompt.tokens, prompt.salt
         cache, rest = self._lru.fetch_nearest_cache(key, tokens)
         self.skipped = position = len(tokens) - len(rest) if cache and rest else 0
@@ -196,7 +196,7 @@ class Live(NoCache):
     def held_nbytes(self) -> int:
         return sum(layer.nbytes for _, cache in self._kept.values() for layer in cache)
 
-    def stream(self, prompt: Prompt) -> Iterator[int]:
+    def stream(self, prompt: BenchRequest) -> Iterator[int]:
         held, cache = self._kept.pop(prompt.conversation, ([], []))
         shared = common_prefix(
             *(np.array(t, np.int64).tobytes() for t in (held, prompt.tokens[:-1]))
@@ -264,7 +264,7 @@ class APC(NoCache):
         how = {"skip_first_n_tokens": skipped, "blocks_in_use": blocks, "extra_hash": salt}
         self._apc.commit_prefix_blocks(self._manager, cache, tokens, **how)
 
-    def stream(self, prompt: Prompt) -> Iterator[int]:
+    def stream(self, prompt: BenchRequest) -> Iterator[int]:
         cache, self.skipped, blocks = self.fetch(prompt.tokens, prompt.salt)
         cache, position = (cache, self.skipped) if self.skipped else self._after_miss()
         reply: list[int] = []

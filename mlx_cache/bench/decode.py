@@ -13,7 +13,7 @@ from typing import Any
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.bench.tiny import tiny_model
-from mlx_cache.loading.models import load_model
+from mlx_cache.models.loading.models import load_model
 
 TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
 

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from mlx_cache.bench.contestants import APC, LRU, NoCache, Ours, Prompt, setting
+from mlx_cache.bench.contestants import APC, LRU, BenchRequest, NoCache, Ours, setting
 from mlx_cache.bench.racing import Runner
 from mlx_cache.bench.report import Table
 from mlx_cache.bench.subject import cache_nbytes
@@ -24,7 +24,9 @@ def long_chat(model: Any, tokenizer: Any) -> Table:
         kinds = [LRU, Ours, OursFlushing, *[APC] * APC.serves(model)]
         runners, history = [Runner(kind(place)) for kind in kinds], list[int]()
         for turn, length in enumerate([_OPENING, *[_QUESTION] * _TURNS]):
-            prompt = Prompt([*history, *(draw.randrange(3, 256) for _ in range(length))], _REPLY)
+            prompt = BenchRequest(
+                [*history, *(draw.randrange(3, 256) for _ in range(length))], _REPLY
+            )
             replies = [runner.serve(prompt) for runner in runners]
             history = prompt.tokens + replies[0]
             if turn == 0:

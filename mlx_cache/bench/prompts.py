@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from mlx_cache.bench.contestants import Prompt
-from mlx_cache.bench.workloads import Turn
-from mlx_cache.inputs.templates import tokenize
+from mlx_cache.bench.contestants import BenchRequest
+from mlx_cache.bench.workloads import WorkloadTurn
+from mlx_cache.templates import tokenize
 
 _REPLY_TOKENS = 3
 
 
-def prompt_of(tokenizer: Any, turn: Turn) -> Prompt:
+def prompt_of(tokenizer: Any, turn: WorkloadTurn) -> BenchRequest:
     if turn.tokens is not None:
-        return Prompt(turn.tokens, _REPLY_TOKENS, turn.conversation)
+        return BenchRequest(turn.tokens, _REPLY_TOKENS, turn.conversation)
 
     def render(messages: Any, **how: Any) -> list[int]:
         return tokenize(tokenizer, messages, tools=turn.tools, **how)
@@ -25,4 +25,4 @@ def prompt_of(tokenizer: Any, turn: Turn) -> Prompt:
     tokens += tokenizer.encode(turn.suffix, add_special_tokens=False)
     if tokenizer.has_thinking:
         ends.append(tokenizer.rfind_think_start(tokens, start=len(tokens) - 11))
-    return Prompt(tokens, _REPLY_TOKENS, turn.conversation, tuple(ends))
+    return BenchRequest(tokens, _REPLY_TOKENS, turn.conversation, tuple(ends))

@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import generate_step, generation_stream
 
-from mlx_cache.bench.contestants import NoCache, Prompt
+from mlx_cache.bench.contestants import BenchRequest, NoCache
 from mlx_cache.bench.report import Cell, Spread, milliseconds
-from mlx_cache.mlx_lm_compat import counting_passes
+from mlx_cache.models.compat import counting_passes
 
 
 def warm_up(model: Any) -> None:
@@ -43,7 +43,7 @@ class Runner:
         self.contestant.stop()
         self._start_ms = milliseconds(self.contestant.start)
 
-    def serve(self, prompt: Prompt, *, measured: bool = True) -> list[int]:
+    def serve(self, prompt: BenchRequest, *, measured: bool = True) -> list[int]:
         contestant, reply, stamps = self.contestant, [], []
         others = mx.get_active_memory() - contestant.device_nbytes()
         contestant.charged_ms = 0.0

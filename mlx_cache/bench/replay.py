@@ -7,18 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from mlx_cache.bench.contestants import APC, LRU, Live, NoCache, Ours, OursInMemory, Prompt, setting
+from mlx_cache.bench.contestants import (
+    APC,
+    LRU,
+    BenchRequest,
+    Live,
+    NoCache,
+    Ours,
+    OursInMemory,
+    setting,
+)
 from mlx_cache.bench.prompts import prompt_of
 from mlx_cache.bench.racing import Runner
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import cache_nbytes
-from mlx_cache.bench.workloads import Turn
+from mlx_cache.bench.workloads import WorkloadTurn
 from mlx_cache.errors import InputError
-from mlx_cache.tiers.entry import common_prefix
+from mlx_cache.store.tiers.entry import common_prefix
 
 
 def replay(
-    args: argparse.Namespace, turns: list[Turn], model: Any, tokenizer: Any, progress: Progress
+    args: argparse.Namespace,
+    turns: list[WorkloadTurn],
+    model: Any,
+    tokenizer: Any,
+    progress: Progress,
 ) -> Table:
     prompts = []
     for number, turn in enumerate(turns, 1):  # now, and not after a long run
@@ -59,7 +72,7 @@ def replay(
     )
 
 
-def _conversation_nbytes(model: Any, prompts: list[Prompt]) -> int:
+def _conversation_nbytes(model: Any, prompts: list[BenchRequest]) -> int:
     """The live cache of a conversation at its longest, for the median conversation."""
     longest: dict[int, int] = {}
     for prompt in prompts:

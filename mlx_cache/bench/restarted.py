@@ -12,7 +12,7 @@ from mlx_cache.bench.subject import load_subject
 def main() -> None:
     job = argparse.Namespace(**json.load(sys.stdin))
     model, tokenizer = load_subject(job)
-    from mlx_cache.bench.contestants import Ours, Prompt, Setting
+    from mlx_cache.bench.contestants import BenchRequest, Ours, Setting
     from mlx_cache.bench.racing import Runner, warm_up
 
     setting = Setting(model, tokenizer, Path(sys.argv[1]))
@@ -20,7 +20,7 @@ def main() -> None:
     started = time.perf_counter()
     runner = Runner(Ours(setting))
     opening_ms = (time.perf_counter() - started) * 1e3
-    reply = runner.serve(Prompt(job.tokens, 1))
+    reply = runner.serve(BenchRequest(job.tokens, 1))
     print(json.dumps([opening_ms + runner.first_token_ms[0], reply]))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from mlx_cache.bench.report import Progress, Table, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive
 from mlx_cache.bench.tiny import tiny_model
-from mlx_cache.loading.packages import require
+from mlx_cache.dependencies import require
 
 _SHOTS = 5
 _HYBRID, _DENSE = "qwen3_5+life", "llama+life"
@@ -80,7 +80,7 @@ def _evaluation(model: Any, tokenizer: Any) -> Callable[[Sequence[Question]], An
     """A function that scores questions with mlx_lm.evaluate. It gives a row for each."""
     from mlx_lm import evaluate
 
-    from mlx_cache.mlx_lm_compat import replaced
+    from mlx_cache.models.compat import replaced
 
     with replaced(evaluate, "load", lambda *_, **__: (model, tokenizer)):
         harness = evaluate.MLXLM("", use_chat_template=False)
@@ -133,8 +133,8 @@ def _race(
 ) -> Table:
     from mlx_lm import evaluate
 
-    from mlx_cache.frontends.installing import Installation
-    from mlx_cache.mlx_lm_compat import wrapping_evaluation
+    from mlx_cache.api.installing import Installation
+    from mlx_cache.models.compat import wrapping_evaluation
 
     scores_of, found = _evaluation(model, tokenizer), []
     scores_of([questions[0]._replace(prompt="To warm up:")])
@@ -174,8 +174,8 @@ def _is_float32(model: Any) -> bool:
 
 
 def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
-    from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.mlx_lm_compat import counting_passes
+    from mlx_cache.api.cache_engine import CacheEngine
+    from mlx_cache.models.compat import counting_passes
 
     texts = [tokenizer.encode(q.prompt + choice) for q in questions for choice in q.choices]
     model = tiny_model(_HYBRID, vocab_size=max(map(max, texts)) + 1)
@@ -203,7 +203,7 @@ def _distinct_tokens(texts: list[list[int]]) -> int:
 def _memory(num_tokens: int) -> Table:
     import mlx.core as mx
 
-    from mlx_cache.frontends.cache_engine import CacheEngine
+    from mlx_cache.api.cache_engine import CacheEngine
 
     draw = np.random.default_rng(0)
     table = Table(f"Peak memory behind {num_tokens:,} stored tokens on {_DENSE}")

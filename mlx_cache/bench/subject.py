@@ -7,8 +7,8 @@ from typing import Any
 
 from mlx_cache.bench.tiny import CONFIGS, tiny_model, tiny_tokenizer
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.inputs.textfile import read_text
-from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
+from mlx_cache.models.loading.models import DTYPE_CHOICES, load_model, start_mlx
+from mlx_cache.textfile import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MARKUP = re.compile(r"<\|[\w./]+\|?>|<\w+\|>|</?[a-z_]{4,}>|\[/?[A-Z_]{4,}\]")
@@ -66,9 +66,9 @@ def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
 
 def cache_nbytes(model: Any, num_tokens: int) -> int:
     """The bytes of the state after that many tokens, with no spare rows."""
-    from mlx_cache.backends.mlx import MLXBackend
-    from mlx_cache.backends.tensors import total_nbytes
-    from mlx_cache.layers.probe import probe
+    from mlx_cache.models.probe import probe
+    from mlx_cache.store.backends.mlx import MLXBackend
+    from mlx_cache.store.backends.tensors import total_nbytes
 
     layout = probe(model, None, MLXBackend())
     return num_tokens * total_nbytes(layout.rows or {}) + layout.checkpoint_nbytes

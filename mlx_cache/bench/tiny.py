@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.loading.models import start_mlx
+from mlx_cache.models.loading.models import start_mlx
 
 CONFIGS: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("tiny.json").read_text())
 # A few layers of a popular model, with its real cache widths and a tiny hidden size.

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    from mlx_cache.backends.torch import TorchBackend, torch
-    from mlx_cache.frontends.torch_engine import TorchEngine
-    from mlx_cache.runners.torch_cache import new_cache
+    from mlx_cache.api.torch_engine import TorchEngine
+    from mlx_cache.models.torch.cache import new_cache
+    from mlx_cache.store.backends.torch import TorchBackend, torch
 
     device = TorchBackend(args.device).device
     import transformers

@@ -4,20 +4,20 @@ import hashlib
 import json
 from typing import Any
 
-from mlx_cache.bench.workloads import Turn
-from mlx_cache.chats.chat import Chat, Json, field, text_part
-from mlx_cache.chats.prompts import chat_of
+from mlx_cache.bench.workloads import WorkloadTurn
+from mlx_cache.chat.prompts import chat_of
+from mlx_cache.chat.requests.chat import Chat, Json, field, text_part
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.textfile import read_text
+from mlx_cache.textfile import read_text
 
 _FIRST_TOKEN, _NUM_TOKENS = 3, 253  # ordinary ids in every vocabulary, the tiny one included
 _MAX_NBYTES = 1 << 30  # an agent sends its whole history in every request
 
 
-def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
+def read_trace(path: str, block_tokens: int = 2) -> list[WorkloadTurn]:
     """A JSONL file. Each line is a chat request, a list of messages, or has ``hash_ids``, each of
     which then stands for ``block_tokens`` tokens."""
-    turns: list[Turn] = []
+    turns: list[WorkloadTurn] = []
     conversations: dict[str, int] = {}  # told apart by how they begin
     for number, line in enumerate(read_text(path, _MAX_NBYTES).split("\n"), 1):
         if not line.strip():
@@ -37,7 +37,7 @@ def read_trace(path: str, block_tokens: int = 2) -> list[Turn]:
         first = next((idx for idx, m in enumerate(messages) if m["role"] != "system"), 0)
         opening = request["hash_ids"][:2] if is_hashed else messages[: first + 1]
         conversation = conversations.setdefault(json.dumps(opening), len(conversations))
-        turns.append(Turn(messages, conversation, tools=tools, tokens=tokens))
+        turns.append(WorkloadTurn(messages, conversation, tools=tools, tokens=tokens))
     if not turns:
         raise InputError(f"{path} holds no requests")
     return turns

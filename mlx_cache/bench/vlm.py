@@ -18,10 +18,10 @@ import numpy as np
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.serve import servers
 from mlx_cache.bench.subject import add_model_arguments, positive
-from mlx_cache.chats.parts import image_part, text_part
+from mlx_cache.chat.requests.parts import image_part, text_part
+from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.loading.models import set_dtype, start_mlx
-from mlx_cache.loading.packages import require
+from mlx_cache.models.loading.models import set_dtype, start_mlx
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # mlx-vlm's apc_manager reuses whole blocks of 16 tokens, so it needs shared text after a picture.
@@ -83,8 +83,8 @@ def _race(
     from mlx_vlm.apc import APCManager, DiskBlockStore
 
     from mlx_cache import vlm
-    from mlx_cache.frontends.cache_engine import CacheEngine
-    from mlx_cache.runners.vlm_compat import stream_generate
+    from mlx_cache.api.cache_engine import CacheEngine
+    from mlx_cache.models.vision.compat import stream_generate
 
     stock, ours = (partial(f, model, processor) for f in (stream_generate, vlm.stream_generate))
     picture, state, in_memory = _picture(), PromptCacheState(), CacheEngine(model, processor)
@@ -119,7 +119,7 @@ def _ask_server(model: Path, folder: Path, args: argparse.Namespace) -> list[ser
     _picture().save(file, "png")
     picture = image_part(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
     served = _with_tiles(model, folder / "model", args.tiles)
-    server = servers.Server(served, folder / "served", flags=["--dtype", args.dtype])
+    server = servers.ServerProcess(served, folder / "served", flags=["--dtype", args.dtype])
     answers = []
     with servers.running(server):
         for question in _QUESTIONS[: args.repeats + 1]:

@@ -12,7 +12,7 @@ _TRAITS = ["old", "busy", "quiet", "narrow", "bright", "cold", "green", "empty"]
 
 
 @dataclass(frozen=True)
-class Turn:
+class WorkloadTurn:
     messages: Messages
     conversation: int = 0
     measured: bool = True  # False for a request that no cache could have known
@@ -22,7 +22,7 @@ class Turn:
     tokens: list[int] | None = None  # in place of the messages
 
 
-Workload = Generator[Turn, str, None]
+Workload = Generator[WorkloadTurn, str, None]
 SystemPrompts = Callable[[int, int], str]  # like ``prose``: from a length in sentences and a seed
 
 
@@ -38,19 +38,19 @@ def prose(sentences: int, seed: int) -> str:
 def chat(system: SystemPrompts) -> Workload:
     messages = _opening(system(8, 1), 0)
     for turn in range(4):
-        reply = yield Turn(messages, measured=turn > 0)
+        reply = yield WorkloadTurn(messages, measured=turn > 0)
         messages = _continued(messages, reply, turn + 1)
 
 
 def document(system: SystemPrompts) -> Workload:
     for turn in range(4):
-        yield Turn(_opening(system(20, 2), turn), measured=turn > 0)
+        yield WorkloadTurn(_opening(system(20, 2), turn), measured=turn > 0)
 
 
 def agent(system: SystemPrompts) -> Workload:
     messages = _opening(system(8, 3), 0)
     for turn in range(4):
-        yield Turn(messages, measured=turn > 0, suffix="<think>\n")
+        yield WorkloadTurn(messages, measured=turn > 0, suffix="<think>\n")
         messages = _continued(messages, f"Calling tool {turn}.", turn + 1)
 
 
@@ -58,14 +58,14 @@ def interleaved(system: SystemPrompts) -> Workload:
     chats = [_opening(system(24, 10 + idx), idx) for idx in range(3)]
     for turn in range(2):
         for idx, messages in enumerate(chats):
-            reply = yield Turn(messages, idx, measured=turn > 0)
+            reply = yield WorkloadTurn(messages, idx, measured=turn > 0)
             chats[idx] = _continued(messages, reply, idx + 3)
 
 
 def restart(system: SystemPrompts) -> Workload:
     messages = _opening(system(12, 5), 0)
     for turn in range(3):
-        reply = yield Turn(messages, measured=turn > 0, restarts=turn > 0)
+        reply = yield WorkloadTurn(messages, measured=turn > 0, restarts=turn > 0)
         messages = _continued(messages, reply, turn + 1)
 
 
@@ -74,7 +74,7 @@ WORKLOADS: dict[str, Callable[[SystemPrompts], Workload]] = {
 }
 
 
-def play(workload: Workload, answer: Callable[[Turn], str]) -> None:
+def play(workload: Workload, answer: Callable[[WorkloadTurn], str]) -> None:
     turn = next(workload)
     while True:
         reply = answer(turn)

@@ -31,7 +31,7 @@ COMMANDS = {
     "verify": ("folder", "check every file and the index against each other"),
     "prune": ("folder", "remove entries by size, age or model"),
     "clear": ("folder", "remove every entry"),
-    "doctor": ("doctor", "check the cache against mlx-lm, on your model and device"),
+    "doctor": ("doctor.command", "check the cache against mlx-lm, on your model and device"),
     "bench": ("bench", "measure the cache beside its peers"),
 }
 

@@ -16,8 +16,8 @@ from rich.text import Text
 from mlx_cache.bench.report import Cell, Table, figure
 from mlx_cache.bench.verdict import verdict
 from mlx_cache.cli.output import print_table, printable
+from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError
-from mlx_cache.loading.packages import require
 
 # Each is a module of mlx_cache.bench with `add_arguments` and `run`. The first is the default.
 _BENCHMARKS = (

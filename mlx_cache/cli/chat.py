@@ -7,14 +7,14 @@ from typing import Any
 import platformdirs
 from rich.markup import escape
 
-from mlx_cache.chats.chat import standard_role
-from mlx_cache.chats.prompts import read_chat
-from mlx_cache.chats.template import ChatTemplate
+from mlx_cache.chat.prompts import read_chat
+from mlx_cache.chat.requests.chat import standard_role
+from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import load_model, start_mlx
+from mlx_cache.models.loading.models import load_model, start_mlx
 
 
 def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -23,7 +23,7 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from mlx_lm.chat import setup_arg_parser
 
     from mlx_cache.cli.shards import load_on_all_ranks
-    from mlx_cache.runners.mlx_ranks import launched_ranks
+    from mlx_cache.models.ranks import launched_ranks
 
     for action in setup_arg_parser()._actions:
         if action.dest != "help":

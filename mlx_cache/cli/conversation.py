@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.textfile import read_text
-from mlx_cache.loading.models import DTYPE_CHOICES, model_folder
+from mlx_cache.models.loading.models import DTYPE_CHOICES, model_folder
+from mlx_cache.textfile import read_text
 
 Messages = list[dict[str, Any]]
 

@@ -10,10 +10,10 @@ import platformdirs
 
 from mlx_cache.cli import prompt_forms
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.sizes import parse_disk_size, parse_size
-from mlx_cache.inputs.tokens import spared_by_xtc
-from mlx_cache.loading.models import DTYPE_CHOICES, load_model, start_mlx
-from mlx_cache.tiers.disk.files import Files
+from mlx_cache.models.loading.models import DTYPE_CHOICES, load_model, start_mlx
+from mlx_cache.sizes import parse_disk_size, parse_size
+from mlx_cache.store.tiers.disk.files import Files
+from mlx_cache.tokens import spared_by_xtc
 
 if TYPE_CHECKING:
     from mlx_cache import CacheEngine
@@ -161,7 +161,7 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     from mlx_lm.generate import DEFAULT_MODEL
 
     from mlx_cache.cli.shards import load_on_all_ranks
-    from mlx_cache.runners.mlx_ranks import launched_ranks
+    from mlx_cache.models.ranks import launched_ranks
 
     args.model = args.model or DEFAULT_MODEL
     if (ranks := launched_ranks()).size > 1:

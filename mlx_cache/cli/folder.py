@@ -12,13 +12,13 @@ from mlx_cache.cli import flags
 from mlx_cache.cli.folder_report import SECONDS, print_listing, print_totals
 from mlx_cache.cli.output import counted, print_json, printable
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.inputs.sizes import format_size, parse_disk_size
-from mlx_cache.tiers.base import Origin, TierError
-from mlx_cache.tiers.disk import listing, stale, upkeep, verifying
-from mlx_cache.tiers.disk.folder import Folder
-from mlx_cache.tiers.disk.index import Row
-from mlx_cache.tiers.entry import Kind
-from mlx_cache.tiers.eviction import eviction_rank
+from mlx_cache.sizes import format_size, parse_disk_size
+from mlx_cache.store.tiers.base import Origin, TierError
+from mlx_cache.store.tiers.disk import listing, stale, upkeep, verifying
+from mlx_cache.store.tiers.disk.folder import Folder
+from mlx_cache.store.tiers.disk.index import Row
+from mlx_cache.store.tiers.entry import Kind
+from mlx_cache.store.tiers.eviction import eviction_rank
 
 T = TypeVar("T")
 _Lines = list[dict[str, Any]]

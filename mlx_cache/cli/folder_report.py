@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlx_cache.cli.output import counted, printable
-from mlx_cache.inputs.sizes import format_size
+from mlx_cache.sizes import format_size
 
 SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 _Line = Mapping[str, Any]

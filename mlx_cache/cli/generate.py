@@ -26,7 +26,7 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     import mlx.core as mx
 
     from mlx_cache.decode import ImportanceCompressor
-    from mlx_cache.runners.mlx_options import Options
+    from mlx_cache.models.options import Options
 
     if args.seed is not None:
         mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm

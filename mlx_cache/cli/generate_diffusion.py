@@ -11,7 +11,7 @@ from rich.console import Console
 from mlx_cache.cli import prompt_forms
 from mlx_cache.cli.output import print_json
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import hide_unwatched_progress, set_dtype
+from mlx_cache.models.loading.models import hide_unwatched_progress, set_dtype
 
 # Each is the argument of that name: of `generate`, and of `FeatureCache`.
 _SAMPLER_FLAGS = {

@@ -12,14 +12,14 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+from mlx_cache import checks
 from mlx_cache.cli import serve_flags
 from mlx_cache.cli.agent_server import ServerAddress, listed_name, say, started
 from mlx_cache.cli.agents import AGENTS, KEY_VARIABLE, Endpoint, Invocation
 from mlx_cache.cli.serve import warn_of_removal
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.inputs import checks
-from mlx_cache.inputs.sizes import parse_size
-from mlx_cache.loading.models import model_folder, start_mlx
+from mlx_cache.models.loading.models import model_folder, start_mlx
+from mlx_cache.sizes import parse_size
 
 _FINDING_FLAGS = ("--model", "--host", "--port", "--api-key")  # they apply to a running server too
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)  # the terminal sends these to the agent too
@@ -128,7 +128,7 @@ def _configured_context_length(model: str) -> int | None:
     start_mlx()
     from huggingface_hub import hf_hub_download
 
-    from mlx_cache.scheduling.models import context_length
+    from mlx_cache.models.loading.served import context_length
 
     folder = model_folder(model)
     try:

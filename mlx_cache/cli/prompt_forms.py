@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.chats.chat import Json
-from mlx_cache.chats.prompts import chat_tokens, read_chat, read_json
-from mlx_cache.chats.template import ChatTemplate
+from mlx_cache.chat.prompts import chat_tokens, read_chat, read_json
+from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
-from mlx_cache.inputs.textfile import read_text
-from mlx_cache.inputs.tokens import encode_prompt
+from mlx_cache.textfile import read_text
+from mlx_cache.tokens import encode_prompt
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

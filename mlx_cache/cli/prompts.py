@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.inputs.sizes import format_size
-from mlx_cache.loading.models import DTYPE_CHOICES
+from mlx_cache.models.loading.models import DTYPE_CHOICES
+from mlx_cache.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlx_cache.layers.probe import Layout
+    from mlx_cache.models.probe import Layout
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
@@ -27,7 +27,7 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         return
     if args.id is not None:
         raise InputError("--id names a pin for --repin")
-    from mlx_cache.frontends import preflight
+    from mlx_cache.api import preflight
 
     model, tokenizer, tokens = flags.load_with_prompt(args)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
@@ -102,13 +102,13 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
     args = flags.parse_with_model(parser, argv, _MODEL_FLAGS)
-    from mlx_cache.backends.mlx import MLXBackend
-    from mlx_cache.backends.tensors import total_nbytes
-    from mlx_cache.layers.probe import checkpoint_nbytes
-    from mlx_cache.runners.decode_batch import batching_verdict
-    from mlx_cache.runners.mlx_model import TrackedModel
-    from mlx_cache.runners.mlx_options import Options
-    from mlx_cache.runners.mlx_runner import MLXRunner
+    from mlx_cache.models.batching.batches import batching_verdict
+    from mlx_cache.models.options import Options
+    from mlx_cache.models.probe import checkpoint_nbytes
+    from mlx_cache.models.runner import MLXRunner
+    from mlx_cache.models.tracked import TrackedModel
+    from mlx_cache.store.backends.mlx import MLXBackend
+    from mlx_cache.store.backends.tensors import total_nbytes
 
     model = flags.load(args)[0]
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options(max_kv_size=args.max_kv_size))

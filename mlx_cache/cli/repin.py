@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache.cli import flags, folder, prompt_forms
 from mlx_cache.cli.output import counted, prefill_bar, print_json
-from mlx_cache.engine.agreement import digest_of
-from mlx_cache.engine.repinning import OutdatedPin, outdated_pins, unproven_pins
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.reuse.agreement import digest_of
+from mlx_cache.reuse.repinning import OutdatedPin, outdated_pins, unproven_pins
 
 if TYPE_CHECKING:
     from mlx_cache import CacheEngine

@@ -9,12 +9,12 @@ import sys
 import types
 from pathlib import Path
 
+from mlx_cache.api.installing import Installation
+from mlx_cache.api.signals import flushing_on_signals
 from mlx_cache.cli import flags
 from mlx_cache.cli.output import printable
 from mlx_cache.errors import InputError
-from mlx_cache.frontends.installing import Installation
-from mlx_cache.frontends.signals import flushing_on_signals
-from mlx_cache.tiers.remote import RemoteTier
+from mlx_cache.store.tiers.remote import RemoteTier
 
 _HOOKED_PROGRAMS = ("mlx_lm.generate", "mlx_lm.evaluate")  # runpy would define their names anew
 _SERVERS = ("mlx_lm.server", "mlx_vlm.server")
@@ -105,7 +105,7 @@ def _why_idle(program: str, was_cut_short: bool) -> str:
     """Why no call reached the cache."""
     if server := next((name for name in _SERVERS if name in (program, *sys.modules)), None):
         return f"{server} runs batches of its own. Use mlx-cache serve in its place"
-    if "mlx_cache.frontends.cache_engine" in sys.modules:
+    if "mlx_cache.api.cache_engine" in sys.modules:
         return "no call went through run's cache. A CacheEngine of the program's own is not counted"
     if {"mlx_lm", "mlx_vlm"}.isdisjoint(sys.modules):
         return "this process imported neither mlx-lm nor mlx-vlm"

@@ -6,16 +6,16 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from mlx_cache import checks
 from mlx_cache.cli import flags, serve_flags
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
-from mlx_cache.inputs.sizes import parse_size
-from mlx_cache.inputs.textfile import read_text
-from mlx_cache.loading.models import hide_unwatched_progress, start_mlx
-from mlx_cache.tiers.disk import limit_warning
+from mlx_cache.models.loading.models import hide_unwatched_progress, start_mlx
+from mlx_cache.sizes import parse_size
+from mlx_cache.store.tiers.disk import limit_warning
+from mlx_cache.textfile import read_text
 
 if TYPE_CHECKING:
-    from mlx_cache.serving.settings import Settings
+    from mlx_cache.server.settings import Settings
 
 _PAUSE_S = 10
 _OPTIONS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
@@ -29,8 +29,8 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = serve_flags.parse(parser, argv)
     start_mlx()
     hide_unwatched_progress()
-    from mlx_cache.runners.mlx_ranks import launched_ranks
-    from mlx_cache.serving.server import serve
+    from mlx_cache.models.ranks import launched_ranks
+    from mlx_cache.server.lifecycle import serve
 
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
     logging.getLogger("httpx2").setLevel(logging.WARNING)  # or it would log each picture's URL
@@ -42,14 +42,14 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def read_settings(args: argparse.Namespace) -> "Settings":
     """Every slip in a flag is reported here, before a model loads."""
-    from mlx_cache.runners.decode_batch import Batching
-    from mlx_cache.runners.mlx_options import Options
-    from mlx_cache.scheduling.memory import default_total_nbytes
-    from mlx_cache.scheduling.models import LoadSettings
-    from mlx_cache.scheduling.running import Limits
-    from mlx_cache.scheduling.sampling import Sampling
-    from mlx_cache.serving.settings import Defaults, Settings
-    from mlx_cache.serving.trace_file import TraceFile
+    from mlx_cache.engine.core import Limits
+    from mlx_cache.engine.memory import default_total_nbytes
+    from mlx_cache.engine.sampling import Sampling
+    from mlx_cache.models.batching.batches import Batching
+    from mlx_cache.models.loading.served import LoadSettings
+    from mlx_cache.models.options import Options
+    from mlx_cache.server.settings import Defaults, Settings
+    from mlx_cache.server.trace_file import TraceFile
 
     _check(args)
     options = {name: getattr(args, name) for name in _OPTIONS}

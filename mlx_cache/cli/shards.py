@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_cache.errors import CacheError, InputError, first_line
-from mlx_cache.loading.models import hide_unwatched_progress, set_dtype
-from mlx_cache.loading.shards import load_shard, shard_nbytes
+from mlx_cache.models.loading.models import hide_unwatched_progress, set_dtype
+from mlx_cache.models.loading.shards import load_shard, shard_nbytes
 
 
 def load_on_all_ranks(args: argparse.Namespace, ranks: Any) -> tuple[Any, Any]:

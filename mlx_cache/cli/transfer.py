@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx_cache.cli import flags, prompt_forms
 from mlx_cache.cli.output import prefill_bar, print_json, printable
-from mlx_cache.engine.export_import import import_bundle
 from mlx_cache.errors import CacheError, DtypeError, InputError
+from mlx_cache.reuse.export_import import import_bundle
 
 _IMPORT_FLAGS = flags.STATE_FLAGS - {
     "kv_bits",
@@ -51,7 +51,7 @@ def _import_bundle(args: argparse.Namespace) -> int:
 
 
 def _import_file(args: argparse.Namespace) -> int:
-    from mlx_cache.runners.mlx_room import require_room
+    from mlx_cache.models.room import require_room
 
     if args.pin:
         raise InputError("--pin is for a --bundle")

@@ -14,7 +14,7 @@ from mlx_cache.decode.compressor import ImportanceCompressor, KVCompressor
 from mlx_cache.decode.probe import Uncounted, failing_as
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import CacheType, CacheTypeRegistry
-from mlx_cache.mlx_lm_compat import attention_modules
+from mlx_cache.models.compat import attention_modules
 
 
 def check_compressible(model: Any, cache: Sequence[Any], compressor: object) -> None:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode.scorers import AttentionScorer, RedundancyScorer, Scorer
 from mlx_cache.decode.strategy import CacheStrategy
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 Span = tuple[int, int]  # a chunk's rows, half-open
 

@@ -7,16 +7,16 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_cache.backends.mlx import MLXBackend
+from mlx_cache import checks
 from mlx_cache.decode import stock
 from mlx_cache.decode.compressed_layer import CompressedLayer
 from mlx_cache.decode.compression import compressing
 from mlx_cache.decode.compressor import KVCompressor
 from mlx_cache.decode.probe import failing_as
-from mlx_cache.inputs import checks
-from mlx_cache.inputs.tokens import as_tokens, require_in_vocabulary
-from mlx_cache.layers.probe import probe
 from mlx_cache.layers.windows import layer_with_fewer_rows
+from mlx_cache.models.probe import probe
+from mlx_cache.store.backends.mlx import MLXBackend
+from mlx_cache.tokens import as_tokens, require_in_vocabulary
 
 
 def compress_prompt(

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache.mlx_lm_compat import wrapping_attention
+from mlx_cache.models.compat import wrapping_attention
 
 
 class Observer(ABC):

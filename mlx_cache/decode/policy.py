@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from mlx_cache import checks
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 
 class CapacityPolicy(Protocol):

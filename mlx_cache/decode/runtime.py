@@ -7,12 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode import stock, transfer
 from mlx_cache.decode.graph import State, is_attention, ring_of
 from mlx_cache.decode.policy import CapacityPolicy, GrowingCapacity, Ring
 from mlx_cache.decode.traces import graph_or_reason
 from mlx_cache.errors import InputError, UnsupportedError
-from mlx_cache.inputs import checks
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from transformers import PretrainedConfig
 
 from mlx_cache.diffusion.llama import LlamaAdapter
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
-from mlx_cache.loading.models import model_folder
+from mlx_cache.models.loading.models import model_folder
 
 Config = dict[str, Any]
 

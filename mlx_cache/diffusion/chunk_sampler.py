@@ -8,12 +8,12 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode import KVCompressor
 from mlx_cache.diffusion.cached_denoiser import CachedDenoiser
 from mlx_cache.diffusion.chunk_context import Attend, ChunkContext
 from mlx_cache.diffusion.output_cache import OutputCache
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 Embed = Callable[[mx.array], mx.array]
 

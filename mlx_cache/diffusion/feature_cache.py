@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode.strategy import CacheStrategy
-from mlx_cache.inputs import checks
 
 _CFG_WARMUP_STEPS = 5
 

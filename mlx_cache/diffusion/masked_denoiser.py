@@ -5,13 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.diffusion.adapter import ModelAdapter
 from mlx_cache.diffusion.branch import Branch
 from mlx_cache.diffusion.canvas import Canvas, Window
 from mlx_cache.diffusion.feature_cache import FeatureCache
 from mlx_cache.diffusion.llada2 import LLaDA2Adapter
 from mlx_cache.errors import InputError, UnsupportedError
-from mlx_cache.inputs import checks
 
 Batch = mx.array | Sequence[Sequence[int]]  # one row of token ids a sequence
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.decode.strategy import CacheStrategy
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 
 class OutputCache(CacheStrategy):

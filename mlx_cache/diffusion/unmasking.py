@@ -7,10 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.diffusion.feature_cache import FeatureCache
 from mlx_cache.diffusion.masked_denoiser import Batch, MaskedDenoiser, adapt, token_rows
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 Sampler = Callable[[mx.array], mx.array]  # mlx-lm's: log-probabilities (N, vocabulary) to (N,)
 

@@ -1,1 +1,1 @@
-"""The life of a request, whichever way it came in. Nothing here imports an array library."""
+"""The one loop that runs many sequences on a model. It knows no HTTP and no chats."""

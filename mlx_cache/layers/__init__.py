@@ -1,6 +1,6 @@
 """The only code that knows mlx-lm's cache classes."""
 
-from mlx_cache.loading.packages import mlx_lm_version
+from mlx_cache.dependencies import mlx_lm_version
 
 mlx_lm_version()  # before any import that another version would break less clearly
 

@@ -9,7 +9,7 @@ from mlx_cache.layers.handler import LayerState
 from mlx_cache.layers.registry import CacheTypeRegistry
 
 
-class KVCacheHandler(rows.KVCacheHandler):
+class VLMKVCacheHandler(rows.KVCacheHandler):
     cache_class = cache.KVCache
 
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
@@ -17,24 +17,30 @@ class KVCacheHandler(rows.KVCacheHandler):
         layer.offset = num_tokens
 
 
-class QuantizedKVCacheHandler(rows.QuantizedKVCacheHandler):
+class VLMQuantizedKVCacheHandler(rows.QuantizedKVCacheHandler):
     cache_class = cache.QuantizedKVCache
 
 
-class RotatingKVCacheHandler(windows.RotatingKVCacheHandler):
+class VLMRotatingKVCacheHandler(windows.RotatingKVCacheHandler):
     cache_class = cache.RotatingKVCache
 
+    def next_slot(self, layer: Any) -> int:
+        return int(layer.meta_state[-1])
 
-class ArraysCacheHandler(recurrent.ArraysCacheHandler):
+    def set_next_slot(self, layer: Any, slot: int) -> None:
+        layer.meta_state = (*layer.meta_state[:-1], slot)
+
+
+class VLMArraysCacheHandler(recurrent.ArraysCacheHandler):
     cache_class = cache.ArraysCache
 
 
 def register_handlers() -> None:
     """Add them to the registry. A handler that the user has registered stays."""
     for handler in (
-        KVCacheHandler(),
-        QuantizedKVCacheHandler(),
-        RotatingKVCacheHandler(),
-        ArraysCacheHandler(),
+        VLMKVCacheHandler(),
+        VLMQuantizedKVCacheHandler(),
+        VLMRotatingKVCacheHandler(),
+        VLMArraysCacheHandler(),
     ):
         CacheTypeRegistry._handlers.setdefault(handler.cache_class, handler)

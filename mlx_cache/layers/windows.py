@@ -9,7 +9,6 @@ import mlx.core as mx
 from mlx_lm.models.cache import ChunkedKVCache, RotatingKVCache
 
 from mlx_cache.layers.handler import CacheType, CacheTypeHandler, LayerState
-from mlx_cache.mlx_lm_compat import next_slot, set_next_slot
 
 
 class WindowHandler(CacheTypeHandler):
@@ -36,6 +35,13 @@ class RotatingKVCacheHandler(WindowHandler):
     cache_class = RotatingKVCache
     cache_type = CacheType.ROTATING_KVCACHE
 
+    def next_slot(self, layer: Any) -> int:
+        """Return where in the ring the layer will write its next row."""
+        return int(layer.state[-1])
+
+    def set_next_slot(self, layer: Any, slot: int) -> None:
+        layer.state = (*layer.state[:-1], slot)
+
     def capture(self, layer: Any) -> LayerState:
         if layer.keys is None:
             return LayerState({})
@@ -50,22 +56,22 @@ class RotatingKVCacheHandler(WindowHandler):
 
         return LayerState(
             {"keys": window(layer.keys), "values": window(layer.values)},
-            {"next_slot": min(next_slot(layer), layer.max_size)},
+            {"next_slot": min(self.next_slot(layer), layer.max_size)},
         )
 
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
         layer.keys, layer.values = state.arrays["keys"], state.arrays["values"]
         layer.offset = num_tokens
-        set_next_slot(layer, state.meta["next_slot"])
+        self.set_next_slot(layer, state.meta["next_slot"])
 
     def first_row(self, layer: Any) -> int:
         size = layer.keys.shape[2]
         # A full ring's next slot is out of the window, and an undone step may have written it.
-        return max(0, int(layer.offset - size) + (next_slot(layer) < size))
+        return max(0, int(layer.offset - size) + (self.next_slot(layer) < size))
 
     def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
         size = layer.keys.shape[2]
-        first = (next_slot(layer) - (layer.offset - start)) % size
+        first = (self.next_slot(layer) - (layer.offset - start)) % size
         wrapped = first + end - start - size  # how many of them lie at the ring's start
 
         def in_order(ring: mx.array) -> mx.array:

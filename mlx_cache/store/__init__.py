@@ -2,7 +2,7 @@
 
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit
-from mlx_cache.store.conversations import Predecessor, Turn
+from mlx_cache.store.conversations import Predecessor, StoredTurn
 from mlx_cache.store.lookup import Match, Query
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.residents import Checkpoint
@@ -21,6 +21,6 @@ __all__ = [
     "Query",
     "Reason",
     "Restored",
-    "Turn",
+    "StoredTurn",
     "WindowRows",
 ]

@@ -18,8 +18,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import as_floats, rounding_of
+from mlx_cache.store.backends import Arrays, Backend
+from mlx_cache.store.backends.tensors import as_floats, rounding_of
 
 PROBE_TOKENS = (11, 5)  # the fewest that involve attention, positions and a mask
 META_KEY = "behaviour"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mlx_cache.store.behaviour import Behaviour
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
 
 class Chain:

@@ -4,22 +4,29 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Bits, Payload, Specs, is_poisoned, total_nbytes, with_rows
 from mlx_cache.errors import NonFiniteError
-from mlx_cache.planning.checkpoints import Retention
+from mlx_cache.store.backends import Arrays, Backend
+from mlx_cache.store.backends.tensors import (
+    Bits,
+    Payload,
+    Specs,
+    is_poisoned,
+    total_nbytes,
+    with_rows,
+)
 from mlx_cache.store.behaviour import META_KEY
 from mlx_cache.store.chain import Chain
-from mlx_cache.store.conversations import Predecessor, Turn
+from mlx_cache.store.conversations import Predecessor, StoredTurn
 from mlx_cache.store.copying import pack
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.residents import Checkpoint, Resident
 from mlx_cache.store.restoring import Restorer
+from mlx_cache.store.retention import Retention
+from mlx_cache.store.tiers.base import Label, Record, file_overhead_nbytes
+from mlx_cache.store.tiers.entry import Entry, Kind, path_order
 from mlx_cache.store.windows import WindowBlocks, WindowRows
 from mlx_cache.store.writer import BATCH_NBYTES, TierWriter, await_budget
-from mlx_cache.tiers.base import Label, Record, file_overhead_nbytes
-from mlx_cache.tiers.entry import Entry, Kind, path_order
 
 _HEADER_NBYTES = 2048  # about
 
@@ -36,7 +43,7 @@ class Commit:
     window: int = 0
     window_rows: Sequence[WindowRows] = ()
     retention: Retention = field(default_factory=Retention)
-    turn: Turn | None = None  # if the commit ends one
+    turn: StoredTurn | None = None  # if the commit ends one
     predecessor: Predecessor | None = None  # of that turn
     persist: bool = True  # write to the tiers below memory
     defer: bool = False  # the next turn may replace all but the whole blocks, so the disk can wait

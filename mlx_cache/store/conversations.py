@@ -4,15 +4,15 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from mlx_cache.planning.checkpoints import Kinship, kinship
 from mlx_cache.store.chain import Chain
-from mlx_cache.tiers.entry import TOKEN_NBYTES, common_prefix
+from mlx_cache.store.retention import TurnRelation, turn_relation
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, common_prefix
 
 _MAX_TURNS = 32
 
 
 @dataclass(frozen=True)
-class Turn:
+class StoredTurn:
     """A finished request: the head of a conversation, until the next turn replaces it."""
 
     namespace: bytes
@@ -25,16 +25,16 @@ class Turn:
 class Predecessor:
     """The turn that a prompt goes on from."""
 
-    turn: Turn
+    turn: StoredTurn
     shared_tokens: int
-    kin: Kinship
+    relation: TurnRelation
 
 
 class Conversations:
     """The latest turn of each recent conversation."""
 
     def __init__(self) -> None:
-        self._turns: deque[Turn] = deque(maxlen=_MAX_TURNS)
+        self._turns: deque[StoredTurn] = deque(maxlen=_MAX_TURNS)
         self._lock = threading.Lock()
 
     def predecessor(self, prompt: Chain) -> Predecessor | None:
@@ -52,8 +52,8 @@ class Conversations:
         if shared >= prompt.num_tokens:
             return None  # the same prompt again, for another reply
         is_alone = sum(length == shared for length, _ in turns) == 1
-        kin = kinship(shared, turn.prompt_tokens, turn.user_end, is_alone=is_alone)
-        return None if kin is Kinship.OTHER else Predecessor(turn, shared, kin)
+        relation = turn_relation(shared, turn.prompt_tokens, turn.user_end, is_alone=is_alone)
+        return None if relation is TurnRelation.OTHER else Predecessor(turn, shared, relation)
 
     def knows(self, prompt: Chain, num_tokens: int) -> bool:
         """Whether a recent turn began with that many of the prompt's tokens."""
@@ -67,11 +67,11 @@ class Conversations:
         with self._lock:
             self._turns.clear()
 
-    def advance(self, turn: Turn, predecessor: Predecessor | None) -> None:
+    def advance(self, turn: StoredTurn, predecessor: Predecessor | None) -> None:
         with self._lock:
             if (
                 predecessor
-                and predecessor.kin is Kinship.NEXT_TURN
+                and predecessor.relation is TurnRelation.NEXT_TURN
                 and predecessor.turn in self._turns
             ):
                 self._turns.remove(predecessor.turn)

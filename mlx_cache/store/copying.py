@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Bits, Payload, Specs, total_nbytes, with_rows
+from mlx_cache.store.backends import Arrays, Backend
+from mlx_cache.store.backends.tensors import Bits, Payload, Specs, total_nbytes, with_rows
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, TypeVar
 
-from mlx_cache.tiers.base import Catalog, Tier, TierError
-from mlx_cache.tiers.entry import Entry
+from mlx_cache.store.tiers.base import Catalog, Tier, TierError
+from mlx_cache.store.tiers.entry import Entry
 
 logger = logging.getLogger("mlx_cache")
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mlx_cache.inputs.tokens import TOKEN_DTYPE
-from mlx_cache.tiers.base import Catalog
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, common_prefix
+from mlx_cache.store.tiers.base import Catalog
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, common_prefix
+from mlx_cache.tokens import TOKEN_DTYPE
 
 COMPARED_TOKENS = 128
 _AFTER_ALL = b"\xff" * (4 * TOKEN_NBYTES)  # it sorts after any tokens that follow a prefix

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlx_cache.store.chain import Chain
-from mlx_cache.tiers.base import Catalog
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, common_prefix
-from mlx_cache.tiers.format import MAX_BLOCK_TOKENS
+from mlx_cache.store.tiers.base import Catalog
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, common_prefix
+from mlx_cache.store.tiers.format import MAX_BLOCK_TOKENS
 
 _FIRST_BATCH = 8
 

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from mlx_cache.backends.tensors import Payload
+from mlx_cache.store.backends.tensors import Payload
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.residents import Resident, Residents
+from mlx_cache.store.tiers.base import Label, Pin, prompt_id
+from mlx_cache.store.tiers.entry import Entry, Kind
+from mlx_cache.store.tiers.eviction import FORK_HITS, eviction_rank
 from mlx_cache.store.tree import Node, Tree
-from mlx_cache.tiers.base import Label, Pin, prompt_id
-from mlx_cache.tiers.entry import Entry, Kind
-from mlx_cache.tiers.eviction import FORK_HITS, eviction_rank
 
 _MAX_TRACES = 16384
 F = TypeVar("F", bound=Callable[..., Any])

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import Payload, with_rows
 from mlx_cache.errors import CacheError
+from mlx_cache.store.backends import Backend
+from mlx_cache.store.backends.tensors import Payload, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import filled_payload, new_payload, place_rows
 from mlx_cache.store.lookup import Query, lookup
 from mlx_cache.store.memory import Lease
 from mlx_cache.store.restoring import Restorer
-from mlx_cache.tiers.base import Catalog, Label, Record, Tier
-from mlx_cache.tiers.bundle_file import Bundle
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, common_prefix, path_order
+from mlx_cache.store.tiers.base import Catalog, Label, Record, Tier
+from mlx_cache.store.tiers.bundle_file import Bundle
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind, common_prefix, path_order
 
 _NO_ROOM = "it does not fit within memory_limit or disk_limit"
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_cache.backends import Arrays
+from mlx_cache.store.backends import Arrays
 from mlx_cache.store.chain import Chain
-from mlx_cache.tiers.entry import TOKEN_NBYTES
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES
 
 _MAX_RESIDENTS = 16  # each has buffers by the layer, and a lookup scans them all
 

@@ -5,8 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
-from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Bits, Payload, Specs, difference, total_nbytes, with_rows
+from mlx_cache.store.backends import Arrays, Backend
+from mlx_cache.store.backends.tensors import (
+    Bits,
+    Payload,
+    Specs,
+    difference,
+    total_nbytes,
+    with_rows,
+)
 from mlx_cache.store.behaviour import META_KEY, Behaviour
 from mlx_cache.store.copying import filled_payload, in_parallel, place_rows
 from mlx_cache.store.guarded import GuardedTier
@@ -14,7 +21,7 @@ from mlx_cache.store.lookup import Found, Match
 from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Reason
 from mlx_cache.store.residents import Checkpoint
-from mlx_cache.tiers.format import DamagedError, Reader
+from mlx_cache.store.tiers.format import DamagedError, Reader
 
 
 @dataclass

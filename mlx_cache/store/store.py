@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.backends import Backend
-from mlx_cache.backends.tensors import Specs, difference, total_nbytes, with_rows
 from mlx_cache.errors import CacheError
+from mlx_cache.store.backends import Backend
+from mlx_cache.store.backends.tensors import Specs, difference, total_nbytes, with_rows
 from mlx_cache.store.behaviour import Behaviour, Variants
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.committing import Commit, Committer
@@ -26,10 +26,19 @@ from mlx_cache.store.memory import Lease, Memory
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.thinning import Thinner
+from mlx_cache.store.tiers.base import (
+    Catalog,
+    Label,
+    Origin,
+    Pin,
+    PinnedPrompt,
+    Record,
+    Tier,
+    TierError,
+)
+from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind, path_order
+from mlx_cache.store.tiers.format import NewerFormatError
 from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
-from mlx_cache.tiers.base import Catalog, Label, Origin, Pin, PinnedPrompt, Record, Tier, TierError
-from mlx_cache.tiers.entry import TOKEN_NBYTES, Entry, Kind, path_order
-from mlx_cache.tiers.format import NewerFormatError
 
 logger = logging.getLogger("mlx_cache")
 

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mlx_cache.backends.tensors import Payload
-from mlx_cache.tiers.base import Catalog
-from mlx_cache.tiers.entry import Entry, Kind, stored_prefixes
+from mlx_cache.store.backends.tensors import Payload
+from mlx_cache.store.tiers.base import Catalog
+from mlx_cache.store.tiers.entry import Entry, Kind, stored_prefixes
 
 _RECENT_NODES = 2048
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mlx_cache.backends import Arrays, Backend
-from mlx_cache.backends.tensors import Payload, Specs, total_nbytes, with_rows
+from mlx_cache.store.backends import Arrays, Backend
+from mlx_cache.store.backends.tensors import Payload, Specs, total_nbytes, with_rows
 from mlx_cache.store.chain import Chain
 from mlx_cache.store.copying import new_payload, place_rows
 from mlx_cache.store.lookup import Found, longest_sibling
-from mlx_cache.tiers.base import Catalog
-from mlx_cache.tiers.entry import Entry
+from mlx_cache.store.tiers.base import Catalog
+from mlx_cache.store.tiers.entry import Entry
 
 
 class WindowRows(NamedTuple):

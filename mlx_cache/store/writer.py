@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.memory import Memory
-from mlx_cache.tiers.base import Record, Tier
-from mlx_cache.tiers.entry import Entry, Kind, path_order
+from mlx_cache.store.tiers.base import Record, Tier
+from mlx_cache.store.tiers.entry import Entry, Kind, path_order
 
 logger = logging.getLogger("mlx_cache")
 

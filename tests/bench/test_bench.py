@@ -11,11 +11,11 @@ from mlx_cache.bench.serve import agents
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.bench.verdict import verdict
-from mlx_cache.bench.workloads import Turn
-from mlx_cache.chats import anthropic, responses
-from mlx_cache.chats.chat import Chat, tool_call
+from mlx_cache.bench.workloads import WorkloadTurn
+from mlx_cache.chat.requests import anthropic, responses
+from mlx_cache.chat.requests.chat import Chat, tool_call
 from mlx_cache.cli import main
-from mlx_cache.inputs.textfile import MAX_TEXT_NBYTES
+from mlx_cache.textfile import MAX_TEXT_NBYTES
 from tests import zoo
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
@@ -267,7 +267,7 @@ def test_the_server_takes_load_within_its_limit(tmp_path):
 
 def test_the_torch_benchmark_times_a_takeover_and_a_copy_of_the_whole_cache(tmp_path, monkeypatch):
     pytest.importorskip("torch")
-    from mlx_cache.backends.torch import TorchBackend
+    from mlx_cache.store.backends.torch import TorchBackend
 
     copied_rows, allocate = [], TorchBackend.allocate
     monkeypatch.setattr(
@@ -291,7 +291,7 @@ def test_a_trace_is_the_same_chat_in_each_protocol():
     }
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}, calling]
     messages.append({"role": "tool", "content": "r", "tool_call_id": "1", "name": "f"})
-    turn = Turn(messages, tools=[{"type": "function", "function": function}])
+    turn = WorkloadTurn(messages, tools=[{"type": "function", "function": function}])
     readers = Chat.of, anthropic.read_chat, responses.read_chat
     for read, translate in zip(readers, agents.PROTOCOLS.values(), strict=True):
         assert read(translate(turn)).request() == {"messages": messages, "tools": turn.tools}

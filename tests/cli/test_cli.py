@@ -9,7 +9,7 @@ import pytest
 
 from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.cli import COMMANDS, main
-from mlx_cache.tiers.disk.files import Files
+from mlx_cache.store.tiers.disk.files import Files
 from tests.support import entry_files, flip_bit, folder_nbytes, save_model
 
 TEXT = "Today is [red]Monday[/]. The time is 09:41.\nBe brief.\n"

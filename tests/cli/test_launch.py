@@ -19,8 +19,8 @@ import pytest
 
 from mlx_cache.cli import main, serve_flags
 from mlx_cache.cli.agents import AGENTS, Endpoint
+from tests.server.support import running, user
 from tests.servers import free_port
-from tests.serving.support import running, user
 from tests.support import ROOT, entry_files, save_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]

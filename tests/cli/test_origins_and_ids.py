@@ -6,12 +6,12 @@ import mlx.core as mx
 import pytest
 
 from mlx_cache import CacheEngine
-from mlx_cache.runners import mlx_model
-from mlx_cache.tiers.disk.files import Files
+from mlx_cache.models import tracked as mlx_model
+from mlx_cache.store.tiers.disk.files import Files
 from tests.cli.test_cli import cli  # noqa: F401
 from tests.promises.test_stored import FIXTURES
+from tests.store.tiers.test_format import with_edited_header
 from tests.support import build, entry_files, shared, tokenizer, tokens
-from tests.tiers.test_format import with_edited_header
 
 PROMPT = tokens(40)
 NOTHING = "nothing stored begins like this prompt"

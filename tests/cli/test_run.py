@@ -68,7 +68,7 @@ def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_p
         ("mlx_lm", "this process did not call mlx-lm's generating functions"),
         ("mlx_vlm", "this process did not call mlx-vlm's generate"),
         ("mlx_vlm.server", "mlx_vlm.server runs batches of its own"),
-        ("mlx_cache.frontends.cache_engine", "no call went through run's cache"),
+        ("mlx_cache.api.cache_engine", "no call went through run's cache"),
     ],
 )
 def test_a_program_that_never_reaches_the_cache_is_told_why(module, cause, python, tmp_path):

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("children_without_torch")
 PRELUDE = """
 import asyncio, os, signal, subprocess, sys, threading, time
 from signal import SIG_DFL, SIG_IGN, SIGHUP, SIGINT, SIGTERM
-from mlx_cache.backends.base import NoArrays
-from mlx_cache.engine.manager import StoreManager
+from mlx_cache.store.backends.base import NoArrays
+from mlx_cache.reuse.manager import StoreManager
 
 def say(*words): print(*words, flush=True)
 def kill(number): os.kill(os.getpid(), number)

@@ -86,7 +86,7 @@ def test_a_restored_layer_goes_on_like_the_original(name, history, next_count):
     twins.append(restored(name, state.capture_rows([stepped]), recall(), sum(history)))
     for rows in (draw(next_count), draw(1)):
         expected = attend(layer, rows)
-        assert all(np.array_equal(attend(twin, rows), expected) for twin in twins)
+        assert all(np.array_equal(attend(fresh, rows), expected) for fresh in twins)
 
 
 def test_a_windows_checkpoint_holds_only_the_window():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mlx_cache import CacheEngine
-from mlx_cache.layers.probe import _rounds_activations
+from mlx_cache.models.probe import _rounds_activations
 from tests.support import ask, build, shared, tokenizer, tokens
 
 

@@ -1,6 +1,6 @@
 """The routes, keys and metrics that the last release's docs show are still there."""
 
-from tests.serving.support import running, user
+from tests.server.support import running, user
 from tests.support import save_model
 
 CHAT = {"model": "default_model", "messages": [user("Hi")], "max_tokens": 1}

@@ -6,12 +6,12 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_cache import CacheEngine, import_bundle
-from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.store.tiers.disk import DiskTier
 from tests.promises import fixtures
 from tests.store.support import cached, chain, new_store
 from tests.support import ROOT, ask, shared, tokens
 
-FIXTURES = ROOT / "tests/tiers"
+FIXTURES = ROOT / "tests/store/tiers"
 
 
 @pytest.mark.parametrize("with_index", [True, False])
@@ -121,7 +121,7 @@ def test_a_releases_bundle_is_found_and_right(tmp_path, release):
 @pytest.fixture
 def sampled(tmp_path, monkeypatch):
     """Opens what 0.3.0 stored under a hash of samples of the weights."""
-    monkeypatch.setattr("mlx_cache.runners.mlx_model.mlx_lm_version", lambda: "0.32.2")
+    monkeypatch.setattr("mlx_cache.models.tracked.mlx_lm_version", lambda: "0.32.2")
     folder = shutil.copytree(STORED / "stored-0.3.0/by-content", tmp_path / "cache")
     return lambda model, **how: CacheEngine(model, cache_dir=folder, block_size=32, **how)
 

@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.store import Chain, Checkpoint, Commit, PrefixStore, Query
+from mlx_cache.store.backends.mlx import MLXBackend
 
 BLOCK = 4
 

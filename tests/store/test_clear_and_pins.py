@@ -5,11 +5,11 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from mlx_cache import CacheError
-from mlx_cache.store import Turn, restoring
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.disk import DiskTier
-from mlx_cache.tiers.entry import stored_prefixes
-from mlx_cache.tiers.remote import RemoteTier
+from mlx_cache.store import StoredTurn, restoring
+from mlx_cache.store.tiers.base import TierError
+from mlx_cache.store.tiers.disk import DiskTier
+from mlx_cache.store.tiers.entry import stored_prefixes
+from mlx_cache.store.tiers.remote import RemoteTier
 from tests.store.support import cached, chain, commit, new_store
 from tests.support import entry_files
 
@@ -20,7 +20,7 @@ def test_clear_leaves_nothing_and_the_store_goes_on(tmp_path):
     store = new_store(tiers=[DiskTier(tmp_path)])
     commit(store, A, [9])
     store.pin(chain(A), [9])
-    turn = Turn(chain(B).namespace, chain(B).tokens, 5)
+    turn = StoredTurn(chain(B).namespace, chain(B).tokens, 5)
     commit(store, B, [10], resident=True, defer=True, turn=turn)
     store.clear()
     store.flush()

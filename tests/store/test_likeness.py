@@ -8,8 +8,8 @@ import pytest
 from mlx_cache.store import Query
 from mlx_cache.store.likeness import branches
 from tests.store.support import chain, commit, new_store
-from tests.tiers import crowd
-from tests.tiers.test_scale import Meter
+from tests.store.tiers import crowd
+from tests.store.tiers.test_scale import Meter
 
 
 def likest(store, prompt, num_probes):

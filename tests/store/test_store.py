@@ -8,11 +8,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_cache.planning.checkpoints import Retention
 from mlx_cache.store import Commit, Query
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.disk import DiskTier
-from mlx_cache.tiers.entry import Kind
+from mlx_cache.store.retention import Retention
+from mlx_cache.store.tiers.base import TierError
+from mlx_cache.store.tiers.disk import DiskTier
+from mlx_cache.store.tiers.entry import Kind
 from tests.store.support import cached, chain, commit, fetch, new_store
 
 A = list(range(10, 22))

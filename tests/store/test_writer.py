@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from mlx_cache.planning.checkpoints import Retention
 from mlx_cache.store import writer
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.store.retention import Retention
+from mlx_cache.store.tiers.base import TierError
+from mlx_cache.store.tiers.disk import DiskTier
 from tests.store.support import cached, commit, new_store
 from tests.support import python
 
@@ -84,7 +84,7 @@ def test_deferred_entries_are_written_at_a_normal_exit(when, tmp_path):
     code = f"""
 import sys
 from mlx_cache.store import writer
-from mlx_cache.tiers.disk import DiskTier
+from mlx_cache.store.tiers.disk import DiskTier
 from tests.store.support import *
 writer.WRITE_DELAY_S = 9999
 store = new_store(tiers=[DiskTier(sys.argv[1])])

@@ -11,7 +11,7 @@ from typing import Any
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.serve import agents, memory, overlap, ranks, schema
 from mlx_cache.bench.serve.layouts import layouts
-from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
+from mlx_cache.bench.serve.servers import Answer, ServerProcess, figures, running, save_model
 from mlx_cache.bench.subject import (
     add_model_arguments,
     add_template_arguments,
@@ -19,9 +19,9 @@ from mlx_cache.bench.subject import (
     positive,
 )
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
-from mlx_cache.bench.workloads import WORKLOADS, Turn, interleaved, play, prose
+from mlx_cache.bench.workloads import WORKLOADS, WorkloadTurn, interleaved, play, prose
+from mlx_cache.dependencies import require
 from mlx_cache.errors import CacheError, InputError
-from mlx_cache.loading.packages import require
 
 _ROUNDS = 4
 _BURSTS = 7
@@ -99,8 +99,8 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
         _tight_budget(model, tokenizer, scale): ["interleaved"],
     }
     for budget, names in groups.items():
-        ours = Server(saved, folder / f"cache-{budget}", budget)
-        with running(Server(saved, None, budget), ours) as pair:
+        ours = ServerProcess(saved, folder / f"cache-{budget}", budget)
+        with running(ServerProcess(saved, None, budget), ours) as pair:
             for name in names:
                 progress(f"Serving: {name}")
                 runs = (
@@ -131,10 +131,10 @@ def _system_prompt(scale: int, round_idx: int, sentences: int, seed: int) -> str
     return f"{round_idx}{prose(sentences * scale, seed)}"
 
 
-def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
+def _replay(servers: tuple[ServerProcess, ...], name: str, scale: int) -> list[_Run]:
     runs: list[_Run] = [([], []) for _ in servers]
 
-    def answer(turn: Turn) -> str:
+    def answer(turn: WorkloadTurn) -> str:
         for server, (answers, seconds) in zip(servers, runs, strict=True):
             if turn.restarts:
                 server.restart()
@@ -151,7 +151,7 @@ def _replay(servers: tuple[Server, ...], name: str, scale: int) -> list[_Run]:
     return runs
 
 
-def _concurrent(servers: tuple[Server, ...], scale: int) -> list[_Run]:
+def _concurrent(servers: tuple[ServerProcess, ...], scale: int) -> list[_Run]:
     """Four clients at once, each with a question on a document that the server has seen."""
     runs: list[_Run] = [([], []) for _ in servers]
     for burst in range(_BURSTS):
@@ -174,7 +174,7 @@ def _load(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
         note=f"The memory limit is {_LOAD_LIMIT / 1e6:.0f} MB.",
     )
     with (
-        running(Server(saved, folder / "cache", _LOAD_LIMIT)) as (server,),
+        running(ServerProcess(saved, folder / "cache", _LOAD_LIMIT)) as (server,),
         ThreadPoolExecutor(_CLIENTS) as pool,
     ):
 

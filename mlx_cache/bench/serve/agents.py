@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.serve.servers import Answer, Server, figures, running, save_model
+from mlx_cache.bench.serve.servers import Answer, ServerProcess, figures, running, save_model
 from mlx_cache.bench.subject import load_subject
 from mlx_cache.bench.traces import read_trace
-from mlx_cache.bench.workloads import Messages, Turn, prose
-from mlx_cache.chats.chat import Json, tool_call
+from mlx_cache.bench.workloads import Messages, WorkloadTurn, prose
+from mlx_cache.chat.requests.chat import Json, tool_call
 from mlx_cache.errors import InputError
 
 _ROUNDS = 4
@@ -39,7 +39,7 @@ def replay_trace(args: argparse.Namespace, folder: Path, progress: Progress) -> 
     for path, translate in PROTOCOLS.items():
         for half, own in enumerate((turns[: len(turns) // 2], turns[len(turns) // 2 :])):
             progress(f"{path}, part {half + 1} of 2")
-            with running(Server(model, folder / translate.__name__)) as (server,):
+            with running(ServerProcess(model, folder / translate.__name__)) as (server,):
                 found = [server.post(path, translate(turn))["cache"] for turn in own]
             usable = [min(each["matched_tokens"], each["prompt_tokens"] - 1) for each in found]
             cached = [each["cached_tokens"] for each in found]
@@ -55,11 +55,11 @@ def replay_trace(args: argparse.Namespace, folder: Path, progress: Progress) -> 
     return table
 
 
-def _as_chat(turn: Turn) -> Json:
+def _as_chat(turn: WorkloadTurn) -> Json:
     return {"messages": turn.messages, "tools": turn.tools, "max_tokens": 3}
 
 
-def _as_messages(turn: Turn) -> Json:
+def _as_messages(turn: WorkloadTurn) -> Json:
     messages = []
     for message in turn.messages:
         role, text = message["role"], message["content"]
@@ -79,7 +79,7 @@ def _as_messages(turn: Turn) -> Json:
     return {"messages": messages, "tools": tools, "max_tokens": 3}
 
 
-def _as_responses(turn: Turn) -> Json:
+def _as_responses(turn: WorkloadTurn) -> Json:
     items: list[Json] = []
     for message in turn.messages:
         if thinking := message.get("reasoning_content"):
@@ -96,7 +96,7 @@ def _as_responses(turn: Turn) -> Json:
     return {"input": items, "tools": tools, "max_output_tokens": 3}
 
 
-PROTOCOLS: dict[str, Callable[[Turn], Json]] = {
+PROTOCOLS: dict[str, Callable[[WorkloadTurn], Json]] = {
     "/v1/chat/completions": _as_chat,
     "/v1/messages": _as_messages,
     "/v1/responses": _as_responses,
@@ -107,9 +107,9 @@ def prefill_ahead(args: argparse.Namespace, folder: Path, progress: Progress) ->
     model = save_model(*load_subject(args), folder / "model")
     template = ["--chat-template", _REWRITING_TEMPLATE]
     servers = (
-        Server(model, None, flags=template),
-        Server(model, folder / "plain", flags=template),
-        Server(model, folder / "ahead", flags=[*template, "--prefill-ahead"]),
+        ServerProcess(model, None, flags=template),
+        ServerProcess(model, folder / "plain", flags=template),
+        ServerProcess(model, folder / "ahead", flags=[*template, "--prefill-ahead"]),
     )
     table = Table(
         f"The question after a loop of {_TOOL_CALLS} tool calls, on {args.tiny or args.model}",
@@ -129,7 +129,7 @@ def prefill_ahead(args: argparse.Namespace, folder: Path, progress: Progress) ->
     return table
 
 
-def _after_loop(server: Server, seed: int, scale: int, pauses: bool) -> Answer:
+def _after_loop(server: ServerProcess, seed: int, scale: int, pauses: bool) -> Answer:
     messages: Messages = [{"role": "user", "content": prose(4, 100 + seed)}]
     for idx in range(_TOOL_CALLS):
         thinking, calls = prose(3, idx), [tool_call(f"call{idx}", "look", {"place": idx})]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from mlx_cache.bench.serve.layouts import Layout
+from mlx_cache.bench.serve.layouts import LayoutModel
 from mlx_cache.bench.serve.memory import rss_growth
-from mlx_cache.bench.serve.servers import Answer, Server
+from mlx_cache.bench.serve.servers import Answer, ServerProcess
 from mlx_cache.bench.subject import cache_nbytes
 from mlx_cache.bench.workloads import Messages
 from mlx_cache.errors import CacheError
@@ -26,7 +26,7 @@ _HIT_DELAY_S = 0.2  # by then a cold request is being prefilled
 class Client:
     """Sends one run's requests, and keeps the answers. A seed gives each server the same chats."""
 
-    def __init__(self, server: Server, layout: Layout, seed: int) -> None:
+    def __init__(self, server: ServerProcess, layout: LayoutModel, seed: int) -> None:
         self.server, self.layout = server, layout
         self.answers: list[Answer] = []
         self._seeds = itertools.count(100 * seed)

@@ -13,7 +13,7 @@ from mlx_cache.bench.workloads import Messages, prose
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutModel:
     name: str
     model: Any
     tokenizer: Any
@@ -48,7 +48,7 @@ class Layout:
         return str(generate(self.model, self.tokenizer, prompt, max_tokens=answer.max_tokens))
 
 
-def layouts(args: argparse.Namespace, folder: Path) -> Iterator[Layout]:
+def layouts(args: argparse.Namespace, folder: Path) -> Iterator[LayoutModel]:
     life_size = [name for name in CONFIGS if name.endswith("+life")]
     for idx, tiny in enumerate(life_size if args.all_layouts else [args.tiny]):
         subject = argparse.Namespace(**vars(args) | {"tiny": tiny})
@@ -57,7 +57,7 @@ def layouts(args: argparse.Namespace, folder: Path) -> Iterator[Layout]:
         model, tokenizer = load_subject(subject)
         if tiny:
             _make_talkative(model, tokenizer)
-        layout = Layout(tiny or args.model, model, tokenizer, folder / str(idx), args.shrink)
+        layout = LayoutModel(tiny or args.model, model, tokenizer, folder / str(idx), args.shrink)
         save_model(model, tokenizer, layout.saved)
         yield layout
 

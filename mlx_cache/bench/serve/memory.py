@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from mlx_cache.bench.report import Cell, Progress, Table
-from mlx_cache.bench.serve.layouts import Layout
-from mlx_cache.bench.serve.servers import FAILURES, Server, running
+from mlx_cache.bench.serve.layouts import LayoutModel
+from mlx_cache.bench.serve.servers import FAILURES, ServerProcess, running
 from mlx_cache.bench.workloads import Messages
 from mlx_cache.errors import CacheError
-from mlx_cache.inputs.sizes import parse_size
+from mlx_cache.sizes import parse_size
 
 # glibc keeps freed buffers of up to 32 MB and reuses them, which would hide later growth. With
 # this it returns them at once. That costs page faults, so no timed server runs with it.
@@ -29,7 +29,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 @contextlib.contextmanager
-def rss_growth(server: Server) -> Iterator[list[int]]:
+def rss_growth(server: ServerProcess) -> Iterator[list[int]]:
     """Samples of the bytes that the server's processes hold over their idle level."""
     server.await_idle()
     processes, before = server.processes(), server.rss_nbytes()
@@ -48,7 +48,9 @@ def rss_growth(server: Server) -> Iterator[list[int]]:
         sampling.result()
 
 
-def under_bound(args: argparse.Namespace, layouts: Iterable[Layout], progress: Progress) -> Table:
+def under_bound(
+    args: argparse.Namespace, layouts: Iterable[LayoutModel], progress: Progress
+) -> Table:
     bound_nbytes = parse_size(args.total_memory, "--total-memory")
     return Table(
         f"{_CHATS} chats of {_PROMPT_TOKENS // args.shrink:,} tokens at once, under --total-memory",
@@ -58,12 +60,12 @@ def under_bound(args: argparse.Namespace, layouts: Iterable[Layout], progress: P
     )
 
 
-def _row(layout: Layout, bound_nbytes: int, progress: Progress) -> dict[str, Cell]:
+def _row(layout: LayoutModel, bound_nbytes: int, progress: Progress) -> dict[str, Cell]:
     chats = [layout.chat(_PROMPT_TOKENS, seed) for seed in range(_CHATS)]
     max_tokens = layout.reply_tokens(_REPLY_TOKENS)
     progress(f"{layout.name}: all chats at once")
     flags = ["--total-memory", str(bound_nbytes)]
-    bounded = Server(layout.saved, layout.folder / "bounded", flags=flags)
+    bounded = ServerProcess(layout.saved, layout.folder / "bounded", flags=flags)
     errors = []
 
     def text(messages: Messages) -> str | None:
@@ -80,7 +82,7 @@ def _row(layout: Layout, bound_nbytes: int, progress: Progress) -> dict[str, Cel
             raise CacheError(f"{bounded.name} died under --total-memory, on {layout.name}")
         stats = bounded.stats()
     progress(f"{layout.name}: each chat alone")
-    with running(Server(layout.saved, layout.folder / "unbounded")) as (unbounded,):
+    with running(ServerProcess(layout.saved, layout.folder / "unbounded")) as (unbounded,):
         expected = [unbounded.chat(messages, max_tokens).text for messages in chats]
     return {
         "model": layout.name,

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
-from mlx_cache.bench.serve.layouts import Layout
+from mlx_cache.bench.serve.layouts import LayoutModel
 from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
-from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, Server
+from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, ServerProcess
 from mlx_cache.bench.subject import positive
 from mlx_cache.errors import CacheError
 
@@ -21,7 +21,7 @@ from mlx_cache.errors import CacheError
 class _Result:
     """One server's runs of one workload."""
 
-    server: Server
+    server: ServerProcess
     figures: list[Figures] = field(default_factory=list)
     answers: dict[str, Answer] = field(default_factory=dict)  # by the request's messages
     failure: str = ""
@@ -58,9 +58,12 @@ def _peer(text: str) -> tuple[str, list[str]]:
     return name, shlex.split(command)
 
 
-def compare(args: argparse.Namespace, layout: Layout, progress: Progress) -> Table:
+def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -> Table:
     chosen = {name: w for name, w in WORKLOADS.items() if name in (args.workloads or WORKLOADS)}
-    servers = [Server(layout.saved, None), Server(layout.saved, layout.folder / "cache")]
+    servers = [
+        ServerProcess(layout.saved, None),
+        ServerProcess(layout.saved, layout.folder / "cache"),
+    ]
     for idx, (name, command) in enumerate(args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
     notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
@@ -99,7 +102,7 @@ def _run(workload: Workload, client: Client, result: _Result) -> None:
         server.stop()
 
 
-def _check_lengths(answer: Answer, layout: Layout) -> None:
+def _check_lengths(answer: Answer, layout: LayoutModel) -> None:
     """Figures compare only if every server has done the same work."""
     if answer.is_cut:
         return
@@ -109,7 +112,7 @@ def _check_lengths(answer: Answer, layout: Layout) -> None:
         raise CacheError(f"a reply has {answer.tokens} tokens instead of {answer.max_tokens}")
 
 
-def _start_anew(server: Server, workload: Workload) -> None:
+def _start_anew(server: ServerProcess, workload: Workload) -> None:
     server.stop()
     if server.folder:
         shutil.rmtree(server.folder, ignore_errors=True)
@@ -125,7 +128,9 @@ def _agree(answer: Answer, text: str) -> bool:
     return answer.text[:length] == text[:length]
 
 
-def _rows(workload: str, results: Sequence[_Result], layout: Layout) -> Iterator[dict[str, Cell]]:
+def _rows(
+    workload: str, results: Sequence[_Result], layout: LayoutModel
+) -> Iterator[dict[str, Cell]]:
     stock, ours = results[:2]
 
     def is_right(request: str, answer: Answer) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
-from mlx_cache.bench.serve.layouts import Layout
-from mlx_cache.bench.serve.servers import Answer, Server
+from mlx_cache.bench.serve.layouts import LayoutModel
+from mlx_cache.bench.serve.servers import Answer, ServerProcess
 
 _RANKS = 2
 _ROUNDS, _TURNS = 2, 6
@@ -18,7 +18,7 @@ _PROMPT_TOKENS, _REPLY_TOKENS = 1500, 64
 _SETTLE_S = 0.3
 
 
-def compare(args: argparse.Namespace, layouts: Iterable[Layout], progress: Progress) -> Table:
+def compare(args: argparse.Namespace, layouts: Iterable[LayoutModel], progress: Progress) -> Table:
     table = Table(
         f"A chat of {_PROMPT_TOKENS // args.shrink:,} tokens on {_RANKS} ranks",
         note="The servers run one after the other, since mlx-lm's idle ranks spin. The figures are "
@@ -30,7 +30,7 @@ def compare(args: argparse.Namespace, layouts: Iterable[Layout], progress: Progr
     return table
 
 
-def _rows(layout: Layout, progress: Progress) -> Iterator[dict[str, Cell]]:
+def _rows(layout: LayoutModel, progress: Progress) -> Iterator[dict[str, Cell]]:
     folders = [layout.folder / f"rank-{rank}" for rank in range(_RANKS)]
     setups: dict[str, list[Path | None]] = {
         "mlx_lm.server": [None] * _RANKS,
@@ -59,7 +59,7 @@ def _rows(layout: Layout, progress: Progress) -> Iterator[dict[str, Cell]]:
         }
 
 
-def _chat(server: Server, layout: Layout, seed: int) -> list[Answer]:
+def _chat(server: ServerProcess, layout: LayoutModel, seed: int) -> list[Answer]:
     messages, answers = layout.chat(_PROMPT_TOKENS, seed), []
     for _ in range(1 + _TURNS):
         answers.append(answer := server.chat(messages, layout.reply_tokens(_REPLY_TOKENS)))
@@ -70,13 +70,13 @@ def _chat(server: Server, layout: Layout, seed: int) -> list[Answer]:
 
 
 @contextlib.contextmanager
-def _serving(layout: Layout, cache_dirs: list[Path | None]) -> Iterator[Server]:
+def _serving(layout: LayoutModel, cache_dirs: list[Path | None]) -> Iterator[ServerProcess]:
     """One process for each folder. Each has one BLAS thread, so that the ranks share the cores."""
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in cache_dirs]
         addresses = [[f"127.0.0.1:{probe.getsockname()[1]}"] for probe in probes]
     (hosts := layout.folder / "hosts.json").write_text(json.dumps(addresses))
-    servers = [Server(layout.saved, cache_dir) for cache_dir in cache_dirs]
+    servers = [ServerProcess(layout.saved, cache_dir) for cache_dir in cache_dirs]
     with contextlib.ExitStack() as stack:
         for rank, server in reversed(list(enumerate(servers))):
             ring = {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)} if len(servers) > 1 else {}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.serve.servers import Server, running, save_model
+from mlx_cache.bench.serve.servers import ServerProcess, running, save_model
 from mlx_cache.bench.subject import load_subject
 from mlx_cache.errors import CacheError
 
@@ -31,7 +31,7 @@ def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> 
     saved = save_model(model, tokenizer, folder / "model")
     most_tokens = max(2, _TOKENS // args.shrink)
     free, typed = [], []
-    with running(Server(saved, folder / "cache")) as (server,):
+    with running(ServerProcess(saved, folder / "cache")) as (server,):
         # The first requests fill the cache, compile the grammar, and find a length that both reach.
         num_tokens = _reply(server, most_tokens, None)[0]
         if num_tokens < 2:
@@ -57,7 +57,7 @@ def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> 
     return table
 
 
-def _tokens_per_s(server: Server, num_tokens: int, response_format: Any) -> float:
+def _tokens_per_s(server: ServerProcess, num_tokens: int, response_format: Any) -> float:
     server.await_idle()
     found, seconds = _reply(server, num_tokens, response_format)
     if found != num_tokens:
@@ -65,7 +65,7 @@ def _tokens_per_s(server: Server, num_tokens: int, response_format: Any) -> floa
     return num_tokens / seconds
 
 
-def _reply(server: Server, max_tokens: int, response_format: Any) -> tuple[int, float]:
+def _reply(server: ServerProcess, max_tokens: int, response_format: Any) -> tuple[int, float]:
     """Its tokens and its seconds."""
     question = {"role": "user", "content": "List twenty cities, with the history of each."}
     body = {"messages": [question], "max_tokens": max_tokens, "response_format": response_format}

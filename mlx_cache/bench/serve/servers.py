@@ -21,7 +21,7 @@ from mlx_cache.errors import CacheError
 
 # mlx-lm's own server, on the same BLAS as ours.
 _STOCK = (
-    "from mlx_cache.loading.models import start_mlx; start_mlx(); "
+    "from mlx_cache.models.loading.models import start_mlx; start_mlx(); "
     "from mlx_lm.server import main; main()"
 )
 _TIMEOUT_S = 600
@@ -69,7 +69,7 @@ def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, 
     }
 
 
-class Server:
+class ServerProcess:
     """``mlx-cache serve`` on that cache folder, or ``mlx_lm.server`` if there is none."""
 
     _process: psutil.Popen | None = None
@@ -216,7 +216,7 @@ class Server:
         return response
 
 
-class Peer(Server):
+class Peer(ServerProcess):
     """Any OpenAI-compatible server, by a command with {model}, {port} and {folder} in it."""
 
     def __init__(self, name: str, command: Sequence[str], model: Path, folder: Path) -> None:
@@ -252,8 +252,8 @@ def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
 
 @contextlib.contextmanager
 def running(
-    *servers: Server, environment: Mapping[str, str] | None = None
-) -> Iterator[tuple[Server, ...]]:
+    *servers: ServerProcess, environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[ServerProcess, ...]]:
     with contextlib.ExitStack() as stack:
         for server in servers:
             server.start(environment)

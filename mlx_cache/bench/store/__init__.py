@@ -5,9 +5,9 @@ import argparse
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import at_least, positive
 from mlx_cache.errors import InputError
-from mlx_cache.loading.models import start_mlx
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.remote import RemoteTier
+from mlx_cache.models.loading.models import start_mlx
+from mlx_cache.store.tiers.base import TierError
+from mlx_cache.store.tiers.remote import RemoteTier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

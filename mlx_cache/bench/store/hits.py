@@ -14,14 +14,14 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, load_prompt_cache, save_prompt_cache
 
+from mlx_cache.api.cache_engine import CacheEngine
 from mlx_cache.bench.contestants import APC, Setting
 from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
 from mlx_cache.errors import CacheError
-from mlx_cache.frontends.cache_engine import CacheEngine
 from mlx_cache.layers.state import Cache
-from mlx_cache.tiers.base import TierError
-from mlx_cache.tiers.remote import RemoteTier, file_name
+from mlx_cache.store.tiers.base import TierError
+from mlx_cache.store.tiers.remote import RemoteTier, file_name
 
 _UNLIMITED = 1 << 50
 _TURN_TOKENS = 32

@@ -9,10 +9,10 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_cache.backends.mlx import MLXBackend
 from mlx_cache.bench.report import Cell, Progress, Spread, Table
-from mlx_cache.inputs.sizes import format_size, parse_size
-from mlx_cache.runners.mlx_identity import Identity
+from mlx_cache.models.identity.digests import Identity
+from mlx_cache.sizes import format_size, parse_size
+from mlx_cache.store.backends.mlx import MLXBackend
 
 _SHAPE = 4096, 1024  # a matrix of 16 MiB, as in a 4-bit model of some 8 billion parameters
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from mlx_lm.models.cache import LRUPromptCache
 
+from mlx_cache.api.cache_engine import CacheEngine
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
 from mlx_cache.errors import CacheError
-from mlx_cache.frontends.cache_engine import CacheEngine
 
 _TOKENS = 32_768
 _BLOCKS_A_PROMPT = 10

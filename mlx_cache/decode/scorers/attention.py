@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlx_cache import checks
 from mlx_cache.errors import InputError
-from mlx_cache.inputs import checks
 
 _NEGLIGIBLE = 1e-4
 

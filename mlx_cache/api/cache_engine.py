@@ -1,0 +1,263 @@
+"""``CacheEngine``: the public face of the cache for one model."""
+
+import logging
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generation_stream, wired_limit
+
+from mlx_cache import checks
+from mlx_cache.api import exchange, generation, preflight, scoring
+from mlx_cache.api.base import Engine
+from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
+from mlx_cache.chat.prompts import chat_tokens, is_chat, read_chat
+from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
+from mlx_cache.layers import ModelCacheConfig
+from mlx_cache.models.libraries import is_vlm, require_text_model
+from mlx_cache.models.options import Options
+from mlx_cache.models.room import require_room
+from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.tracked import TrackedModel
+from mlx_cache.reuse import export_import
+from mlx_cache.reuse.keys import Salt
+from mlx_cache.reuse.manager import PathLike, StoreManager
+from mlx_cache.reuse.passes import UNBOUNDED
+from mlx_cache.reuse.report import Explanation, Hit, Reuse
+from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.sizes import Size
+from mlx_cache.store.backends.mlx import MLXBackend
+from mlx_cache.tokens import as_tokens
+
+logger = logging.getLogger("mlx_cache")
+
+PromptLike = str | Sequence[int] | mx.array
+ChatLike = (
+    Sequence[dict[str, Any]] | dict[str, Any] | Path
+)  # messages, a request, or a file of either
+
+
+class CacheEngine(Engine):
+    """Generates as mlx-lm does, without computing again what it has computed before.
+
+    It keeps state in memory, and also in ``cache_dir`` and on the ``remote`` server if they are
+    given. Limits are bytes, or text such as "4GB". ``model_id`` stands for the model's content, on
+    the caller's word. ``options`` are mlx-lm's, and ``salt``, ``store``, ``compiled`` and
+    ``compressor``. Threads may share an engine.
+
+    An engine for one of mlx-vlm's models takes its processor for a tokenizer, and generates through
+    ``mlx_cache.vlm``. Its ``prefill``, ``unpin`` and ``explain`` take ``image=``.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        cache_dir: PathLike | None = None,
+        memory_limit: Size | None = None,
+        disk_limit: Size | None = None,
+        remote: str | None = None,
+        block_size: int = 256,
+        model_id: str | None = None,
+    ) -> None:
+        self._model = model  # a TrackedModel does not keep it alive
+        track: type[TrackedModel] = TrackedModel
+        if is_vlm(model):
+            from mlx_cache.models.vision.tracked import TrackedVLM
+
+            track = TrackedVLM
+        self._tracked = track(model, MLXBackend(), tokenizer, model_id)
+        self._manager = StoreManager(  # last, since opening a folder evicts down to the limit
+            self._tracked.backend,
+            cache_dir=cache_dir,
+            memory_limit=memory_limit,
+            disk_limit=disk_limit,
+            remote=remote,
+            block_size=block_size,
+        )
+
+    @property
+    def config(self) -> ModelCacheConfig:
+        return self._tracked.snapshot().layout.config
+
+    def generate(self, prompt: PromptLike, verbose: bool = False, **options: Any) -> str:
+        return generation.collect(self.stream_generate(prompt, **options), verbose)
+
+    def stream_generate(
+        self, prompt: PromptLike, **options: Any
+    ) -> Generator[generation.CachedResponse, None, None]:
+        return generation.responses(
+            self._manager, self._text_model, self._tracked.tokenizer, prompt, options
+        )
+
+    def generate_step(
+        self, prompt: PromptLike, **options: Any
+    ) -> Generator[tuple[int, mx.array], None, None]:
+        """Each token with its log-probabilities. It needs no tokenizer."""
+        return generation.steps(self._manager, self._text_model, prompt, options)
+
+    def batch_generate(self, prompts: Sequence[PromptLike], **options: Any) -> CachedBatchResponse:
+        return generate_batch(
+            self._manager, self._text_model, self._tracked.tokenizer, prompts, **options
+        )
+
+    def score(
+        self, prompt: PromptLike, continuations: Sequence[PromptLike], **options: Any
+    ) -> list[scoring.Score]:
+        """How likely each continuation is after the prompt. Only the prompt is stored."""
+        return scoring.score(self._manager, self._text_model, prompt, continuations, options)
+
+    def prefill(self, prompt: PromptLike | ChatLike, pin: bool = False, **options: Any) -> Reuse:
+        """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
+        return self._warm(prompt, pin, options).reuse
+
+    def unpin(self, prompt: PromptLike | ChatLike, **options: Any) -> bool:
+        """Let a pinned prompt be evicted again. False if it was not pinned."""
+        return self._open_any(prompt, options).unpin()
+
+    def explain(self, prompt: PromptLike | ChatLike, **options: Any) -> Explanation:
+        """What the prompt would reuse. It reads no state, and changes nothing."""
+        return self._open_any(prompt, options).explain_on_all_ranks()
+
+    def fetch(
+        self,
+        tokens: PromptLike,
+        *,
+        max_skipped: int | None = None,
+        salt: Salt = None,
+        max_kv_size: int | None = None,
+    ) -> Hit:
+        """Stock mlx-lm cache objects that hold the longest usable prefix, of at most
+        ``max_skipped`` tokens; empty on a miss."""
+        limit = UNBOUNDED
+        if max_skipped is not None:
+            limit = checks.whole("max_skipped", max_skipped, minimum=0)
+        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size}, limit)
+        request.expect_other_endings()
+        request.restore()
+        return Hit(request.cache, request.reuse, request.stops())
+
+    def commit(
+        self,
+        tokens: PromptLike,
+        cache: Sequence[Any],
+        *,
+        salt: Salt = None,
+        max_kv_size: int | None = None,
+    ) -> None:
+        """Store a cache that holds exactly those tokens. It stays the caller's."""
+        request = self._open(tokens, {"salt": salt, "max_kv_size": max_kv_size})
+        if not request.refusal and request.has_same_tokens_on_all_ranks(request.tokens):
+            exchange.require_fit(request, cache, "the cache")
+            if not request.commit_cache(request.tokens, list(cache), resident=True):
+                logger.info("not stored, since this model's state depends on how it was prefilled")
+
+    def export_bundle(self, path: PathLike, prompt: PromptLike | ChatLike, **options: Any) -> None:
+        """Warm the prompt, and write its entries to one file for ``import_bundle``."""
+        if options.get("store") is False:
+            raise InputError("export_bundle cannot be combined with store=False")
+        preflight.require_writable(path)
+        request = self._open_any(prompt, options)
+        preflight.require_one_rank(request)
+        require_room(self._manager, request)
+        self._prefill(request, options.get("prompt_progress_callback"))
+        export_import.export_bundle(self._manager.store, request, path)
+
+    def export_prompt_cache(
+        self,
+        path: PathLike,
+        prompt: PromptLike,
+        *,
+        metadata: dict[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """Write exactly that prompt's state as a file that mlx-lm's ``load_prompt_cache`` reads."""
+        if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
+            raise InputError(f"metadata's keys and values must be text: {metadata!r}")
+        request = self._open_supported(prompt, options)
+        preflight.require_exportable(request, path)
+        self._prefill(request, options.get("prompt_progress_callback"))
+        exchange.export_file(request, Path(path).expanduser(), metadata or {})
+
+    def import_prompt_cache(
+        self,
+        path: PathLike,
+        prompt: PromptLike,
+        *,
+        salt: Salt = None,
+        max_kv_size: int | None = None,
+    ) -> None:
+        """Store the state in a file that mlx-lm's ``save_prompt_cache`` wrote for that prompt."""
+        request = self._open_supported(prompt, {"salt": salt, "max_kv_size": max_kv_size})
+        cache = exchange.import_file(request, Path(path).expanduser())
+        try:
+            is_stored = request.commit_cache(request.tokens, cache, resident=False, strict=True)
+        except NonFiniteError as error:
+            raise InputError(f"cannot import {path}: {error}") from None
+        if not is_stored:
+            raise UnsupportedError(
+                f"cannot import {path}: this model's state depends on how it was prefilled"
+            )
+
+    @property
+    def _text_model(self) -> TrackedModel:
+        require_text_model(self._model)
+        return self._tracked
+
+    def _open_any(self, prompt: Any, given: dict[str, Any]) -> CachedRequest[Any]:
+        tools, given = given.get("tools"), {k: v for k, v in given.items() if k != "tools"}
+        if is_chat(prompt):
+            prompt = chat_tokens(*read_chat(prompt, tools), self._tracked.tokenizer)
+        elif tools is not None:
+            raise InputError("tools go with a list of messages, not with text or tokens")
+        if not is_vlm(self._model):
+            return self._open(prompt, given)
+        from mlx_cache.api.vlm import open_request
+
+        return open_request(self._manager, self._tracked, prompt, given)
+
+    def _open(
+        self, prompt: PromptLike, given: dict[str, Any], max_skipped: int = UNBOUNDED
+    ) -> CachedRequest[MLXRunner]:
+        for name in ("input_embeddings", "prompt_cache"):
+            if given.get(name) is not None:
+                raise InputError(f"{name} is only for generating: what it holds has no key")
+        tokens, options = as_tokens(prompt, self._tracked.tokenizer), Options.split(given)[0]
+        runner, stores = MLXRunner(self._text_model, options), options.store
+        return CachedRequest(
+            self._manager, runner, tokens, salt=options.salt, store=stores, max_skipped=max_skipped
+        )
+
+    def _open_supported(
+        self, prompt: PromptLike, options: dict[str, Any]
+    ) -> CachedRequest[MLXRunner]:
+        request = self._open(prompt, options)
+        preflight.require_one_rank(request)
+        if refusal := request.runner.refusal(len(request.tokens)):
+            raise UnsupportedError(refusal)
+        return request
+
+    def _warm(
+        self, prompt: PromptLike | ChatLike, pin: bool, options: dict[str, Any]
+    ) -> CachedRequest[MLXRunner]:
+        request = self._open_any(prompt, options)
+        if pin and not request.stores:
+            raise InputError("pin cannot be combined with store=False")
+        if pin and request.refusal:
+            raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
+        if pin:
+            with request.runner.ranks.together():
+                require_room(self._manager, request, for_pin=True)
+        self._prefill(request, options.get("prompt_progress_callback"))
+        if pin:
+            request.pin()
+        return request
+
+    def _prefill(
+        self, request: CachedRequest[MLXRunner], on_step: Callable[[int, int], None] | None
+    ) -> None:
+        model = request.runner.target.model
+        with wired_limit(model, [generation_stream]), mx.stream(generation_stream):
+            request.warm(on_step)

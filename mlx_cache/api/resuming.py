@@ -1,0 +1,127 @@
+"""Driving a request through one of mlx-lm's generators for a single sequence."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.generate import generation_stream, wired_limit
+
+from mlx_cache.api import own_cache
+from mlx_cache.decode.compiled import compiled_decoding, why_not_compiled
+from mlx_cache.decode.compression import compressing
+from mlx_cache.models.runner import MLXRunner, as_array
+from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.store import Cause
+
+# Starts one of mlx-lm's generators from a model, a prompt and keywords.
+Start = Callable[..., Generator[Any, None, None]]
+
+
+class _Sentinel:
+    """Anything that can have a weak reference."""
+
+
+def resume(
+    request: CachedRequest[MLXRunner], keywords: dict[str, Any], start: Start
+) -> Generator[Any, None, None]:
+    """What ``start`` would yield for the whole prompt, from a request that has been restored."""
+    stream = keywords.get("stream", generation_stream)
+    # The cycle collector clears this reference before it closes an abandoned generator. It can
+    # do that on any thread, and under any lock, so such a generator must not commit.
+    sentinel = _Sentinel()
+    is_reachable = weakref.ref(sentinel, lambda _: None)
+    held_back, num_tokens, has_ended = None, 0, False
+    with request.ending_early_on_error(), contextlib.ExitStack() as stack:
+        with mx.stream(stream):
+            model, cache = _prefill(request, keywords, stream, stack)
+        keywords = _resumed(request, keywords) | {"prompt_cache": cache}
+        items = start(model, as_array(request.inputs[request.position :]), **keywords)
+        stack.callback(_on_stream, stream, items.close)
+        with contextlib.suppress(GeneratorExit):  # the reader stopped; what it saw has been fed
+            while True:
+                # mlx-lm leaves its stream as the default while suspended; this puts ours back.
+                with mx.stream(stream):
+                    request.before_step()
+                    item = next(items, None)
+                if item is None:
+                    break
+                finish_reason, num_tokens = getattr(item, "finish_reason", None), num_tokens + 1
+                token = item[0] if isinstance(item, tuple) else item.token
+                request.on_token(token, is_end_token=finish_reason == "stop")
+                if finish_reason and num_tokens > 1:
+                    held_back = item  # commit first, since many readers stop at this one
+                    break
+                yield item
+            has_ended = True  # a reader that stops early may do so on one rank only
+    if has_ended:
+        _on_stream(stream, request.confirm_reply)
+    if is_reachable() is not None:
+        _on_stream(stream, request.finish if num_tokens else request.end_early)
+    request.release_cache()
+    if held_back is not None:
+        yield held_back
+
+
+def _prefill(
+    request: CachedRequest[MLXRunner],
+    keywords: dict[str, Any],
+    stream: Any,
+    stack: contextlib.ExitStack,
+) -> tuple[Any, Any]:
+    """Prefill all but the last token, and give the model and cache that mlx-lm goes on with."""
+    runner = request.runner
+    options, model, digest = runner.options, runner.target.model, runner.target.digest
+    on_step = keywords.get("prompt_progress_callback") if options.draft_model is None else None
+    if options.compressor is not None:
+        rest = as_array(request.inputs[request.position :])
+        return stack.enter_context(compressing(model, request.cache, options.compressor, rest))
+    # Held to the reply's end, so that mlx-lm finds the weights wired and leaves them so.
+    stack.enter_context(wired_limit(model, [stream]))
+    if (callers_cache := keywords.get("prompt_cache")) is not None:
+        own_cache.move_into(callers_cache, request)
+    request.prefill(len(request.tokens) - 1, on_step)
+    if callers_cache is not None:
+        request.end_early()  # store it now: from the first token on, its owner may change it
+    if options.compiled:
+        why = "the model is shared out among several processes" if runner.ranks.size > 1 else None
+        if (why := why or why_not_compiled(model, request.cache, digest)) is None:
+            request.hide_cache()
+            return stack.enter_context(compiled_decoding(model, request.cache, fingerprint=digest))
+        runner.tracked.warn_once(f"decoding without compilation: {why}")
+        request.report(*request.reasons, Cause.NOT_COMPILED.of(why))
+    return model, request.cache
+
+
+def _resumed(request: CachedRequest[MLXRunner], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for the rest of the prompt, with callbacks that still see all of it."""
+    options, skipped, keywords = request.runner.options, request.position, dict(keywords)
+    if request.embeddings is not None:
+        keywords["input_embeddings"] = request.embeddings[skipped - len(request.tokens) :]
+    if options.draft_model is not None:  # mlx-lm then shows the prompt to neither callback
+        return keywords
+    if report := keywords.get("prompt_progress_callback"):
+        reported = options.compressor is None  # by the prefill, up to here
+
+        def on_step(done: int, total: int) -> None:
+            if done or not reported:
+                report(skipped + done, skipped + total)
+
+        keywords["prompt_progress_callback"] = on_step
+    if skipped and (processors := keywords.get("logits_processors")):
+        prefix = as_array(request.inputs[:skipped])
+
+        def process(tokens: mx.array, logits: mx.array) -> mx.array:
+            tokens = mx.concatenate([prefix, tokens])
+            for processor in processors:
+                logits = processor(tokens, logits)
+            return logits
+
+        keywords["logits_processors"] = [process]
+    return keywords
+
+
+def _on_stream(stream: Any, call: Callable[[], Any]) -> None:
+    with mx.stream(stream):
+        call()

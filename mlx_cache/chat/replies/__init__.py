@@ -1,0 +1,1 @@
+"""Parsing and constraining what the model writes."""

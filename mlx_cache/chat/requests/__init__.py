@@ -1,0 +1,1 @@
+"""Reading the body of a request, in any protocol, into a ``Turn``."""

@@ -1,0 +1,57 @@
+"""A request for a reply, whichever protocol it came by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.engine.sampling import Sampling
+from mlx_cache.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """As the client has named them."""
+
+    name: str | None = None
+    adapter: str | None = None
+    draft: str | None = None
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    schema: Json
+    param: str  # the field of the request that gave it
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    is_required: bool = False
+    names: tuple[str, ...] | None = None  # of the tools that may be called; None for all
+    strict_names: frozenset[str] = frozenset()  # of those whose arguments must fit their schemas
+
+
+@dataclass(frozen=True)
+class Turn:
+    route: str
+    model: ModelChoice
+    chat: Chat | None = None
+    texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
+    template_settings: Json = field(default_factory=dict)
+    # By address, each picture's file, or why there is none. They are set before rendering.
+    downloads: Mapping[str, bytes | InputError] = field(default_factory=dict)
+    role_mapping: dict[str, str] | None = None  # for a model that has no chat template
+    sampling: Sampling = field(default_factory=Sampling)
+    num_samples: int = 1  # of each prompt
+    max_tokens: int = 1
+    stops: tuple[str, ...] = ()
+    max_calls: int | None = None  # of tools
+    tool_choice: ToolChoice = ToolChoice()
+    output_format: OutputFormat | None = None
+    is_streamed: bool = False
+    salt: str | None = None
+    stores: bool = True
+
+    @property
+    def is_private(self) -> bool:
+        """Its text is neither shown, logged nor recorded."""
+        return self.salt is not None or not self.stores

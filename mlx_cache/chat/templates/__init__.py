@@ -1,0 +1,1 @@
+"""Rendering a ``Turn`` with the model's template, into the same tokens on every turn."""

@@ -1,0 +1,88 @@
+"""Tools for a model whose template has no place for them: all of it becomes message text."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.chat.requests.parts import (
+    MARK,
+    add_paragraph,
+    marked,
+    paragraphs,
+    text_part,
+    unmarked,
+)
+
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+
+_BEFORE_TOOLS = "You can call these tools. Each line describes one, with its arguments' schema.\n"
+_AFTER_TOOLS = (
+    "\nTo call a tool, write its name and its arguments as JSON, in exactly this form:\n"
+    f'{CALL_START}\n{{"name": "NAME", "arguments": {{"ARGUMENT": "VALUE"}}}}\n{CALL_END}\n'
+    "The result comes back in a <tool_response>. If you need no tool, answer in plain text."
+)
+
+
+def with_plain_tools(chat: Chat) -> Chat:
+    """The tools open the system prompt, since the rest of it changes more often than they do.
+    Results become the user's words."""
+    messages: list[Json] = []
+    if chat.tools or chat.changed_tools:
+        messages.append({"role": "system", "content": _description(chat.tools)})
+    names: dict[str, Any] = {}  # of the tools that were called, by the call's id
+    is_open = bool(messages)  # the last message is ours, and the next of its role joins it
+    for given in chat.messages:
+        message, is_result = given, given["role"] in ("tool", "function")
+        if is_result:
+            message = _result(given, given.get("name") or names.get(str(given.get("tool_call_id"))))
+        elif calls := given.get("tool_calls"):
+            names |= {str(call.get("id")): _function(call).get("name") for call in calls}
+            message = _with_calls_as_text(given)
+        if (is_open or is_result) and messages and messages[-1]["role"] == message["role"]:
+            add_paragraph(messages[-1]["content"], message["content"])
+        else:
+            messages.append(message | {"content": list(message["content"])})
+        is_open = is_result
+    return replace(chat, messages=messages, tools=[])
+
+
+def _description(tools: list[Json]) -> list[Json]:
+    lines = [text_part(f"{_json(_shown(tool))}\n", tool.get(MARK)) for tool in tools]
+    return [text_part(_BEFORE_TOOLS), *lines, text_part(_AFTER_TOOLS)]
+
+
+def _shown(tool: Json) -> Json:
+    """``strict`` is for the server. Showing it would make the prompt differ between protocols."""
+    return {name: each for name, each in _function(unmarked(tool)).items() if name != "strict"}
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    calls = [
+        _json({"name": function.get("name"), "arguments": function.get("arguments", {})})
+        for function in map(_function, message["tool_calls"])
+    ]
+    text = "\n".join(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)
+    has_text = any(part.get("text") for part in message["content"])
+    kept = {name: value for name, value in message.items() if name != "tool_calls"}
+    return kept | {"content": [*message["content"], text_part("\n" * has_text + text)]}
+
+
+def _result(message: Json, name: Any) -> Json:
+    parts = message["content"]
+    result = ({"name": name} if name else {}) | {
+        "content": "".join(part["text"] for part in parts if part["type"] == "text")
+    }
+    text = [text_part(f"<tool_response>\n{_json(result)}\n</tool_response>")]
+    mark = next((part[MARK] for part in parts if MARK in part), None)
+    pictures = [part for part in parts if part["type"] != "text"]
+    return {"role": "user", "content": paragraphs([marked(text, mark), pictures])}
+
+
+def _function(item: Json) -> Json:
+    """Of a tool or a call. Some clients leave out this wrapper."""
+    return inner if isinstance(inner := item.get("function"), dict) else item
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,164 @@
+"""Turning a turn into prompts. No other code of the server applies a template or tokenizes."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterable
+
+from mlx_lm.server import convert_chat
+
+from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
+from mlx_cache.chat.requests.chat import Chat
+from mlx_cache.chat.requests.turn import Turn
+from mlx_cache.chat.templates import pictures
+from mlx_cache.chat.templates.picture_files import download
+from mlx_cache.chat.templates.template import ChatTemplate
+from mlx_cache.chat.templates.tool_order import ToolOrders
+from mlx_cache.engine.jobs import Prompt
+from mlx_cache.engine.thread import EngineThread
+from mlx_cache.models.loading.served import ModelInfo
+from mlx_cache.server.errors import ContextOverflowError
+from mlx_cache.tokens import as_tokens, require_in_vocabulary
+
+logger = logging.getLogger("mlx_cache")
+
+_CHARACTERS_A_TOKEN = 8  # twice what most text has
+_PIECE_CHARACTERS = 1 << 17
+
+
+class Renderer:
+    """For one loaded model. It works on its callers' threads, and never on the model's."""
+
+    def __init__(
+        self,
+        info: ModelInfo,
+        scheduler: EngineThread,
+        orders: ToolOrders,
+        context_length: int | None,
+        *,
+        allows_picture_urls: bool,
+    ) -> None:
+        """``context_length`` takes the place of the model's own, and 0 stands for none."""
+        self.info, self.tokenizer = info, info.tokenizer
+        self._scheduler, self._orders = scheduler, orders
+        self._template = ChatTemplate(info.tokenizer)
+        self._pictures = pictures.pictures_of(info, scheduler)
+        self._allows_urls = allows_picture_urls
+        self._stated_length = info.context_length if context_length is None else context_length
+        self._has_warned = False
+
+    @property
+    def context_length(self) -> int:
+        """Of a prompt and its reply together: the model's, or what fits in memory."""
+        fitting = self._scheduler.fitting_length()
+        return min(fitting, self._stated_length or fitting)
+
+    async def with_pictures(self, turn: Turn) -> Turn:
+        """Download the pictures that the model will see. Call it on the event loop, where a slow
+        host holds no thread, and where a client that hangs up ends its downloads."""
+        if not (self._pictures and turn.chat):
+            return turn
+        files = await download(pictures.addresses(turn.chat), allows_urls=self._allows_urls)
+        return dataclasses.replace(turn, downloads=files)
+
+    def prepare(self, turn: Turn, *, remember: bool = False) -> Turn:
+        """With its chat as this model can take it. ``remember`` says whether later requests should
+        keep the order of its tools."""
+        if turn.chat is None:
+            return turn
+        chat = turn.chat if self._pictures else turn.chat.without_images()
+        can_call = has_own_calls(self.tokenizer) or self._template.describes_tools
+        if chat.tools and not (can_call or self._has_warned):
+            self._has_warned = True
+            logger.warning("a request has tools, and this model has no known way to call one")
+        return dataclasses.replace(
+            turn, chat=self._orders.stable(chat, turn.salt, remember=remember)
+        )
+
+    def prompts(self, turn: Turn) -> list[Prompt]:
+        """Of a prepared turn. Each leaves room for a reply."""
+        limit = self.context_length
+        if turn.chat is not None:
+            self._refuse_huge_chat(turn)
+            prompt = _within(self._chat_prompt(turn, with_marks=turn.stores), limit)
+            pictures.require_room(prompt, self._scheduler)
+            return [prompt]
+        prompts = []
+        for text in turn.texts:
+            if isinstance(text, str):
+                self._refuse_huge(text)
+            require_in_vocabulary(tokens := as_tokens(text, self.tokenizer), self.info.vocab_size)
+            prompts.append(_within(Prompt(tokens), limit))
+        return prompts
+
+    def count(self, turn: Turn) -> int:
+        """The tokens of a prepared chat, unless they are many times too many."""
+        self._refuse_huge_chat(turn)
+        return len(self._chat_prompt(turn, with_marks=False).tokens)
+
+    def opening(self, turn: Turn, *, must_fit: bool = False) -> Prompt:
+        """The prompt of a prepared chat that awaits a reply. Of any other, such as a system prompt
+        alone, the tokens with which every continuation begins."""
+        assert turn.chat is not None
+        self._refuse_huge_chat(turn)
+        prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
+        return _within(prompt, self.context_length) if must_fit else prompt
+
+    def ends_in_thinking(self, prompt: Prompt) -> bool:
+        """Whether the template has opened the thinking. A message may mention the marker too."""
+        if not self.tokenizer.has_thinking:
+            return False
+        end = self.tokenizer.decode(prompt.tokens[-len(self.tokenizer.think_start) - 8 :].tolist())
+        return bool(end.rstrip().endswith(self.tokenizer.think_start))
+
+    def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
+        assert turn.chat is not None
+        if self._pictures and turn.chat.has_images:
+            if isinstance(made := self._pictures.prompt(turn), Prompt):
+                return made
+            return self._chat_prompt(dataclasses.replace(turn, chat=made), with_marks=with_marks)
+        template, settings = self._template, turn.template_settings
+        if not self.tokenizer.has_chat_template:
+            text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
+            self._refuse_huge(text)
+            return Prompt(as_tokens(text, self.tokenizer))
+        chat = template.adapt(turn.chat)
+        tokens = template.prompt(chat, settings)
+        has_marks = with_marks and self.info.needs_checkpoint
+        marks = template.marks(turn.chat, tokens, settings) if has_marks else ()
+        return Prompt(as_tokens(tokens), tuple(marks))
+
+    def _refuse_huge_chat(self, turn: Turn) -> None:
+        """Only the template knows which fields it shows, so a large chat is rendered to see."""
+        assert turn.chat is not None
+        chat = turn.chat.without_images()
+        fields = [chat.messages, chat.tools, turn.template_settings]
+        if len(json.dumps(fields, ensure_ascii=False)) > self._most_characters:
+            text = self._template.probe(self._template.adapt(chat), turn.template_settings)
+            # A template may refuse a chat that it takes with a question added, as in ``opening``.
+            self._refuse_huge(text or "".join(_texts_of(chat)) + json.dumps(chat.tools))
+
+    def _refuse_huge(self, text: str) -> None:
+        """Tokenizing all of a text that is many times too long would take seconds and gigabytes.
+        So it is tokenized in pieces until that is clear, and its length is then estimated."""
+        limit, count = self.context_length, 0
+        starts = range(0, len(text), _PIECE_CHARACTERS) if len(text) > self._most_characters else ()
+        for start in starts:
+            count += len(self.tokenizer.encode(text[start : (end := start + _PIECE_CHARACTERS)]))
+            if count > 2 * limit and end < len(text):
+                raise ContextOverflowError(count * len(text) // end, limit)
+
+    @property
+    def _most_characters(self) -> int:
+        """The length of text that is tokenized without a first look."""
+        return max(_PIECE_CHARACTERS, _CHARACTERS_A_TOKEN * self.context_length)
+
+
+def _texts_of(chat: Chat) -> Iterable[str]:
+    return (part.get("text", "") for message in chat.messages for part in message["content"])
+
+
+def _within(prompt: Prompt, context_length: int) -> Prompt:
+    if len(prompt.tokens) >= context_length:
+        raise ContextOverflowError(len(prompt.tokens), context_length)
+    return prompt

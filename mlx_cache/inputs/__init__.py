@@ -1,1 +1,0 @@
-"""Reading and checking what users give: arguments, sizes and text files."""

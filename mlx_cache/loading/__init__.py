@@ -1,1 +1,0 @@
-"""Loading what mlx-cache runs on: other packages, OpenBLAS and models."""

@@ -1,0 +1,1 @@
+"""Telling one model from another, by its content and by its behaviour."""

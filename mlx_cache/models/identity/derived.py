@@ -1,0 +1,114 @@
+"""Arrays that a model's constructor computes from its arguments, such as RoPE's frequencies.
+
+Their last bits depend on the device, so a digest of them would too. Rounding each would not do: of
+so many, one often lies at an edge. Instead the model is built once more, which MLX does without
+computing any weight. An array that agrees with the twin's says nothing that the arguments do not.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+_TOLERANCE = 1e-6  # relative: a few units in the last place of a float32
+
+
+class FreshModel:
+    """The model as its constructor makes it. Only mlx-lm's constructors are run."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @staticmethod
+    def exists(model: Any) -> bool:
+        is_stock = type(model).__module__.startswith("mlx_lm.models.")
+        return is_stock and dataclasses.is_dataclass(getattr(model, "args", None))
+
+    @functools.cached_property
+    def built(self) -> Any:
+        """None if the model was not built from its arguments alone."""
+        if self.exists(self.model):
+            with contextlib.suppress(Exception), _keeping_random_state():
+                return type(self.model)(copy.deepcopy(self.model.args))
+        return None
+
+    def changed(self, private: list[tuple[Any, str, Any]]) -> Iterator[tuple[str, Any]]:
+        """Those of the modules' private fields that the arguments do not explain, by path."""
+        if not private or self.built is None:
+            return
+        paths = {id(module): path for path, module in self.model.named_modules()}
+        twins = dict(self.built.named_modules())
+        for module, name, value in private:
+            fresh = twins.get(path := paths.get(id(module)))
+            if type(fresh) is not type(module) or _differs(value, getattr(fresh, name, None)):
+                yield f"{path}.{name}", value
+
+
+def _differs(value: Any, original: Any) -> bool:
+    """A field that begins as None is a memo of other fields. An empty array holds no setting."""
+    if original is None or getattr(value, "size", None) == 0:
+        return False
+    if isinstance(value, mx.array) and isinstance(original, mx.array):
+        return value.shape != original.shape or not mx.allclose(value, original, _TOLERANCE, 0)
+    return type(value) is not type(original) or value != original
+
+
+def frequencies_on_cpu(rope: Any) -> dict[int, mx.array]:
+    """By id, the CPU's version of the frequencies of a multimodal RoPE of mlx-vlm's, if it
+    differs from the module's own in the last bits, and only there."""
+    from mlx_cache.models.vision.compat import compute_inv_freq
+
+    ours = rope.inv_freq
+    with mx.stream(mx.cpu):
+        theirs = compute_inv_freq(rope.dim, rope.base)
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or mx.array_equal(ours, theirs):
+        return {}
+    return {id(ours): theirs} if mx.allclose(ours, theirs, rtol=_TOLERANCE, atol=0) else {}
+
+
+def derived_arrays(fresh: FreshModel, among: list[mx.array]) -> dict[int, str]:
+    """By id, what stands for each such array in a digest."""
+    wanted = set(map(id, among))
+    private = _private_arrays(fresh.model) if FreshModel.exists(fresh.model) else ()
+    ours = {path: array for path, array in private if id(array) in wanted}
+    if not ours or fresh.built is None:
+        return {}
+    twins = dict(_private_arrays(fresh.built))
+    agree = {
+        path: mx.allclose(array, twins[path], rtol=_TOLERANCE, atol=0)
+        for path, array in sorted(ours.items())
+        if path in twins and (array.shape, array.dtype) == (twins[path].shape, twins[path].dtype)
+    }
+    mx.eval(agree)
+    return {id(ours[p]): f"{p} {_magnitude(ours[p])}" for p, agrees in agree.items() if agrees}
+
+
+def _magnitude(array: mx.array) -> int:
+    """The mean logarithm, in hundredths. It tells a constructor that someone has patched from the
+    stock one. As one coarse number, it lies at an edge for about one model in 100,000."""
+    values = np.abs(np.array(array.astype(mx.float32), np.float64))
+    logarithms = np.log(values[np.isfinite(values) & (values > 0)])
+    return round(100 * float(logarithms.sum()) / max(1, logarithms.size))
+
+
+def _private_arrays(model: Any) -> Iterator[tuple[str, mx.array]]:
+    """No file of weights sets these."""
+    for path, module in model.named_modules():
+        for name, value in module.items():
+            if name[0] == "_" and isinstance(value, mx.array):
+                yield f"{path}.{name}", value
+
+
+@contextlib.contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """A constructor draws initial weights, which would change what the caller's seed samples."""
+    high, low = mx.random.state[0].tolist()  # type: ignore[index]
+    try:
+        yield
+    finally:
+        mx.random.seed(high << 32 | low)

@@ -1,0 +1,1 @@
+"""Loading models, and the BLAS that they run on."""

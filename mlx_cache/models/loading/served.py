@@ -1,0 +1,279 @@
+"""Loading the model that the scheduler runs."""
+
+import contextlib
+import gc
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+from mlx_lm import load
+from mlx_lm.processors import load_processor
+from mlx_lm.utils import load_config
+
+from mlx_cache.errors import CacheError, InputError, first_line
+from mlx_cache.models.loading.models import cast_lazily, set_dtype
+from mlx_cache.models.loading.shards import load_shard, shard_nbytes
+from mlx_cache.models.options import Options
+from mlx_cache.models.ranks import MLXRanks, RankLostError
+from mlx_cache.models.runner import MLXRunner, arrays_in
+from mlx_cache.models.tracked import TrackedModel
+from mlx_cache.reuse.ranks import Ranks
+from mlx_cache.store.backends.mlx import MLXBackend
+
+if TYPE_CHECKING:
+    from mlx_cache.models.vision.loading import VisionModel, VisionProcessor
+    from mlx_cache.models.vision.runner import VLMRunner
+
+logger = logging.getLogger("mlx_cache")
+
+_LOADED_FILES = re.compile(
+    r"(model.*|adapters)\.safetensors|.*config\.json|tokenizer.*|chat_template.*|[^.].*\.py"
+)
+_LENGTH_KEYS = (
+    *("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions"),
+    *("seq_length", "context_length", "max_context_length", "model_max_length"),
+)
+
+
+class LoadError(InputError):
+    def __init__(self, name: str, cause: object) -> None:
+        super().__init__(f"cannot load the model {name!r}: {cause}")
+
+
+@dataclass(frozen=True)
+class ModelKey:
+    """Two keys are equal if they lead to the same folders, however those were named."""
+
+    name: str = field(compare=False)  # for people
+    folder: Path
+    adapter: Path | None = None
+    draft: Path | None = None
+
+    def file_stamps(self) -> frozenset[tuple[Any, ...]]:
+        """Return a value that changes when a file that a load reads is written or replaced."""
+        stamps = set()
+        for folder in filter(None, [self.folder, self.adapter, self.draft]):
+            with contextlib.suppress(OSError):  # it is being replaced, or has gone
+                for name in filter(_LOADED_FILES.fullmatch, os.listdir(folder)):
+                    found = os.stat(path := os.path.join(folder, name))
+                    stamps.add((path, found.st_ino, found.st_size, found.st_ctime_ns))
+        return frozenset(stamps)
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    dtype: str = "auto"
+    trust_remote_code: bool = False
+    chat_template: str = ""
+    use_default_chat_template: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # fields of ``Options``
+    is_pipeline: bool = False  # on several ranks: each has some layers, and not a share of each
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What other threads may know of the loaded model. It does not keep the weights alive."""
+
+    key: ModelKey
+    name: str  # as the store lists it
+    tokenizer: Any
+    processor: Any  # mlx-lm's own for pictures, or None
+    context_length: int | None  # by its config
+    vocab_size: int | None
+    needs_checkpoint: bool
+    vision_processor: "VisionProcessor | None" = (
+        None  # if mlx-vlm's model takes the prompts with pictures
+    )
+    file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
+
+
+@dataclass(frozen=True)
+class Loaded:
+    info: ModelInfo
+    runner: MLXRunner
+    num_heads: int | None
+    vision: "VLMRunner | None" = None  # for those prompts; without mlx-lm's model, also ``runner``
+
+
+def load_replacing(
+    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: Ranks
+) -> Loaded:
+    """All that can be checked without reading a weight is checked first. Only then is ``make_room``
+    called, with the bytes of the weights."""
+    if isinstance(ranks, MLXRanks):
+        return _load_shard(key, settings, make_room, ranks)
+    try:
+        model, tokenizer, config, vision = _open(key, settings)
+        if settings.use_default_chat_template and tokenizer.chat_template is None:
+            tokenizer.chat_template = tokenizer.default_chat_template
+        draft = load(str(key.draft), lazy=True)[0] if key.draft else None
+        processor = load_processor(model, config)
+        models = [each for each in (model, draft) if each is not None]
+        for each in models:
+            cast_lazily(each, settings.dtype)
+        if model is not None and processor is None and config.get("vision_config"):
+            with _optional_vision(key):
+                vision = _open_vision(key, settings, (model, tokenizer))
+        weights_nbytes = sum(weight.nbytes for weight in arrays_in(models))
+        vision = _make_room_for(vision, weights_nbytes, key, make_room)
+        gc.collect()
+        mx.clear_cache()
+        mx.eval(models)
+        options = Options(draft_model=draft, **settings.options)
+        seeing = None
+        if vision:
+            with _optional_vision(key, is_optional=model is not None):
+                seeing = vision.start(options)
+    except Exception as error:  # the tokenizer and MLX each raise their own kinds
+        raise LoadError(key.name, first_line(error) or type(error).__name__) from error
+    if model is None and seeing:
+        runner: MLXRunner = seeing
+    else:
+        runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), options)
+    if seeing:
+        both = arrays_in([*models, seeing.original])
+        runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
+    loaded = _described(key, runner, config, processor)
+    if vision and seeing:
+        return replace(
+            loaded,
+            info=replace(loaded.info, vision_processor=vision.vision_processor),
+            vision=seeing,
+        )
+    return loaded
+
+
+def _load_shard(
+    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: MLXRanks
+) -> Loaded:
+    """Each rank finds the model by its name, since a download lies elsewhere on each machine."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    template = {"chat_template": settings.chat_template} if settings.chat_template else {}
+    try:
+        with ranks.together():
+            nbytes = shard_nbytes(
+                key.name, ranks.group, settings.is_pipeline, settings.dtype, **trust
+            )
+        make_room(nbytes)
+    except RankLostError:
+        raise
+    except CacheError as error:
+        raise LoadError(key.name, error) from error
+    gc.collect()
+    mx.clear_cache()
+    try:
+        model, tokenizer, config = load_shard(
+            key.name, ranks.group, settings.is_pipeline, tokenizer_config=trust | template, **trust
+        )
+        set_dtype(model, settings.dtype)
+    except Exception as error:  # the other ranks wait inside mlx-lm's own collective
+        raise RankLostError(
+            f"rank {ranks.rank} could not load its part: {first_line(error)}"
+        ) from error
+    if settings.use_default_chat_template and tokenizer.chat_template is None:
+        tokenizer.chat_template = tokenizer.default_chat_template
+    runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), Options(**settings.options))
+    loaded = _described(key, runner, config, load_processor(model, config))
+    needs_checkpoint = any(ranks.gather(runner.needs_checkpoint))
+    return replace(loaded, info=replace(loaded.info, needs_checkpoint=needs_checkpoint))
+
+
+def _described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
+    text_config = config | (config.get("text_config") or {})
+    info = ModelInfo(
+        *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
+        *(runner.vocab_size, runner.needs_checkpoint),
+    )
+    return Loaded(info, runner, _whole(text_config, "num_attention_heads", "n_heads", "n_head"))
+
+
+def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:
+    """mlx-lm's model, tokenizer and config. Of a vision model that mlx-lm cannot load there is
+    mlx-vlm's model, as the last, and the first is None."""
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    template = {"chat_template": settings.chat_template} if settings.chat_template else {}
+    config = load_config(key.folder)
+    try:
+        model, tokenizer, config = load(
+            str(key.folder),
+            tokenizer_config=trust | template,
+            adapter_path=key.adapter and str(key.adapter),
+            lazy=True,
+            return_config=True,
+            **trust,
+        )
+    except Exception as refusal:
+        if not config.get("vision_config"):
+            raise
+        try:
+            vision = _open_vision(key, settings)
+        except Exception as error:
+            raise InputError(f"{first_line(error)} (mlx-lm says: {first_line(refusal)})") from error
+        return None, vision.tokenizer, config, vision
+    return model, tokenizer, config, None
+
+
+def _open_vision(
+    key: ModelKey, settings: LoadSettings, text: tuple[Any, Any] | None = None
+) -> "VisionModel":
+    """``text`` is mlx-lm's model and tokenizer, if it has them."""
+    if key.draft:
+        raise InputError("a draft model cannot see pictures")
+    if key.adapter and text:
+        raise InputError("the adapter is for mlx-lm's model, which cannot see pictures")
+    from mlx_cache.models.vision.loading import VisionModel  # without the extra, this names it
+
+    return VisionModel(
+        key.folder,
+        text,
+        adapter=key.adapter,
+        dtype=settings.dtype,
+        chat_template=settings.chat_template,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+def _make_room_for(
+    vision: "VisionModel | None", text_nbytes: int, key: ModelKey, make_room: Callable[[int], None]
+) -> "VisionModel | None":
+    """None if there is room only for mlx-lm's model."""
+    if vision:
+        with _optional_vision(key, is_optional=text_nbytes > 0):
+            make_room(text_nbytes + vision.added_nbytes())
+            return vision
+    make_room(text_nbytes)
+    return None
+
+
+@contextlib.contextmanager
+def _optional_vision(key: ModelKey, *, is_optional: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # mlx-vlm, its processors and MLX each raise their own kinds
+        if not is_optional:
+            raise
+        logger.warning("serving %s for text only: %s", key.name, first_line(error))
+
+
+def context_length(config: Mapping[str, Any]) -> int | None:
+    """How many tokens the model was made for, or None if its config does not say."""
+    length = _whole(config, *_LENGTH_KEYS)
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if length is None or not isinstance(scaling, dict):
+        return length
+    kind, factor = scaling.get("rope_type") or scaling.get("type"), scaling.get("factor")
+    # Gemma's length has its factor in it already, as has that of every other kind of scaling.
+    is_scaled = str(config.get("model_type")).startswith("gemma")
+    if kind not in ("linear", "dynamic", "yarn") or is_scaled or not factor:
+        return length
+    trained = _whole(scaling, "original_max_position_embeddings") or length
+    return max(length, int(trained * factor))
+
+
+def _whole(config: Mapping[str, Any], *names: str) -> int | None:
+    return next((v for v in map(config.get, names) if isinstance(v, int) and v > 0), None)

@@ -1,0 +1,298 @@
+"""The ``ModelRunner`` for mlx-lm's models."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.generate import maybe_quantize_kv_cache
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_cache.layers import LayerState, ModelCacheConfig, state
+from mlx_cache.models.batching.padding import is_close
+from mlx_cache.models.options import Options
+from mlx_cache.models.ranks import MLXRanks, joint_snapshot
+from mlx_cache.models.segments import Segmenter, hooked
+from mlx_cache.models.tracked import Snapshot, TrackedModel
+from mlx_cache.reuse.checkpoints import Boundaries
+from mlx_cache.reuse.passes import SPARE_TOKENS, Schedule, Span
+from mlx_cache.reuse.runner import ModelRunner
+from mlx_cache.store import Checkpoint, Restored, WindowRows
+from mlx_cache.store.backends import Arrays
+from mlx_cache.store.backends.tensors import Misfit, Specs, rounding_of, total_nbytes
+from mlx_cache.store.tiers.format import state_dtype
+from mlx_cache.tokens import Tokens
+
+
+class MLXRunner(ModelRunner):
+    """With a draft model, a cache is the target's layers followed by the draft's."""
+
+    spare_tokens = SPARE_TOKENS
+
+    def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
+        self.tracked, self.options = tracked, options
+        self.name, self.tokenizer = tracked.name, tokenizer or tracked.tokenizer
+        self.target = tracked.snapshot(options.max_kv_size)
+        if (group := self.target.layout.group) and tracked.joins_ranks:
+            self.ranks = MLXRanks(group)
+            self.target = joint_snapshot(self.ranks, self.target, tracked.library, options.of_state)
+        self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
+        self._models = [self.target, *filter(None, [self.draft])]
+        if self.target.layout.has_adapter:  # the base's name says nothing of which one it is
+            self.name += f"+adapter-{self.target.digest[:6]}"
+        self.identity, self.is_claimed = tracked.identity(self.target)
+        self.behaviour = self.target.behaviour  # a draft's state changes no answer
+        hashed = [m for m in self._models if m.earlier_digests][self.is_claimed :]
+        self.earlier_digests = [
+            {m.digest: m.earlier_digests[min(idx, len(m.earlier_digests) - 1)] for m in hashed}
+            for idx in range(max((len(m.earlier_digests) for m in hashed), default=0))
+        ]
+        layouts = [snapshot.layout for snapshot in self._models]
+        self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
+        layout = self.target.layout
+        self.keeps_residents = not layout.needs_equal_graphs  # a resident has a size of its own
+        self.window, self.window_specs = layout.window, layout.window_rows
+        self.vocab_size = min(filter(None, (each.vocab_size for each in layouts)), default=None)
+        self.weights_nbytes = sum(snapshot.nbytes for snapshot in self._models)
+        self.dtype = state_dtype({**(layout.rows or {}), **layout.checkpoint})
+        self.token_nbytes = total_nbytes(layout.rows or {})
+        self.checkpoint_nbytes = layout.checkpoint_nbytes
+        self.captures_inside = bool(layout.segmented)
+        limits = (layout.split_limit for layout in layouts if layout.split_limit)
+        split_limit, self.split_cause = min(limits, default=(None, ""))
+        self.schedule = Schedule(
+            options.prefill_step_size,
+            split_limit,
+            None if options.kv_bits is None else options.quantized_kv_start,
+            0 if self.draft is None else options.num_draft_tokens + 1,
+        )
+
+    def prepare_for_padding(self) -> None:
+        """Taking checkpoints inside a padded pass has a trial of its own."""
+        if self.captures_inside and not self.target.layout.group:
+            self.captures_inside = self.tracked.batch_trial(self.target).segments_agree
+
+    def with_draft_tokens(self, count: int) -> Self:
+        """A copy for one request, made without another look at the model."""
+        other = copy.copy(self)
+        if self.draft:
+            other.options = replace(self.options, num_draft_tokens=count)
+            other.schedule = replace(self.schedule, lookahead=count + 1)
+        return other
+
+    def refusal(self, num_tokens: int) -> str | None:
+        for snapshot in self._models:
+            is_vouched_for = self.is_claimed and snapshot is self.target
+            if why := snapshot.layout.refusal or (not is_vouched_for and snapshot.unidentified):
+                self.tracked.warn_once(f"generating without the cache: {why}")
+                return why
+        is_shared = any(snapshot.layout.group for snapshot in self._models)
+        if is_shared and (self.draft or self.ranks.size == 1):
+            how = "with a draft model" if self.draft else "on this way in"
+            return f"a model that is shared out among several processes is not cached {how}"
+        if self.draft and self.needs_checkpoint:
+            return "speculative decoding rewinds its caches, and these layers cannot be rewound"
+        if self.draft and self.target.layout.config.num_layers != len(self.target.model.layers):
+            return "mlx-lm cannot divide a given cache between this model and a draft model"
+        return None
+
+    def batch_refusal(self) -> str | None:
+        """Why a batch cannot use the cache, if it cannot."""
+        if self.schedule.split_limit is not None:
+            return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
+        if refusal := self.refusal(1):
+            return refusal
+        if not any(self.ranks.gather(self.tracked.batch_trial(self.target).padding_leaks)):
+            return None
+        return "in mlx-lm, a batch's padding changes this model's state"
+
+    def is_current(self) -> bool:
+        if all(snapshot.is_current() for snapshot in self._models):
+            return True
+        self.tracked.warn_once(
+            "nothing is stored of a request during which the model changes, as it does "
+            "if a module or hook of your own writes to its fields or its closure"
+        )
+        return False
+
+    def row_specs(self, span: Span) -> Specs | None:
+        is_plain = self.draft is None and span.quantized_at is None
+        return self.target.layout.rows if is_plain else None
+
+    def conditions(self, span: Span, prompt: Tokens) -> dict[str, Any]:
+        options, layout = self.options, self.target.layout
+        found: dict[str, Any] = {
+            "max_kv_size": options.max_kv_size,
+            "quantized_at": span.quantized_at,
+            "draft": self.draft and self.draft.digest,
+        }
+        if options.kv_bits is not None:
+            found["kv"] = options.kv_bits, options.kv_group_size, options.quantized_kv_start
+        if layout.needs_checkpoint or self.row_specs(span) is None:
+            # Plain rows are checked as they are read, so that a misfit is refused by name.
+            specs = {**(layout.rows or {}), **layout.checkpoint}
+            found["layout"] = [*map(str, layout.config.layer_configs), *specs.items()]
+        if span.fixed_splits:
+            found["step"] = options.prefill_step_size
+            if layout.rows != {}:  # a row may then depend on every other token of its step
+                found["prompt"] = hashlib.sha256(prompt[:-1].tobytes()).hexdigest()
+        return found
+
+    def boundaries(self, prompt: Tokens) -> Boundaries:
+        return self.tracked.chat_markers(self.tokenizer).find(prompt)
+
+    def new_cache(self, *, quantized: bool = False) -> state.Cache:
+        size = self.options.max_kv_size
+        cache = [layer for each in self._models for layer in make_prompt_cache(each.model, size)]
+        if quantized:
+            self._quantize(cache, start=0)
+        return cache
+
+    def restore(self, restored: Restored, span: Span) -> state.Cache:
+        cached = restored.match.cached_tokens
+        cache = self.new_cache(quantized=cached > 0 and span.quantized_at is not None)
+        if cached:
+            checkpoint = restored.checkpoint or state.checkpoint_from_rows(
+                cache, restored.window_rows
+            )
+            state.restore(cache, {**restored.rows, **checkpoint.arrays}, checkpoint.meta, cached)
+        if self.target.layout.needs_equal_graphs:
+            mx.eval([layer.state for layer in cache])
+        return cache
+
+    def feed(
+        self, cache: state.Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
+    ) -> Mapping[int, LayerState]:
+        if not cuts:
+            for snapshot, layers in self._parts(cache):
+                feed(snapshot.model, layers, tokens, embeddings)
+            return {}
+        model, states = self.in_segments(cache, [(cut, 0) for cut in cuts])
+        feed(model, cache, tokens, embeddings)
+        return {cut: state for (cut, _), state in states.items()}
+
+    def in_segments(
+        self, cache: state.Cache, wanted: Collection[tuple[int, int]]
+    ) -> tuple[Callable[..., mx.array], Mapping[tuple[int, int], LayerState]]:
+        """A stand-in for the model in one prefill step. When it has run, the mapping holds the
+        recurrent state at each wanted cut, for each wanted row of the batch."""
+        segmenter = Segmenter(cache, {cut for cut, _ in wanted}, in_order=self.ranks.size > 1)
+        model = hooked(self.target.model, self.target.layout.segmented or (), segmenter)
+        states: dict[tuple[int, int], LayerState] = {}
+
+        def run(tokens: mx.array, **keywords: Any) -> mx.array:
+            logits: mx.array = model(tokens, **keywords)
+            for cut, row in wanted:
+                arrays = segmenter.states[cut].arrays.items()
+                states[cut, row] = LayerState(
+                    {n: mx.contiguous(a[row : row + 1]) for n, a in arrays}
+                )
+            segmenter.states.clear()
+            # Together with the step, or the captures would keep each layer's inputs alive.
+            mx.async_eval([s.arrays for s in states.values()], [layer.state for layer in cache])
+            return logits
+
+        return run, states
+
+    def checkpoint_inside(self, cache: state.Cache, position: int, captured: Any) -> Checkpoint:
+        windows = _compact(state.capture_windows_at(cache, position))
+        return Checkpoint({**(captured.arrays if captured else {}), **windows.arrays}, windows.meta)
+
+    def window_rows(self, cache: state.Cache, start: int, end: int) -> WindowRows:
+        start, rows = state.capture_window_rows(cache, start, end)
+        return WindowRows(start, end, _compact(LayerState(rows)).arrays)
+
+    def has_own_embeddings(self, cache: state.Cache, tokens: Tokens) -> bool:
+        """The first layer's rows depend on each token's embedding and on little else. MLX computes
+        only what is asked for, so they cost next to nothing."""
+        stored, again = state.capture_rows(cache[:1]), self.new_cache()
+        is_plain = self.options.kv_bits is None and self.schedule.split_limit is None
+        if not (stored and is_plain and self.ranks.size == 1 and tokens.min() >= 0):
+            return True
+        model, step = self.target.model, self.options.prefill_step_size
+        for start in range(0, len(tokens), step):
+            model(as_array(tokens[start : start + step])[None], cache=again)
+            mx.eval(computed := state.capture_rows(again[:1]))
+        tolerance = rounding_of(self.tracked.backend.specs(stored))
+        by_token = [
+            [
+                rows[name][..., : len(tokens), :].swapaxes(0, -2).flatten(1)
+                for rows in (stored, computed)
+            ]
+            for name in stored
+        ]
+        return all(is_close(theirs, ours, tolerance, axis=1) for theirs, ours in by_token)
+
+    def end_step(self, cache: state.Cache) -> None:
+        self._quantize(cache, self.options.quantized_kv_start)
+
+    def rows(self, cache: state.Cache) -> Arrays:
+        return state.capture_rows(cache)
+
+    def checkpoint(self, cache: state.Cache) -> Checkpoint:
+        return _compact(state.capture_checkpoint(cache))
+
+    def remember(self, cache: state.Cache) -> Callable[[], Checkpoint]:
+        recall = state.remember(cache)
+        return lambda: _compact(recall())
+
+    def settle(self, cache: state.Cache, tokens: Tokens) -> int:
+        """After speculation, target and draft may each be a token or two short of the reply."""
+        if self.draft is None:
+            return len(tokens)
+        (_, target), (_, draft) = self._parts(cache)
+        in_target, in_draft = (min(state.token_counts(part), default=0) for part in (target, draft))
+        tokens = tokens[:in_target]
+        if in_draft < len(tokens):
+            feed(self.draft.model, draft, tokens[in_draft:])
+        return len(tokens)
+
+    def misfit(self, cache: state.Cache, span: Span | None = None) -> Misfit | None:
+        """How the target's layers of a caller's cache differ from those of that span."""
+        layout = self.target.layout
+        if span is None or span.quantized_at is None:
+            return layout.misfit(cache, self.tracked.backend)
+        expected = self.new_cache(quantized=True)[: layout.config.num_layers]
+        found, wanted = (ModelCacheConfig.from_cache_list(each) for each in (cache, expected))
+        return None if found == wanted else Misfit("it is not quantized as kv_bits says")
+
+    def _quantize(self, cache: state.Cache, start: int) -> None:
+        maybe_quantize_kv_cache(cache, start, self.options.kv_group_size, self.options.kv_bits)
+
+    def _parts(self, cache: state.Cache) -> Iterator[tuple[Snapshot, state.Cache]]:
+        start = 0
+        for snapshot in self._models:
+            yield snapshot, cache[start : (start := start + snapshot.layout.config.num_layers)]
+
+
+def as_array(tokens: Tokens) -> mx.array:
+    return mx.array(tokens.astype(np.int32))
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    leaves: Any = tree_flatten(tree)
+    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+
+
+def feed(model: Any, layers: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:
+    """One prefill step, as mlx-lm makes it."""
+    extra = {} if embeddings is None else {"input_embeddings": embeddings[None]}
+    model(as_array(tokens)[None], cache=layers, **extra)
+    finish_step(layers)
+
+
+def finish_step(layers: state.Cache) -> None:
+    """Evaluate what a prefill step has added, and give its scratch back."""
+    mx.eval([layer.state for layer in layers])
+    mx.clear_cache()
+
+
+def _compact(captured: LayerState) -> Checkpoint:
+    """A slice would keep a whole prefill step or batch alive, so it is copied out."""
+    arrays = {name: mx.contiguous(array) for name, array in captured.arrays.items()}
+    mx.async_eval(arrays)
+    return Checkpoint(arrays, captured.meta)

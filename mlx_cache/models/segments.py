@@ -1,0 +1,154 @@
+"""Capturing recurrent state in the middle of one pass through the model.
+
+A recurrent layer keeps only its latest state. To get an earlier one, the innermost module that is
+handed its ``ArraysCache`` runs on the step in segments. Attention, MLPs and experts still see the
+whole step, so their weights are read once. The user's model is not changed: the wrappers go into a
+shallow copy of it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import CacheList
+
+from mlx_cache.layers.handler import CacheType, LayerState
+from mlx_cache.layers.registry import CacheTypeRegistry
+from mlx_cache.layers.state import Cache
+
+ModulePath = tuple[Any, ...]  # the keys and indices that lead from the model to one of its modules
+Hook = Callable[[ModulePath, Any, tuple[Any, ...], dict[str, Any]], Any]  # makes a module's call
+
+
+def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[ModulePath]:
+    """The innermost modules that are handed an ``ArraysCache``. Nothing is evaluated."""
+    handed: list[ModulePath] = []
+
+    def note(path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(map(_is_recurrent, (*args, *kwargs.values()))):
+            handed.append(path)
+        return module(*args, **kwargs)
+
+    hooked(model, modules_with_cache(model), note)(tokens, cache=cache)
+    outer = {path[:length] for path in handed for length in range(len(path))}
+    return [path for path in dict.fromkeys(handed) if path not in outer]
+
+
+class Segmenter:
+    """A hook that runs each recurrent module in segments, and collects its state at the cuts."""
+
+    def __init__(self, cache: Cache, cuts: Iterable[int], *, in_order: bool = False) -> None:
+        """``cuts`` count from the step's first token, and lie strictly inside the step.
+        ``in_order`` makes each segment wait for the last one's output, and so its collectives."""
+        self._in_order = in_order
+        self.states = {cut: LayerState({}) for cut in sorted(cuts)}  # named as in a checkpoint
+        self._names = dict(_recurrent_layers(cache, ""))
+
+    def __call__(self, path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        given = dict(zip(_parameters(module), args, strict=False)) | kwargs
+        layer = next(filter(_is_recurrent, given.values()))
+        step_shape, before = next(iter(given.values())).shape[:2], list(layer.cache)
+        outputs: list[Any] = []
+        lengths = layer.lengths  # in a padded batch, how many of each row's tokens are real
+        for start, end in pairwise([0, *self.states, step_shape[1]]):
+            if lengths is not None:
+                layer.lengths = mx.clip(lengths - start, 0, end - start)
+            segment = {
+                name: value[:, start:end] if _shape(value) == step_shape else value
+                for name, value in given.items()
+            }
+            if "offset" in given:  # a few modules rotate their queries by position
+                segment["offset"] = given["offset"] + start
+            if self._in_order and outputs:
+                first = next(iter(segment))
+                earlier = outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]
+                segment[first] = mx.depends(segment[first], earlier)
+            outputs.append(module(**segment))
+            if end in self.states:
+                self._collect(self.states[end], layer, before)
+        layer.lengths = lengths
+        return _joined(outputs)
+
+    def _collect(self, state: LayerState, layer: Any, before: list[Any]) -> None:
+        """Two modules may share one cache, so each gives only the slots that it has written."""
+        name = self._names[id(layer)]
+        for slot, (old, new) in enumerate(zip(before, layer.cache, strict=True)):
+            if new is not old and isinstance(new, mx.array):
+                state.arrays[f"{name}.{slot}"] = new[:]  # a handle that later writes leave alone
+
+
+def hooked(node: Any, paths: Sequence[ModulePath], hook: Hook, prefix: ModulePath = ()) -> Any:
+    """A shallow copy of a tree of modules, in which those at the paths are called by the hook."""
+    below: dict[Any, list[ModulePath]] = {}
+    for path in paths:
+        if len(path) > len(prefix):
+            below.setdefault(path[len(prefix)], []).append(path)
+    copy = shallow_copy(node) if below else node
+    for key, own in below.items():
+        copy[key] = hooked(node[key], own, hook, (*prefix, key))
+    return _Hooked(copy, functools.partial(hook, prefix)) if prefix in paths else copy
+
+
+class _Hooked:
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        self._module, self._call = module, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def shallow_copy(node: Any) -> Any:
+    if not isinstance(node, nn.Module):
+        return node.copy()
+    copy = dict.__new__(type(node))
+    dict.update(copy, node)
+    vars(copy).update(vars(node))
+    return copy
+
+
+def modules_by_path(node: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePath, Any]]:
+    if isinstance(node, nn.Module):
+        yield path, node
+    for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+        if isinstance(child, dict | list):
+            yield from modules_by_path(child, (*path, key))
+
+
+def modules_with_cache(model: Any) -> list[ModulePath]:
+    return [path for path, each in modules_by_path(model) if path and "cache" in _parameters(each)]
+
+
+def _parameters(module: Any) -> tuple[str, ...]:
+    """The names of the positional arguments of a module's call."""
+    code = getattr(inspect.unwrap(type(module).__call__), "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
+
+
+def _recurrent_layers(cache: Sequence[Any], prefix: str) -> Iterator[tuple[int, str]]:
+    """Each one's id and name. A batch's other layers have no handlers, so this does without."""
+    for idx, layer in enumerate(cache):
+        if type(layer) is CacheList:
+            yield from _recurrent_layers(layer.caches, f"{prefix}{idx}.")
+        elif _is_recurrent(layer):
+            yield id(layer), f"{prefix}{idx}"
+
+
+def _is_recurrent(value: Any) -> bool:
+    return CacheTypeRegistry.detect_cache_type(value) is CacheType.ARRAYS_CACHE
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return value.shape[:2] if isinstance(value, mx.array) else None
+
+
+def _joined(outputs: Sequence[Any]) -> Any:
+    if isinstance(outputs[0], tuple):
+        return tuple(map(_joined, zip(*outputs, strict=True)))
+    return outputs[0] if outputs[0] is None else mx.concatenate(list(outputs), axis=1)

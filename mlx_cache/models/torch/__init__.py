@@ -1,0 +1,1 @@
+"""Running transformers' causal models. Nothing here imports MLX."""

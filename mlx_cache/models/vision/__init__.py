@@ -1,0 +1,1 @@
+"""Running mlx-vlm's models, and making their prompts. It needs the ``vlm`` extra."""

@@ -1,0 +1,120 @@
+"""Loading an mlx-vlm model, alone or beside the one that mlx-lm has made of the same folder."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.utils import load_tokenizer
+
+from mlx_cache.errors import UnsupportedError
+from mlx_cache.models.batching.batches import batching_verdict
+from mlx_cache.models.loading.models import cast_lazily
+from mlx_cache.models.options import Options
+from mlx_cache.models.vision import compat
+from mlx_cache.models.vision.families import FAMILIES, family_of
+from mlx_cache.models.vision.reader import PictureReader
+from mlx_cache.models.vision.runner import VLMRunner
+from mlx_cache.models.vision.tracked import TrackedVLM
+from mlx_cache.store.backends.mlx import MLXBackend
+from mlx_cache.templates import PROBE, probe
+
+# It goes before a template that reads only lists of parts, and would drop plain text.
+_TEXT_AS_PARTS = (
+    "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
+    "{%- set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
+    "{%- set as_parts.messages = as_parts.messages + [dict(m, content=parts)] %}"
+    "{%- endfor %}{%- set messages = as_parts.messages %}"
+)
+
+
+class VisionProcessor(NamedTuple):
+    """All that it takes to make a prompt of a chat with pictures. It keeps no weight alive."""
+
+    tokenizer: Any  # mlx-lm's, with the template that has a place for pictures
+    reader: PictureReader
+
+
+class VisionModel:
+    """Making one reads no weight. ``text`` is mlx-lm's model and tokenizer, if it has them."""
+
+    def __init__(
+        self,
+        folder: Path,
+        text: tuple[Any, Any] | None,
+        *,
+        adapter: Path | None,
+        dtype: str,
+        chat_template: str,
+        trust_remote_code: bool,
+    ) -> None:
+        trust = {"trust_remote_code": trust_remote_code}
+        model, processor = compat.load(str(folder), adapter and str(adapter), lazy=True, **trust)
+        if model.get("vision_tower", model.get("vision_model")) is None:
+            raise UnsupportedError("it has no vision tower of a known kind")
+        cast_lazily(model, dtype)
+        if (family := family_of(model)) is None:
+            known = ", ".join(FAMILIES)
+            raise UnsupportedError(f"of mlx-vlm's models, only these are served: {known}")
+        template = chat_template or processor.chat_template or processor.tokenizer.chat_template
+        if not isinstance(template, str):
+            raise UnsupportedError("it has no chat template: give one with --chat-template")
+        usable = _taking_text(template, processor.tokenizer)
+        self._model, self._text_model = model, text[0] if text else None
+        tokenizer = text[1] if text else None
+        if tokenizer is not None and tokenizer.chat_template == template:
+            tokenizer.chat_template = usable
+            own = tokenizer
+        else:
+            ends = processor.tokenizer.stopping_criteria.eos_token_ids
+            own = load_tokenizer(folder, trust | {"chat_template": usable}, eos_token_ids=ends)
+        self.tokenizer = own if tokenizer is None else tokenizer  # for text
+        self.vision_processor = VisionProcessor(own, PictureReader(family, processor))
+
+    def added_nbytes(self) -> int:
+        """Of the weights that cannot be expected among those of mlx-lm's model."""
+        own, theirs = _weights(self._model), _weights(self._text_model)
+        return sum({id(w): w.nbytes for p, w in own.items() if not _twins(p, w, theirs)}.values())
+
+    def start(self, options: Options) -> VLMRunner:
+        """Read the weights, once mlx-lm's model has read its own."""
+        _share_weights(self._model, self._text_model)
+        mx.eval(self._model)
+        tracked = TrackedVLM(self._model, MLXBackend(), self.vision_processor.tokenizer)
+        if why := tracked.refusal():
+            raise UnsupportedError(why)
+        runner = VLMRunner(tracked, options, self.vision_processor.tokenizer)
+        batching_verdict(runner)  # now, so that no request waits for the trial
+        return runner
+
+
+def _taking_text(template: str, tokenizer: Any) -> str:
+    """That chat template, changed if need be so that a message's content may be plain text."""
+    messages = [{"role": "user", "content": PROBE}]
+    for each in (template, _TEXT_AS_PARTS + template):
+        if PROBE in probe(tokenizer, messages, chat_template=each):
+            return each
+    return template
+
+
+def _share_weights(model: Any, text_model: Any) -> None:
+    """Give the model the buffers of mlx-lm's wherever both hold the same values. The two libraries
+    each convert a checkpoint in their own way, so every weight is read and compared, one by one."""
+    own, theirs = _weights(model), _weights(text_model)
+    for path in list(own):
+        weight = own.pop(path)  # so that it is freed as soon as it has been replaced
+        twins = _twins(path, weight, theirs)
+        if (fresh := next((t for t in twins if mx.array_equal(t, weight)), None)) is not None:
+            model.update(tree_unflatten([(path, fresh)]))
+    mx.clear_cache()
+
+
+def _weights(model: Any) -> dict[str, mx.array]:
+    return {} if model is None else dict(tree_flatten(model.parameters()))
+
+
+def _twins(path: str, weight: mx.array, theirs: dict[str, mx.array]) -> list[mx.array]:
+    """The weights that may equal this one. A library may tie the head to the embedding."""
+    paths = dict.fromkeys([path, path.replace(".lm_head.", ".model.embed_tokens.")])
+    found = (theirs[each] for each in paths if each in theirs)
+    return [each for each in found if (each.shape, each.dtype) == (weight.shape, weight.dtype)]

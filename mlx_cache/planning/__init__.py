@@ -1,1 +1,0 @@
-"""Where a prefill is cut and where its state is kept. Pure functions of integers."""

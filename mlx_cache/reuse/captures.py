@@ -1,0 +1,115 @@
+"""The state that a request sets aside as it runs, because later steps would overwrite it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mlx_cache.reuse.checkpoints import (
+    is_reply_checkpoint,
+    is_stride,
+    outdated_strides,
+    window_ranges,
+)
+from mlx_cache.reuse.passes import Plan
+from mlx_cache.reuse.runner import Cache, ModelRunner
+from mlx_cache.store import Checkpoint, WindowRows
+from mlx_cache.store.backends import Arrays
+
+_RING_MARGIN = 3  # mlx-lm's first decode step feeds two tokens
+
+
+class Captures:
+    """Checkpoints and window rows. They stay on the device until a commit copies them."""
+
+    def __init__(self, runner: ModelRunner, block_size: int, position: int) -> None:
+        self._runner, self._block_size = runner, block_size
+        self._checkpoints: dict[int, Checkpoint] = {}
+        self._window_rows: list[WindowRows] = []
+        self._prefilled = position
+        self._rows_end = position  # window rows before this have been captured or passed over
+        self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
+        self._strides: list[int] = []  # the positions of the reply's latest checkpoints
+        self._undo: Callable[[], Checkpoint] | None = None
+
+    def arrays(self) -> list[Arrays]:
+        """All that is held."""
+        checkpoints = [checkpoint.arrays for checkpoint in self._checkpoints.values()]
+        return [*checkpoints, *(rows.arrays for rows in self._window_rows)]
+
+    def take(self, position: int, cache: Cache) -> None:
+        """Capture what it takes to resume where the cache is now."""
+        self._take_window_rows(cache, self._rows_end, position)
+        self._checkpoints[position] = self._runner.checkpoint(cache)
+
+    def take_restored(self, position: int, cache: Cache) -> None:
+        """A checkpoint has been restored. Capture it, to copy it into memory or into rows."""
+        self._rows_end = max(0, position - self._runner.window)
+        self.take(position, cache)
+
+    def on_prefill(
+        self, position: int, cache: Cache, plan: Plan, inside: Mapping[int, Any]
+    ) -> None:
+        runner = self._runner
+        if runner.window:
+            for at in (at for at in plan.cheap_checkpoints if self._prefilled < at <= position):
+                self._checkpoints[at] = runner.checkpoint_inside(cache, at, None)
+            self._prefilled = position
+            wanted = window_ranges(plan, position, runner.window, self._block_size)
+            self._window_rows = [
+                rows
+                for rows in self._window_rows
+                if any(start < rows.end and rows.start < end for start, end in wanted)
+            ]
+            for start, end in wanted:
+                self._take_window_rows(cache, max(start, self._rows_end), min(end, position))
+            return
+        for at, state in inside.items():
+            self._checkpoints[at] = runner.checkpoint_inside(cache, at, state)
+        if self._last_step is not None:
+            self._checkpoints.pop(self._last_step, None)
+        self._last_step = (
+            None if position in plan.checkpoints | plan.cheap_checkpoints else position
+        )
+        self.take(position, cache)
+
+    def before_step(self, position: int, cache: Callable[[], Cache], *, can_undo: bool) -> None:
+        runner = self._runner
+        if runner.window:  # copy the reply's rows out before the ring wraps over them
+            if position - self._rows_end > runner.window - _RING_MARGIN:
+                self._take_window_rows(cache(), self._rows_end, position)
+            return
+        self._undo = runner.remember(cache()) if can_undo else None
+        if is_reply_checkpoint(position, runner.schedule):
+            self.take(position, cache())
+        elif is_stride(position, runner.schedule):
+            self.take(position, cache())
+            self._strides.append(position)
+            self.drop_strides()
+
+    def recall(self, position: int) -> None:
+        """Keep the state from before the last decode step, which was at that position."""
+        if self._undo:
+            self._checkpoints[position] = self._undo()
+            self._strides = [at for at in self._strides if at != position]
+
+    def drop_strides(self, end: int | None = None) -> None:
+        """``end`` is where the reply has ended, if it has."""
+        for at in outdated_strides(self._strides, end):
+            self._strides.remove(at)
+            self._checkpoints.pop(at, None)
+
+    def forget_strides(self) -> None:
+        while self._strides:
+            self._checkpoints.pop(self._strides.pop(), None)
+
+    def hand_over(self, start: int, end: int) -> tuple[dict[int, Checkpoint], list[WindowRows]]:
+        """Give up what lies in ``(start, end]``, and forget what is earlier."""
+        checkpoints, rows, self._last_step = self._checkpoints, self._window_rows, None
+        self._checkpoints = {at: state for at, state in checkpoints.items() if at > end}
+        self._window_rows = [piece for piece in rows if piece.end > end]
+        given = {at: state for at, state in checkpoints.items() if start < at <= end}
+        return given, [piece for piece in rows if piece.start < end]
+
+    def _take_window_rows(self, cache: Cache, start: int, end: int) -> None:
+        if self._runner.window and start < end:
+            self._window_rows.append(self._runner.window_rows(cache, start, end))
+            self._rows_end = end

@@ -1,1 +1,0 @@
-"""All that differs between MLX and torch: one ``ModelRunner`` for each."""

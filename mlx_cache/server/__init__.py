@@ -1,0 +1,1 @@
+"""The HTTP server: routes, access, each protocol's way of writing events, and monitoring."""

@@ -1,0 +1,99 @@
+"""What the /cache routes do."""
+
+import asyncio
+from dataclasses import asdict
+from http import HTTPStatus
+
+from mlx_cache.chat.prompts import chat_of
+from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.options import PromptFields
+from mlx_cache.chat.requests.turn import ModelChoice, Turn
+from mlx_cache.chat.templates.rendering import Renderer
+from mlx_cache.engine.jobs import Prompt
+from mlx_cache.engine.policy import Priority
+from mlx_cache.engine.prompt_actions import PromptAction
+from mlx_cache.engine.warming import Warming
+from mlx_cache.errors import InputError
+from mlx_cache.server.errors import HttpError
+from mlx_cache.server.service import Service
+
+
+class _Fields(PromptFields):
+    pin: bool = False
+
+
+async def warm(service: Service, body: Json) -> Json:
+    pin, scheduler = _Fields.read(body).pin, service.scheduler
+    if body.get("cache_store") is False:
+        raise InputError("warming cannot be combined with cache_store false")
+    async with service.models.using((await service.models.whichever()).info.key) as renderer:
+        turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
+        if pin:
+            await asyncio.to_thread(
+                scheduler.on_prompt, PromptAction.REQUIRE_ROOM_TO_PIN, prompt, turn.salt
+            )
+        warming = Warming(prompt, turn.salt, Priority.WARM, is_fork=True)
+        await asyncio.to_thread(scheduler.submit, warming.job)
+        started = await asyncio.wrap_future(warming.done)
+
+        def finish() -> int:
+            if pin:
+                scheduler.on_prompt(PromptAction.PIN, prompt, turn.salt)
+            found = scheduler.on_prompt(PromptAction.EXPLAIN, prompt, turn.salt)
+            return int(found.reuse.matched_tokens)
+
+        stored = await asyncio.to_thread(finish)
+    return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
+
+
+async def explain(service: Service, body: Json) -> Json:
+    def run(renderer: Renderer) -> Json:
+        turn, prompt = _render(service, renderer, body)
+        found = service.scheduler.on_prompt(PromptAction.EXPLAIN, prompt, turn.salt)
+        texts = {} if turn.is_private else found.texts(renderer.tokenizer)
+        return asdict(found.reuse) | texts
+
+    return await asyncio.to_thread(run, await service.models.whichever())
+
+
+async def unpin(service: Service, body: Json) -> Json:
+    def run(renderer: Renderer) -> Json:
+        turn, prompt = _render(service, renderer, body)
+        return {"unpinned": service.scheduler.on_prompt(PromptAction.UNPIN, prompt, turn.salt)}
+
+    return await asyncio.to_thread(run, await service.models.whichever())
+
+
+def clear(service: Service) -> Json:
+    service.ahead.clear()
+    service.scheduler.await_commits()
+    service.models.tool_orders.clear()
+    service.context.recent_items.clear()
+    service.activity.forget_requests()
+    service.scheduler.on_store("clear")
+    return {"cleared": True}
+
+
+def stats(service: Service) -> Json:
+    counts = service.stats()
+    pins = [asdict(pin) for pin in service.scheduler.manager.store.pins()]
+    return counts | {
+        "seconds_saved": service.activity.seconds_saved,
+        "pins": pins,
+        "cleared_at": service.activity.cleared_at,
+        "loading": service.models.is_loading,
+    }
+
+
+def _render(
+    service: Service, renderer: Renderer, body: Json, *, is_stored: bool = False
+) -> tuple[Turn, Prompt]:
+    chat = chat_of(body)
+    if chat.has_images or not (chat.messages or chat.tools):
+        raise InputError("give messages or tools, with no images")
+    turn = _Fields.read(body).prompt_turn("/cache", service.settings.defaults, chat=chat)
+    loaded, is_named = renderer.info.key, turn.model != ModelChoice()
+    if is_named and service.models.names.resolve(turn.model, loaded) != loaded:
+        raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")
+    turn = renderer.prepare(turn, remember=is_stored)
+    return turn, renderer.opening(turn, must_fit=is_stored)

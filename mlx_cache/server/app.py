@@ -1,0 +1,201 @@
+"""The server's routes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from importlib import resources
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mlx_cache.chat.requests.chat import Json
+from mlx_cache.engine.jobs import StoppingError
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.server import admin
+from mlx_cache.server.access import Access, cors_headers
+from mlx_cache.server.errors import HttpError, as_http_error
+from mlx_cache.server.protocols.base import Protocol
+from mlx_cache.server.protocols.completions import ChatCompletions, TextCompletions
+from mlx_cache.server.protocols.messages import Messages
+from mlx_cache.server.protocols.responses import Responses
+from mlx_cache.server.replying import Replying
+from mlx_cache.server.service import Service
+from mlx_cache.server.wire import (
+    LARGE_BODY_NBYTES,
+    error_response,
+    json_response,
+    parse_json,
+    read_body,
+)
+
+logger = logging.getLogger("mlx_cache")
+
+_COUNT_TOKENS = "/v1/messages/count_tokens"
+_PROTOCOLS: dict[str, type[Protocol]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/chat/completions": ChatCompletions,
+    "/v1/completions": TextCompletions,
+    "/v1/messages": Messages,
+    _COUNT_TOKENS: Messages,
+    "/v1/responses": Responses,
+}
+_PRIVATE_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "Content-Security-Policy": "default-src 'none'; script-src 'unsafe-inline'; img-src data:; "
+    "style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'",
+}
+
+
+class App:
+    """The ASGI application."""
+
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service, self._settings, self.access = service, service.settings, access
+        self._router = Router(
+            [
+                Route(_COUNT_TOKENS, self._count_tokens, methods=["POST"]),
+                *(Route(path, self._reply, methods=["POST"]) for path in _PROTOCOLS),
+                Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._models),
+                Route("/health", self._health),
+                Route("/metrics", self._metrics),
+                Route("/cache", self._page),
+                Route("/cache", self._in_thread(admin.clear), methods=["DELETE"]),
+                Route("/cache/stats", self._in_thread(admin.stats)),
+                Route("/cache/requests", self._requests),
+                Route("/cache/warm", self._with_body(admin.warm), methods=["POST"]),
+                Route("/cache/explain", self._with_body(admin.explain), methods=["POST"]),
+                Route("/cache/unpin", self._with_body(admin.unpin), methods=["POST"]),
+            ],
+            redirect_slashes=False,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, headers = scope["path"].rstrip("/"), Headers(scope=scope)
+        scope.update(path=path or "/", app=self)  # with an app, the router raises its errors
+        is_private = f"{path}/".startswith("/cache/")
+        extra = dict(_PRIVATE_HEADERS) if is_private else {}
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = list(message["headers"])
+                MutableHeaders(scope=message).update(extra)
+            await send(message)
+
+        try:
+            serve: ASGIApp = self._router
+            if is_private:
+                self.access.require_admin(headers)
+            else:
+                self.access.require_known_sender(headers)
+                extra |= cors_headers(headers)
+                if scope["method"] == "OPTIONS":  # a browser's question, which carries no key
+                    serve = Response(status_code=HTTPStatus.NO_CONTENT)
+                elif path != "/health":
+                    self.access.require_api_key(headers)
+            await serve(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            if isinstance(error, HTTPException):
+                error = HttpError(error.status_code, error.detail)
+            elif is_private and isinstance(error, CacheError) and type(error) is not StoppingError:
+                error = InputError(str(error))
+            response = error_response(_PROTOCOLS.get(path, ChatCompletions), as_http_error(error))
+            await response(scope, receive, send_with_headers)
+
+    async def _read(self, request: Request) -> Protocol:
+        route, data = request.scope["path"], await read_body(request)
+
+        def read() -> Protocol:
+            body = parse_json(data)
+            protocol = _PROTOCOLS[route](route, body, self._service.context)
+            protocol.nbytes = len(data)
+            if not protocol.turn.is_private:
+                logger.debug("%s: %r", route, body)
+            return protocol
+
+        return (
+            await self._service.work(read, len(data)) if len(data) > LARGE_BODY_NBYTES else read()
+        )
+
+    async def _reply(self, request: Request) -> ASGIApp:
+        service, arrived = self._service, time.perf_counter()
+        protocol = await self._read(request)
+        if not service.scheduler.is_running:
+            raise StoppingError
+        if service.num_replies >= self._settings.max_queued + service.scheduler.num_running():
+            why = f"the server is busy: {self._settings.max_queued} requests are waiting"
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, why)
+        return Replying(service, protocol, arrived)
+
+    async def _count_tokens(self, request: Request) -> Response:
+        """As the loaded model counts them."""
+        protocol, renderer = await self._read(request), await self._service.models.whichever()
+        turn = await renderer.with_pictures(protocol.turn)
+        count = await self._service.work(
+            lambda: renderer.count(renderer.prepare(turn)),
+            protocol.nbytes,
+            is_heavy=bool(turn.downloads),
+        )
+        return json_response({"input_tokens": count})
+
+    async def _models(self, request: Request) -> Response:
+        models, wanted = self._service.models, request.path_params.get("name")
+        fields = {"object": "model", "created": self._service.created, "owned_by": "mlx-cache"}
+        loaded = models.loaded()
+
+        def describe(name: str) -> Json:
+            if not loaded or models.names.folder_of(name) != loaded.info.key.folder:
+                return {"id": name, **fields}
+            length = loaded.context_length  # under each name by which clients look for it
+            return {"id": name, **fields, "context_length": length, "max_model_len": length}
+
+        listed = await asyncio.to_thread(lambda: list(map(describe, models.names.listed(wanted))))
+        return json_response({"object": "list", "data": listed})
+
+    async def _health(self, request: Request) -> Response:
+        scheduler, status = self._service.scheduler, "ok"
+        if not scheduler.is_running:
+            status = "unavailable"
+        elif self._service.models.is_loading:
+            status = "loading"
+        is_ready = status == "ok" and scheduler.info is not None
+        code = HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
+        return json_response({"status": status, "ready": is_ready}, code)
+
+    async def _metrics(self, request: Request) -> Response:
+        stats = await asyncio.to_thread(self._service.stats)
+        status, content_type, body = self._service.activity.metrics.render(stats)
+        return Response(body, status, {"Content-Type": content_type})
+
+    async def _page(self, request: Request) -> Response:
+        return HTMLResponse(resources.files(__package__).joinpath("page.html").read_bytes())
+
+    async def _requests(self, request: Request) -> Response:
+        return json_response({"requests": self._service.activity.latest()})
+
+    def _in_thread(
+        self, action: Callable[[Service], Json]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def serve(request: Request) -> Response:
+            return json_response(await asyncio.to_thread(action, self._service))
+
+        return serve
+
+    def _with_body(
+        self, action: Callable[[Service, Json], Awaitable[Json]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def serve(request: Request) -> Response:
+            data = await read_body(request)
+            body = await self._service.work(lambda: parse_json(data), len(data))
+            return json_response(await action(self._service, body))
+
+        return serve

@@ -1,0 +1,234 @@
+"""Starting and stopping the server."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import uvicorn
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from mlx_cache.chat.requests.chat import Chat
+from mlx_cache.chat.requests.turn import ModelChoice, Turn
+from mlx_cache.engine.follower import Follower
+from mlx_cache.engine.policy import Priority
+from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.warming import renew_pins, warm_and_pin
+from mlx_cache.errors import CacheError, InputError
+from mlx_cache.reuse.ranks import Ranks
+from mlx_cache.server.access import Access
+from mlx_cache.server.app import App
+from mlx_cache.server.model_names import ModelNames
+from mlx_cache.server.peers import Peers, exit_without_ranks
+from mlx_cache.server.service import Service
+from mlx_cache.server.settings import Settings
+from mlx_cache.sizes import format_size
+
+logger = logging.getLogger("mlx_cache")
+
+_BACKLOG = 2048
+_WORKERS = 32
+_KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they close it first
+_GRACE_S = 5
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_S = 2.0
+_SWITCH_INTERVAL_S = 0.001  # the longest that a token waits for the interpreter, on its way out
+
+
+class Server:
+    """It listens from the start of a ``with`` block to its end, on threads of its own."""
+
+    def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
+        self._settings, self._ranks = settings, ranks or Ranks()
+        self._peers = Peers() if self._ranks.size > 1 else None
+
+    def __enter__(self) -> Self:
+        settings = self._settings
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(_bound_socket(settings.host, settings.port))
+            address, self.port = listener.getsockname()[:2]
+            access = Access(settings, address)
+            access.require_key_off_loopback()
+            names = ModelNames(
+                settings.model,
+                settings.adapter,
+                settings.draft_model,
+                fetches_weights=self._ranks.size == 1,
+            )
+            scheduler = self.scheduler = EngineThread(
+                settings.loading, settings.limits, self._ranks
+            )
+            if self._peers:
+                self._peers.watch(scheduler)
+            stack.callback(scheduler.close)
+            if settings.wires_memory:
+                scheduler.call(maybe_set_recommended_wired_limit)
+            if names.served:
+                scheduler.load(names.served)
+            self.service = Service(settings, scheduler, names)
+            self.service.models.allows_picture_urls = settings.allows_picture_urls
+            self._open_store()
+            self.app = App(self.service, access)
+            stack.enter_context(_serving_http(self.app, listener))
+            stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
+            logger.info("listening on %s, port %d", settings.host, self.port)
+            if names.served:
+                threading.Thread(target=renew_pins, args=[scheduler], daemon=True).start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def _open_store(self) -> None:
+        settings, scheduler, renderer = self._settings, self.scheduler, self.service.models.loaded()
+        prompt = None
+        if settings.system_prompt is not None:
+            if renderer is None:
+                raise InputError("--system-prompt-file needs --model")
+            chat = Chat.of({"messages": [{"role": "system", "content": settings.system_prompt}]})
+            turn = Turn(
+                "", ModelChoice(), chat, template_settings=settings.defaults.template_settings
+            )
+            prompt = renderer.opening(turn)
+            if len(prompt.tokens) >= renderer.context_length:
+                raise InputError(
+                    f"the system prompt has {len(prompt.tokens):,} tokens, "
+                    f"and a request may have {renderer.context_length:,}"
+                )
+        scheduler.open_store(**settings.store_options)
+        stats = scheduler.stats_with_store()
+        _say(_whereabouts(stats, settings.store_options["cache_dir"]))
+        if renderer:
+            total, fitting = format_size(settings.limits.total_nbytes), scheduler.fitting_length()
+            _say(
+                f"a prompt and its reply may have {renderer.context_length:,} tokens "
+                f"({fitting:,} would fit in {total} of memory)"
+            )
+        if prompt:
+            warm_and_pin(scheduler, prompt, Priority.WARM)
+            _say(f"pinned the system prompt, {len(prompt.tokens):,} tokens")
+        scheduler.on_store("enforce_disk_limit")  # last, since it evicts
+
+
+class _Following:
+    """Any rank but the first. It listens only to rank 0."""
+
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
+
+    def __enter__(self) -> Self:
+        settings, peers = self._settings, Peers()
+        if settings.wires_memory:
+            maybe_set_recommended_wired_limit()
+        self.scheduler = Follower(
+            settings.loading, settings.limits, self._ranks, settings.store_options
+        )
+        peers.watch(self.scheduler)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.scheduler.close()
+
+
+def serve(settings: Settings, ranks: Ranks) -> None:
+    """Serve until Ctrl-C, SIGTERM or SIGHUP, and then flush."""
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    caught: dict[int, float] = {}  # when each signal first came
+
+    def interrupt(number: int, frame: object) -> None:
+        """A closing terminal or a launcher sends several at once, and the flush must go on. Only
+        a later Ctrl-C cuts it short."""
+        first_s = min(caught.values(), default=None)
+        caught.setdefault(number, time.monotonic())
+        if first_s is None or (number == signal.SIGINT and time.monotonic() > first_s + _ECHO_S):
+            raise KeyboardInterrupt
+
+    numbers = [n for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
+    previous: dict[int, Any] = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        role = Server if ranks.rank == 0 else _Following
+        with role(settings, ranks) as server, contextlib.suppress(KeyboardInterrupt):
+            server.scheduler.await_end()
+        if (failure := server.scheduler.failure) and ranks.size > 1:
+            exit_without_ranks(server.scheduler, failure)
+        if failure:
+            raise CacheError(f"the scheduler has failed, so the server has stopped: {failure}")
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if signal.SIGHUP in caught:
+            signal.raise_signal(signal.SIGHUP)
+
+
+def _bound_socket(host: str, port: int) -> socket.socket:
+    """It does not listen yet, but an address that cannot be had is known before a model loads."""
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        listener = socket.socket(found[0][0], socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(listener)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(found[0][4])
+            on_failure.pop_all()
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot listen on {host}:{port}: {cause}") from error
+    return listener
+
+
+@contextlib.contextmanager
+def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
+    """Off the main thread, uvicorn leaves the signals alone."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level=logging.WARNING,
+        access_log=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_GRACE_S,
+    )
+    http = uvicorn.Server(config)
+
+    async def run() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS))
+        await http.serve([listener])
+
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:  # another server was started on this port while the model loaded
+        raise InputError(f"cannot listen: {error.strerror}") from error
+    thread = threading.Thread(target=asyncio.run, args=[run()], name="mlx-cache-http")
+    thread.start()
+    try:
+        yield
+    finally:
+        http.should_exit = True
+        thread.join()
+
+
+def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:
+    memory = f"keeping up to {format_size(stats['memory_limit'])} in memory"
+    if cache_dir is None:
+        return f"{memory}, and nothing on disk"
+    disk = f", up to {format_size(stats['disk_limit'])}" if "disk_limit" in stats else ""
+    return f"{memory}, and writing chats to {cache_dir}{disk} (--no-disk turns that off)"
+
+
+def _say(text: str) -> None:
+    """At any log level."""
+    print(f"mlx-cache: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,82 @@
+"""What the server asks of a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from mlx_cache.chat.replies.events import Event, Logprob
+from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.turn import Turn
+from mlx_cache.engine.jobs import Progress
+from mlx_cache.server.errors import ContextOverflowError, HttpError
+from mlx_cache.server.recent_items import RecentItems
+from mlx_cache.server.settings import Defaults
+from mlx_cache.tokens import Tokens
+
+WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
+
+
+class Context(NamedTuple):
+    defaults: Defaults
+    recent_items: RecentItems
+
+
+class Protocol(ABC):
+    """One request and its reply. Without streaming, ``result`` is sent in place of the events."""
+
+    streams_overflow = False  # a prompt that is too long fails a stream, and gets no status
+    turn: Turn
+    result: Json  # whole once ``end`` has run
+    # Set as they become known.
+    nbytes = 0  # of the request's body
+    prompt_tokens = cached_tokens = 0
+    report: Json | None = None  # the response's ``cache`` object
+
+    @abstractmethod
+    def __init__(self, route: str, body: Json, context: Context) -> None: ...
+
+    @staticmethod
+    def error(error: HttpError) -> Json:
+        """The body of an error response. This is OpenAI's."""
+        message, kind = (
+            str(error),
+            "server_error" if error.status >= 500 else "invalid_request_error",
+        )
+        if isinstance(error, ContextOverflowError):
+            message = (
+                f"This model's maximum context length is {error.limit} tokens. However, your "
+                f"messages resulted in {error.num_tokens} tokens. Please reduce the length of "
+                "the messages."
+            )
+        about = {"message": message, "type": kind, "param": error.param, "code": error.code}
+        return {"error": about}
+
+    def on_prompt(self, tokens: Tokens, tokenizer: Any) -> None:
+        """Called for each prompt of the turn, before any reply."""
+        self.prompt_tokens += len(tokens)
+
+    def begin(self) -> WireEvents:
+        """What opens a stream. It is called after the first events have been made."""
+        return ()
+
+    @abstractmethod
+    def keep_alive(self, progress: Progress | None) -> WireEvents:
+        """Sent while the model has nothing to show."""
+
+    @abstractmethod
+    def add(self, index: int, event: Event) -> WireEvents:
+        """``index`` is the reply's, among all the samples of all the prompts."""
+
+    @abstractmethod
+    def end(self) -> WireEvents: ...
+
+    def fail(self, error: HttpError) -> WireEvents:
+        """In place of ``end``, if the stream has begun."""
+        return [self.error(error)]
+
+
+def logprob_entry(found: Logprob, *, with_top: bool = True) -> Json:
+    """As OpenAI gives it, with mlx-lm's ``id``."""
+    entry = {"id": found.id, "token": found.text, "logprob": found.logprob, "bytes": [*found.bytes]}
+    top = [logprob_entry(each, with_top=False) for each in found.top]
+    return entry | {"top_logprobs": top} if with_top else entry

@@ -1,0 +1,232 @@
+"""OpenAI's chat completions and text completions."""
+
+import functools
+import itertools
+import platform
+import time
+import uuid
+from abc import abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Annotated, Any, ClassVar
+
+import mlx.core as mx
+from pydantic import Field
+
+from mlx_cache.chat.replies.events import (
+    Arguments,
+    CallEnd,
+    End,
+    Event,
+    Logprob,
+    Text,
+    Thinking,
+    whole_calls,
+)
+from mlx_cache.chat.requests import constraints, options
+from mlx_cache.chat.requests.chat import Chat, Json, text_part, tool_call
+from mlx_cache.engine.jobs import Progress
+from mlx_cache.server.errors import refusal
+from mlx_cache.server.model_names import DEFAULT
+from mlx_cache.server.protocols.base import Context, Protocol, WireEvents, logprob_entry
+from mlx_cache.tokens import Tokens
+
+_MAX_CHOICES = 128  # OpenAI's
+_TEXT_MAX_TOKENS = 512
+
+
+class _Request(options.ReplyFields):
+    may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs", "stop", "stream_options")
+
+    max_tokens: options.Limit | None = None
+    max_completion_tokens: options.Limit | None = None
+    n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
+    stream_options: Json = {}
+    top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
+
+
+class _ChatRequest(_Request):
+    refused: ClassVar[tuple[str, ...]] = (
+        *("echo", "audio", "web_search_options", "functions", "function_call"),
+    )
+
+    logprobs: bool = False
+    reasoning_effort: str | None = None
+
+
+class _TextRequest(_Request):
+    refused: ClassVar[tuple[str, ...]] = ("suffix",)
+
+    prompt: str | options.List[int] | options.List[str] | options.List[options.List[int]]
+    logprobs: bool | options.TopLogprobs = False
+    echo: bool = False
+    best_of: int | None = None
+
+
+@dataclass
+class _Unsent:
+    """What one choice has said since its last chunk. Without a stream, that is all of it."""
+
+    events: list[Event] = field(default_factory=list)
+    is_first: bool = True
+    num_calls: int = 0  # that have been sent
+    text_offset: int = 0
+
+    def text(self, kind: type[Text | Thinking | Arguments]) -> str:
+        return "".join(event.text for event in self.events if isinstance(event, kind))
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return [event for event in self.events if isinstance(event, Logprob)]
+
+
+class _Completions(Protocol):
+    def _start(
+        self, route: str, request: _Request, context: Context, top: int | None, **own: Any
+    ) -> None:
+        """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
+        limit = request.max_completion_tokens or request.max_tokens or context.defaults.max_tokens
+        self.turn = request.turn(
+            route,
+            context.defaults,
+            top_logprobs=request.top_logprobs if request.top_logprobs > 0 else top,
+            num_samples=request.n,
+            max_tokens=limit or (options.CHAT_MAX_TOKENS if "chat" in own else _TEXT_MAX_TOKENS),
+            **own,
+        )
+        is_chat, self._ends_with_usage = "chat" in own, request.stream_options.get("include_usage")
+        self._head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4()}",
+            "system_fingerprint": _fingerprint(),
+            "object": "chat.completion" + ".chunk" * request.stream
+            if is_chat
+            else "text_completion",
+            "model": DEFAULT if request.model is None else request.model,
+            "created": int(time.time()),
+        }
+        self._unsent: defaultdict[int, _Unsent] = defaultdict(_Unsent)
+        self._ends: dict[int, End] = {}
+
+    @abstractmethod
+    def _content(self, index: int, unsent: _Unsent) -> Json:
+        """The fields of a choice that hold what it has said."""
+
+    def keep_alive(self, progress: Progress | None) -> WireEvents:
+        return [": keepalive" + (f" {progress.done}/{progress.total}" if progress else "")]
+
+    def add(self, index: int, event: Event) -> WireEvents:
+        self._unsent[index].events.append(event)
+        if isinstance(event, End):
+            self._ends[index] = event
+        if not self.turn.is_streamed or isinstance(event, Logprob | CallEnd):
+            return ()
+        chunk = self._head | {"choices": [self._choice(index)]}
+        is_last = len(self._ends) == self.turn.num_samples * max(1, len(self.turn.texts))
+        return [chunk | {"cache": self.report} if is_last and not self._ends_with_usage else chunk]
+
+    def end(self) -> WireEvents:
+        reply_tokens = sum(end.num_tokens for end in self._ends.values())
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": reply_tokens,
+            "total_tokens": self.prompt_tokens + reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+        choices = [] if self.turn.is_streamed else list(map(self._choice, sorted(self._ends)))
+        self.result = self._head | {"choices": choices, "usage": usage, "cache": self.report}
+        return [*([self.result] if self._ends_with_usage else []), "data: [DONE]"]
+
+    def _choice(self, index: int) -> Json:
+        unsent, reason = self._unsent[index], None
+        if end := self._ends.get(index):
+            reason = "length" if end.is_cut_short else "tool_calls" if end.has_calls else "stop"
+        choice = {"index": index, "finish_reason": reason} | self._content(index, unsent)
+        unsent.events, unsent.is_first = [], False
+        return choice
+
+
+class ChatCompletions(_Completions):
+    def __init__(self, route: str, body: Json, context: Context) -> None:
+        request = _ChatRequest.read(body)
+        effort, top = request.reasoning_effort, 0 if request.logprobs else None
+        thinks = None if effort is None else effort != "none"
+        self._start(
+            route,
+            request,
+            context,
+            top,
+            chat=Chat.of(body),
+            thinks=thinks,
+            **constraints.of_completions(body),
+        )
+
+    def _content(self, index: int, unsent: _Unsent) -> Json:
+        is_streamed = self.turn.is_streamed
+        said: Json = {"role": "assistant"} if unsent.is_first else {}
+        if (text := unsent.text(Text)) or not is_streamed:
+            said["content"] = text or None
+        if thinking := unsent.text(Thinking):
+            said["reasoning"] = thinking
+        if is_streamed and (more := unsent.text(Arguments)):
+            said["tool_calls"] = [{"index": unsent.num_calls - 1, "function": {"arguments": more}}]
+        for call in whole_calls(unsent.events):
+            place = {"index": unsent.num_calls} if is_streamed else {}
+            said.setdefault("tool_calls", []).append(
+                tool_call(call.id, call.name, call.arguments) | place
+            )
+            unsent.num_calls += 1
+        content = {"delta" if is_streamed else "message": said}
+        if self.turn.sampling.top_logprobs is not None:
+            content["logprobs"] = {"content": list(map(logprob_entry, unsent.logprobs))}
+        return content
+
+
+class TextCompletions(_Completions):
+    def __init__(self, route: str, body: Json, context: Context) -> None:
+        request = _TextRequest.read(body)
+        prompt: Any = request.prompt
+        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        given = [prompt] if is_one else prompt
+        texts = tuple(text_part(each)["text"] if isinstance(each, str) else each for each in given)
+        if len(texts) * request.n > _MAX_CHOICES:
+            raise refusal("prompt", f"and n may ask for {_MAX_CHOICES} choices in all")
+        if request.best_of not in (None, request.n):
+            raise refusal("best_of")
+        wanted = request.logprobs
+        top = (0 if wanted else None) if isinstance(wanted, bool) else wanted
+        self._start(route, request, context, top, texts=texts, **constraints.of_completions(body))
+        if request.echo and self.turn.sampling.top_logprobs is not None:
+            raise refusal("echo", "is not supported together with logprobs")
+        self._echoes = request.echo
+        self._prompts: list[str] = []  # as text
+
+    def on_prompt(self, tokens: Tokens, tokenizer: Any) -> None:
+        super().on_prompt(tokens, tokenizer)
+        given = self.turn.texts[len(self._prompts)]
+        is_shown = self._echoes or self.turn.sampling.top_logprobs is not None
+        self._prompts.append(given if isinstance(given, str) else "")
+        if is_shown and not isinstance(given, str):
+            self._prompts[-1] = tokenizer.decode(given)
+
+    def _content(self, index: int, unsent: _Unsent) -> Json:
+        prompt = self._prompts[index // self.turn.num_samples]
+        content: Json = {"text": prompt * (self._echoes and unsent.is_first) + unsent.text(Text)}
+        if self.turn.sampling.top_logprobs is not None:
+            found = unsent.logprobs
+            lengths = (len(each.text) for each in found)
+            *offsets, unsent.text_offset = itertools.accumulate(lengths, initial=unsent.text_offset)
+            content["logprobs"] = {
+                "tokens": [each.text for each in found],
+                "token_logprobs": [each.logprob for each in found],
+                "top_logprobs": [{t.text: t.logprob for t in (*each.top, each)} for each in found],
+                "text_offset": [len(prompt) + offset for offset in offsets],
+                "content": list(map(logprob_entry, found)),  # as mlx-lm gives them
+            }
+        return content
+
+
+@functools.cache
+def _fingerprint() -> str:
+    versions = map(metadata.version, ("mlx-lm", "mlx"))
+    return "-".join([*versions, platform.platform(), str(mx.device_info()["architecture"])])

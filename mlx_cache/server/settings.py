@@ -1,0 +1,43 @@
+"""All that the command line decides about a server."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_cache.chat.requests.chat import Json
+from mlx_cache.engine.core import Limits
+from mlx_cache.engine.sampling import Sampling
+from mlx_cache.models.loading.served import LoadSettings
+from mlx_cache.server.trace_file import TraceFile
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """For the fields that a request leaves out."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # if None, each kind of request has a default of its own
+    template_settings: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None
+    adapter: str | None
+    draft_model: str | None
+    loading: LoadSettings
+    limits: Limits
+    defaults: Defaults
+    store_options: dict[str, Any]  # keywords of ``StoreManager``
+    host: str
+    port: int
+    allowed_origins: list[str]  # besides this machine's pages and desktop apps
+    allows_anyone: bool  # on the network, with no key
+    api_key: str | None
+    admin_key: str | None
+    context_length: int | None  # 0 lifts the model's own
+    max_queued: int
+    wires_memory: bool
+    system_prompt: str | None
+    prefills_ahead: bool
+    allows_picture_urls: bool
+    trace_file: TraceFile | None

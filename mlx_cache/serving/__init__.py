@@ -1,1 +1,0 @@
-"""The HTTP server: protocols, rendering and reply parsing, in front of the scheduler."""

@@ -1,0 +1,197 @@
+"""The contract between the store and a tier."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import BinaryIO, ClassVar, NamedTuple
+
+from mlx_cache.store.backends.tensors import Payload
+from mlx_cache.store.tiers.entry import Entry
+
+
+class TierError(Exception):
+    """The tier cannot be used just now. The store makes it a counted miss."""
+
+
+UNKNOWN = "unknown"  # version 0.1 recorded neither a library nor a salt
+
+
+class Origin(NamedTuple):
+    """The part of a namespace that can be put into words."""
+
+    library: str = UNKNOWN  # such as "mlx-lm 0.32.2"; empty under a model_id, which covers none
+    dtype: str = ""  # of the state, as in "float16" or "float16 on 2 ranks"
+    salt_hash: str = UNKNOWN  # empty without a salt
+
+
+@dataclass(frozen=True)
+class Label:
+    """Where an entry came from, for people who list or prune a cache. It is in no key."""
+
+    model: str = ""
+    preview: str = ""  # the prompt's end
+    opening: str = ""  # and its beginning
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def public_text(self) -> str | None:
+        """The prompt's beginning, if it is known to have had no salt."""
+        return None if self.origin.salt_hash else self.opening
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A pinned prompt. ``bytes`` counts what it shares with others too."""
+
+    id: str
+    model: str
+    tokens: int
+    bytes: int
+    text: str | None = None  # how it begins, unless it may have a salt
+
+
+class PinnedPrompt(NamedTuple):
+    """A pin, with the blocks that hold its prompt and no more."""
+
+    blocks: list[Entry]
+    label: Label
+
+
+def prompt_id(key: bytes) -> str:
+    """What people call the prompt whose last block has this key."""
+    return key.hex()[:12]
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that goes into one file."""
+
+    entry: Entry
+    payload: Payload
+    label: Label
+
+
+def file_overhead_nbytes(entry: Entry) -> int:
+    """What the disk's index takes for an entry: its tokens twice, and again in the log."""
+    return 4 * len(entry.tokens) + 2048
+
+
+class Catalog(ABC):
+    """What a lookup asks of any place that holds entries. An answer may be stale or wrong:
+    the store works out keys for itself, and verifies every byte that it reads."""
+
+    name: ClassVar[str]
+    is_local: ClassVar[bool] = False  # the disk: we evict from it, and asking it is cheap
+
+    @abstractmethod
+    def holds(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Those of the keys that are here."""
+
+    @abstractmethod
+    def neighbours(self, block: Entry) -> list[bytes]:
+        """The tokens of the blocks of its kind under the same parent that sort just before, and at
+        or just after, this one's. No other block shares a longer prefix with it."""
+
+    @abstractmethod
+    def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
+        """By each block's parent: after how many of the block's tokens a checkpoint may lie."""
+
+    def evicted(self, traces: Sequence[bytes]) -> bool:
+        """Whether a block with one of these traces was evicted lately."""
+        return False
+
+
+class Tier(Catalog):
+    """Holds entries as files of the block format. Any method may raise ``TierError``.
+
+    The writing methods run on one background thread, beside the others. ``used`` is a time in
+    nanoseconds, the same for all the entries of one request.
+    """
+
+    capacity_nbytes: int | None = None  # the most that one path may take, if that is known
+
+    @abstractmethod
+    def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
+        """For each entry, a call that opens its file, or raises ``OSError``. ``token_nbytes`` is
+        about what a block takes for each token."""
+
+    @abstractmethod
+    def put(self, records: Sequence[Record], used: int) -> int:
+        """Store the records, parents first, as far as they fit. Returns the bytes written."""
+
+    @abstractmethod
+    def touch(self, entries: Sequence[Entry], used: int, *, hit: bool = False) -> None:
+        """Keep the entries for longer."""
+
+    @abstractmethod
+    def discard(self, entry: Entry, *, keep_file: bool = False) -> None:
+        """Forget an entry that could not be read."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of files and connections."""
+
+    def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
+        """Whether files of these sizes would fit after every possible eviction, as far as that is
+        known. It changes nothing, and may be called before ``start``."""
+        return True
+
+    def set_limit(self, nbytes: int) -> None:
+        """Nothing is evicted for a new limit until the first write, or ``enforce_limit``."""
+        return
+
+    def enforce_limit(self) -> None:
+        """Come down to the limit, if one was given and that has not been done yet."""
+        return
+
+    def start(self) -> None:
+        """Called once, before anything is written."""
+        return
+
+    def supersede(self, entries: Sequence[Entry]) -> None:
+        """Mark entries as the first to evict, unless they are forks."""
+        return
+
+    def drop(self, entries: Sequence[Entry]) -> None:
+        """Remove those that are transient and not pinned, and supersede the others."""
+        return
+
+    def mark_transient(self, entries: Sequence[Entry]) -> None:
+        """A turn made these checkpoints for the next one, so a later turn may drop them."""
+        return
+
+    def mark_forks(self, entries: Sequence[Entry]) -> None:
+        """Several conversations resume from these, so that none of them may drop them."""
+        return
+
+    def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
+        """Keep the entries while that pin or another needs them. False, with none pinned, if the
+        tier cannot promise it."""
+        return False
+
+    def unpin(self, pin: bytes) -> bool:
+        """Whether there was such a pin."""
+        return False
+
+    def pins(self) -> list[Pin]:
+        return []
+
+    def pinned_prompts(self) -> list[PinnedPrompt]:
+        """The pins that have all their blocks."""
+        return []
+
+    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
+        """A few of the namespaces that a model of that name has here under that salt."""
+        return {}
+
+    def clear(self) -> None:
+        """Remove every entry, unless other machines share the tier."""
+        return
+
+    def check(self, *, repair: bool = False) -> list[str]:
+        """What is wrong in the tier, a line each."""
+        return []
+
+    def usage(self) -> dict[str, int]:
+        """Figures for ``stats``."""
+        return {}

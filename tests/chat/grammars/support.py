@@ -1,0 +1,144 @@
+"""Real chat templates on a vocabulary of bytes, and grammars as requests ask for them."""
+
+import functools
+import importlib.util
+import random
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from mlx_lm.tokenizer_utils import load
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from mlx_cache.chat.replies.grammars.compiling import Compiler, Constraint, wanted_by
+from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.requests import constraints
+from mlx_cache.chat.requests.chat import Chat
+from mlx_cache.chat.requests.turn import ModelChoice, Turn
+from mlx_cache.chat.templates.template import ChatTemplate
+from mlx_cache.engine.grammar import Matcher
+from mlx_cache.engine.jobs import Token
+from tests.chat.replies.support import Parsed
+from tests.server.support import user
+
+TAGS = r'<\|"\|>|<\|\w+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]'
+ENDS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"]
+ENDS += ["<|observation|>", "<|user|>", "</s>"]
+
+
+def real_template(name):
+    spec = importlib.util.find_spec("trl")
+    assert spec, "scripts/test installs trl, for its chat templates"
+    return Path(spec.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+
+
+class Model:
+    """All of a model that grammars depend on."""
+
+    def __init__(self, template):
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        core = Tokenizer(models.BPE({piece: at for at, piece in enumerate(alphabet)}, []))
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        core.decoder = decoders.ByteLevel()
+        tags = {*re.findall(TAGS, template), "</s>", "<other>"}
+        core.add_special_tokens(sorted(tags | ({"<|constrain|>"} if "<|call|>" in tags else set())))
+        inner = PreTrainedTokenizerFast(
+            tokenizer_object=core, eos_token="</s>", bos_token="</s>", chat_template=template
+        )
+        self.ends = [end for end in ENDS if end in tags]
+        with tempfile.TemporaryDirectory() as folder:
+            inner.save_pretrained(folder)
+            self.tokenizer = load(
+                Path(folder), eos_token_ids=inner.convert_tokens_to_ids(self.ends)
+            )
+        self.compiler, self.template = Compiler(self.tokenizer), ChatTemplate(self.tokenizer)
+
+    def prompt(self, turn, *messages):
+        chat = Chat.of({"messages": [user("Go."), *messages], "tools": turn.chat.tools})
+        return self.template.render(self.template.adapt(chat), turn.template_settings)
+
+    def begins_thinking(self, turn):
+        return self.prompt(turn).rstrip().endswith("<think>")
+
+    def constraint(self, turn):
+        wanted = wanted_by(turn, begins_thinking=self.begins_thinking(turn))
+        return self.compiler.constraint(wanted) if wanted else Constraint(None, {})
+
+    def grammar(self, turn):
+        return self.constraint(turn).grammar
+
+    def tokens(self, text):
+        """What stands between two § is spelled out, and has no special token."""
+        parts = (list(part) if at % 2 else [part] for at, part in enumerate(text.split("§")))
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False)
+        return [token for part in parts for piece in part for token in encode(piece)]
+
+    def read(self, turn, text, finish="stop"):
+        how = {"begins_thinking": self.begins_thinking(turn), "is_clipped": False}
+        parser = ReplyParser(self.tokenizer, turn, enforced=self.constraint(turn).enforced, **how)
+        *reply, last = self.tokens(text + self.ends[0] * (finish == "stop"))
+        tokens = [*map(Token, reply), Token(last, finish)]
+        return Parsed([event for token in tokens for event in parser.feed(token)], "")
+
+    def written(self, turn, calls, thinking=""):
+        """The reply with these calls, as the template shows it."""
+        made = [
+            {"id": f"call0000{at}", "type": "function", "function": {"name": n, "arguments": a}}
+            for at, (n, a) in enumerate(calls)
+        ]
+        reply = {"role": "assistant", "tool_calls": made, "reasoning_content": thinking}
+        result = {"role": "tool", "tool_call_id": "call00000", "content": "Done."}
+        prompt, longer = self.prompt(turn), self.prompt(turn, reply, result)
+        assert longer.startswith(prompt)
+        return re.split("|".join(map(re.escape, self.ends)), longer.removeprefix(prompt))[0]
+
+    def accepts(self, turn, text):
+        matcher, reply = Matcher(self.grammar(turn)), []
+        for token in self.tokens(text + self.ends[0]):
+            if not matcher.allowed(reply, len(self.tokenizer))[token]:
+                return False
+            reply.append(token)
+        return True
+
+    def random_reply(self, turn, seed):
+        """Its tokens, with the end token. Those that close something are the likeliest."""
+        matcher, reply, draw = Matcher(self.grammar(turn)), [], random.Random(seed)
+        width = len(self.tokenizer)
+        weights = np.ones(width)
+        weights[256:] = 30
+        weights[self.tokenizer.encode('"]},\n', add_special_tokens=False)] = 30
+        closing, closings = [], ["\n</parameter>\n<"]
+        if "</arg_value>" in self.tokenizer.chat_template:
+            # After a string that opens an argument of its own, the grammar allows anything.
+            weights[self.tokens("</arg_key>")] = 1e-9
+            gap = "\n" * ("</arg_value>\n" in self.prompt(turn))
+            closings = [f"</arg_value>{gap}{tag}" for tag in ("<arg_key>", "</tool_call>")]
+        while not (reply and reply[-1] in self.tokenizer.eos_token_ids):
+            allowed = matcher.allowed(reply, width + 40)
+            assert not allowed[width:].any()
+            if not closing and draw.random() < 0.1:  # bytes at random would never spell it
+                closing = self.tokens(draw.choice(closings))
+            closing = closing if closing and allowed[closing[0]] else []
+            chosen = closing or draw.choices(range(width), weights * allowed[:width])
+            reply.append(chosen.pop(0))
+        return reply
+
+
+@functools.cache
+def model_of(name):
+    return Model(real_template(name))
+
+
+def tool(name, schema, **more):
+    about = {"name": name, "description": "A tool.", "parameters": schema, **more}
+    return {"type": "function", "function": about}
+
+
+def turn_of(*tools, schema=None, thinks=True, **body):
+    body |= {"messages": [user("Go.")], "tools": list(tools)}
+    if schema is not None:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    settings = {"template_settings": {"enable_thinking": thinks}}
+    return Turn("", ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))

@@ -1,0 +1,195 @@
+"""Calls that stream, break off or come by channels, through each protocol's official client."""
+
+import functools
+import itertools
+import json
+
+import mlx.core as mx
+import pytest
+from tokenizers import AddedToken
+
+from mlx_cache.bench.tiny import tiny_tokenizer
+from tests.chat.replies.support import TOOLS, real_template
+from tests.server.protocols import APIS
+from tests.server.support import ANSWER, ROUTES, running, user
+from tests.server.test_protocols import events
+from tests.support import ZOO, build
+
+pytestmark = pytest.mark.slow
+
+FUNCTIONS = [tool["function"] for tool in TOOLS]
+LINES = [f'{at}: "Zürich" \\ 😀 </parameter> and </tool_call>, ' * 3 for at in range(4)]
+TEXT = "".join(LINES)
+OPEN, CLOSE = (
+    "<tool_call>\n<function=write>\n<parameter=",
+    "\n</parameter>\n</function>\n</tool_call>",
+)
+# The user's words are the prompt's last token, and choose the script.
+XML_TEMPLATE = "{# <tool_call>\n<function= #}{{ tools | tojson }}{{ messages[-1].content }}"
+XML_SCRIPTS = [
+    ["long", f"{OPEN}count>\n10-20\n</parameter>\n<parameter=text>\n", *LINES, CLOSE],
+    ["patch", f"{OPEN}input>\n", *LINES, CLOSE],
+    [
+        "twice",
+        f"{OPEN}count>\n1{CLOSE}",
+        "\n<tool_call>",
+        "\n<function=write>\n",
+        "<parameter=count>",
+        f"2{CLOSE}",
+    ],
+    ["prose", "Write <tool_call>", " to call.", "\n<function=write>\n</function>"],
+]
+THINKING = ["<|channel|>analysis<|message|>", "I must write.", "<|end|><|start|>assistant to="]
+CHANNEL_SCRIPTS = [
+    [
+        "Go.<|end|><|start|>assistant",
+        *THINKING,
+        "functions.write<|channel|>commentary json<|message|>",
+        '{"count": 1}',
+    ],
+    ['ok"<|end|><|start|>assistant', "<|channel|>final<|message|>", "Written."],
+]
+
+
+def save_scripts(folder, template, scripts, end):
+    """A model that follows each script from its first piece, and then writes its end token."""
+    tokenizer, changes = tiny_tokenizer(template), {"vocab_size": 288, "tie_word_embeddings": False}
+    pieces = [end, *itertools.chain(*scripts)]
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in pieces])
+    tokenizer.eos_token = end
+    model = build("llama", **changes)
+    embeddings = model.model.embed_tokens
+    embeddings.weight = 1000 * mx.random.normal(embeddings.weight.shape)
+    model.lm_head.weight = mx.zeros_like(model.lm_head.weight)
+    ids = [tokenizer.convert_tokens_to_ids([*script, end]) for script in scripts]
+    for token, following in {pair for each in ids for pair in itertools.pairwise(each)}:
+        model.lm_head.weight[following] += embeddings.weight[token] / 1000
+    model.save_weights(str(folder / "model.safetensors"))
+    (folder / "config.json").write_text(json.dumps(ZOO["llama"]["config"] | changes))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def xml_server(tmp_path_factory):
+    folder = save_scripts(tmp_path_factory.mktemp("xml"), XML_TEMPLATE, XML_SCRIPTS, "<eos>")
+    with running(folder) as clients:
+        yield clients
+
+
+@pytest.fixture(scope="module")
+def channel_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("channels")
+    with running(
+        save_scripts(folder, real_template("gptoss"), CHANNEL_SCRIPTS, "<|call|>")
+    ) as clients:
+        yield clients
+
+
+@pytest.fixture(params=itertools.product(APIS, ["whole", "streamed"]), ids="-".join)
+def connect(request):
+    name, form = request.param
+    return functools.partial(APIS[name], stream=form == "streamed")
+
+
+def test_an_argument_comes_whole_and_as_written(xml_server, connect):
+    reply = connect(xml_server).ask("long", tools=FUNCTIONS)
+    assert reply.calls == [("write", {"count": "10-20", "text": TEXT})]
+    assert (reply.text, reply.ending) == ("", "calls")
+
+
+def test_prose_about_the_tag_is_kept_and_a_call_without_it_is_found(xml_server, connect):
+    reply = connect(xml_server).ask("prose", tools=FUNCTIONS)
+    assert (reply.text, reply.calls) == ("Write <tool_call> to call.\n", [("write", {})])
+
+
+def test_with_parallel_calls_off_the_second_is_not_generated(xml_server, connect):
+    api = connect(xml_server)
+    both = api.ask("twice", tools=FUNCTIONS)
+    assert [arguments["count"] for _, arguments in both.calls] == [1, 2]
+    one = {"parallel_tool_calls": False}
+    if isinstance(api, APIS["messages"]):
+        request = {"model": "x", "max_tokens": 9, "messages": [user("twice")]}
+        request["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
+        message = xml_server.anthropic.messages.create(**request)
+        assert (len(message.content), message.usage.output_tokens) == (1, 2)
+    else:
+        first = api.ask("twice", tools=FUNCTIONS, **one)
+        assert (first.calls, first.num_tokens, first.ending) == (both.calls[:1], 2, "calls")
+
+
+def test_gpt_oss_finishes_a_tool_loop_and_reuses_all_that_it_wrote(channel_server, connect):
+    api = connect(channel_server)
+    ask = functools.partial(api.ask, tools=FUNCTIONS, cache_salt=f"{type(api)}{api.stream}")
+    first = ask("Go.")
+    assert (first.thinking, first.text, first.calls) == (
+        "I must write.",
+        "",
+        [("write", {"count": 1})],
+    )
+    second = ask([user("Go."), *first.said, api.result(first.call_ids[0], "ok")])
+    assert (second.text, second.ending) == ("Written.", "end")
+    assert second.cache["cached_tokens"] == first.cache["prompt_tokens"] + first.num_tokens
+
+
+def pieces_of(name, response):
+    found = events(response)
+    if name == "chat":
+        calls = [c for e in found for c in e["choices"][0]["delta"].get("tool_calls", ())]
+        assert ["id" in call for call in calls] == [True] + [False] * (len(calls) - 1)
+        return [call["function"]["arguments"] for call in calls]
+    deltas = [e["delta"] for e in found if e["type"].endswith(("block_delta", ".delta"))]
+    return [delta["partial_json"] for delta in deltas] if name == "messages" else deltas
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_arguments_stream_as_they_are_written(xml_server, name):
+    body = {"messages": [user("long")], "input": "long", "max_tokens": 9, "stream": True}
+    pieces = pieces_of(name, xml_server.http("POST", ROUTES[name], body))
+    assert len(pieces) > len(LINES)
+    assert json.loads("".join(pieces)) == {"count": "10-20", "text": TEXT}
+
+
+@pytest.mark.parametrize(("limit", "text"), [(9, TEXT), (3, "".join(LINES[:2]))])
+def test_a_custom_tools_input_streams_too(xml_server, limit, text):
+    request = {"model": "x", "input": "patch", "tools": [{"type": "custom", "name": "write"}]}
+    found = list(
+        xml_server.openai.responses.create(**request, max_output_tokens=limit, stream=True)
+    )
+    deltas = [e.delta for e in found if e.type == "response.custom_tool_call_input.delta"]
+    assert len(deltas) > 1
+    assert "".join(deltas) == found[-1].response.output[0].input == text
+
+
+def test_a_call_that_is_cut_short_is_taken_by_each_client_and_does_not_look_whole(xml_server):
+    unfinished = json.dumps({"count": "10-20", "text": "".join(LINES[:2])}, ensure_ascii=False)[:-2]
+    openai, request = xml_server.openai, {"model": "x", "messages": [user("long")], "max_tokens": 3}
+    (choice,) = openai.chat.completions.create(**request).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (
+        "length",
+        unfinished,
+    )
+    chunks = openai.chat.completions.create(**request, stream=True)
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert "".join(call.function.arguments for call in calls) == unfinished
+
+    with xml_server.anthropic.messages.stream(**request) as reply:
+        both = [reply.get_final_message(), xml_server.anthropic.messages.create(**request)]
+    for message in both:
+        assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"count": "10-20"})
+    assert both[1].content[0].partial_json == unfinished
+
+    with openai.responses.stream(model="x", input="long", max_output_tokens=3) as reply:
+        found = list(reply)
+    (item,) = found[-1].response.output
+    assert (found[-1].type, item.status, item.arguments) == (
+        "response.incomplete",
+        "incomplete",
+        unfinished,
+    )
+    assert "".join(e.delta for e in found if e.type.endswith(".delta")) == unfinished
+
+
+def test_a_question_that_mentions_the_thinking_marker_does_not_make_the_answer_thinking(server):
+    reply = APIS["chat"](server, stream=False).ask("What does <think> mean?")
+    assert (reply.thinking, reply.text) == ("", ANSWER)
