@@ -7,6 +7,7 @@ import pytest
 import mlx_cache
 from mlx_cache import CacheEngine
 from tests import zoo
+from tests.api.support import OPTIONS, assert_same_batch
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
 
 SHARED = tokens(40)
@@ -16,19 +17,11 @@ PROMPTS = [
     tokens(9, 3),
     SHARED + tokens(25, 2)[:12] + [7, 7],
 ]
-OPTIONS = {"max_tokens": [3, 5, 4, 2], "return_token_ids": True, "return_logprobs": True}
 # Every layout that is more than plain attention, and one that is not.
 NAMES = ["llama"] + [
     name for name, entry in ZOO.items() if set(entry["layout"].split(", ")) != {"KVCache"}
 ]
 SPLIT_DEPENDENT = [name for name, entry in ZOO.items() if entry.get("split_dependent")]
-
-
-def assert_same_batch(ours, theirs):
-    assert (ours.texts, ours.token_ids) == (theirs.texts, theirs.token_ids)
-    np.testing.assert_allclose(
-        np.concatenate(ours.logprobs), np.concatenate(theirs.logprobs), atol=2e-4
-    )
 
 
 @pytest.mark.parametrize("name", zoo.per_layout(NAMES))

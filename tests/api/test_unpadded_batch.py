@@ -9,7 +9,7 @@ from mlx_lm.models.cache import BatchKVCache
 from mlx_lm.sample_utils import make_logits_processors
 
 from mlx_cache import CacheEngine
-from tests.api.test_batch import OPTIONS, assert_same_batch
+from tests.api.support import OPTIONS, assert_same_batch
 from tests.support import ask, build, cold, shared, tokenizer, tokens
 
 LONG = tokens(300)

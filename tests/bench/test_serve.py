@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 
@@ -6,16 +5,9 @@ import pytest
 
 from mlx_cache.bench.serve.arrivals import WORKLOADS, distinct_tokens
 from mlx_cache.cli import main
+from tests.bench.support import bench
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("children_without_torch")]
-
-
-def bench(tmp_path, *words):
-    path = tmp_path / "out.json"
-    small = ["--tiny", "llama", "--shrink", "20", "--json", str(path)]
-    assert main(["bench", "serve", *words, *small]) == 0
-    (table,) = json.loads(path.read_text())["tables"]
-    return table["rows"]
 
 
 @pytest.mark.full

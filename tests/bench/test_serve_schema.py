@@ -1,6 +1,6 @@
 import pytest
 
-from tests.bench.test_serve import bench
+from tests.bench.support import bench
 
 
 @pytest.mark.full

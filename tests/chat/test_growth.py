@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from mlx_cache.chat.templates.template import ChatTemplate
-from tests.chat.test_history import READERS, said
-from tests.chat.test_template import EACH, MARK, SHOW, TEMPLATES
+from tests.chat.requests.support import READERS, said
+from tests.chat.templates.support import EACH, MARK, SHOW, TEMPLATES
 from tests.support import tokenizer
 
 TEMPLATE = ChatTemplate(tokenizer(EACH.replace("BODY", TEMPLATES["refuses a late one"] + SHOW)))

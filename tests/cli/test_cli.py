@@ -20,18 +20,6 @@ def model(tmp_path_factory):
     return save_model("llama", tmp_path_factory.mktemp("models") / "tiny-llama")
 
 
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLX_CACHE_DIR", str(tmp_path / "cache"))
-
-    def run(*words, status=0):
-        assert main([str(word) for word in words]) == status
-        out, err = capsys.readouterr()
-        return json.loads(out) if "--json" in words and out else out + err
-
-    return run
-
-
 def stock(capsys, monkeypatch, command, *words):
     monkeypatch.setattr(sys, "argv", [command, *map(str, words)])
     __import__(f"mlx_lm.{command}", fromlist=["main"]).main()

@@ -8,9 +8,7 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.models import tracked as mlx_model
 from mlx_cache.store.tiers.disk.files import Files
-from tests.cli.test_cli import cli  # noqa: F401
-from tests.promises.test_stored import FIXTURES
-from tests.store.tiers.test_format import with_edited_header
+from tests.store.tiers.support import FIXTURES, with_edited_header
 from tests.support import build, entry_files, shared, tokenizer, tokens
 
 PROMPT = tokens(40)
@@ -19,7 +17,7 @@ INSTALLED = f"mlx-lm {mlx_model.mlx_lm_version()}"
 
 
 @pytest.fixture
-def run(cli):  # noqa: F811
+def run(cli):
     return cli
 
 

@@ -9,9 +9,8 @@ from mlx_cache import CacheEngine, import_bundle
 from mlx_cache.store.tiers.disk import DiskTier
 from tests.promises import fixtures
 from tests.store.support import cached, chain, new_store
+from tests.store.tiers.support import FIXTURES
 from tests.support import ROOT, ask, shared, tokens
-
-FIXTURES = ROOT / "tests/store/tiers"
 
 
 @pytest.mark.parametrize("with_index", [True, False])

@@ -15,7 +15,7 @@ from mlx_cache.reuse.repinning import outdated_pins, unproven_pins
 from mlx_cache.store.tiers.disk import DiskTier, upkeep
 from mlx_cache.store.tiers.disk.files import Files
 from tests.server.support import running, until
-from tests.store.tiers.test_format import with_edited_header
+from tests.store.tiers.support import with_edited_header
 from tests.support import (
     ask,
     build,

@@ -16,7 +16,7 @@ from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.backends.tensors import is_poisoned
 from mlx_cache.store.tiers.disk import DiskTier
 from mlx_cache.store.tiers.disk.index import Index
-from tests.store.tiers.test_format import with_edited_header
+from tests.store.tiers.support import with_edited_header
 from tests.support import ask, build, cold, entry_files, prefilled, shared, tokenizer, tokens
 
 BAD = 2

@@ -152,3 +152,7 @@ def save_adapter(folder, seed=1):
     config = {"num_layers": 2, "lora_parameters": lora}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
+
+
+def events(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]

@@ -16,6 +16,7 @@ from tests.server.support import (
     SCHEMA,
     SYSTEM,
     THOUGHT,
+    events,
     running,
     system,
     user,
@@ -32,10 +33,6 @@ BODIES = {
     "messages": {"messages": [user("Weather?")], "max_tokens": 9},
     "responses": {"input": "Weather?", "max_output_tokens": 9},
 }
-
-
-def events(response):
-    return [json.loads(line[6:]) for line in response.text.splitlines() if line[:7] == "data: {"]
 
 
 @pytest.mark.parametrize("stream", [True, False])

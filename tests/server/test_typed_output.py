@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_cache.chat.replies.grammars.compiling import Compiler, wanted_by
 from mlx_cache.engine.grammar import Matcher
-from tests.chat.grammars.support import turn_of
-from tests.engine.test_scheduler import with_room_for
+from tests.chat.replies.grammars.support import turn_of
+from tests.engine.stress import with_room_for
 from tests.server.protocols import APIS, ERRORS, TOOL
 from tests.server.support import ANSWER, THOUGHT, running, until, user
 from tests.support import save_model

@@ -9,7 +9,7 @@ from mlx_cache.store import Query
 from mlx_cache.store.likeness import branches
 from tests.store.support import chain, commit, new_store
 from tests.store.tiers import crowd
-from tests.store.tiers.test_scale import Meter
+from tests.store.tiers.support import Meter
 
 
 def likest(store, prompt, num_probes):

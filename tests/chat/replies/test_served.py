@@ -11,8 +11,7 @@ from tokenizers import AddedToken
 from mlx_cache.bench.tiny import tiny_tokenizer
 from tests.chat.replies.support import TOOLS, real_template
 from tests.server.protocols import APIS
-from tests.server.support import ANSWER, ROUTES, running, user
-from tests.server.test_protocols import events
+from tests.server.support import ANSWER, ROUTES, events, running, user
 from tests.support import ZOO, build
 
 pytestmark = pytest.mark.slow

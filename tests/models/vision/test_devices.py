@@ -8,7 +8,7 @@ import pytest
 from mlx_cache import CacheEngine
 from mlx_cache.models.identity import outline as mlx_outline
 from mlx_cache.models.vision.tracked import View
-from tests.models.test_portable_identity import last_bits, one_value
+from tests.models.identity.support import last_bits, one_value
 from tests.models.vision.tiny import build, picture
 from tests.support import as_release
 

@@ -10,29 +10,18 @@ from mlx_cache import CacheEngine, InputError
 from mlx_cache.store.tiers.base import TierError
 from mlx_cache.store.tiers.disk import DiskTier, files, upkeep
 from mlx_cache.store.tiers.disk.index import Index
-from tests.store.support import cached, chain, commit, fetch, new_store
-from tests.store.tiers.test_format import with_edited_header
+from tests.store.support import cached, chain, commit, fetch
+from tests.store.tiers.support import A, opened, save, with_edited_header
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
 
 pytestmark = pytest.mark.usefixtures("children_without_torch")
 
-A = list(range(10, 22))
 PRELUDE = """
 import os, sys
 from mlx_cache.store.tiers.disk import DiskTier
 from tests.store.support import *
 A = list(range(10, 22))
 """
-
-
-def opened(folder, limit=None):
-    return new_store(tiers=[DiskTier(folder, limit)])
-
-
-def save(folder, tokens, checkpoints=(), limit=None):
-    store = opened(folder, limit)
-    commit(store, tokens, checkpoints)
-    store.close()
 
 
 def file_of(folder, entry):

@@ -11,7 +11,7 @@ import pytest
 from mlx_cache.store.tiers.base import Label
 from mlx_cache.store.tiers.disk import DiskTier, backups, files, limit_warning
 from tests.store.support import cached, commit
-from tests.store.tiers.test_disk import A, opened, save
+from tests.store.tiers.support import A, opened, save
 from tests.support import entry_files
 
 

@@ -6,7 +6,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import safetensors.numpy
-import xxhash
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from mlx_cache.store.copying import pack
 from mlx_cache.store.tiers.base import Label, Record
 from mlx_cache.store.tiers.format import DamagedError, NewerFormatError, Reader, encode
 from tests.store.support import chain, new_store
+from tests.store.tiers.support import with_edited_header
 
 ENTRY = chain([5, -6, 7]).checkpoint(3)
 ARRAYS = {"a": mx.arange(3, dtype=mx.uint8), "b": mx.ones((2, 3)), "c": mx.zeros((1, 0))}
@@ -23,16 +23,6 @@ FILE = b"".join(encode(Record(ENTRY, PAYLOAD, Label("model", "préview"))))
 
 def read(data):
     return Reader(io.BytesIO(data), ENTRY.key).verify()
-
-
-def with_edited_header(data, change):
-    """The file with an edited header and a right checksum, as docs/format.md defines it."""
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
-    change(header)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    file = len(text).to_bytes(8, "little") + text + data[end:]
-    return file[:37] + xxhash.xxh3_128_hexdigest(file[:37] + file[69:]).encode() + file[69:]
 
 
 def test_a_file_is_plain_safetensors_and_reads_back():

@@ -1,16 +1,14 @@
 """Lookups stay flat and upkeep linear. Work is counted: lines of Python, and SQLite's steps."""
 
-import contextlib
 import shutil
-import sys
 
 import pytest
 
 from mlx_cache.store.tiers.disk import DiskTier, listing, upkeep
-from mlx_cache.store.tiers.disk.files import Files
 from mlx_cache.store.tiers.disk.index import Index
 from tests.store.support import new_store
 from tests.store.tiers import crowd
+from tests.store.tiers.support import Meter
 from tests.support import entry_files, flip_bit
 
 SMALL, LARGE = 160, 800
@@ -22,42 +20,6 @@ def folders(tmp_path_factory):
     for count, folder in made.items():
         crowd.on_disk(count, folder).close()
     return made
-
-
-class Meter:
-    def __init__(self, monkeypatch):
-        self.work = self.longest_hold = 0
-        connect, locked = Index.__init__, Files.locked
-
-        def counting(index, *args, **keywords):
-            connect(index, *args, **keywords)
-            index._db.set_progress_handler(self._step, 10)
-
-        @contextlib.contextmanager
-        def holding(files):
-            with locked(files):
-                before = self.work
-                yield
-                self.longest_hold = max(self.longest_hold, self.work - before)
-
-        monkeypatch.setattr(Index, "__init__", counting)
-        monkeypatch.setattr(Files, "locked", holding)
-
-    def _step(self):
-        self.work += 1
-
-    def _trace(self, *event):
-        self.work += 1
-        return self._trace
-
-    def measure(self, action):
-        self.work, self.longest_hold, tracer = 0, 0, sys.gettrace()
-        sys.settrace(self._trace)
-        try:
-            action()
-        finally:
-            sys.settrace(tracer)
-        return self.work, self.longest_hold
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from mlx_lm.models import rope_utils
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.models.identity.digests import Identity, Outline
 from mlx_cache.store.backends.mlx import MLXBackend
-from tests.models.test_identity import CHANGES, add_adapter
+from tests.models.identity.support import CHANGES, add_adapter, last_bits, one_value
 from tests.support import as_release, ask, build, shared, tokens
 
 PROMPT = tokens(40)
@@ -25,16 +25,6 @@ def change_frequencies(model, change):
     for module in model.modules():
         for name in {"_freqs", "_rope_freqs"} & module.keys():
             module[name] = mx.array(change(np.array(module[name])))
-
-
-def last_bits(values):
-    steps = np.random.default_rng(0).integers(-3, 4, values.shape, np.int32) * np.isfinite(values)
-    return (values.view(np.int32) + steps).view(np.float32)
-
-
-def one_value(values):
-    values[1] *= 1.00001
-    return values
 
 
 @pytest.mark.parametrize("name", DERIVING)

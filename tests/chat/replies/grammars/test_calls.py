@@ -11,12 +11,8 @@ from mlx_cache.chat.replies.events import as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.engine.jobs import Token
 from mlx_cache.server.errors import HttpError
-from tests.chat.grammars.support import model_of, tool, turn_of
+from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
 
-FORMATS = [
-    *("qwen3", "qwen3_5_think", "qwen3_coder", "gptoss", "gemma4_v10", "glm4moe", "glm4_7"),
-    *("llama3_1", "mistral_medium_3_5", "smollm2"),
-]
 SINGLE = ("gptoss", "llama3_1")
 
 
@@ -113,17 +109,6 @@ def test_the_choice_decides_which_tools_are_called_and_how_often(allows, name):
     if name not in SINGLE:
         assert allows(turn_of(BOOK, CLOCK, tool_choice="required"), clock, book)
         assert not allows(turn_of(BOOK, CLOCK, parallel_tool_calls=False), clock, book)
-
-
-def as_answer(name, text):
-    """After thinking, if the model can think."""
-    if name == "gptoss":
-        thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-        return f"{thought}<|channel|>final<|message|>{text}"
-    thoughts = {"qwen3": "<think>\nHm.\n</think>\n\n", "qwen3_5_think": "Hm.\n</think>\n\n"}
-    thoughts |= {"glm4moe": "\n<think>Hm.</think>\n", "glm4_7": "Hm.</think>"}
-    thoughts |= {"gemma4_v10": "<|channel>thought\nHm.\n<channel|>"}
-    return thoughts.get(name, "") + text
 
 
 def test_text_is_allowed_unless_a_call_or_a_format_is_asked_for(name):

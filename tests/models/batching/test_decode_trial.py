@@ -6,7 +6,7 @@ import pytest
 
 from mlx_cache.models.batching.batches import Batching, batching_verdict, new_decode_batch
 from mlx_cache.models.batching.one_pass import OnePass
-from tests.models.test_decode_batch import decode, filled, or_all, runner_of, step_all
+from tests.models.batching.support import decode, filled, or_all, runner_of, step_all
 from tests.support import build, shared
 
 # Stock mlx-lm cannot run these on a CPU once `narrowed` has quantized them.

@@ -142,3 +142,20 @@ def turn_of(*tools, schema=None, thinks=True, **body):
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     settings = {"template_settings": {"enable_thinking": thinks}}
     return Turn("", ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))
+
+
+FORMATS = [
+    *("qwen3", "qwen3_5_think", "qwen3_coder", "gptoss", "gemma4_v10", "glm4moe", "glm4_7"),
+    *("llama3_1", "mistral_medium_3_5", "smollm2"),
+]
+
+
+def as_answer(name, text):
+    """After thinking, if the model can think."""
+    if name == "gptoss":
+        thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+        return f"{thought}<|channel|>final<|message|>{text}"
+    thoughts = {"qwen3": "<think>\nHm.\n</think>\n\n", "qwen3_5_think": "Hm.\n</think>\n\n"}
+    thoughts |= {"glm4moe": "\n<think>Hm.</think>\n", "glm4_7": "Hm.</think>"}
+    thoughts |= {"gemma4_v10": "<|channel>thought\nHm.\n<channel|>"}
+    return thoughts.get(name, "") + text

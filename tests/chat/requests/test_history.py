@@ -10,31 +10,13 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 
 from mlx_cache.chat.requests import anthropic, responses
-from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
+from tests.chat.requests.support import READERS, TEMPLATE, said
 from tests.chat.sdk_types import SHOWN, samples
 from tests.support import tokenizer
 
 # As strict as real ones: it knows four roles, and takes only an object as a call's arguments.
-STRICT = """
-{%- for tool in tools or [] %}{{ tool.function.name }};{% endfor %}
-{%- for m in messages %}
-  {%- if m.role not in ('user', 'assistant', 'tool') and not (loop.first and m.role == 'system') %}
-    {{- raise_exception('unexpected role') }}
-  {%- endif %}
-  {{- '<' + m.role + '>' + m.reasoning | default('') + m.content }}
-  {%- for call in m.tool_calls %}
-    {{- call.function.name }}({% for k, v in call.function.arguments | items %}{{ k }}={{ v }}
-    {%- endfor %})
-  {%- endfor %}
-{%- endfor %}"""
-TEMPLATE = ChatTemplate(tokenizer(STRICT))
-READERS = {
-    "messages": lambda history: anthropic.read_chat({"messages": history}),
-    "responses": lambda history: responses.read_chat({"input": history}),
-    "chat": lambda history: Chat.of({"messages": history}),
-}
 SDK_TYPES = [
     ("messages", MessageParam),
     ("messages", BetaMessageParam),
@@ -46,10 +28,6 @@ SDK_TYPES = [
 SILENT = {"redacted_thinking", "fallback", "mcp_tool_listing", "mcp_list_tools"}
 SILENT |= {"tool_addition", "tool_removal", "additional_tools", "tool_search_output"}
 SILENT |= {"configuration_update", "compaction_trigger"}
-
-
-def said(role, content):
-    return {"role": role, "content": content}
 
 
 def shown(protocol, *history):

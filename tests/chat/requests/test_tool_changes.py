@@ -4,7 +4,7 @@ import itertools
 
 from mlx_cache.chat.requests import anthropic, responses
 from mlx_cache.chat.templates.tool_order import ToolOrders
-from tests.chat.test_history import TEMPLATE, said
+from tests.chat.requests.support import TEMPLATE, said
 
 
 def tool(name, **more):

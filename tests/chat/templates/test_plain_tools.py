@@ -8,7 +8,7 @@ from mlx_cache.bench.tiny import CHATML
 from mlx_cache.chat.requests import anthropic
 from mlx_cache.chat.requests.chat import Chat, function_tool, tool_call
 from mlx_cache.chat.templates.template import ChatTemplate
-from tests.chat.test_template import ALTERNATING, EACH, MARK, SHOW, TEMPLATES
+from tests.chat.templates.support import ALTERNATING, EACH, MARK, SHOW, TEMPLATES
 from tests.server.support import SCHEMA, TEMPLATE, system, user
 from tests.support import tokenizer
 

@@ -8,8 +8,7 @@ import pytest
 
 from mlx_cache.chat.replies.events import ToolCall
 from mlx_cache.server.errors import HttpError
-from tests.chat.grammars.support import model_of, tool, turn_of
-from tests.chat.grammars.test_calls import FORMATS, as_answer
+from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
 from tests.chat.replies.support import glm, tagged_json, xml
 
 TAGGED = ["qwen3_5_think", "qwen3_coder", "glm4moe", "glm4_7"]

@@ -14,7 +14,7 @@ from mlx_cache.models.identity import digests as mlx_identity
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
-from tests.models.test_identity import add_adapter
+from tests.models.identity.support import add_adapter
 from tests.support import ask, build, cold, tokens
 
 PROMPT = tokens(40)
@@ -176,7 +176,7 @@ def test_a_file_that_another_behaviour_exported_is_refused(name, tmp_path, monke
 
 def test_on_torch_a_write_through_data_and_a_patch_count(tmp_path, monkeypatch):
     pytest.importorskip("torch")
-    from tests.api.test_torch_engine import check, tiny
+    from tests.api.torch_support import check, tiny
 
     engine = mlx_cache.TorchEngine(model := tiny(intermediate_size=20480), cache_dir=tmp_path)
     mlp, embeddings = model.model.layers[0].mlp, model.get_input_embeddings()

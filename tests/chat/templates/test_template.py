@@ -11,19 +11,10 @@ from mlx_cache.chat.requests import anthropic, responses
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.chat.templates.tool_order import ToolOrders
+from tests.chat.templates.support import ALTERNATING, EACH, MARK, REFUSE, SHOW, TEMPLATES
 from tests.support import tokenizer
 
-EACH = "{% for m in messages %}BODY{% endfor %}>"
-SHOW = "[{{ m.role }}:{{ m.content }}]"
 TOOLS = "{{ tools or '' }}"  # the template has a place for them
-REFUSE = "{{ raise_exception('no') }}"
-ALTERNATING = "{% if not loop.first and m.role == loop.previtem.role %}" + REFUSE + "{% endif %}"
-TEMPLATES = {
-    "refuses a late one": "{% if m.role == 'system' and not loop.first %}" + REFUSE + "{% endif %}",
-    "refuses any": "{% if m.role == 'system' %}" + REFUSE + "{% endif %}",
-    "drops a late one": "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
-}
-MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 def chat_of(roles):

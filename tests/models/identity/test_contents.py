@@ -250,7 +250,7 @@ def test_a_private_field_counts_once_it_is_not_what_the_constructor_made(name, f
 
 def test_objects_have_the_same_digest_in_another_process():
     code = """
-from tests.models.test_contents import *
+from tests.models.identity.test_contents import *
 print(digest(Scaled(None, [{*Strength}, *(make(1.0) for make, _ in KINDS.values())], value)))
 """
     held = [{*Strength}, *(make(1.0) for make, _ in KINDS.values())]
@@ -303,7 +303,7 @@ def test_a_stock_model_is_flattened_as_version_0_2_0_did():
 
 
 def steered_on_torch(setting, read=value):
-    from tests.api.test_torch_engine import tiny
+    from tests.api.torch_support import tiny
 
     class TorchScaled(torch_on("cpu").nn.Module):
         def forward(self, x):
@@ -316,7 +316,7 @@ def steered_on_torch(setting, read=value):
 
 
 def cached_on_torch(model, folder):
-    from tests.api.test_torch_engine import check
+    from tests.api.torch_support import check
 
     with mlx_cache.TorchEngine(model, cache_dir=folder) as engine:
         return check(engine, model, PROMPT)[1]
@@ -342,7 +342,7 @@ def test_on_torch_a_change_in_place_is_a_miss_and_a_lock_is_named(tmp_path):
 def test_on_torch_a_stock_function_counts_and_what_was_stored_before_hits(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     from mlx_cache.models.torch.identity import TorchIdentity
-    from tests.api.test_torch_engine import tiny
+    from tests.api.torch_support import tiny
 
     model, functions = tiny(hidden_act="gelu"), torch_on("cpu").nn.functional
     with monkeypatch.context() as patch:

@@ -14,7 +14,7 @@ from pydantic import UUID4, BaseModel, Field
 
 from mlx_cache.bench.tiny import CHATML
 from mlx_cache.server.errors import HttpError
-from tests.chat.grammars.support import Model, turn_of
+from tests.chat.replies.grammars.support import Model, turn_of
 
 
 class Cat(BaseModel):
