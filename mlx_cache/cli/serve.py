@@ -42,13 +42,14 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def read_settings(args: argparse.Namespace) -> "Settings":
     """Every slip in a flag is reported here, before a model loads."""
+    from mlx_cache.chat.requests.options import Defaults
     from mlx_cache.engine.core import Limits
     from mlx_cache.engine.memory import default_total_nbytes
     from mlx_cache.engine.sampling import Sampling
     from mlx_cache.models.batching.batches import Batching
     from mlx_cache.models.loading.served import LoadSettings
     from mlx_cache.models.options import Options
-    from mlx_cache.server.settings import Defaults, Settings
+    from mlx_cache.server.settings import Settings
     from mlx_cache.server.trace_file import TraceFile
 
     _check(args)

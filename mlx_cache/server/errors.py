@@ -3,7 +3,7 @@
 import logging
 from http import HTTPStatus
 
-from mlx_cache.chat.requests.fields import FieldError
+from mlx_cache.chat.errors import ContextOverflowError, FieldError
 from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.engine.sampling import SamplingError
 from mlx_cache.errors import InputError, first_line
@@ -14,25 +14,18 @@ logger = logging.getLogger("mlx_cache")
 
 class HttpError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        overflow: ContextOverflowError | None = None,
     ) -> None:
         """``param`` is the field of the request that is at fault."""
         super().__init__(message)
-        self.status, self.param, self.code = int(status), param, code
-
-
-class ContextOverflowError(HttpError):
-    """Agents shorten their history when they get this, if it is in the words that they know."""
-
-    def __init__(self, num_tokens: int, context_length: int) -> None:
-        # A prompt must leave room for one token of the reply.
-        self.num_tokens, self.limit = num_tokens, context_length - (num_tokens == context_length)
-        message = f"prompt is too long: {num_tokens} tokens > {self.limit} maximum"
-        super().__init__(HTTPStatus.BAD_REQUEST, message, code="context_length_exceeded")
-
-
-def refusal(param: str, why: str = "is not supported") -> HttpError:
-    return HttpError(HTTPStatus.BAD_REQUEST, f"{param} {why}", param=param)
+        self.status, self.param, self.overflow = int(status), param, overflow
+        self.code = "context_length_exceeded" if overflow else code
 
 
 def as_http_error(error: Exception) -> HttpError:
@@ -48,6 +41,8 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
         case SamplingError():
             return HttpError(HTTPStatus.BAD_REQUEST, str(error), param=error.name)
+        case ContextOverflowError():
+            return HttpError(HTTPStatus.BAD_REQUEST, str(error), overflow=error)
         case FieldError():
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error), param=error.path or None)
         case InputError() | RecursionError():

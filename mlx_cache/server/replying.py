@@ -15,7 +15,7 @@ from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.jobs import Job, Output, Progress, Prompt, Started, Token
 from mlx_cache.engine.sampling import Sampling
-from mlx_cache.server.errors import ContextOverflowError, as_http_error
+from mlx_cache.server.errors import as_http_error
 from mlx_cache.server.mailbox import Mailbox
 from mlx_cache.server.protocols.base import Protocol, WireEvents
 from mlx_cache.server.service import Service
@@ -73,9 +73,7 @@ class Replying:
             ending = list(protocol.end())
         except Exception as cause:
             error = as_http_error(cause)
-            is_told_in_stream = protocol.streams_overflow and isinstance(
-                error, ContextOverflowError
-            )
+            is_told_in_stream = protocol.streams_overflow and error.overflow
             if not (self._is_streaming or (is_told_in_stream and self._turn.is_streamed)):
                 await error_response(type(protocol), error)(scope, receive, send)
                 return

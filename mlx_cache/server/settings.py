@@ -1,22 +1,12 @@
 """All that the command line decides about a server."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.engine.core import Limits
-from mlx_cache.engine.sampling import Sampling
 from mlx_cache.models.loading.served import LoadSettings
 from mlx_cache.server.trace_file import TraceFile
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """For the fields that a request leaves out."""
-
-    sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None  # if None, each kind of request has a default of its own
-    template_settings: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

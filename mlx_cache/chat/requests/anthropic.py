@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.chat import Chat, function_tool, parsed_arguments, tool_call
 from mlx_cache.chat.requests.fields import (
-    FieldError,
     Json,
     field,
     hosted_tool,

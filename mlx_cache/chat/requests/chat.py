@@ -5,8 +5,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.fields import (
-    FieldError,
     Json,
     field,
     hosted_tool,

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests import responses
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.options import Fields
 from mlx_cache.chat.requests.turn import OutputFormat, ToolChoice
-from mlx_cache.server.errors import refusal
 
 
 class _OpenAI(Fields):

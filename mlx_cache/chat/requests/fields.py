@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.errors import InputError
 
 Json = dict[str, Any]
@@ -11,17 +12,6 @@ T = TypeVar("T")
 _MAX_ITEMS = 1 << 14  # some templates take time by the square of the messages
 _REQUIRED: Any = object()
 _KINDS = {str: "text", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
-
-
-class FieldError(InputError):
-    """``path`` names the field, as in ``messages.3.content``, and ``rest`` ends the sentence."""
-
-    def __init__(self, path: str, rest: str) -> None:
-        super().__init__(path, rest)
-        self.path, self.rest = path, rest
-
-    def __str__(self) -> str:
-        return (self.path + self.rest).removeprefix(": ")
 
 
 def field(owner: Any, name: str, kinds: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:

@@ -1,15 +1,14 @@
 """The fields that every protocol's request may have. Each is checked once, here."""
 
 import dataclasses
-from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from mlx_cache.chat.errors import FieldError, refusal
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
-from mlx_cache.server.errors import HttpError, refusal
-from mlx_cache.server.settings import Defaults
+from mlx_cache.engine.sampling import Sampling
 
 CHAT_MAX_TOKENS = 32768  # mlx-lm's default of 512 would cut an agent short
 _MAX_STOP_WORDS, _MAX_STOP_CHARACTERS = 256, 1 << 16
@@ -29,6 +28,15 @@ _Finite = Annotated[float, Field(ge=-_MOST, le=_MOST)]
 _Positive = Annotated[float, Field(ge=0, le=_MOST)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """The values of the fields that a request leaves out."""
+
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    max_tokens: int | None = None  # if None, each kind of request has a default of its own
+    template_settings: Json = dataclasses.field(default_factory=dict)
+
+
 class Fields(BaseModel):
     """A field that is null counts as absent. One that is unknown is ignored."""
 
@@ -41,14 +49,14 @@ class Fields(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if name := next(filter(given.get, cls.refused), None):
-            raise refusal(name)
         return {
             k: v for k, v in given.items() if v or (v is not None and k not in cls.may_be_empty)
         }
 
     @classmethod
     def read(cls, body: Json) -> Self:
+        if name := next(filter(body.get, cls.refused), None):
+            raise refusal(name)
         try:
             return cls.model_validate(body)
         except ValidationError as error:
@@ -57,7 +65,7 @@ class Fields(BaseModel):
         path = [str(part) for part in first["loc"]]
         param = ".".join(path if cls._is_nested(path[0]) else path[:1])
         why = " is missing" if first["type"] == "missing" else f": {first['msg']}"
-        raise HttpError(HTTPStatus.BAD_REQUEST, f"{param}{why}", param=param)
+        raise FieldError(param, why)
 
     @classmethod
     def _is_nested(cls, name: str) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.chat import Chat, function_tool, tool_call
 from mlx_cache.chat.requests.fields import (
-    FieldError,
     Json,
     field,
     hosted_tool,

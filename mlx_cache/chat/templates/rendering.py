@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from mlx_lm.server import convert_chat
 
+from mlx_cache.chat.errors import ContextOverflowError
 from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.turn import Turn
@@ -17,7 +18,6 @@ from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.models.loading.served import ModelInfo
-from mlx_cache.server.errors import ContextOverflowError
 from mlx_cache.tokens import as_tokens, require_in_vocabulary
 
 logger = logging.getLogger("mlx_cache")

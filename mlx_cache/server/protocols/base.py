@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from mlx_cache.chat.replies.events import Event, Logprob
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
-from mlx_cache.server.errors import ContextOverflowError, HttpError
+from mlx_cache.server.errors import HttpError
 from mlx_cache.server.recent_items import RecentItems
-from mlx_cache.server.settings import Defaults
 from mlx_cache.tokens import Tokens
 
 WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
@@ -42,10 +42,10 @@ class Protocol(ABC):
             str(error),
             "server_error" if error.status >= 500 else "invalid_request_error",
         )
-        if isinstance(error, ContextOverflowError):
+        if overflow := error.overflow:
             message = (
-                f"This model's maximum context length is {error.limit} tokens. However, your "
-                f"messages resulted in {error.num_tokens} tokens. Please reduce the length of "
+                f"This model's maximum context length is {overflow.limit} tokens. However, your "
+                f"messages resulted in {overflow.num_tokens} tokens. Please reduce the length of "
                 "the messages."
             )
         about = {"message": message, "type": kind, "param": error.param, "code": error.code}

@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar
 import mlx.core as mx
 from pydantic import Field
 
+from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import (
     Arguments,
     CallEnd,
@@ -27,7 +28,6 @@ from mlx_cache.chat.replies.events import (
 from mlx_cache.chat.requests import constraints, options
 from mlx_cache.chat.requests.chat import Chat, Json, text_part, tool_call
 from mlx_cache.engine.jobs import Progress
-from mlx_cache.server.errors import refusal
 from mlx_cache.server.model_names import DEFAULT
 from mlx_cache.server.protocols.base import Context, Protocol, WireEvents, logprob_entry
 from mlx_cache.tokens import Tokens

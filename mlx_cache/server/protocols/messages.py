@@ -9,11 +9,12 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 from pydantic_core import from_json
 
+from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import End, Event, Logprob
 from mlx_cache.chat.requests import anthropic, constraints, options
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.engine.jobs import Progress
-from mlx_cache.server.errors import HttpError, refusal
+from mlx_cache.server.errors import HttpError
 from mlx_cache.server.protocols.base import Context, WireEvents
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
 

@@ -8,11 +8,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import Logprob
 from mlx_cache.chat.requests import constraints, options, responses
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.engine.jobs import Progress
-from mlx_cache.server.errors import HttpError, refusal
+from mlx_cache.server.errors import HttpError
 from mlx_cache.server.protocols.base import Context, WireEvents, logprob_entry
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
 

@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import Any, Literal, NamedTuple
 
+from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.grammars import replies, schemas
 from mlx_cache.chat.replies.grammars.arguments import PairsWriter
 from mlx_cache.chat.replies.grammars.call_format import Pairs, Probe
@@ -19,7 +20,6 @@ from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.grammar import Grammar, GrammarError
-from mlx_cache.server.errors import refusal
 
 MAX_TOOLS_CHARACTERS = 1_000_000
 _NUM_KEPT = 32

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.replies.events import ToolCall
-from mlx_cache.server.errors import HttpError
 from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
 from tests.chat.replies.support import glm, tagged_json, xml
 
@@ -158,13 +158,13 @@ def test_a_strict_call_that_cannot_be_enforced_is_checked_afterwards():
         assert read(name, turn, written(name, ("write", good))).calls == [("write", good)]
         found = read(name, turn, text := written(name, ("write", bad)))
         assert (found.text, found.calls) == (text, [])
-        with pytest.raises(HttpError, match="cannot be"):
+        with pytest.raises(FieldError, match="cannot be"):
             model_of(name).grammar(turn_of(tool("write", schema, strict=True), tool_choice="any"))
 
 
 @pytest.mark.parametrize("name", ["qwen3", "lfm2_2_5"])
 def test_a_strict_schema_that_can_be_neither_enforced_nor_checked_is_refused(name):
-    with pytest.raises(HttpError, match="strict tool 'f'"):
+    with pytest.raises(FieldError, match="strict tool 'f'"):
         model_of(name).grammar(turn_of(tool("f", having(a={"$ref": "other.json"}), strict=True)))
 
 

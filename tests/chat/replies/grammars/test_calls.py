@@ -7,10 +7,10 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
+from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.replies.events import as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.engine.jobs import Token
-from mlx_cache.server.errors import HttpError
 from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
 
 SINGLE = ("gptoss", "llama3_1")
@@ -166,7 +166,7 @@ def test_calls_are_also_held_in_the_spellings_that_models_prefer_to_their_templa
 def test_a_format_that_cannot_be_enforced_is_refused_with_the_reason():
     model = model_of("lfm2_2_5")  # its calls are Python's
     for turn in (turn_of(CLOCK, tool_choice="required"), turn_of(BOOK, schema={"type": "object"})):
-        with pytest.raises(HttpError, match="format in which this model writes calls"):
+        with pytest.raises(FieldError, match="format in which this model writes calls"):
             model.grammar(turn)
     assert model.accepts(turn_of(schema={"type": "object"}), "{}")
 
@@ -174,13 +174,13 @@ def test_a_format_that_cannot_be_enforced_is_refused_with_the_reason():
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict_and_forced(allows):
     schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
     assert allows(turn_of(tool("f", schema), tool_choice="required"), ("f", {"a": [1]}))
-    with pytest.raises(HttpError, match=r"strict tool 'f'.*uniqueItems"):
+    with pytest.raises(FieldError, match=r"strict tool 'f'.*uniqueItems"):
         allows(turn_of(tool("f", schema, strict=True), tool_choice="required"), ("f", {"a": [1]}))
 
 
 def test_more_properties_than_llguidance_can_recurse_through_are_refused():
     schema = {"type": "object", "properties": {f"p{at}": {} for at in range(1990)}}
-    with pytest.raises(HttpError, match="may have 400 properties"):
+    with pytest.raises(FieldError, match="may have 400 properties"):
         model_of("gemma4_v10").grammar(
             turn_of(tool("f", schema, strict=True), tool_choice="required")
         )

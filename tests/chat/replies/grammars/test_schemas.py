@@ -13,7 +13,7 @@ from openai.lib._pydantic import to_strict_json_schema
 from pydantic import UUID4, BaseModel, Field
 
 from mlx_cache.bench.tiny import CHATML
-from mlx_cache.server.errors import HttpError
+from mlx_cache.chat.errors import FieldError
 from tests.chat.replies.grammars.support import Model, turn_of
 
 
@@ -129,9 +129,9 @@ def chain(length):
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(model, schema, cause):
-    with pytest.raises(HttpError, match=cause) as raised:
+    with pytest.raises(FieldError, match=cause) as raised:
         model.grammar(turn_of(schema=schema))
-    assert (raised.value.status, raised.value.param) == (400, "response_format")
+    assert raised.value.path == "response_format"
 
 
 def test_a_recent_grammar_is_not_compiled_again(model):
