@@ -1,0 +1,1 @@
+"""Drafts: guesses at the next tokens of a reply, which one pass of the model checks together."""
