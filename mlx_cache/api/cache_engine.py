@@ -12,7 +12,7 @@ from mlx_cache import checks
 from mlx_cache.api import exchange, generation, preflight, scoring
 from mlx_cache.api.base import Engine
 from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
-from mlx_cache.chat.prompts import chat_tokens, is_chat, read_chat
+from mlx_cache.chat.prompts import without_chat
 from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.models.libraries import is_vlm, require_text_model
@@ -82,12 +82,13 @@ class CacheEngine(Engine):
     def config(self) -> ModelCacheConfig:
         return self._tracked.snapshot().layout.config
 
-    def generate(self, prompt: PromptLike, verbose: bool = False, **options: Any) -> str:
+    def generate(self, prompt: PromptLike | ChatLike, verbose: bool = False, **options: Any) -> str:
         return generation.collect(self.stream_generate(prompt, **options), verbose)
 
     def stream_generate(
-        self, prompt: PromptLike, **options: Any
+        self, prompt: PromptLike | ChatLike, **options: Any
     ) -> Generator[generation.CachedResponse, None, None]:
+        prompt, options = without_chat(prompt, options, self._tracked.tokenizer)
         return generation.responses(
             self._manager, self._text_model, self._tracked.tokenizer, prompt, options
         )
@@ -156,6 +157,7 @@ class CacheEngine(Engine):
 
     def export_bundle(self, path: PathLike, prompt: PromptLike | ChatLike, **options: Any) -> None:
         """Warm the prompt, and write its entries to one file for ``import_bundle``."""
+        prompt, options = without_chat(prompt, options, self._tracked.tokenizer)
         if options.get("store") is False:
             raise InputError("export_bundle cannot be combined with store=False")
         preflight.require_writable(path)
@@ -207,11 +209,7 @@ class CacheEngine(Engine):
         return self._tracked
 
     def _open_any(self, prompt: Any, given: dict[str, Any]) -> CachedRequest[Any]:
-        tools, given = given.get("tools"), {k: v for k, v in given.items() if k != "tools"}
-        if is_chat(prompt):
-            prompt = chat_tokens(*read_chat(prompt, tools), self._tracked.tokenizer)
-        elif tools is not None:
-            raise InputError("tools go with a list of messages, not with text or tokens")
+        prompt, given = without_chat(prompt, given, self._tracked.tokenizer)
         if not is_vlm(self._model):
             return self._open(prompt, given)
         from mlx_cache.api.vlm import open_request

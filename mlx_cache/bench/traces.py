@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from mlx_cache.bench.workloads import WorkloadTurn
-from mlx_cache.chat.prompts import chat_of
 from mlx_cache.chat.requests.chat import Chat, Json, field, text_part
+from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.errors import InputError
 from mlx_cache.textfile import read_text
 
@@ -27,7 +27,8 @@ def read_trace(path: str, block_tokens: int = 2) -> list[WorkloadTurn]:
             request = request if isinstance(request, dict) else {"messages": request}
             is_hashed = "hash_ids" in request
             tokens = _block_tokens(request["hash_ids"], block_tokens) if is_hashed else None
-            chat = Chat([], []) if is_hashed else chat_of(_servable(request))
+            chat = None if is_hashed else read_prompt_turn(_servable(request)).chat
+            chat = chat or Chat([], [])
             if not (tokens or chat.messages):
                 raise ValueError("it is empty")
         except (ValueError, InputError, RecursionError) as error:

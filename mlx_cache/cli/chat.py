@@ -7,9 +7,7 @@ from typing import Any
 import platformdirs
 from rich.markup import escape
 
-from mlx_cache.chat.prompts import read_chat
 from mlx_cache.chat.requests.chat import standard_role
-from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
@@ -84,7 +82,7 @@ def _converse(
 
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]
-    template, sampler = ChatTemplate(tokenizer), flags.sampler(args, tokenizer)
+    sampler = flags.sampler(args, tokenizer)
     flags.require_usable_sampler(sampler, engine)
     model_fields = conversation.model_fields(args)
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
@@ -101,7 +99,7 @@ def _converse(
                 ui.say_help()
             else:
                 messages.append({"role": "user", "content": query})
-                prompt = template.tokens(*read_chat(conversation.for_template(messages)))
+                prompt = conversation.for_template(messages)
                 pieces = []
                 for response in engine.stream_generate(prompt, **options):
                     ui.stream_token(response.text)

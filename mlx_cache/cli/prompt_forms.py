@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,14 @@ def read_prompt(args: argparse.Namespace, *, open_ended: bool) -> Callable[[Any]
             given = args.tools or args.system_prompt_file or "the system prompt"
             raise InputError(f"{given} is empty")
         system = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-        chat, settings = read_chat(system, tools)
+        turn = read_chat(system, tools)
     elif (args.system_prompt, args.prompt_file) != (None, None) or args.prompt is not None:
         raise InputError("--messages is the whole chat, so it cannot be combined with a prompt")
     else:
-        chat, settings = read_chat(Path(args.messages), tools)
-    return lambda tokenizer: chat_tokens(chat, settings | _template_settings(args), tokenizer)
+        turn = read_chat(Path(args.messages), tools)
+    args.salt = turn.salt if args.salt is None else args.salt
+    turn = replace(turn, template_settings=turn.template_settings | _template_settings(args))
+    return lambda tokenizer: chat_tokens(turn, tokenizer)
 
 
 def _user_text(args: argparse.Namespace, escapes: bool) -> str:
@@ -76,7 +79,8 @@ def _user_tokens(
     settings, template = _template_settings(args), ChatTemplate(tokenizer)
     turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
     messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
-    chat, _ = read_chat(messages, settings.get("tools") if tools is None else tools)
+    chat = read_chat(messages, settings.get("tools") if tools is None else tools).chat
+    assert chat is not None
     is_open = open_ended or args.prefill_response is not None
     return template.prompt(template.adapt(chat), settings, is_open=is_open)
 

@@ -29,7 +29,9 @@ class Activity:
         self._latest: deque[Json] = deque(maxlen=_MAX_REQUESTS)
         self._seconds_saved = 0.0
 
-    def record(self, turn: Turn, model: ModelInfo, started: Started, first_token_s: float) -> Json:
+    def record(
+        self, route: str, turn: Turn, model: ModelInfo, started: Started, first_token_s: float
+    ) -> Json:
         """Call at a prompt's first token. Returns the response's ``cache`` object."""
         reuse, saved_s = started.reuse, started.saved_s
         report = asdict(reuse) | {"seconds_saved": round(saved_s, 4)}
@@ -38,7 +40,7 @@ class Activity:
         verdict = "mostly cached" if is_mostly_cached else "mostly prefilled"
         row = {
             "time": time.time(),
-            "route": turn.route,
+            "route": route,
             "model": model.name,
             "mostly_cached": is_mostly_cached,
             **report,
@@ -55,7 +57,7 @@ class Activity:
         self.metrics.observe(started, is_mostly_cached, first_token_s)
         logger.info(
             "%s %s: skipped %d of %d tokens, matched %d%s; first token in %.2f s, %.2f s saved%s",
-            *(turn.route, verdict, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
+            *(route, verdict, reuse.cached_tokens, reuse.prompt_tokens, reuse.matched_tokens),
             *(f", from {reuse.tier}" if reuse.tier else "", first_token_s, saved_s),
             f" ({reuse.reason})" if reuse.reason else "",
         )

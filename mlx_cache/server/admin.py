@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import asdict
 from http import HTTPStatus
 
-from mlx_cache.chat.prompts import chat_of
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.options import PromptFields
+from mlx_cache.chat.requests.fields import field
+from mlx_cache.chat.requests.reading import read_prompt_turn, require_text_chat
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.jobs import Prompt
@@ -18,12 +18,8 @@ from mlx_cache.server.errors import HttpError
 from mlx_cache.server.service import Service
 
 
-class _Fields(PromptFields):
-    pin: bool = False
-
-
 async def warm(service: Service, body: Json) -> Json:
-    pin, scheduler = _Fields.read(body).pin, service.scheduler
+    pin, scheduler = field(body, "pin", bool, False), service.scheduler
     if body.get("cache_store") is False:
         raise InputError("warming cannot be combined with cache_store false")
     async with service.models.using((await service.models.whichever()).info.key) as renderer:
@@ -68,7 +64,7 @@ def clear(service: Service) -> Json:
     service.ahead.clear()
     service.scheduler.await_commits()
     service.models.tool_orders.clear()
-    service.context.recent_items.clear()
+    service.recent_items.clear()
     service.activity.forget_requests()
     service.scheduler.on_store("clear")
     return {"cleared": True}
@@ -88,10 +84,8 @@ def stats(service: Service) -> Json:
 def _render(
     service: Service, renderer: Renderer, body: Json, *, is_stored: bool = False
 ) -> tuple[Turn, Prompt]:
-    chat = chat_of(body)
-    if chat.has_images or not (chat.messages or chat.tools):
-        raise InputError("give messages or tools, with no images")
-    turn = _Fields.read(body).prompt_turn("/cache", service.settings.defaults, chat=chat)
+    turn = read_prompt_turn(body, service.settings.defaults, service.recent_items)
+    require_text_chat(turn)
     loaded, is_named = renderer.info.key, turn.model != ModelChoice()
     if is_named and service.models.names.resolve(turn.model, loaded) != loaded:
         raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")

@@ -1,11 +1,13 @@
 """The server's routes."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from importlib import resources
+from typing import TypeVar
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -15,6 +17,8 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.reading import read_turn
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.server import admin
@@ -36,6 +40,7 @@ from mlx_cache.server.wire import (
 
 logger = logging.getLogger("mlx_cache")
 
+_T = TypeVar("_T")
 _COUNT_TOKENS = "/v1/messages/count_tokens"
 _PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -111,38 +116,42 @@ class App:
             response = error_response(_PROTOCOLS.get(path, ChatCompletions), as_http_error(error))
             await response(scope, receive, send_with_headers)
 
-    async def _read(self, request: Request) -> Protocol:
-        route, data = request.scope["path"], await read_body(request)
+    async def _read(self, request: Request, read: Callable[[Json], _T]) -> tuple[_T, int]:
+        """Return what ``read`` makes of a request's body, and the body's size in bytes."""
+        data = await read_body(request)
+        if len(data) <= LARGE_BODY_NBYTES:
+            return read(parse_json(data)), len(data)
+        return await self._service.work(lambda: read(parse_json(data)), len(data)), len(data)
 
-        def read() -> Protocol:
-            body = parse_json(data)
-            protocol = _PROTOCOLS[route](route, body, self._service.context)
-            protocol.nbytes = len(data)
-            if not protocol.turn.is_private:
-                logger.debug("%s: %r", route, body)
-            return protocol
-
-        return (
-            await self._service.work(read, len(data)) if len(data) > LARGE_BODY_NBYTES else read()
-        )
+    def _turn(self, route: str, body: Json) -> Turn:
+        how = _PROTOCOLS[route].name, self._settings.defaults, self._service.recent_items
+        turn = read_turn(body, *how, wants_reply=route != _COUNT_TOKENS)
+        if not turn.is_private:
+            logger.debug("%s: %r", route, body)
+        return turn
 
     async def _reply(self, request: Request) -> ASGIApp:
-        service, arrived = self._service, time.perf_counter()
-        protocol = await self._read(request)
+        service, arrived, route = self._service, time.perf_counter(), request.scope["path"]
+
+        def read(body: Json) -> Protocol:
+            return _PROTOCOLS[route](self._turn(route, body), body, service.recent_items)
+
+        protocol, nbytes = await self._read(request, read)
         if not service.scheduler.is_running:
             raise StoppingError
         if service.num_replies >= self._settings.max_queued + service.scheduler.num_running():
             why = f"the server is busy: {self._settings.max_queued} requests are waiting"
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, why)
-        return Replying(service, protocol, arrived)
+        return Replying(service, protocol, route, nbytes, arrived)
 
     async def _count_tokens(self, request: Request) -> Response:
-        """As the loaded model counts them."""
-        protocol, renderer = await self._read(request), await self._service.models.whichever()
-        turn = await renderer.with_pictures(protocol.turn)
+        """Count a chat's tokens, as the loaded model renders it."""
+        turn, nbytes = await self._read(request, functools.partial(self._turn, _COUNT_TOKENS))
+        renderer = await self._service.models.whichever()
+        turn = await renderer.with_pictures(turn)
         count = await self._service.work(
             lambda: renderer.count(renderer.prepare(turn)),
-            protocol.nbytes,
+            nbytes,
             is_heavy=bool(turn.downloads),
         )
         return json_response({"input_tokens": count})
@@ -194,8 +203,7 @@ class App:
         self, action: Callable[[Service, Json], Awaitable[Json]]
     ) -> Callable[[Request], Awaitable[Response]]:
         async def serve(request: Request) -> Response:
-            data = await read_body(request)
-            body = await self._service.work(lambda: parse_json(data), len(data))
+            body, _ = await self._read(request, dict)
             return json_response(await action(self._service, body))
 
         return serve

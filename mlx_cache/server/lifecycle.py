@@ -15,8 +15,7 @@ from typing import Any, Self
 import uvicorn
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_cache.chat.requests.chat import Chat
-from mlx_cache.chat.requests.turn import ModelChoice, Turn
+from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.engine.follower import Follower
 from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.thread import EngineThread
@@ -93,11 +92,8 @@ class Server:
         if settings.system_prompt is not None:
             if renderer is None:
                 raise InputError("--system-prompt-file needs --model")
-            chat = Chat.of({"messages": [{"role": "system", "content": settings.system_prompt}]})
-            turn = Turn(
-                "", ModelChoice(), chat, template_settings=settings.defaults.template_settings
-            )
-            prompt = renderer.opening(turn)
+            body = {"messages": [{"role": "system", "content": settings.system_prompt}]}
+            prompt = renderer.opening(read_prompt_turn(body, settings.defaults))
             if len(prompt.tokens) >= renderer.context_length:
                 raise InputError(
                     f"the system prompt has {len(prompt.tokens):,} tokens, "

@@ -36,7 +36,11 @@ class Replying:
     """An ASGI application for one request. A stream begins with its first event, so that an
     earlier failure still gets its status."""
 
-    def __init__(self, service: Service, protocol: Protocol, arrived: float) -> None:
+    def __init__(
+        self, service: Service, protocol: Protocol, route: str, nbytes: int, arrived: float
+    ) -> None:
+        """``nbytes`` is the size of the request's body."""
+        self._route, self._nbytes = route, nbytes
         self._service, self._protocol, self._arrived = service, protocol, arrived
         self._turn = protocol.turn
         self._choices: list[_Choice] = []
@@ -89,7 +93,7 @@ class Replying:
             self._turn = await renderer.with_pictures(self._turn)
             self._choices = await service.work(
                 functools.partial(self._make_choices, renderer),
-                self._protocol.nbytes,
+                self._nbytes,
                 is_heavy=bool(self._turn.downloads),
             )
             await asyncio.to_thread(service.scheduler.submit, *(c.job for c in self._choices))
@@ -179,7 +183,9 @@ class Replying:
 
     def _report(self, started: Started, renderer: Renderer) -> None:
         service, first_token_s = self._service, time.perf_counter() - self._arrived
-        report = service.activity.record(self._turn, renderer.info, started, first_token_s)
+        report = service.activity.record(
+            self._route, self._turn, renderer.info, started, first_token_s
+        )
         self._protocol.report = self._protocol.report or report
         if service.settings.trace_file:
             service.settings.trace_file.add(self._turn)

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from mlx_cache.chat.replies.grammars.compiling import Grammars
+from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.server.activity import Activity
 from mlx_cache.server.ahead import PrefillAhead
 from mlx_cache.server.model_names import ModelNames
-from mlx_cache.server.protocols.base import Context
-from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.server.settings import Settings
 from mlx_cache.server.switching import Models
 
@@ -27,7 +26,7 @@ class Service:
         self.models = Models(scheduler, names, settings.context_length)
         self.activity, self.ahead = Activity(), PrefillAhead(scheduler)
         self.grammars = Grammars()
-        self.context = Context(settings.defaults, RecentItems())
+        self.recent_items = RecentItems()
         self.created = int(time.time())
         self.num_replies = 0  # requests for a reply that have not been answered yet
         self._heavy_work = ThreadPoolExecutor(_HEAVY_WORKERS)

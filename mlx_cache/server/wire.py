@@ -32,11 +32,12 @@ async def read_body(request: Request) -> bytearray:
 
 
 def parse_json(body: bytearray) -> Json:
+    """Parse a body as UTF-8, the one encoding in which its structure can be counted first."""
     _require_bounded_structure(body)
     try:
-        value = json.loads(body, parse_constant=_infinity)
+        value = json.loads(body.decode("utf-8-sig", "surrogatepass"), parse_constant=_infinity)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not JSON: {error}") from None
+        raise InputError(f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):
         raise InputError("the body must be a JSON object")
     return value

@@ -6,6 +6,9 @@ import random
 import pytest
 
 from mlx_cache.chat.replies.parsing.parser import StopWords
+from mlx_cache.errors import InputError
+from mlx_cache.server.errors import HttpError
+from mlx_cache.server.wire import parse_json
 from tests.server import fuzzing
 from tests.server.support import ROUTES, user
 
@@ -66,3 +69,13 @@ def test_a_reply_ends_before_the_first_stop_word_however_it_is_cut_into_tokens(s
         head = next((head for head in heads if head.endswith(tuple(words))), None)
         word = head and max(filter(head.endswith, words), key=len)
         assert (passed, stops.found) == (head.removesuffix(word) if head else text, word)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_a_body_is_parsed_only_in_the_encoding_in_which_its_structure_is_counted(encoding):
+    text = '{"a":"\\"","prompt":[' + "[]," * 200_000 + "[]]}"
+    with pytest.raises(InputError, match="not JSON in UTF-8"):
+        parse_json(bytearray(text.encode(encoding)))
+    with pytest.raises(HttpError, match="objects and lists"):
+        parse_json(bytearray(text.encode("utf-8-sig")))
+    assert parse_json(bytearray('{"a": "é"}'.encode("utf-8-sig"))) == {"a": "é"}

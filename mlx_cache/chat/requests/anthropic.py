@@ -1,7 +1,7 @@
 """Reading the chat in a request to Anthropic's Messages API."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.chat import Chat, function_tool, parsed_arguments, tool_call
@@ -9,9 +9,9 @@ from mlx_cache.chat.requests.fields import (
     Json,
     field,
     hosted_tool,
+    objects_in,
     read_at,
     read_each,
-    require_one_of,
 )
 from mlx_cache.chat.requests.parts import (
     MARK,
@@ -39,18 +39,14 @@ _DESCRIBED = ("_tool_use", "_tool_result", "browser_state")  # the ends of their
 
 
 def is_own_form(request: Json) -> bool:
-    """Whether it has a field or a block that only this protocol has, and none of OpenAI's calls."""
-
-    def objects(items: Any) -> list[Json]:
-        return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
-
-    messages = objects(request.get("messages"))
+    """Tell whether a body has a field or block that only this protocol has, and no OpenAI call."""
+    messages = objects_in(request.get("messages"))
     if any(m.get("tool_calls") or m.get("role") == "tool" for m in messages):
         return False
-    blocks = [b for m in messages for b in objects(m.get("content"))]
+    blocks = [b for m in messages for b in objects_in(m.get("content"))]
     return (
-        "system" in request
-        or any("input_schema" in tool for tool in objects(request.get("tools")))
+        not request.keys().isdisjoint(("system", "stop_sequences", "output_config"))
+        or any("input_schema" in tool for tool in objects_in(request.get("tools")))
         or any(b.get("type") in _OWN_BLOCKS or "source" in b for b in blocks)
     )
 
@@ -69,19 +65,19 @@ def read_chat(request: Json) -> Chat:
     # A summary stands for all that came before it.
     start = max((at for at, (*_, block) in enumerate(placed) if _is_summary(block)), default=0)
     reader = _Reader(ToolChanges(opening, deferred))
-    reader.add_system(content_list(field(request, "system", (str, list), [])))
+    reader.add_system(content_list(field(request, "system", str | list, [])))
     for path, role, block in placed[start:]:
         read_at(path, block, partial(reader.add_block, role))
     return Chat(reader.transcript.messages(), opening, reader.tools.offered())
 
 
 def _blocks(message: Any) -> tuple[str, list[Any]]:
-    require_one_of("role", role := field(message, "role", str), "user", "assistant", "system")
+    role = field(message, "role", Literal["user", "assistant", "system"])
     if message.get("tool_calls"):
         raise FieldError("tool_calls", " is not a field of this protocol, which has tool_use")
     if role == "system" and message.get("content") is None:  # it only changes a setting
         return role, []
-    return role, content_list(field(message, "content", (str, list)))
+    return role, content_list(field(message, "content", str | list))
 
 
 def _is_summary(block: Any) -> bool:
@@ -108,7 +104,7 @@ class _Reader:
             transcript.say(role, mark)
             transcript.call(role, tool_call(field(block, "id", str), name, arguments))
         elif kind == "tool_result":
-            parts = result_parts("content", field(block, "content", (str, list), []), self._parts)
+            parts = result_parts("content", field(block, "content", str | list, []), self._parts)
             failure = [text_part("Error: ")] if block.get("is_error") else []
             transcript.answer(field(block, "tool_use_id", str), failure + parts + mark)
         elif kind == "compaction":  # as the user's words, since a chat cannot begin with a reply
@@ -148,7 +144,7 @@ class _Reader:
         return [described(block) if kind.endswith(_DESCRIBED) else unknown_part(block)]
 
     def _content(self, owner: Json) -> list[list[Json]]:
-        blocks = content_list(field(owner, "content", (str, list), []))
+        blocks = content_list(field(owner, "content", str | list, []))
         return read_each("content", blocks, self._parts)
 
     def _source(self, kind: str, source: Json) -> list[Json]:

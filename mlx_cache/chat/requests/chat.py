@@ -12,7 +12,6 @@ from mlx_cache.chat.requests.fields import (
     hosted_tool,
     read_at,
     read_each,
-    unsupported,
 )
 from mlx_cache.chat.requests.parts import (
     MARK,
@@ -25,7 +24,7 @@ from mlx_cache.chat.requests.parts import (
     without_billing_header,
 )
 
-__all__ = ["Chat", "Json", "field", "function_tool", "text_part", "tool_call", "unsupported"]
+__all__ = ["Chat", "Json", "field", "function_tool", "text_part", "tool_call"]
 
 _IMAGE_TYPES = ("image_url", "input_image", "image")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
@@ -107,7 +106,7 @@ def _message(given: Any) -> Json:
     message = _without_nulls(given) | {"role": role}
     if role in ("tool", "function") and not isinstance(given.get("content"), str | list | None):
         message["content"] = json.dumps(given["content"], ensure_ascii=False)
-    content = field(message, "content", (str, list), "")
+    content = field(message, "content", str | list, "")
     if not content and (refusal := message.get("refusal")) and isinstance(refusal, str):
         content = refusal
     if not content and message.get("audio"):
@@ -134,7 +133,7 @@ def _part(part: Any) -> Json:
     name = "image" if "image" in part else "image_url"
     if name not in part and "file_id" in part:
         return omitted("image")
-    if isinstance(address := field(part, name, (str, dict)), dict):
+    if isinstance(address := field(part, name, str | dict), dict):
         read_at(name, address, lambda given: field(given, "url", str))
     return unmarked(part)
 

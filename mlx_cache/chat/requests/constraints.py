@@ -6,7 +6,7 @@ from typing import Any
 from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests import responses
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.options import Fields
+from mlx_cache.chat.requests.fields import Fields, objects_in
 from mlx_cache.chat.requests.turn import OutputFormat, ToolChoice
 
 
@@ -41,15 +41,14 @@ class _Messages(Fields):
 
 def of_completions(body: Json) -> dict[str, Any]:
     given = _Completions.read(body)
-    strict_names = _strict_names(map(_flat, _objects(body.get("tools"))))
+    strict_names = _strict_names(map(_flat, objects_in(body.get("tools"))))
     output_format = _output_format("response_format", _flat(given.response_format))
     return _openai_calls(given, strict_names) | {"output_format": output_format}
 
 
 def of_responses(body: Json) -> dict[str, Any]:
     given = _Responses.read(body)
-    adding_tools = [item for item in _objects(body.get("input")) if "tools" in item]
-    tools = responses.read_tools(body | {"input": adding_tools})
+    tools = responses.read_tools(body)
     strict_names = _strict_names(tool.declared | {"name": tool.full_name} for tool in tools)
     output_format = _output_format("text.format", given.text.format)
     return _openai_calls(given, strict_names) | {"output_format": output_format}
@@ -64,10 +63,10 @@ def of_messages(body: Json) -> dict[str, Any]:
         why = f"{choice.type!r:.100} is not supported: give auto, none, any or tool"
         raise refusal("tool_choice", why)
     names = (_name_of({"name": choice.name}),) if choice.type == "tool" else None
-    blocks = (b for m in _objects(body.get("messages")) for b in _objects(m.get("content")))
-    added = _objects([block.get("tool") for block in blocks])
-    definitions = _objects([tool.get("definition") for tool in added])
-    strict_names = _strict_names([*_objects(body.get("tools")), *definitions])
+    blocks = (b for m in objects_in(body.get("messages")) for b in objects_in(m.get("content")))
+    added = objects_in([block.get("tool") for block in blocks])
+    definitions = objects_in([tool.get("definition") for tool in added])
+    strict_names = _strict_names([*objects_in(body.get("tools")), *definitions])
     is_single = choice.disable_parallel_tool_use or choice.type == "tool"
     return {
         "max_calls": 0 if choice.type == "none" else 1 if is_single else None,
@@ -124,7 +123,3 @@ def _flat(given: Json) -> Json:
     """Chat completions put an object's fields under the name of its type. Responses do not."""
     inner = given.get(str(given.get("type")))
     return given | inner | {"type": given["type"]} if isinstance(inner, dict) else given
-
-
-def _objects(given: Any) -> list[Json]:
-    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []

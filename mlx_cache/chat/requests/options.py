@@ -1,22 +1,22 @@
 """The fields that every protocol's request may have. Each is checked once, here."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from abc import abstractmethod
+from typing import Annotated, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field
 
-from mlx_cache.chat.errors import FieldError, refusal
-from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.errors import refusal
+from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.chat.requests.fields import Fields
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.engine.sampling import Sampling
 
-CHAT_MAX_TOKENS = 32768  # mlx-lm's default of 512 would cut an agent short
 _MAX_STOP_WORDS, _MAX_STOP_CHARACTERS = 256, 1 << 16
 
 _Item = TypeVar("_Item")
-List = Annotated[
-    list[_Item], Field(fail_fast=True)
-]  # or each of a million wrong items would get an error
+# Without fail_fast, each of a million wrong items would get an error.
+List = Annotated[list[_Item], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 Limit = Annotated[int, Field(ge=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -37,43 +37,16 @@ class Defaults:
     template_settings: Json = dataclasses.field(default_factory=dict)
 
 
-class Fields(BaseModel):
-    """A field that is null counts as absent. One that is unknown is ignored."""
+class _Thinking(Fields):
+    type: str | None = None
 
-    model_config = ConfigDict(strict=True, frozen=True)
-    may_be_empty: ClassVar[tuple[str, ...]] = ()  # these count as absent if false, of any type
-    refused: ClassVar[tuple[str, ...]] = ()  # ignoring one of these would change the answer
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {
-            k: v for k, v in given.items() if v or (v is not None and k not in cls.may_be_empty)
-        }
-
-    @classmethod
-    def read(cls, body: Json) -> Self:
-        if name := next(filter(body.get, cls.refused), None):
-            raise refusal(name)
-        try:
-            return cls.model_validate(body)
-        except ValidationError as error:
-            first = error.errors()[0]
-        # The rest of a location may be the name of one of a union's types.
-        path = [str(part) for part in first["loc"]]
-        param = ".".join(path if cls._is_nested(path[0]) else path[:1])
-        why = " is missing" if first["type"] == "missing" else f": {first['msg']}"
-        raise FieldError(param, why)
-
-    @classmethod
-    def _is_nested(cls, name: str) -> bool:
-        return isinstance(cls.model_fields[name].default, Fields)
+class _Reasoning(Fields):
+    effort: str | None = None
 
 
 class PromptFields(Fields):
-    """Those that decide a prompt's tokens, and where they are cached."""
+    """The fields that decide a prompt's tokens, and where they are cached."""
 
     may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs",)
 
@@ -84,32 +57,36 @@ class PromptFields(Fields):
     role_mapping: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
     cache_store: bool = True
+    # Each protocol has its own field for thinking, and all three are obeyed on every route.
+    thinking: bool | _Thinking | None = None
+    reasoning: _Reasoning = _Reasoning()
+    reasoning_effort: str | None = None
 
-    def prompt_turn(
-        self,
-        route: str,
-        defaults: Defaults,
-        *,
-        thinks: bool | None = None,
-        **own: Any,
-    ) -> Turn:
-        """``own`` are the fields of the turn that only the protocol knows."""
-        thinking = {} if thinks is None else {"enable_thinking": thinks}
+    def turn(self, chat: Chat | None, defaults: Defaults) -> Turn:
+        thinking = {} if self._thinks is None else {"enable_thinking": self._thinks}
         return Turn(
-            route,
             ModelChoice(self.model, self.adapters, self.draft_model),
+            chat,
             template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
             role_mapping=self.role_mapping,
             salt=self.cache_salt,
             stores=self.cache_store,
-            **own,
         )
 
+    @property
+    def _thinks(self) -> bool | None:
+        if isinstance(self.thinking, bool):
+            return self.thinking
+        if self.thinking and self.thinking.type:
+            return self.thinking.type != "disabled"
+        effort = self.reasoning_effort or self.reasoning.effort
+        return effort != "none" if effort else None
 
-class ReplyFields(PromptFields):
-    """And those that decide its reply. A client may give mlx-lm's in any protocol."""
 
-    may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs", "stop")
+class ReplyFields(Fields):
+    """The fields that decide a reply. A client may give mlx-lm's in any protocol."""
+
+    may_be_empty: ClassVar[tuple[str, ...]] = ("stop",)
 
     stream: bool = False
     stop: str | List[str] = []
@@ -131,14 +108,12 @@ class ReplyFields(PromptFields):
     seed: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
     num_draft_tokens: Annotated[int, Field(ge=0, le=1024)] | None = None
 
-    def turn(
-        self,
-        route: str,
-        defaults: Defaults,
-        *,
-        stops: tuple[str, ...] = (),
-        top_logprobs: int | None = None,
-        **own: Any,
+    @abstractmethod
+    def with_reply(self, turn: Turn, body: Json, defaults: Defaults) -> Turn:
+        """Return the turn with all that the body says of its reply."""
+
+    def _sampled(
+        self, turn: Turn, defaults: Defaults, top_logprobs: int | None, stops: tuple[str, ...] = ()
     ) -> Turn:
         stops += tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         if len(stops) > _MAX_STOP_WORDS or sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
@@ -148,6 +123,4 @@ class ReplyFields(PromptFields):
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
         given["top_logprobs"] = top_logprobs
         sampling = dataclasses.replace(defaults.sampling, **given)
-        return self.prompt_turn(
-            route, defaults, sampling=sampling, stops=stops, is_streamed=self.stream, **own
-        )
+        return dataclasses.replace(turn, sampling=sampling, stops=stops, is_streamed=self.stream)

@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.chat import Chat, function_tool, tool_call
@@ -13,9 +13,9 @@ from mlx_cache.chat.requests.fields import (
     Json,
     field,
     hosted_tool,
+    objects_in,
     read_at,
     read_each,
-    require_one_of,
 )
 from mlx_cache.chat.requests.parts import (
     content_list,
@@ -58,16 +58,16 @@ def read_chat(request: Json) -> Chat:
 
 
 def read_tools(request: Json) -> list[DeclaredTool]:
-    """Those that the request declares, and then those that its items add."""
-    return _read(request | {"input": field(request, "input", (str, list), [])}).tools
+    """Return the tools that the request declares, and then those that its items add."""
+    adding = [item for item in objects_in(request.get("input")) if "tools" in item]
+    return _read(request | {"input": adding}).tools
 
 
 def with_updates(request: Json) -> Json:
-    """The request with the ``reasoning`` and ``text`` that its ``configuration_update`` items have
-    put in effect."""
+    """Put into effect the ``reasoning`` and ``text`` of a request's ``configuration_update``s."""
     updated = dict(request)
-    for item in request["input"] if isinstance(request.get("input"), list) else ():
-        if isinstance(item, dict) and item.get("type") == "configuration_update":
+    for item in objects_in(request.get("input")):
+        if item.get("type") == "configuration_update":
             updated |= {name: item[name] for name in ("reasoning", "text") if item.get(name)}
     return updated
 
@@ -81,7 +81,7 @@ def _read(request: Json) -> "_Reader":
     reader = _Reader(_tools_of(request, None, refuses_hosted=True))
     if instructions := field(request, "instructions", str, ""):
         reader.transcript.say("system", [text_part(instructions)])
-    given = field(request, "input", (str, list))
+    given = field(request, "input", str | list)
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     read_each("input", items, reader.add_item)
     if items and items[-1].get("type") == "compaction_trigger":  # an order, and not history
@@ -102,8 +102,7 @@ class _Reader:
         if kind == "item_reference" or (kind is None and item.get("id") and not item.get("role")):
             raise FieldError("", ": this item_reference cannot be resolved, so set store: false")
         if kind in (None, "message"):
-            role = field(item, "role", str)
-            require_one_of("role", role, "user", "assistant", "system", "developer")
+            role = field(item, "role", Literal["user", "assistant", "system", "developer"])
             for parts in _content(item):
                 transcript.say("system" if role == "developer" else role, parts)
         elif kind == "agent_message":
@@ -132,7 +131,7 @@ class _Reader:
 
     def _add_output(self, kind: str, item: Json) -> None:
         if kind in _OWN_OUTPUTS:
-            parts = result_parts("output", field(item, "output", (str, list), []), _parts)
+            parts = result_parts("output", field(item, "output", str | list, []), _parts)
         elif kind == "computer_call_output":
             parts = read_at("output", field(item, "output", dict), _parts)
         elif kind == "tool_search_output":
@@ -213,7 +212,7 @@ def _call(kind: str, item: Json) -> Json:
 
 
 def _content(item: Json) -> list[list[Json]]:
-    return read_each("content", content_list(field(item, "content", (str, list))), _parts)
+    return read_each("content", content_list(field(item, "content", str | list)), _parts)
 
 
 def _parts(part: Any) -> list[Json]:

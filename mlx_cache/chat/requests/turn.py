@@ -10,7 +10,7 @@ from mlx_cache.errors import InputError
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """As the client has named them."""
+    """The model, adapter and draft model of a request, as the client has named them."""
 
     name: str | None = None
     adapter: str | None = None
@@ -32,7 +32,6 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class Turn:
-    route: str
     model: ModelChoice
     chat: Chat | None = None
     texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
@@ -53,5 +52,5 @@ class Turn:
 
     @property
     def is_private(self) -> bool:
-        """Its text is neither shown, logged nor recorded."""
+        """Tell whether the turn's text must be neither shown, logged nor recorded."""
         return self.salt is not None or not self.stores

@@ -1,39 +1,34 @@
-"""What the server asks of a protocol."""
+"""How a protocol writes a reply. Its request is read in ``chat/requests``."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from mlx_cache.chat.replies.events import Event, Logprob
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.options import Defaults
+from mlx_cache.chat.requests.reading import ProtocolName
+from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
-from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.tokens import Tokens
 
 WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
 
 
-class Context(NamedTuple):
-    defaults: Defaults
-    recent_items: RecentItems
-
-
 class Protocol(ABC):
-    """One request and its reply. Without streaming, ``result`` is sent in place of the events."""
+    """Writes one reply. Without streaming, ``result`` is sent in place of the events."""
 
+    name: ClassVar[ProtocolName]
     streams_overflow = False  # a prompt that is too long fails a stream, and gets no status
-    turn: Turn
     result: Json  # whole once ``end`` has run
     # Set as they become known.
-    nbytes = 0  # of the request's body
     prompt_tokens = cached_tokens = 0
     report: Json | None = None  # the response's ``cache`` object
 
-    @abstractmethod
-    def __init__(self, route: str, body: Json, context: Context) -> None: ...
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        """``body`` has been checked. Only the fields that shape the response are taken from it."""
+        self.turn = turn
 
     @staticmethod
     def error(error: HttpError) -> Json:

@@ -16,6 +16,8 @@ from mlx_cache.chat.replies.events import (
     ToolCall,
 )
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.recent_items import RecentItems
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.server.protocols.base import Protocol, WireEvents
 
 Kind = Literal["thinking", "text", "call"]
@@ -40,7 +42,8 @@ class Block:
 class BlockProtocol(Protocol):
     ending: End | None = None
 
-    def _start(self) -> None:
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        super().__init__(turn, body, recent_items)
         self.blocks: list[Block] = []
         self._is_open = False
         self._held: tuple[Kind, str] = ("text", "")  # white space that may only precede a call

@@ -9,12 +9,10 @@ from abc import abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Annotated, Any, ClassVar
+from typing import Any
 
 import mlx.core as mx
-from pydantic import Field
 
-from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import (
     Arguments,
     CallEnd,
@@ -25,43 +23,13 @@ from mlx_cache.chat.replies.events import (
     Thinking,
     whole_calls,
 )
-from mlx_cache.chat.requests import constraints, options
-from mlx_cache.chat.requests.chat import Chat, Json, text_part, tool_call
+from mlx_cache.chat.requests.chat import Json, tool_call
+from mlx_cache.chat.requests.recent_items import RecentItems
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.model_names import DEFAULT
-from mlx_cache.server.protocols.base import Context, Protocol, WireEvents, logprob_entry
+from mlx_cache.server.protocols.base import Protocol, WireEvents, logprob_entry
 from mlx_cache.tokens import Tokens
-
-_MAX_CHOICES = 128  # OpenAI's
-_TEXT_MAX_TOKENS = 512
-
-
-class _Request(options.ReplyFields):
-    may_be_empty: ClassVar[tuple[str, ...]] = ("chat_template_kwargs", "stop", "stream_options")
-
-    max_tokens: options.Limit | None = None
-    max_completion_tokens: options.Limit | None = None
-    n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
-    stream_options: Json = {}
-    top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
-
-
-class _ChatRequest(_Request):
-    refused: ClassVar[tuple[str, ...]] = (
-        *("echo", "audio", "web_search_options", "functions", "function_call"),
-    )
-
-    logprobs: bool = False
-    reasoning_effort: str | None = None
-
-
-class _TextRequest(_Request):
-    refused: ClassVar[tuple[str, ...]] = ("suffix",)
-
-    prompt: str | options.List[int] | options.List[str] | options.List[options.List[int]]
-    logprobs: bool | options.TopLogprobs = False
-    echo: bool = False
-    best_of: int | None = None
 
 
 @dataclass
@@ -82,27 +50,17 @@ class _Unsent:
 
 
 class _Completions(Protocol):
-    def _start(
-        self, route: str, request: _Request, context: Context, top: int | None, **own: Any
-    ) -> None:
-        """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
-        limit = request.max_completion_tokens or request.max_tokens or context.defaults.max_tokens
-        self.turn = request.turn(
-            route,
-            context.defaults,
-            top_logprobs=request.top_logprobs if request.top_logprobs > 0 else top,
-            num_samples=request.n,
-            max_tokens=limit or (options.CHAT_MAX_TOKENS if "chat" in own else _TEXT_MAX_TOKENS),
-            **own,
-        )
-        is_chat, self._ends_with_usage = "chat" in own, request.stream_options.get("include_usage")
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        super().__init__(turn, body, recent_items)
+        is_chat = turn.chat is not None
+        self._ends_with_usage = (body.get("stream_options") or {}).get("include_usage")
         self._head = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4()}",
             "system_fingerprint": _fingerprint(),
-            "object": "chat.completion" + ".chunk" * request.stream
+            "object": "chat.completion" + ".chunk" * turn.is_streamed
             if is_chat
             else "text_completion",
-            "model": DEFAULT if request.model is None else request.model,
+            "model": DEFAULT if turn.model.name is None else turn.model.name,
             "created": int(time.time()),
         }
         self._unsent: defaultdict[int, _Unsent] = defaultdict(_Unsent)
@@ -147,19 +105,7 @@ class _Completions(Protocol):
 
 
 class ChatCompletions(_Completions):
-    def __init__(self, route: str, body: Json, context: Context) -> None:
-        request = _ChatRequest.read(body)
-        effort, top = request.reasoning_effort, 0 if request.logprobs else None
-        thinks = None if effort is None else effort != "none"
-        self._start(
-            route,
-            request,
-            context,
-            top,
-            chat=Chat.of(body),
-            thinks=thinks,
-            **constraints.of_completions(body),
-        )
+    name = "chat"
 
     def _content(self, index: int, unsent: _Unsent) -> Json:
         is_streamed = self.turn.is_streamed
@@ -183,22 +129,11 @@ class ChatCompletions(_Completions):
 
 
 class TextCompletions(_Completions):
-    def __init__(self, route: str, body: Json, context: Context) -> None:
-        request = _TextRequest.read(body)
-        prompt: Any = request.prompt
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        given = [prompt] if is_one else prompt
-        texts = tuple(text_part(each)["text"] if isinstance(each, str) else each for each in given)
-        if len(texts) * request.n > _MAX_CHOICES:
-            raise refusal("prompt", f"and n may ask for {_MAX_CHOICES} choices in all")
-        if request.best_of not in (None, request.n):
-            raise refusal("best_of")
-        wanted = request.logprobs
-        top = (0 if wanted else None) if isinstance(wanted, bool) else wanted
-        self._start(route, request, context, top, texts=texts, **constraints.of_completions(body))
-        if request.echo and self.turn.sampling.top_logprobs is not None:
-            raise refusal("echo", "is not supported together with logprobs")
-        self._echoes = request.echo
+    name = "text"
+
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        super().__init__(turn, body, recent_items)
+        self._echoes = bool(body.get("echo"))
         self._prompts: list[str] = []  # as text
 
     def on_prompt(self, tokens: Tokens, tokenizer: Any) -> None:

@@ -4,18 +4,16 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
-from typing import Annotated, ClassVar
 
-from pydantic import Field
 from pydantic_core import from_json
 
-from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import End, Event, Logprob
-from mlx_cache.chat.requests import anthropic, constraints, options
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.recent_items import RecentItems
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
-from mlx_cache.server.protocols.base import Context, WireEvents
+from mlx_cache.server.protocols.base import WireEvents
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
 
 _ERROR_TYPES = {
@@ -39,43 +37,17 @@ _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 
 
-class _Thinking(options.Fields):
-    type: str | None = None
-
-
-class _Request(options.ReplyFields):
-    refused: ClassVar[tuple[str, ...]] = ("container", "mcp_servers", "thread")
-
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    stop_sequences: options.List[Annotated[str, Field(min_length=1)]] = []
-    thinking: _Thinking = _Thinking()
-
-
 class Messages(BlockProtocol):
-    def __init__(self, route: str, body: Json, context: Context) -> None:
-        request, chat = _Request.read(body), anthropic.read_chat(body)
-        thinking = request.thinking.type
-        if not route.endswith("/count_tokens"):
-            if request.max_tokens is None:
-                raise refusal("max_tokens", "is missing")
-            if chat.messages and chat.messages[-1]["role"] == "assistant":
-                raise refusal("messages", "end with the assistant's, which cannot be continued")
-        self._only_warms = request.max_tokens == 0  # one token is generated, and dropped
-        self.turn = request.turn(
-            route,
-            context.defaults,
-            chat=chat,
-            thinks=None if thinking is None else thinking != "disabled",
-            stops=tuple(request.stop_sequences),
-            max_tokens=request.max_tokens or 1,
-            **constraints.of_messages(body),
-        )
-        self._start()
+    name = "messages"
+
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        super().__init__(turn, body, recent_items)
+        self._only_warms = body["max_tokens"] == 0
         self.result = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": request.model or "",
+            "model": turn.model.name or "",
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

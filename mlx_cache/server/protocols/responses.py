@@ -6,15 +6,16 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
-from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.replies.events import Logprob
-from mlx_cache.chat.requests import constraints, options, responses
+from mlx_cache.chat.requests import responses
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.recent_items import RecentItems
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
-from mlx_cache.server.protocols.base import Context, WireEvents, logprob_entry
+from mlx_cache.server.protocols.base import WireEvents, logprob_entry
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
@@ -25,24 +26,6 @@ _TEXTS = {
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
-
-
-class _Reasoning(options.Fields):
-    effort: str | None = None
-
-
-class _Request(options.ReplyFields):
-    refused: ClassVar[tuple[str, ...]] = (
-        *("previous_response_id", "conversation", "prompt", "background"),
-    )
-
-    max_output_tokens: options.Limit | None = None
-    top_logprobs: options.TopLogprobs = 0
-    tool_choice: str | Json = "auto"
-    parallel_tool_calls: bool = True
-    include: options.List[str] = []
-    store: bool = True
-    reasoning: _Reasoning = _Reasoning()
 
 
 class _FreeText:
@@ -76,41 +59,27 @@ class _FreeText:
 
 
 class Responses(BlockProtocol):
+    name = "responses"
     streams_overflow = True  # Codex looks for it only there
 
-    def __init__(self, route: str, body: Json, context: Context) -> None:
-        body = responses.with_updates(body)
-        request, self._recent_items = _Request.read(body), context.recent_items
-        if isinstance(items := body.get("input"), list):
-            body = body | {"input": [self._resolved(item, request.cache_salt) for item in items]}
-        has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
-        limit = request.max_output_tokens or context.defaults.max_tokens
-        effort = request.reasoning.effort
-        self.turn = request.turn(
-            route,
-            context.defaults,
-            chat=responses.read_chat(body),
-            thinks=effort != "none" if effort else None,
-            top_logprobs=request.top_logprobs if has_logprobs else None,
-            max_tokens=limit or options.CHAT_MAX_TOKENS,
-            **constraints.of_responses(body),
-        )
-        self._start()
+    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+        super().__init__(turn, body, recent_items)
+        body = {k: v for k, v in responses.with_updates(body).items() if v is not None}
         self._tools = {tool.full_name: tool for tool in responses.read_tools(body)}
-        self._encodes_thinking = "reasoning.encrypted_content" in request.include
-        self._keeps_items = request.store and request.cache_store
+        self._encodes_thinking = "reasoning.encrypted_content" in body.get("include", ())
+        self._recent_items = recent_items if body.get("store", True) and turn.stores else None
         self._id, self._sequence = uuid.uuid4().hex, itertools.count()
         self.result = {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": request.model or "",
+            "model": turn.model.name or "",
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "parallel_tool_calls": request.parallel_tool_calls,
-            "tool_choice": request.tool_choice,
+            "parallel_tool_calls": body.get("parallel_tool_calls", True),
+            "tool_choice": body.get("tool_choice", "auto"),
             "tools": body.get("tools") or [],
             **{name: body.get(name) for name in _ECHOED},
         }
@@ -164,7 +133,7 @@ class Responses(BlockProtocol):
             },
             "cache": self.report,
         }
-        if self._keeps_items:
+        if self._recent_items:
             self._recent_items.add(self.result["output"], self.turn.salt)
         return [self._event(self.result["status"], response=self.result)]
 
@@ -173,19 +142,6 @@ class Responses(BlockProtocol):
         code = "context_length_exceeded" if error.code == "context_length_exceeded" else code
         about = {"code": code, "message": self.error(error)["error"]["message"]}
         return [self._event("failed", response=self.result | {"status": "failed", "error": about})]
-
-    def _resolved(self, item: Any, salt: str | None) -> Any:
-        """The item itself in place of a reference to it, which may leave out its type."""
-        given = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
-        if given.get("type") != "item_reference" and given.keys() != {"id"}:
-            return item
-        if (found := self._recent_items.get(str(given.get("id")), salt)) is None:
-            raise refusal(
-                "input",
-                f"has an item_reference to {given.get('id')!r:.100}, which this server does not "
-                "have, since it keeps only recent items. Set store: false, and send whole items",
-            )
-        return found
 
     def _type(self, block: Block) -> str:
         if block.kind != "call":

@@ -92,7 +92,7 @@ class Parsed:
 
 
 def parser_for(tokenizer, *, tools=TOOLS, thinks=False, **fields):
-    turn = Turn("", ModelChoice(), Chat([], tools), **fields)
+    turn = Turn(ModelChoice(), Chat([], tools), **fields)
     return ReplyParser(tokenizer, turn, begins_thinking=thinks, is_clipped=False)
 
 

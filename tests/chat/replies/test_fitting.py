@@ -2,7 +2,9 @@
 
 import pytest
 import regex
+from jsonschema import _utils
 
+from mlx_cache.chat.replies.parsing import fitting
 from mlx_cache.chat.replies.parsing.fitting import fits, why_uncheckable
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -19,6 +21,9 @@ UNIONS = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 14} for at in r
         ({"patternProperties": {"^(a|aa)+$": {"const": 1}}}, [{"a": 1, "b": 2}], [{"a": 2}, SLOW]),
         ({"additionalProperties": False} | BY_PATTERN, [{"a": 1, "p": 1}], [{"b": 1}, SLOW]),
         ({"pattern": r"^(\d{1,3}[.(]){3}\d{1,9999999}$"}, ["1.2.3(4"], ["1.2"]),
+        (DRAFT_7 | {"pattern": r"^\p{L}"}, ["b"], ["1"]),
+        (DRAFT_7 | {"items": DRAFT_7 | {"pattern": "^(a|aa)+$"}}, [["a"]], [["a" * 80 + "b"]]),
+        ({"uniqueItems": True}, [[1, True, "1", [1], {}, []]], [[1, 1.0], [{"a": [1]}] * 2]),
         ({"format": "date"}, ["2028-02-29"], ["2027-02-29"]),
         ({"format": "duration"}, ["P1Y"], []),
         (DRAFT_7 | {"items": [{"const": 1}]}, [[1]], [[2]]),
@@ -67,3 +72,20 @@ def test_a_pattern_that_would_be_huge_is_never_compiled(pattern, monkeypatch):
 @pytest.mark.parametrize("schema", [0.5, "$schema", ["$schema"], {"$schema": []}])
 def test_what_is_no_schema_at_all_is_told_too(schema):
     assert "not valid" in why_uncheckable(schema)
+
+
+@pytest.mark.parametrize("keyword", ["enum", "required", "type"])
+def test_the_items_of_a_list_are_not_compared_in_pairs(keyword, monkeypatch):
+    monkeypatch.setattr(_utils, "equal", lambda *_: pytest.fail("two items were compared"))
+    items = [*([at] for at in range(3000)), {}]
+    schema = {"$schema": "http://json-schema.org/draft-04/schema#", "items": {keyword: items}}
+    assert (why_uncheckable(schema) is None) == (keyword == "enum")
+    assert fits(items, *[DRAFT_7 | {"uniqueItems": True}] * 2)
+
+
+def test_every_check_ends_when_its_time_is_up(monkeypatch):
+    schema = DRAFT_7 | {"items": {"type": "integer"}}
+    assert fits([1], schema, schema)
+    monkeypatch.setattr(fitting, "_TIME_LIMIT_S", -1)
+    assert "checking the schemas takes over" in why_uncheckable(schema)
+    assert not fits([1], schema, schema)

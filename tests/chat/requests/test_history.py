@@ -177,7 +177,7 @@ def test_thinking_that_was_cut_or_altered_is_still_read():
     ("protocol", "entry", "error"),
     [
         ("messages", said("user", [{"type": "text"}]), "messages.1.content.0.text is missing"),
-        ("messages", said("robot", ""), "messages.1.role must be user or"),
+        ("messages", said("robot", ""), "messages.1.role must be 'user', "),
         ("chat", said("user", [{"type": "text", "text": 5}]), "messages.1.content.0.text must be"),
         ("chat", 5, "messages.1: expected an object"),
         ("responses", {"type": "function_call", "name": "f"}, "input.1.call_id is missing"),

@@ -189,8 +189,8 @@ def test_anthropics_form_is_known_without_a_system_prompt():
         {"messages": [{"role": "assistant", "content": [use]}]},
         {"messages": [], "tools": [{"name": "f", "input_schema": {}}]},
     ):
-        assert prompts.chat_of(request) == anthropic.read_chat(request)
-        assert "function" in str(prompts.chat_of(request))
+        assert prompts.read_chat(request).chat == anthropic.read_chat(request)
+        assert "function" in str(prompts.read_chat(request).chat)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from mlx_cache.chat.replies.grammars.call_format import Pairs, Probe
 from mlx_cache.chat.replies.grammars.rules import Rules
 from mlx_cache.chat.replies.grammars.vocabulary import Vocabulary
 from mlx_cache.chat.replies.parsing.call_formats import has_channels
-from mlx_cache.chat.replies.parsing.fitting import patterns_of, why_uncheckable
+from mlx_cache.chat.replies.parsing.fitting import Deadline, patterns_of, why_uncheckable
 from mlx_cache.chat.replies.parsing.offered import Enforced
 from mlx_cache.chat.replies.parsing.patterns import require_small
 from mlx_cache.chat.requests.chat import Json
@@ -132,9 +132,9 @@ class Compiler:
 
     def _compile(self, wanted: _Wanted) -> Constraint:
         markup = self._markup if wanted.is_chat else replies.Markup()
-        rules, tools = Rules(self._vocabulary), wanted.tools
+        rules, tools, deadline = Rules(self._vocabulary), wanted.tools, Deadline()
         for tool in tools:
-            if tool.is_strict and (fault := why_uncheckable(json.loads(tool.schema))):
+            if tool.is_strict and (fault := why_uncheckable(json.loads(tool.schema), deadline)):
                 raise _refusal_of(tool, fault)
         if tools and not (markup.calls or markup.has_channels):
             why = "the format in which this model writes calls is not one that can be enforced"

@@ -141,7 +141,7 @@ def turn_of(*tools, schema=None, thinks=True, **body):
     if schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     settings = {"template_settings": {"enable_thinking": thinks}}
-    return Turn("", ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))
+    return Turn(ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))
 
 
 FORMATS = [
