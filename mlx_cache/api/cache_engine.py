@@ -1,26 +1,23 @@
 """``CacheEngine``: the public face of the cache for one model."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache import checks
-from mlx_cache.api import exchange, generation, preflight, scoring
+from mlx_cache.api import exchange, generation, scoring
 from mlx_cache.api.base import Engine
 from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
+from mlx_cache.api.prompts import open_prompt, warm
 from mlx_cache.chat.prompts import without_chat
-from mlx_cache.errors import InputError, NonFiniteError, UnsupportedError
+from mlx_cache.errors import InputError
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.models.libraries import is_vlm, require_text_model
-from mlx_cache.models.options import Options
-from mlx_cache.models.room import require_room
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
-from mlx_cache.reuse import export_import
 from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import PathLike, StoreManager
 from mlx_cache.reuse.passes import UNBOUNDED
@@ -28,7 +25,6 @@ from mlx_cache.reuse.report import Explanation, Hit, Reuse
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.sizes import Size
 from mlx_cache.store.backends.mlx import MLXBackend
-from mlx_cache.tokens import as_tokens
 
 logger = logging.getLogger("mlx_cache")
 
@@ -112,7 +108,9 @@ class CacheEngine(Engine):
 
     def prefill(self, prompt: PromptLike | ChatLike, pin: bool = False, **options: Any) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
-        return self._warm(prompt, pin, options).reuse
+        request = self._open_any(prompt, options)
+        warm(self._manager, request, options.get("prompt_progress_callback"), pin=pin)
+        return request.reuse
 
     def unpin(self, prompt: PromptLike | ChatLike, **options: Any) -> bool:
         """Let a pinned prompt be evicted again. False if it was not pinned."""
@@ -157,15 +155,8 @@ class CacheEngine(Engine):
 
     def export_bundle(self, path: PathLike, prompt: PromptLike | ChatLike, **options: Any) -> None:
         """Warm the prompt, and write its entries to one file for ``import_bundle``."""
-        prompt, options = without_chat(prompt, options, self._tracked.tokenizer)
-        if options.get("store") is False:
-            raise InputError("export_bundle cannot be combined with store=False")
-        preflight.require_writable(path)
-        request = self._open_any(prompt, options)
-        preflight.require_one_rank(request)
-        require_room(self._manager, request)
-        self._prefill(request, options.get("prompt_progress_callback"))
-        export_import.export_bundle(self._manager.store, request, path)
+        request, on_step = self._open_any(prompt, options), options.get("prompt_progress_callback")
+        exchange.export_bundle(self._manager, request, path, on_step)
 
     def export_prompt_cache(
         self,
@@ -178,10 +169,8 @@ class CacheEngine(Engine):
         """Write exactly that prompt's state as a file that mlx-lm's ``load_prompt_cache`` reads."""
         if not all(isinstance(text, str) for item in (metadata or {}).items() for text in item):
             raise InputError(f"metadata's keys and values must be text: {metadata!r}")
-        request = self._open_supported(prompt, options)
-        preflight.require_exportable(request, path)
-        self._prefill(request, options.get("prompt_progress_callback"))
-        exchange.export_file(request, Path(path).expanduser(), metadata or {})
+        request, on_step = self._open(prompt, options), options.get("prompt_progress_callback")
+        exchange.export_file(self._manager, request, path, metadata or {}, on_step)
 
     def import_prompt_cache(
         self,
@@ -192,16 +181,7 @@ class CacheEngine(Engine):
         max_kv_size: int | None = None,
     ) -> None:
         """Store the state in a file that mlx-lm's ``save_prompt_cache`` wrote for that prompt."""
-        request = self._open_supported(prompt, {"salt": salt, "max_kv_size": max_kv_size})
-        cache = exchange.import_file(request, Path(path).expanduser())
-        try:
-            is_stored = request.commit_cache(request.tokens, cache, resident=False, strict=True)
-        except NonFiniteError as error:
-            raise InputError(f"cannot import {path}: {error}") from None
-        if not is_stored:
-            raise UnsupportedError(
-                f"cannot import {path}: this model's state depends on how it was prefilled"
-            )
+        exchange.import_file(self._open(prompt, {"salt": salt, "max_kv_size": max_kv_size}), path)
 
     @property
     def _text_model(self) -> TrackedModel:
@@ -219,43 +199,4 @@ class CacheEngine(Engine):
     def _open(
         self, prompt: PromptLike, given: dict[str, Any], max_skipped: int = UNBOUNDED
     ) -> CachedRequest[MLXRunner]:
-        for name in ("input_embeddings", "prompt_cache"):
-            if given.get(name) is not None:
-                raise InputError(f"{name} is only for generating: what it holds has no key")
-        tokens, options = as_tokens(prompt, self._tracked.tokenizer), Options.split(given)[0]
-        runner, stores = MLXRunner(self._text_model, options), options.store
-        return CachedRequest(
-            self._manager, runner, tokens, salt=options.salt, store=stores, max_skipped=max_skipped
-        )
-
-    def _open_supported(
-        self, prompt: PromptLike, options: dict[str, Any]
-    ) -> CachedRequest[MLXRunner]:
-        request = self._open(prompt, options)
-        preflight.require_one_rank(request)
-        if refusal := request.runner.refusal(len(request.tokens)):
-            raise UnsupportedError(refusal)
-        return request
-
-    def _warm(
-        self, prompt: PromptLike | ChatLike, pin: bool, options: dict[str, Any]
-    ) -> CachedRequest[MLXRunner]:
-        request = self._open_any(prompt, options)
-        if pin and not request.stores:
-            raise InputError("pin cannot be combined with store=False")
-        if pin and request.refusal:
-            raise UnsupportedError(f"cannot pin the prompt: {request.refusal.details[0]}")
-        if pin:
-            with request.runner.ranks.together():
-                require_room(self._manager, request, for_pin=True)
-        self._prefill(request, options.get("prompt_progress_callback"))
-        if pin:
-            request.pin()
-        return request
-
-    def _prefill(
-        self, request: CachedRequest[MLXRunner], on_step: Callable[[int, int], None] | None
-    ) -> None:
-        model = request.runner.target.model
-        with wired_limit(model, [generation_stream]), mx.stream(generation_stream):
-            request.warm(on_step)
+        return open_prompt(self._manager, self._tracked, prompt, given, max_skipped)

@@ -1,17 +1,24 @@
-"""Prompts in and out as mlx-lm's prompt cache files."""
+"""Prompts in and out of the store, as bundles and as mlx-lm's prompt cache files.
+
+Each function makes its checks before it stores anything, since storing evicts.
+"""
 
 import hashlib
+import tempfile
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_cache.errors import DtypeError, InputError
+from mlx_cache.api.prompts import warm
+from mlx_cache.errors import DtypeError, InputError, NonFiniteError, UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.models import cache_files
 from mlx_cache.models.batching.padding import is_close
 from mlx_cache.models.runner import MLXRunner, as_array, feed
+from mlx_cache.reuse import export_import, room
+from mlx_cache.reuse.manager import PathLike, StoreManager
 from mlx_cache.reuse.passes import plan_steps
-from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.reuse.request import CachedRequest, OnStep
 from mlx_cache.store.backends.tensors import rounding_of
 from mlx_cache.store.behaviour import META_KEY
 
@@ -36,8 +43,33 @@ def require_fit(request: CachedRequest[MLXRunner], cache: object, what: str) -> 
         )
 
 
-def export_file(request: CachedRequest[MLXRunner], path: Path, metadata: dict[str, str]) -> None:
-    """Spare rows are left out, since they may hold the state of other tokens."""
+def export_bundle(
+    manager: StoreManager, request: CachedRequest[MLXRunner], path: PathLike, on_step: OnStep
+) -> None:
+    """Warm the prompt, and write its entries to one file."""
+    if not request.stores:
+        raise InputError("export_bundle cannot be combined with store=False")
+    target = _writable(path)
+    _require_one_rank(request)
+    room.require_room(manager, request)
+    warm(manager, request, on_step)
+    export_import.export_bundle(manager.store, request, target)
+
+
+def export_file(
+    manager: StoreManager,
+    request: CachedRequest[MLXRunner],
+    path: PathLike,
+    metadata: dict[str, str],
+    on_step: OnStep,
+) -> None:
+    """Warm the prompt, and write its state as one of mlx-lm's files. Spare rows are left out,
+    since they may hold the state of other tokens."""
+    _require_supported(request)
+    target = _writable(path)
+    cache_files.require_stock(request.runner.new_cache())
+    room.state_size(request)  # raises what mlx-lm would raise only after the prefill
+    warm(manager, request, on_step)
     runner, cache, length = request.runner, request.cache, len(request.tokens)
     runner.end_step(cache)
     rows = {name: array[..., :length, :] for name, array in state.capture_rows(cache).items()}
@@ -45,10 +77,46 @@ def export_file(request: CachedRequest[MLXRunner], path: Path, metadata: dict[st
     exact = runner.new_cache(quantized=length >= runner.options.quantized_kv_start)
     state.restore(exact, rows | checkpoint.arrays, checkpoint.meta, length)
     defaults = {"model": runner.name, "tokenizer_config": "{}"}
-    cache_files.save(path, exact, defaults | metadata | _stamp(request))
+    cache_files.save(target, exact, defaults | metadata | _stamp(request))
 
 
-def import_file(request: CachedRequest[MLXRunner], path: Path) -> state.Cache:
+def import_file(request: CachedRequest[MLXRunner], path: PathLike) -> None:
+    """Store the state in one of mlx-lm's files, if it is this model's for this prompt."""
+    _require_supported(request)
+    cache = _checked_cache(request, Path(path).expanduser())
+    try:
+        is_stored = request.commit_cache(request.tokens, cache, resident=False, strict=True)
+    except NonFiniteError as error:
+        raise InputError(f"cannot import {path}: {error}") from None
+    if not is_stored:
+        raise UnsupportedError(
+            f"cannot import {path}: this model's state depends on how it was prefilled"
+        )
+
+
+def _writable(path: PathLike) -> Path:
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise InputError(f"cannot write {target}: it is a folder")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    return target
+
+
+def _require_one_rank(request: CachedRequest[MLXRunner]) -> None:
+    if request.runner.target.layout.group:
+        raise UnsupportedError("one file cannot hold the state of a model on several ranks")
+
+
+def _require_supported(request: CachedRequest[MLXRunner]) -> None:
+    _require_one_rank(request)
+    if refusal := request.runner.refusal(len(request.tokens)):
+        raise UnsupportedError(refusal)
+
+
+def _checked_cache(request: CachedRequest[MLXRunner], path: Path) -> state.Cache:
     request.require_feedable()
     cache, metadata = cache_files.load(path)
     require_fit(request, cache, str(path))

@@ -71,7 +71,7 @@ class Installation(Engine):
             self._why_unsupported = str(error)
             passthrough.warn_once(self._why_unsupported)
         self._made: StoreManager | None = None
-        self._why_bypassed = self._why_unsupported  # the latest cause, which needs no store
+        self.why_bypassed = self._why_unsupported  # the latest cause, which needs no store
         with _lock:
             if not _installations:
                 for package in _LIBRARIES:
@@ -85,6 +85,11 @@ class Installation(Engine):
         with _lock:
             self._made = self._made or StoreManager(self._backend(), **self._options)
             return self._made
+
+    @property
+    def last_reuse(self) -> Reuse | None:
+        """The latest request's reuse. Asking for it does not open the store."""
+        return self._made.last_reuse() if self._made else None
 
     def _keep_to_memory(self, cause: CacheError) -> StoreManager:
         logger.warning("this rank caches only in memory: %s", cause)
@@ -168,7 +173,7 @@ def _hook_evaluation() -> None:
 
 def _note_bypass(why: str) -> None:
     for installation in _installations[-1:]:
-        installation._why_bypassed = why
+        installation.why_bypassed = why
 
 
 def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Callable[..., Any]:

@@ -11,9 +11,8 @@ from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import PathLike, StoreManager
 from mlx_cache.reuse.report import Hit, Reuse
 from mlx_cache.reuse.request import CachedRequest
-from mlx_cache.reuse.room import StateSize, require_room
+from mlx_cache.reuse.warming import warm
 from mlx_cache.sizes import Size
-from mlx_cache.store.backends.tensors import total_nbytes
 from mlx_cache.store.backends.torch import torch
 from mlx_cache.tokens import as_tokens
 
@@ -87,12 +86,7 @@ class TorchEngine(Engine):
     def prefill(self, prompt: Any, pin: bool = False, *, salt: Salt = None) -> Reuse:
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         request = self._open(prompt, salt)
-        if pin and request.refusal is None:
-            size = StateSize(total_nbytes(request.runner.row_specs(request.keys.spans[0]) or {}))
-            require_room(self._manager, request, size, for_pin=True)
-        request.warm()
-        if pin:
-            request.pin()
+        warm(self._manager, request, pin=pin)
         return request.reuse
 
     def unpin(self, prompt: Any, *, salt: Salt = None) -> bool:

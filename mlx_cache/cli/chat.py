@@ -2,17 +2,22 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import platformdirs
 from rich.markup import escape
 
+from mlx_cache.chat.prompts import chat_tokens, read_chat
 from mlx_cache.chat.requests.chat import standard_role
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import load_model, start_mlx
+from mlx_cache.models.loading.models import start_mlx
+from mlx_cache.reuse.manager import StoreManager
+
+if TYPE_CHECKING:
+    from mlx_cache.models.tracked import TrackedModel
 
 
 def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -20,12 +25,9 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     import mlx.core as mx
     from mlx_lm.chat import setup_arg_parser
 
-    from mlx_cache.cli.shards import load_on_all_ranks
     from mlx_cache.models.ranks import launched_ranks
 
-    for action in setup_arg_parser()._actions:
-        if action.dest != "help":
-            parser._add_action(action)
+    flags.borrow(parser, setup_arg_parser())
     flags.add_cache(parser)
     add = parser.add_argument
     add("--resume", action="store_true", help="go on with the latest unnamed conversation")
@@ -49,17 +51,11 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     messages, defaults = ranks.gather([messages, defaults])[0]
     vars(args).update({k: value for k, value in defaults.items() if getattr(args, k) is None})
     mx.random.seed(args.seed)
-    if ranks.size > 1:
-        model, tokenizer = load_on_all_ranks(args, ranks)
-    else:
-        trust = {"trust_remote_code": args.trust_remote_code}
-        model, tokenizer = load_model(
-            args.model, args.dtype, adapter_path=args.adapter_path, tokenizer_config=trust, **trust
-        )
+    model, tokenizer = flags.load(args)
     if not tokenizer.has_chat_template:
         raise InputError(f"the model {args.model!r} has no chat template")
-    with flags.open_engine(args, model, tokenizer) as engine:
-        _converse(args, engine, tokenizer, messages, None if ranks.rank else path)
+    with flags.open_cache(args, model, tokenizer) as (manager, tracked):
+        _converse(args, manager, tracked, messages, None if ranks.rank else path)
 
 
 def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
@@ -75,15 +71,22 @@ def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
 
 
 def _converse(
-    args: argparse.Namespace, engine: Any, tokenizer: Any, messages: Messages, path: Path | None
+    args: argparse.Namespace,
+    manager: StoreManager,
+    tracked: "TrackedModel",
+    messages: Messages,
+    path: Path | None,
 ) -> None:
     """Without a path this is another rank than the first, which shows and saves nothing."""
     from mlx_lm.cli_ui import ChatUI
 
+    from mlx_cache.api.generation import responses
+
+    tokenizer = tracked.tokenizer
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]
     sampler = flags.sampler(args, tokenizer)
-    flags.require_usable_sampler(sampler, engine)
+    flags.require_usable_sampler(sampler, tracked)
     model_fields = conversation.model_fields(args)
     options = flags.state_options(args) | {"sampler": sampler, "max_tokens": args.max_tokens}
     # mlx-lm's heading reads these as markup.
@@ -99,13 +102,14 @@ def _converse(
                 ui.say_help()
             else:
                 messages.append({"role": "user", "content": query})
-                prompt = conversation.for_template(messages)
+                prompt = chat_tokens(read_chat(conversation.for_template(messages)), tokenizer)
                 pieces = []
-                for response in engine.stream_generate(prompt, **options):
+                for response in responses(manager, tracked, tokenizer, prompt, options):
                     ui.stream_token(response.text)
                     pieces.append(response.text)
                 messages.append({"role": "assistant", "content": "".join(pieces), **model_fields})
                 ui.end_turn(response)
+                assert response.reuse is not None
                 print(f"  {describe(response.reuse)}")
                 if path:
                     conversation.save(path, messages)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,15 +11,22 @@ import platformdirs
 
 from mlx_cache.cli import prompt_forms
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import DTYPE_CHOICES, load_model, start_mlx
+from mlx_cache.models.loading.models import (
+    DTYPE_CHOICES,
+    LoadSettings,
+    hide_unwatched_progress,
+    load_model,
+    start_mlx,
+)
+from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.sizes import parse_disk_size, parse_size
 from mlx_cache.store.tiers.disk.files import Files
 from mlx_cache.tokens import spared_by_xtc
 
 if TYPE_CHECKING:
-    from mlx_cache import CacheEngine
+    from mlx_cache.models.tracked import TrackedModel
 
-# Those of mlx_lm.generate's flags that decide a prompt's tokens or its state.
+# The flags of mlx_lm.generate that decide a prompt's tokens or its state.
 STATE_FLAGS = {
     *("model", "adapter_path", "trust_remote_code", "quantize_activations"),
     *("prompt", "system_prompt", "prefill_response"),
@@ -72,16 +80,22 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def borrow(
+    parser: argparse.ArgumentParser, stock: argparse.ArgumentParser, wanted: set[str] | None = None
+) -> None:
+    """Add the flags of one of mlx-lm's commands: those ``wanted``, or all that are for text."""
+    for action in stock._actions:  # noqa: SLF001 (argparse has no public way)
+        is_for_text = action.dest not in ("help", "image", "prompt_cache_file")
+        if action.dest in wanted if wanted else is_for_text:
+            parser._add_action(action)  # noqa: SLF001
+
+
 def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -> None:
     """mlx_lm.generate's own flags (all of them for text, or those ``wanted``), and the cache's."""
     start_mlx()
     from mlx_lm.generate import setup_arg_parser
 
-    for action in setup_arg_parser()._actions:
-        if action.dest not in ("help", "image", "prompt_cache_file") and action.dest in (
-            wanted or {action.dest}
-        ):
-            parser._add_action(action)
+    borrow(parser, setup_arg_parser(), wanted)
     if wanted is None or "prompt" in wanted:
         prompt_forms.add_flags(parser)
         parser.add_argument("--salt", help="share state only with requests that have the same salt")
@@ -137,11 +151,11 @@ def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
     return make_sampler(**given, xtc_special_tokens=spared_by_xtc(tokenizer))
 
 
-def require_usable_sampler(sampler: Any, engine: "CacheEngine") -> None:
+def require_usable_sampler(sampler: Any, tracked: "TrackedModel") -> None:
     """mlx-lm refuses a sampler's setting only at the first token, when the prefill is stored."""
     import mlx.core as mx
 
-    if vocab_size := engine._tracked.snapshot().layout.vocab_size:
+    if vocab_size := tracked.snapshot().layout.vocab_size:
         random_state: Any = mx.random.state
         key = mx.array(random_state[0])
         sampler(mx.zeros((1, vocab_size)))
@@ -158,22 +172,30 @@ def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any]:
+    """Load the model and its tokenizer. Under ``mlx.launch`` this is a rank's part of the model.
+    Afterwards only rank 0 prints, and every rank draws its random numbers."""
+    import mlx.core as mx
     from mlx_lm.generate import DEFAULT_MODEL
 
-    from mlx_cache.cli.shards import load_on_all_ranks
-    from mlx_cache.models.ranks import launched_ranks
+    from mlx_cache.models.loading.shards import load_shard
+    from mlx_cache.models.ranks import MLXRanks, launched_ranks
 
     args.model = args.model or DEFAULT_MODEL
-    if (ranks := launched_ranks()).size > 1:
-        return load_on_all_ranks(args, ranks)
-    return load_model(
-        args.model,
-        args.dtype,
-        adapter_path=args.adapter_path,
-        tokenizer_config={"trust_remote_code": args.trust_remote_code},
-        model_config={"quantize_activations": args.quantize_activations},
-        trust_remote_code=args.trust_remote_code,
-    )
+    settings = LoadSettings(args.dtype, args.trust_remote_code, is_pipeline=args.pipeline)
+    if not isinstance(ranks := launched_ranks(), MLXRanks):
+        config = {"quantize_activations": getattr(args, "quantize_activations", False)}
+        options = {"adapter_path": args.adapter_path, "model_config": config}
+        return load_model(args.model, args.dtype, **options, **settings.keywords)
+    for name in ("adapter_path", "draft_model", "quantize_activations"):
+        if getattr(args, name, None):
+            raise InputError(f"{flag(name)} does not work on several ranks")
+    hide_unwatched_progress()
+    model, tokenizer, _ = load_shard(args.model, settings, ranks)
+    high, low = ranks.gather(mx.random.state[0].tolist())[0]  # type: ignore[index]
+    mx.random.seed(high << 32 | low)
+    if ranks.rank:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the rest of the process)
+    return model, tokenizer
 
 
 def load_with_prompt(
@@ -187,18 +209,24 @@ def load_with_prompt(
 
 
 @contextlib.contextmanager
-def open_engine(
+def open_cache(
     args: argparse.Namespace, model: Any, tokenizer: Any, **overrides: Any
-) -> Iterator["CacheEngine"]:
-    """The folder comes down to ``--disk-limit`` at the first write, or when the block has ended
-    well. So a command that is refused before then has evicted nothing."""
-    from mlx_cache import CacheEngine
+) -> Iterator[tuple[StoreManager, "TrackedModel"]]:
+    """Open the store for that model. The folder comes down to ``--disk-limit`` at the first write,
+    or when the block has ended well, so a command that is refused has evicted nothing."""
+    from mlx_cache.models.tracked import TrackedModel
+    from mlx_cache.store.backends.mlx import MLXBackend
 
     options = cache_options(args) | overrides
-    disk_limit, model_id = options.pop("disk_limit"), getattr(args, "model_id", None)
-    with CacheEngine(model, tokenizer, model_id=model_id, **options) as engine, naming_refusals():
-        store = engine._manager.store
+    disk_limit = options.pop("disk_limit")
+    tracked = TrackedModel(model, MLXBackend(), tokenizer, getattr(args, "model_id", None))
+    with contextlib.closing(StoreManager(tracked.backend, **options)) as manager, naming_refusals():
         if disk_limit is not None:
-            store.set_disk_limit(parse_disk_size(disk_limit, "--disk-limit"))
-        yield engine
-        store.enforce_disk_limit()
+            manager.store.set_disk_limit(parse_disk_size(disk_limit, "--disk-limit"))
+        yield manager, tracked
+        manager.store.enforce_disk_limit()
+
+
+def flag(name: str) -> str:
+    """Return the flag whose value argparse keeps under that name."""
+    return "--" + name.replace("_", "-")

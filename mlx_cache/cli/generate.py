@@ -25,6 +25,7 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
     import mlx.core as mx
 
+    from mlx_cache.api.generation import responses
     from mlx_cache.decode import ImportanceCompressor
     from mlx_cache.models.options import Options
 
@@ -41,12 +42,13 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         options["compressor"] = ImportanceCompressor(budget=args.kv_budget)
     Options.split(options | {"draft_model": args.draft_model})  # a conflict needs no model to show
     model, tokenizer, tokens = flags.load_with_prompt(args)
-    with flags.open_engine(args, model, tokenizer) as engine, prefill_bar() as on_step:
+    with flags.open_cache(args, model, tokenizer) as (manager, tracked), prefill_bar() as on_step:
         text, ttft_s = "", 0.0
         options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(args, tokenizer)
-        flags.require_usable_sampler(options["sampler"], engine)
+        flags.require_usable_sampler(options["sampler"], tracked)
+        options["prompt_progress_callback"] = on_step
         started = time.perf_counter()
-        for response in engine.stream_generate(tokens, prompt_progress_callback=on_step, **options):
+        for response in responses(manager, tracked, tokenizer, tokens, options):
             if not ttft_s:
                 ttft_s = time.perf_counter() - started
                 on_step(len(tokens), len(tokens))  # with a draft model, mlx-lm reports nothing

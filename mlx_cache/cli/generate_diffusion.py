@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from mlx_cache.cli import prompt_forms
+from mlx_cache.cli.flags import flag
 from mlx_cache.cli.output import print_json
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import hide_unwatched_progress, set_dtype
@@ -40,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="reuse features across steps (lossy); an interval or ratio turns it on too",
     )
     for name, (kind, summary) in (_CACHE_FLAGS | _SAMPLER_FLAGS).items():
-        add(_flag(name), type=kind, metavar="N" if kind is int else "X", help=summary)
+        add(flag(name), type=kind, metavar="N" if kind is int else "X", help=summary)
 
 
 def is_for(args: argparse.Namespace) -> bool:
@@ -52,7 +53,7 @@ def is_for(args: argparse.Namespace) -> bool:
     if args.model and is_diffusion_model(args.model, must_exist=bool(given)):
         return True
     for name in given:
-        raise InputError(f"{_flag(name)} is for LLaDA and Dream, and the model is neither")
+        raise InputError(f"{flag(name)} is for LLaDA and Dream, and the model is neither")
     return False
 
 
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace, make_sampler: Callable[[Any], Any]) -> None:
     from mlx_cache.diffusion import FeatureCache, generate, load
 
     for name in _given(args, _AUTOREGRESSIVE_FLAGS):
-        raise InputError(f"{_flag(name)} does not apply to a diffusion model")
+        raise InputError(f"{flag(name)} does not apply to a diffusion model")
     settings = _given(args, _CACHE_FLAGS)
     cache = FeatureCache(**settings) if settings or args.feature_cache else None
     tokenize = prompt_forms.read_prompt(args, open_ended=False)
@@ -99,7 +100,3 @@ def run(args: argparse.Namespace, make_sampler: Callable[[Any], Any]) -> None:
 def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     values = {name: getattr(args, name) for name in names}
     return {name: v for name, v in values.items() if v is not None and v is not False}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

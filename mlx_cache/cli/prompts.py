@@ -1,7 +1,9 @@
 """The commands that load a model, but generate nothing."""
 
 import argparse
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,8 @@ from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.loading.models import DTYPE_CHOICES
+from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.reuse.room import can_begin
 from mlx_cache.sizes import format_size
 
 if TYPE_CHECKING:
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
+_NO_ROOM = "it is over --disk-limit, or the folder is unusable"
 
 
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -27,24 +32,25 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         return
     if args.id is not None:
         raise InputError("--id names a pin for --repin")
-    from mlx_cache.api import preflight
+    from mlx_cache.api.prompts import open_prompt, warm
 
     model, tokenizer, tokens = flags.load_with_prompt(args)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
     # What is only in memory would end with this command.
-    opened = flags.open_engine(args, model, tokenizer, memory_limit=0)
-    with opened as engine, prefill_bar() as on_step:
-        request = engine._open(tokens, options)
-        with request.runner.ranks.together():
-            if not args.pin:
-                preflight.require_room_to_begin(engine._manager, request)
-        request = engine._warm(tokens, args.pin, options | {"prompt_progress_callback": on_step})
-        engine.flush()
-        with request.runner.ranks.together():
+    opened = flags.open_cache(args, model, tokenizer, memory_limit=0)
+    with opened as (manager, tracked), prefill_bar() as on_step:
+        request, store = open_prompt(manager, tracked, tokens, options), manager.store
+        together = request.runner.ranks.together
+        with together():  # without a pin, a part of the prompt will do
+            if not (args.pin or request.refusal or can_begin(store, request)):
+                raise CacheError(f"nothing could be stored: {_NO_ROOM}")
+        warm(manager, request, on_step, pin=args.pin)
+        store.flush()
+        with together():
             if request.refusal or not request.explain().reuse.matched_tokens:
-                raise CacheError(f"nothing could be stored: {request.refusal or preflight.NO_ROOM}")
-        engine._manager.store.enforce_disk_limit()  # so that the report says what stays
-        stored = engine.explain(tokens, **options).reuse
+                raise CacheError(f"nothing could be stored: {request.refusal or _NO_ROOM}")
+        store.enforce_disk_limit()  # so that the report says what stays
+        stored = request.explain_on_all_ranks().reuse
     if args.json:
         print_json(
             asdict(request.reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin}
@@ -68,23 +74,30 @@ def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _unpin_prompt(args: argparse.Namespace) -> int:
-    model, tokenizer, tokens = flags.load_with_prompt(args)
-    with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it stores nothing
-        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
-        if not engine.unpin(tokens, **options):
+    with _looking_up(args) as request:
+        if not request.unpin():
             raise InputError(
                 "that prompt is not pinned. Give the flags that warm was given, or its --id from ls"
             )
-    return len(tokens)
+    return len(request.tokens)
+
+
+@contextlib.contextmanager
+def _looking_up(args: argparse.Namespace) -> Iterator[CachedRequest[Any]]:
+    """Open the prompt for a command that stores nothing, and so must evict nothing."""
+    from mlx_cache.api.prompts import open_prompt
+
+    model, tokenizer, tokens = flags.load_with_prompt(args)
+    with flags.open_cache(args, model, tokenizer, disk_limit=None) as (manager, tracked):
+        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+        yield open_prompt(manager, tracked, tokens, options)
 
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = flags.parse_with_model(parser, argv, _REQUEST_FLAGS)
-    model, tokenizer, tokens = flags.load_with_prompt(args)
-    with flags.open_engine(args, model, tokenizer, disk_limit=None) as engine:  # it changes nothing
-        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
-        found = engine.explain(tokens, **options)
-    texts = found.texts(tokenizer)
+    with _looking_up(args) as request:
+        found = request.explain_on_all_ranks()
+    texts = found.texts(request.runner.tokenizer)
     if args.json:
         print_json(asdict(found.reuse) | texts)
         return

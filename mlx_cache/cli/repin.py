@@ -7,10 +7,11 @@ from mlx_cache.cli import flags, folder, prompt_forms
 from mlx_cache.cli.output import counted, prefill_bar, print_json
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.reuse.agreement import digest_of
+from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.repinning import OutdatedPin, outdated_pins, unproven_pins
 
 if TYPE_CHECKING:
-    from mlx_cache import CacheEngine
+    from mlx_cache.models.tracked import TrackedModel
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -20,27 +21,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mlx_cache.api.prompts import open_prompt
+
     if prompt_forms.is_given(args):
         raise InputError("--repin takes its prompts from the pins, so give none")
     flags.cache_options(args)
-    vouched_id = None if args.id is None else folder.whole_id(args)
+    chosen_id = None if args.id is None else folder.whole_id(args)
     model, tokenizer = flags.load(args)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
-    with flags.open_engine(args, model, tokenizer, memory_limit=0) as engine:
-        store, runner = engine._manager.store, engine._open([0], options).runner
+    with flags.open_cache(args, model, tokenizer, memory_limit=0) as (manager, tracked):
+        store, runner = manager.store, open_prompt(manager, tracked, [0], options).runner
         pins = outdated_pins(store, runner, args.salt)
         unproven = unproven_pins(store, runner, args.salt)
-        if vouched_id is not None:
-            pins, unproven = [pin for pin in (*pins, *unproven) if pin.id == vouched_id], []
+        if chosen_id is not None:
+            pins, unproven = [pin for pin in (*pins, *unproven) if pin.id == chosen_id], []
             if not pins:
                 raise InputError(
-                    f"the prompt {vouched_id} is not one that another version of mlx-lm pinned "
+                    f"the prompt {chosen_id} is not one that another version of mlx-lm pinned "
                     "for a model of this name and dtype, under this --salt"
                 )
         held = runner.ranks.gather([digest_of(pin.tokens) for pin in pins])
         pins = [pin for pin in pins if all(digest_of(pin.tokens) in own for own in held)]
         pins.sort(key=lambda pin: digest_of(pin.tokens))  # each rank must take them in one order
-        failures = [failure for pin in pins if (failure := _repin(engine, pin, options))]
+        failures = [failure for pin in pins if (failure := _repin(manager, tracked, pin, options))]
         if failures:
             raise CacheError(
                 f"{len(failures)} of {len(pins)} prompts keep their old pins: {'; '.join(failures)}"
@@ -48,11 +51,15 @@ def run(args: argparse.Namespace) -> None:
     _report(args, pins, unproven)
 
 
-def _repin(engine: "CacheEngine", pin: OutdatedPin, options: dict[str, Any]) -> str | None:
-    """What went wrong, if anything. One prompt that does not fit keeps no other from its pin."""
+def _repin(
+    manager: StoreManager, tracked: "TrackedModel", pin: OutdatedPin, options: dict[str, Any]
+) -> str | None:
+    """Return what went wrong, if anything, so that one failure keeps no other from its pin."""
+    from mlx_cache.api.prompts import open_prompt, warm
+
     try:
         with prefill_bar() as on_step:
-            engine.prefill(pin.tokens.tolist(), True, prompt_progress_callback=on_step, **options)
+            warm(manager, open_prompt(manager, tracked, pin.tokens, options), on_step, pin=True)
     except CacheError as error:
         return f"{pin.id} ({error})"
     return None if pin.release() else f"{pin.id} (the disk did not take the new pin)"

@@ -88,15 +88,15 @@ def _run_script(source: bytes, path: str) -> None:
 
 def _finish(installation: Installation, program: str, *, was_cut_short: bool) -> None:
     installation.uninstall()
-    why, is_used = installation._why_bypassed, installation._made and installation.last_reuse
-    if not is_used or (why and not installation.stats()["prompt_tokens"]):
+    why, last = installation.why_bypassed, installation.last_reuse
+    if not last or (why and not installation.stats()["prompt_tokens"]):
         line = f"nothing was cached: {printable(why or _why_idle(program, was_cut_short))}"
     else:
-        counts, last = installation.stats(), installation.last_reuse
+        counts = installation.stats()
         line = (
             "reused {cached_tokens:,} of {prompt_tokens:,} prompt tokens in {requests:,} request"
         ).format(**counts) + "s" * (counts["requests"] != 1)
-        if last and last.reason and not counts["cached_tokens"]:
+        if last.reason and not counts["cached_tokens"]:
             line += f" ({printable(last.reason)})"
     print(f"mlx-cache: {line}", file=sys.__stderr__)
 

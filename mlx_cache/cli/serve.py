@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlx_cache import checks
 from mlx_cache.cli import flags, serve_flags
+from mlx_cache.cli.flags import flag
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import hide_unwatched_progress, start_mlx
 from mlx_cache.sizes import parse_size
@@ -47,7 +48,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     from mlx_cache.engine.memory import default_total_nbytes
     from mlx_cache.engine.sampling import Sampling
     from mlx_cache.models.batching.batches import Batching
-    from mlx_cache.models.loading.served import LoadSettings
+    from mlx_cache.models.loading.models import LoadSettings
     from mlx_cache.models.options import Options
     from mlx_cache.server.settings import Settings
     from mlx_cache.server.trace_file import TraceFile
@@ -104,21 +105,17 @@ def _check(args: argparse.Namespace) -> None:
         raise InputError("--no-disk cannot be combined with --disk-limit")
     for name in ("admin_key", "api_key", "total_memory"):
         if getattr(args, name) is not None and not getattr(args, name).strip():
-            raise InputError(f"{_flag(name)} is empty")
+            raise InputError(f"{flag(name)} is empty")
     for name, least in _LEAST.items():
         if getattr(args, name) is not None:
-            checks.whole(_flag(name), getattr(args, name), minimum=least)
+            checks.whole(flag(name), getattr(args, name), minimum=least)
     for name, most in (("temp", 1e9), ("top_p", 1), ("min_p", 1)):
         if not 0 <= getattr(args, name) <= most:
-            raise InputError(f"{_flag(name)} must be from 0 to {most:g}")
+            raise InputError(f"{flag(name)} must be from 0 to {most:g}")
     if not 0.001 <= args.max_stall <= 3600:
         raise InputError("--max-stall must be from 0.001 to 3600 seconds")
     if not isinstance(args.chat_template_args, dict):
         raise InputError("--chat-template-args must be a JSON object")
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _store_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """``export`` and ``import``: a prompt's state as a bundle, or as one of mlx-lm's files."""
 
 import argparse
-import json
 from typing import Any
 
 from mlx_cache.cli import flags, prompt_forms
 from mlx_cache.cli.output import prefill_bar, print_json, printable
 from mlx_cache.errors import CacheError, DtypeError, InputError
 from mlx_cache.reuse.export_import import import_bundle
+from mlx_cache.reuse.room import require_room
 
 _IMPORT_FLAGS = flags.STATE_FLAGS - {
     "kv_bits",
@@ -19,17 +19,19 @@ _IMPORT_FLAGS = flags.STATE_FLAGS - {
 
 def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv, flags.STATE_FLAGS)
+    from mlx_cache.api import exchange
+    from mlx_cache.api.prompts import open_prompt
+
     path = args.prompt_cache_file
     if path is not None and not path.endswith(".safetensors"):
         path += ".safetensors"  # mlx-lm reads no other, and adds it too
     model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=path is not None)
-    with flags.open_engine(args, model, tokenizer) as engine, prefill_bar() as on_step:
-        options = flags.state_options(args) | {"prompt_progress_callback": on_step}
+    with flags.open_cache(args, model, tokenizer) as (manager, tracked), prefill_bar() as on_step:
+        request = open_prompt(manager, tracked, tokens, flags.state_options(args))
         if path is None:
-            engine.export_bundle(args.bundle, tokens, **options)
+            exchange.export_bundle(manager, request, args.bundle, on_step)
         else:
-            metadata = {"model": args.model, "tokenizer_config": json.dumps({})}
-            engine.export_prompt_cache(path, tokens, metadata=metadata, **options)
+            exchange.export_file(manager, request, path, {"model": args.model}, on_step)
     _report(args, "Exported {:,} tokens to {}.", len(tokens), path or args.bundle)
 
 
@@ -51,20 +53,21 @@ def _import_bundle(args: argparse.Namespace) -> int:
 
 
 def _import_file(args: argparse.Namespace) -> int:
-    from mlx_cache.models.room import require_room
+    from mlx_cache.api import exchange
+    from mlx_cache.api.prompts import open_prompt
 
     if args.pin:
         raise InputError("--pin is for a --bundle")
     model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=True)
-    with flags.open_engine(args, model, tokenizer, memory_limit=0) as engine:
-        options = flags.state_options(args)
-        require_room(engine._manager, engine._open_supported(tokens, options))
+    with flags.open_cache(args, model, tokenizer, memory_limit=0) as (manager, tracked):
+        request = open_prompt(manager, tracked, tokens, flags.state_options(args))
+        require_room(manager, request)
         try:
-            engine.import_prompt_cache(args.prompt_cache_file, tokens, **options)
+            exchange.import_file(request, args.prompt_cache_file)
         except DtypeError as error:
             raise InputError(f"{error}. Give the file's as --dtype, here and to generate") from None
-        engine._manager.store.enforce_disk_limit()
-        if (stored := engine.explain(tokens, **options).reuse.matched_tokens) < len(tokens):
+        manager.store.enforce_disk_limit()
+        if (stored := request.explain().reuse.matched_tokens) < len(tokens):
             raise CacheError(f"only {stored:,} of {len(tokens):,} tokens could be stored")
     return len(tokens)
 

@@ -12,8 +12,8 @@ from mlx_lm.utils import load_model, load_tokenizer
 from transformers import PretrainedConfig
 
 from mlx_cache.diffusion.llama import LlamaAdapter
-from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
-from mlx_cache.models.loading.models import model_folder
+from mlx_cache.errors import CacheError, UnsupportedError, first_line
+from mlx_cache.models.loading.models import LoadError, fetch_model, model_folder
 
 Config = dict[str, Any]
 
@@ -67,9 +67,7 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
     try:
         config = _read_config(name)
         family = _checked_family(config)
-        if (folder := model_folder(name)) is None:
-            files = ["*.json", "model*.safetensors", "*.txt", "*.jinja"]
-            folder = Path(snapshot_download(str(name), allow_patterns=files))
+        folder = fetch_model(name, ["*.json", "model*.safetensors", "*.txt", "*.jinja"])
         network, config = _load_network(folder, family, config)
         model = LlamaAdapter(network, config["mask_token_id"], shifts_logits=family == "dream")
         if model.mask_id not in range(model.vocab_size):
@@ -79,7 +77,7 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
         raise
     except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"cannot load the model {str(name)!r}: {cause}") from error
+        raise LoadError(name, cause) from error
 
 
 def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
@@ -89,7 +87,7 @@ def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
         return _family(_read_config(name)) in _SUPPORTED
     except Exception as error:
         if must_exist:
-            raise InputError(f"cannot load the model {name!r}: {first_line(error)}") from error
+            raise LoadError(name, first_line(error)) from error
         return False  # whoever loads the model next reports the cause
 
 

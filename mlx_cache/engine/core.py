@@ -29,7 +29,8 @@ from mlx_cache.engine.policy import (
 from mlx_cache.engine.rank_channel import RankChannel, job_as_data, step_as_data
 from mlx_cache.engine.sequence import LiveSequence
 from mlx_cache.models.batching.batches import Batching, new_shared_prefill
-from mlx_cache.models.loading.served import Loaded, LoadError
+from mlx_cache.models.loading.models import LoadError
+from mlx_cache.models.loading.served import Loaded
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
 

@@ -11,7 +11,8 @@ from mlx_cache.engine.rank_channel import job_from_data, step_from_data
 from mlx_cache.engine.sequence import LiveSequence
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import CacheError
-from mlx_cache.models.loading.served import LoadSettings, ModelKey
+from mlx_cache.models.loading.models import LoadSettings
+from mlx_cache.models.loading.served import ModelKey
 from mlx_cache.models.ranks import RankLostError
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.tokens import as_tokens

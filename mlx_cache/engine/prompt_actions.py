@@ -3,11 +3,11 @@
 from enum import StrEnum, auto
 from typing import Any
 
-from mlx_cache.models.room import require_room
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.repinning import outdated_pins
 from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.reuse.warming import require_pinnable
 
 
 class PromptAction(StrEnum):
@@ -28,11 +28,10 @@ def act_on_prompt(
         return any(runner.ranks.gather(request.unpin()))
     if action is PromptAction.PIN:
         return request.pin()
+    if action is PromptAction.REQUIRE_ROOM_TO_PIN:
+        return require_pinnable(manager, request)
     with runner.ranks.together():
-        if action is PromptAction.REQUIRE_ROOM_TO_PIN:
-            require_room(manager, request, for_pin=True)
-        else:
-            for old in outdated_pins(manager.store, runner, block_size=manager.block_size):
-                if old.tokens.tobytes() == request.tokens.tobytes():
-                    old.release()
+        for old in outdated_pins(manager.store, runner, block_size=manager.block_size):
+            if old.tokens.tobytes() == request.tokens.tobytes():
+                old.release()
     return None

@@ -22,13 +22,8 @@ from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
 from mlx_cache.engine.rank_channel import RankChannel
 from mlx_cache.engine.sequence import LiveSequence, open_request
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.models.loading.served import (
-    LoadError,
-    LoadSettings,
-    ModelInfo,
-    ModelKey,
-    load_replacing,
-)
+from mlx_cache.models.loading.models import LoadError, LoadSettings
+from mlx_cache.models.loading.served import ModelInfo, ModelKey, load_replacing
 from mlx_cache.models.ranks import RankLostError
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager

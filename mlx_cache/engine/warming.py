@@ -1,4 +1,4 @@
-"""Storing a prompt for which no reply is wanted."""
+"""Warming and pinning a prompt through the engine, between the steps of other requests."""
 
 import logging
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ logger = logging.getLogger("mlx_cache")
 
 
 class Warming:
-    """``done`` gives what the job was told when it started."""
+    """A job that only stores its prompt. ``done`` gives what it was told when it started."""
 
     def __init__(self, prompt: Prompt, salt: str | None, priority: Priority, *, is_fork: bool):
         self.done: Future[Started] = Future()
@@ -37,13 +37,28 @@ class Warming:
             self.done.set_exception(output)
 
 
-def warm_and_pin(scheduler: EngineThread, prompt: Prompt, priority: Priority) -> None:
-    """It waits, so it is not for the event loop."""
-    scheduler.on_prompt(PromptAction.REQUIRE_ROOM_TO_PIN, prompt, None)
-    warming = Warming(prompt, None, priority, is_fork=True)
+def start_warming(
+    scheduler: EngineThread, prompt: Prompt, salt: str | None, priority: Priority, *, pin: bool
+) -> Warming:
+    """Submit the prompt, unless it is to be pinned and cannot be. This waits for the engine."""
+    if pin:
+        scheduler.on_prompt(PromptAction.REQUIRE_ROOM_TO_PIN, prompt, salt)
+    warming = Warming(prompt, salt, priority, is_fork=True)
     scheduler.submit(warming.job)
+    return warming
+
+
+def finish_warming(scheduler: EngineThread, warming: Warming, *, pin: bool) -> int:
+    """Wait for the prefill, pin the prompt if asked, and return how many tokens are stored."""
     warming.done.result()
-    scheduler.on_prompt(PromptAction.PIN, prompt, None)
+    prompt, salt = warming.job.prompt, warming.job.salt
+    if pin:
+        scheduler.on_prompt(PromptAction.PIN, prompt, salt)
+    return int(scheduler.on_prompt(PromptAction.EXPLAIN, prompt, salt).reuse.matched_tokens)
+
+
+def warm_and_pin(scheduler: EngineThread, prompt: Prompt, priority: Priority) -> None:
+    finish_warming(scheduler, start_warming(scheduler, prompt, None, priority, pin=True), pin=True)
 
 
 def renew_pins(scheduler: EngineThread) -> None:

@@ -20,10 +20,10 @@ from mlx_cache.models.segments import Segmenter, hooked
 from mlx_cache.models.tracked import Snapshot, TrackedModel
 from mlx_cache.reuse.checkpoints import Boundaries
 from mlx_cache.reuse.passes import SPARE_TOKENS, Schedule, Span
-from mlx_cache.reuse.runner import ModelRunner
+from mlx_cache.reuse.runner import ModelRunner, StateSize
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 from mlx_cache.store.backends import Arrays
-from mlx_cache.store.backends.tensors import Misfit, Specs, rounding_of, total_nbytes
+from mlx_cache.store.backends.tensors import Misfit, Specs, rounding_of, total_nbytes, with_rows
 from mlx_cache.store.tiers.format import state_dtype
 from mlx_cache.tokens import Tokens
 
@@ -118,6 +118,21 @@ class MLXRunner(ModelRunner):
             "if a module or hook of your own writes to its fields or its closure"
         )
         return False
+
+    def state_size(self, inputs: Tokens, last_span: Span) -> StateSize:
+        """This also raises what mlx-lm would, later on, for a ``kv_bits`` that it cannot apply."""
+        token_nbytes, config = self.token_nbytes, self.target.layout.config
+        if self.draft:
+            token_nbytes += total_nbytes(self.draft.layout.rows or {})
+        if self.schedule.quantization_cut(len(inputs)) is not None:
+            cache = self.new_cache(quantized=True)[: config.num_layers]
+            self.target.model(as_array(inputs[:1])[None], cache=cache)  # never evaluated
+            if last_span.quantized_at is not None:
+                specs = self.tracked.backend.specs(self.rows(cache))
+                token_nbytes = total_nbytes(with_rows(specs, 1))
+        window = config.get_max_window_size()  # which a short prompt does not fill
+        share = min(1.0, len(inputs) / window) if window else 1.0
+        return StateSize(token_nbytes, int(self.checkpoint_nbytes * share))
 
     def row_specs(self, span: Span) -> Specs | None:
         is_plain = self.draft is None and span.quantized_at is None

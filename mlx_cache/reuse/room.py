@@ -1,12 +1,13 @@
 """Finding out whether a prompt will fit, before anything is evicted for it."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlx_cache.errors import CacheError
 from mlx_cache.reuse.checkpoints import window_ranges
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.reuse.runner import StateSize
 from mlx_cache.reuse.saver import StateSaver
 from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.tensors import total_nbytes
@@ -16,19 +17,21 @@ from mlx_cache.store.tiers.entry import Entry
 _HEADER_NBYTES, _ARRAY_HEADER_NBYTES = 2048, 96
 
 
-class StateSize(NamedTuple):
-    """The bytes of one prompt's state, under its options."""
-
-    token_nbytes: int
-    checkpoint_nbytes: int = 0
+def state_size(request: CachedRequest[Any]) -> StateSize:
+    """Return the size of the prompt's state. Raise if the model would refuse the prompt."""
+    request.require_feedable()
+    size: StateSize = request.runner.state_size(request.inputs, request.keys.spans[-1])
+    return size
 
 
 def require_room(
-    manager: StoreManager, request: CachedRequest[Any], size: StateSize, *, for_pin: bool
+    manager: StoreManager, request: CachedRequest[Any], *, for_pin: bool = False
 ) -> None:
     """Raise unless some tier can hold all of the prompt beside the pins. A remote makes its own
-    room, but takes no pin."""
-    store, (exactly, near) = manager.store, request.resume_positions()
+    room, but takes no pin. A request that stores nothing passes."""
+    if request.refusal:
+        return
+    store, size, (exactly, near) = manager.store, state_size(request), request.resume_positions()
     manager.fit_memory(request.runner.weights_nbytes)
     if _fits_in_memory(store, _entry_nbytes(request, size, exactly if for_pin else exactly[-1:])):
         return
@@ -45,9 +48,9 @@ def require_room(
         )
 
 
-def can_begin(store: PrefixStore, request: CachedRequest[Any], size: StateSize) -> bool:
-    """Whether a tier below memory has room for the first block, and for resuming at its end."""
-    end = request.keys.prompt_chain().block(0).end
+def can_begin(store: PrefixStore, request: CachedRequest[Any]) -> bool:
+    """Return whether a tier below memory has room for the first block, and to resume at its end."""
+    size, end = state_size(request), request.keys.prompt_chain().block(0).end
     entries = _entry_nbytes(request, size, [end] if request.runner.needs_checkpoint else [])
     files = _as_files(request, {entry: n for entry, n in entries.items() if not entry.start})
     return any(writer.fits(files) for writer in store.writers)

@@ -2,18 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_cache.reuse.checkpoints import Boundaries
 from mlx_cache.reuse.passes import Schedule, Span
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 from mlx_cache.store.backends import Arrays
-from mlx_cache.store.backends.tensors import Specs
+from mlx_cache.store.backends.tensors import Specs, total_nbytes
 from mlx_cache.store.behaviour import Behaviour
 from mlx_cache.tokens import Tokens
 
 Cache = Any  # the library's own cache for one sequence
+
+
+class StateSize(NamedTuple):
+    """The bytes of one prompt's state, under its options."""
+
+    token_nbytes: int
+    checkpoint_nbytes: int = 0
 
 
 class ModelRunner(ABC):
@@ -84,6 +91,10 @@ class ModelRunner(ABC):
     def remember(self, cache: Cache) -> Callable[[], Checkpoint]:
         """Call before a decode step. The result, called after it, gives the earlier state."""
         raise NotImplementedError
+
+    def state_size(self, inputs: Tokens, last_span: Span) -> StateSize:
+        """Return how large that prompt's state will be, without computing it."""
+        return StateSize(total_nbytes(self.row_specs(last_span) or {}))
 
     def conditions(self, span: Span, prompt: Tokens) -> dict[str, Any]:
         """All that decides the state, besides the identity, the salt and the tokens."""

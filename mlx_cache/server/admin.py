@@ -12,7 +12,7 @@ from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.prompt_actions import PromptAction
-from mlx_cache.engine.warming import Warming
+from mlx_cache.engine.warming import finish_warming, start_warming
 from mlx_cache.errors import InputError
 from mlx_cache.server.errors import HttpError
 from mlx_cache.server.service import Service
@@ -24,21 +24,11 @@ async def warm(service: Service, body: Json) -> Json:
         raise InputError("warming cannot be combined with cache_store false")
     async with service.models.using((await service.models.whichever()).info.key) as renderer:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
-        if pin:
-            await asyncio.to_thread(
-                scheduler.on_prompt, PromptAction.REQUIRE_ROOM_TO_PIN, prompt, turn.salt
-            )
-        warming = Warming(prompt, turn.salt, Priority.WARM, is_fork=True)
-        await asyncio.to_thread(scheduler.submit, warming.job)
-        started = await asyncio.wrap_future(warming.done)
-
-        def finish() -> int:
-            if pin:
-                scheduler.on_prompt(PromptAction.PIN, prompt, turn.salt)
-            found = scheduler.on_prompt(PromptAction.EXPLAIN, prompt, turn.salt)
-            return int(found.reuse.matched_tokens)
-
-        stored = await asyncio.to_thread(finish)
+        warming = await asyncio.to_thread(
+            start_warming, scheduler, prompt, turn.salt, Priority.WARM, pin=pin
+        )
+        started = await asyncio.wrap_future(warming.done)  # no worker is held during the prefill
+        stored = await asyncio.to_thread(finish_warming, scheduler, warming, pin=pin)
     return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
 
 

@@ -7,7 +7,7 @@ from mlx_cache.chat.errors import ContextOverflowError, FieldError
 from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.engine.sampling import SamplingError
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.models.loading.served import LoadError
+from mlx_cache.models.loading.models import LoadError
 
 logger = logging.getLogger("mlx_cache")
 

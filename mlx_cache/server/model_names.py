@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from huggingface_hub import scan_cache_dir, snapshot_download, try_to_load_from_cache
+from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from huggingface_hub.errors import CacheNotFound
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS
 
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.errors import InputError, first_line
-from mlx_cache.models.loading.models import model_folder
-from mlx_cache.models.loading.served import LoadError, ModelKey
+from mlx_cache.models.loading.models import LoadError, fetch_model, model_folder
+from mlx_cache.models.loading.served import ModelKey
 from mlx_cache.models.loading.shards import WITHOUT_WEIGHTS
 
 DEFAULT = "default_model"  # mlx-lm's name for --model, and for --draft-model
@@ -93,14 +93,7 @@ class ModelNames:
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
-    try:
-        folder = model_folder(name) or snapshot_download(name, allow_patterns=patterns)
-    except InputError:
-        raise
-    except Exception as error:  # the Hub's client and the network each raise their own kinds
-        cause = f"it is no folder, and the Hugging Face Hub says: {first_line(error)}"
-        raise LoadError(name, cause) from error
-    return Path(folder).resolve()
+    return fetch_model(name, patterns).resolve()
 
 
 def _local_folder(name: str | None) -> Path | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.engine.core import Limits
-from mlx_cache.models.loading.served import LoadSettings
+from mlx_cache.models.loading.models import LoadSettings
 from mlx_cache.server.trace_file import TraceFile
 
 

@@ -7,7 +7,6 @@ import sys
 import mlx_lm
 import pytest
 
-from mlx_cache.cli import chat as command
 from mlx_cache.cli import main
 from mlx_cache.errors import InputError
 from tests.support import save_model
@@ -51,7 +50,7 @@ def asked_for(monkeypatch):
         calls.append((name, dtype, adapter_path, trust_remote_code))
         raise InputError("not loaded")
 
-    monkeypatch.setattr(command, "load_model", refuse)
+    monkeypatch.setattr("mlx_cache.cli.flags.load_model", refuse)
     return calls
 
 

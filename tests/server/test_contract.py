@@ -146,7 +146,7 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_know(
 def test_one_rule_says_which_model_a_name_means_and_none_is_downloaded(
     connect, models, monkeypatch
 ):
-    monkeypatch.delattr("mlx_cache.server.model_names.snapshot_download")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     monkeypatch.chdir(ROOT)
     adapted = stock_text(models / "llama", adapter_path=models / "adapter")
     other = stock_text(models / "other")

@@ -36,6 +36,8 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     from mlx_cache.models.ranks import launched_ranks
 
     report, ranks = examine(*flags.load(args), args.prompt_tokens), launched_ranks()
+    if ranks.size > 1:
+        report.setting["rank"] = f"{ranks.rank} of {ranks.size}"
     if args.json:
         each = ranks.gather(_as_json(report))
         everyone = {"ranks": each, "passed": all(own["passed"] for own in each)}

@@ -83,8 +83,6 @@ def _setting(runner: MLXRunner) -> dict[str, str]:
         "layout": ", ".join(f"{count} × {layer}" for layer, count in layers.items()),
         "batching": batching_verdict(runner).describe(),
     }
-    if runner.ranks.size > 1:
-        setting["rank"] = f"{runner.ranks.rank} of {runner.ranks.size}"
     if layout.needs_checkpoint and not layout.window:
         alone, batched = (
             "captured inside a pass" if is_inside else "each cuts the prefill"

@@ -17,7 +17,9 @@ from mlx_cache.cli.doctor.replies import REPLY_TOKENS, Replies
 from mlx_cache.layers import state
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.report import Reuse
+from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.retention import REWRITE_TOKENS
 
 _PAST_A_BLOCK = 300
@@ -33,7 +35,7 @@ class ReuseChecks:
         self._model, self._tokenizer, self._draw = model, tokenizer, random.Random(0)
         self._open = functools.partial(CacheEngine, model, tokenizer, cache_dir=folder)
         self.engine = self._open()
-        self.runner = MLXRunner(self.engine._tracked, Options())
+        self.runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), Options())
         self.runner.prepare_for_padding()
         window = self.runner.target.layout.config.get_max_window_size()
         length = num_tokens or max(_PAST_A_BLOCK, min(window, _LONGEST_WINDOW) + _SHORT)

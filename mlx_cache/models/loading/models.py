@@ -1,7 +1,10 @@
-"""Loading a model for a command or a benchmark."""
+"""Loading a model with mlx-lm, for the commands, the engine and the benchmarks."""
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,28 @@ from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.loading.openblas import load_openblas
 
 DTYPE_CHOICES = ("auto", "float32", "float16", "bfloat16")
+
+
+class LoadError(InputError):
+    def __init__(self, name: str | Path, cause: object) -> None:
+        super().__init__(f"cannot load the model {str(name)!r}: {cause}")
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    dtype: str = "auto"
+    trust_remote_code: bool = False
+    chat_template: str = ""
+    use_default_chat_template: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # fields of ``Options``
+    is_pipeline: bool = False  # on several ranks: each has some layers, and not a share of each
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The keywords that give these settings to mlx-lm's ``load`` and ``sharded_load``."""
+        trust = {"trust_remote_code": self.trust_remote_code}
+        template = {"chat_template": self.chat_template} if self.chat_template else {}
+        return {**trust, "tokenizer_config": trust | template}
 
 
 @functools.cache
@@ -38,7 +63,7 @@ def set_dtype(model: Any, dtype: str) -> None:
 
 
 def cast_lazily(model: Any, dtype: str) -> bool:
-    """The same, without computing anything. False if there is nothing to cast."""
+    """Cast the weights without computing them. Return False if there is nothing to cast."""
     import mlx.core as mx
 
     if is_cast := dtype != "auto" or start_mlx():
@@ -47,7 +72,7 @@ def cast_lazily(model: Any, dtype: str) -> bool:
 
 
 def hide_unwatched_progress() -> None:
-    """The Hub's progress bars are for a terminal, and would litter a pipe or a log."""
+    """Turn off the Hub's progress bars unless they go to a terminal."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
@@ -55,25 +80,50 @@ def hide_unwatched_progress() -> None:
 
 
 def model_folder(name: str | Path) -> Path | None:
-    """The folder of that name, or None if it may be a repository of the Hugging Face Hub."""
+    """Return the folder of that name, or None if it may be a repository of the Hugging Face Hub."""
     text, path = str(name), Path(name).expanduser()
     if not path.exists() and (text.startswith(("/", ".", "~")) or text.count("/") > 1):
-        raise InputError(f"cannot load the model {text!r}: there is no such folder")
+        raise LoadError(name, "there is no such folder")
     return path if path.exists() else None
 
 
-def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
-    """``mlx_lm.load``, with an error that names the model when it cannot be had."""
-    start_mlx()
-    hide_unwatched_progress()
+@contextlib.contextmanager
+def naming_failures(name: str | Path, *, is_on_hub: bool = False) -> Iterator[None]:
+    """Turn whatever the Hub, a tokenizer or MLX raises into a ``LoadError`` for that model."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        where = "it is no folder, and the Hugging Face Hub says: " if is_on_hub else ""
+        raise LoadError(name, where + (first_line(error) or type(error).__name__)) from error
+
+
+def fetch_model(name: str | Path, patterns: list[str]) -> Path:
+    """Return the model's folder, after downloading those files of it if it is on the Hub."""
+    from huggingface_hub import snapshot_download
+
+    with naming_failures(name, is_on_hub=True):
+        return model_folder(name) or Path(snapshot_download(str(name), allow_patterns=patterns))
+
+
+def open_model(source: str | Path, dtype: str, **options: Any) -> tuple[Any, Any, Any]:
+    """Return mlx-lm's model, tokenizer and config. No weight is read until it is evaluated."""
     from mlx_lm import load
 
+    model, tokenizer, config = load(str(source), lazy=True, return_config=True, **options)
+    cast_lazily(model, dtype)
+    return model, tokenizer, config
+
+
+def load_model(name: str, dtype: str = "auto", **options: Any) -> tuple[Any, Any]:
+    """Load as ``mlx_lm.load`` does, with an error that names the model when it cannot be had."""
+    start_mlx()
+    hide_unwatched_progress()
+    import mlx.core as mx
+
     folder = model_folder(name)
-    try:
-        model, tokenizer = load(str(folder or name), **options)
-    except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
-        cause = first_line(error) or type(error).__name__
-        where = "" if folder else "it is no folder, and the Hugging Face Hub says: "
-        raise InputError(f"cannot load the model {name!r}: {where}{cause}") from error
-    set_dtype(model, dtype)
+    with naming_failures(name, is_on_hub=folder is None):
+        model, tokenizer, _ = open_model(folder or name, dtype, **options)
+        mx.eval(model.parameters())
     return model, tokenizer

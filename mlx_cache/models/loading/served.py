@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
-from mlx_lm import load
 from mlx_lm.processors import load_processor
 from mlx_lm.utils import load_config
 
-from mlx_cache.errors import CacheError, InputError, first_line
-from mlx_cache.models.loading.models import cast_lazily, set_dtype
-from mlx_cache.models.loading.shards import load_shard, shard_nbytes
+from mlx_cache.errors import InputError, first_line
+from mlx_cache.models.loading.models import LoadSettings, naming_failures, open_model
+from mlx_cache.models.loading.shards import load_shard
 from mlx_cache.models.options import Options
-from mlx_cache.models.ranks import MLXRanks, RankLostError
+from mlx_cache.models.ranks import MLXRanks
 from mlx_cache.models.runner import MLXRunner, arrays_in
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.ranks import Ranks
@@ -38,11 +37,6 @@ _LENGTH_KEYS = (
     *("max_position_embeddings", "max_sequence_length", "max_seq_len", "n_positions"),
     *("seq_length", "context_length", "max_context_length", "model_max_length"),
 )
-
-
-class LoadError(InputError):
-    def __init__(self, name: str, cause: object) -> None:
-        super().__init__(f"cannot load the model {name!r}: {cause}")
 
 
 @dataclass(frozen=True)
@@ -66,16 +60,6 @@ class ModelKey:
 
 
 @dataclass(frozen=True)
-class LoadSettings:
-    dtype: str = "auto"
-    trust_remote_code: bool = False
-    chat_template: str = ""
-    use_default_chat_template: bool = False
-    options: Mapping[str, Any] = field(default_factory=dict)  # fields of ``Options``
-    is_pipeline: bool = False  # on several ranks: each has some layers, and not a share of each
-
-
-@dataclass(frozen=True)
 class ModelInfo:
     """What other threads may know of the loaded model. It does not keep the weights alive."""
 
@@ -86,9 +70,7 @@ class ModelInfo:
     context_length: int | None  # by its config
     vocab_size: int | None
     needs_checkpoint: bool
-    vision_processor: "VisionProcessor | None" = (
-        None  # if mlx-vlm's model takes the prompts with pictures
-    )
+    vision_processor: "VisionProcessor | None" = None  # if mlx-vlm's model sees the pictures
     file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
 
 
@@ -103,19 +85,19 @@ class Loaded:
 def load_replacing(
     key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: Ranks
 ) -> Loaded:
-    """All that can be checked without reading a weight is checked first. Only then is ``make_room``
-    called, with the bytes of the weights."""
+    """Load a model in place of another. ``make_room`` is given the bytes of the weights, once all
+    has been checked that can be without reading one."""
     if isinstance(ranks, MLXRanks):
-        return _load_shard(key, settings, make_room, ranks)
-    try:
+        model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
+        tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
+        runner = MLXRunner(tracked, Options(**settings.options))
+        return _described(key, runner, config, load_processor(model, config))
+    with naming_failures(key.name):
         model, tokenizer, config, vision = _open(key, settings)
-        if settings.use_default_chat_template and tokenizer.chat_template is None:
-            tokenizer.chat_template = tokenizer.default_chat_template
-        draft = load(str(key.draft), lazy=True)[0] if key.draft else None
+        tokenizer = _with_template(tokenizer, settings)
+        draft = open_model(key.draft, settings.dtype)[0] if key.draft else None
         processor = load_processor(model, config)
         models = [each for each in (model, draft) if each is not None]
-        for each in models:
-            cast_lazily(each, settings.dtype)
         if model is not None and processor is None and config.get("vision_config"):
             with _optional_vision(key):
                 vision = _open_vision(key, settings, (model, tokenizer))
@@ -129,10 +111,8 @@ def load_replacing(
         if vision:
             with _optional_vision(key, is_optional=model is not None):
                 seeing = vision.start(options)
-    except Exception as error:  # the tokenizer and MLX each raise their own kinds
-        raise LoadError(key.name, first_line(error) or type(error).__name__) from error
     if model is None and seeing:
-        runner: MLXRunner = seeing
+        runner = seeing
     else:
         runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), options)
     if seeing:
@@ -148,65 +128,29 @@ def load_replacing(
     return loaded
 
 
-def _load_shard(
-    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: MLXRanks
-) -> Loaded:
-    """Each rank finds the model by its name, since a download lies elsewhere on each machine."""
-    trust = {"trust_remote_code": settings.trust_remote_code}
-    template = {"chat_template": settings.chat_template} if settings.chat_template else {}
-    try:
-        with ranks.together():
-            nbytes = shard_nbytes(
-                key.name, ranks.group, settings.is_pipeline, settings.dtype, **trust
-            )
-        make_room(nbytes)
-    except RankLostError:
-        raise
-    except CacheError as error:
-        raise LoadError(key.name, error) from error
-    gc.collect()
-    mx.clear_cache()
-    try:
-        model, tokenizer, config = load_shard(
-            key.name, ranks.group, settings.is_pipeline, tokenizer_config=trust | template, **trust
-        )
-        set_dtype(model, settings.dtype)
-    except Exception as error:  # the other ranks wait inside mlx-lm's own collective
-        raise RankLostError(
-            f"rank {ranks.rank} could not load its part: {first_line(error)}"
-        ) from error
+def _with_template(tokenizer: Any, settings: LoadSettings) -> Any:
     if settings.use_default_chat_template and tokenizer.chat_template is None:
         tokenizer.chat_template = tokenizer.default_chat_template
-    runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), Options(**settings.options))
-    loaded = _described(key, runner, config, load_processor(model, config))
-    needs_checkpoint = any(ranks.gather(runner.needs_checkpoint))
-    return replace(loaded, info=replace(loaded.info, needs_checkpoint=needs_checkpoint))
+    return tokenizer
 
 
 def _described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
     text_config = config | (config.get("text_config") or {})
     info = ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
-        *(runner.vocab_size, runner.needs_checkpoint),
+        *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
     )
     return Loaded(info, runner, _whole(text_config, "num_attention_heads", "n_heads", "n_head"))
 
 
 def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:
-    """mlx-lm's model, tokenizer and config. Of a vision model that mlx-lm cannot load there is
-    mlx-vlm's model, as the last, and the first is None."""
-    trust = {"trust_remote_code": settings.trust_remote_code}
-    template = {"chat_template": settings.chat_template} if settings.chat_template else {}
-    config = load_config(key.folder)
+    """Return mlx-lm's model, tokenizer and config, and None. For a vision model that mlx-lm cannot
+    load, the first is None and the last is mlx-vlm's model."""
+    config, adapter = load_config(key.folder), key.adapter and str(key.adapter)
     try:
-        model, tokenizer, config = load(
-            str(key.folder),
-            tokenizer_config=trust | template,
-            adapter_path=key.adapter and str(key.adapter),
-            lazy=True,
-            return_config=True,
-            **trust,
-        )
+        return *open_model(
+            key.folder, settings.dtype, adapter_path=adapter, **settings.keywords
+        ), None
     except Exception as refusal:
         if not config.get("vision_config"):
             raise
@@ -215,7 +159,6 @@ def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "Vision
         except Exception as error:
             raise InputError(f"{first_line(error)} (mlx-lm says: {first_line(refusal)})") from error
         return None, vision.tokenizer, config, vision
-    return model, tokenizer, config, None
 
 
 def _open_vision(

@@ -25,7 +25,8 @@ from mlx_cache.engine import policy
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import InputError
 from mlx_cache.models.batching.batches import Batching, MixedBatch, batching_verdict
-from mlx_cache.models.loading.served import LoadSettings, ModelKey, load_replacing
+from mlx_cache.models.loading.models import LoadSettings
+from mlx_cache.models.loading.served import ModelKey, load_replacing
 from mlx_cache.models.vision import reader as vlm_reader
 from mlx_cache.models.vision.prompt import Embedded
 from mlx_cache.reuse.ranks import Ranks
