@@ -30,14 +30,14 @@ _NEAR_LAST_COPY = 3.0  # a copy that skips a line number, or changes a word, goe
 _NEAR_TOKENS, _COPY_TOKENS = 24, 4  # what is close by, and how long a match is a copy
 
 # The log-odds that a token is kept, fitted in the same way.
-_BASE_ODDS = -4.6
-_PER_LOG_LENGTH = 1.0  # a copy that has lasted twice as long is half as likely to end
-_PER_SHARE = 3.8  # of the votes of the candidates that have agreed so far
+_BASE_ODDS = -4.35
+_PER_LOG_LENGTH = 0.87  # a copy that has lasted twice as long is about half as likely to end
+_PER_SHARE = 3.65  # of the votes of the candidates that have agreed so far
 _PER_LOG_SUPPORT = 0.6  # the number of candidates that agree
 
 # How far one outcome moves the log-odds of the rest of this reply.
 _REPLY_LEARNING_RATE = 0.05  # for every token: sampled prose repeats less than an edit does
-_TOKEN_LEARNING_RATE = 1.0  # for the same token: copies keep ending at a line's end, say
+_TOKEN_LEARNING_RATE = 0.7  # for the same token: copies keep ending at a line's end, say
 
 
 class LookupDrafter(Drafter):

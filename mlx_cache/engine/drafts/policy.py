@@ -1,6 +1,6 @@
 """How many tokens to draft. Nothing here reads a clock, so equal requests make equal passes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -61,8 +61,11 @@ class Drafts:
     After a pass that checked a draft, ``extend`` with each drawn token and ``choose`` again.
     """
 
-    def __init__(self, drafters: Sequence[Drafter], costs: PassCosts) -> None:
-        self.drafters, self.costs = drafters, costs
+    def __init__(
+        self, drafters: Sequence[Drafter], costs: PassCosts, end_tokens: Collection[int] = ()
+    ) -> None:
+        """A draft stops before any of the ``end_tokens``, since the reply stops there."""
+        self.drafters, self.costs, self._end_tokens = drafters, costs, frozenset(end_tokens)
         self._proposals: list[Proposal] | None = None  # kept until the next token
         self._is_surprised = False  # the last token was one that no drafter had proposed
         self._gain_after_surprise = 0.0  # a running mean
@@ -107,13 +110,18 @@ class Drafts:
 
     def _propose(self) -> list[Proposal]:
         if self._proposals is None:
-            proposals = (drafter.propose(MAX_DRAFT_TOKENS) for drafter in self.drafters)
+            proposals = (self._before_end(each.propose(MAX_DRAFT_TOKENS)) for each in self.drafters)
             self._proposals = [each for each in proposals if each.tokens]
             if self._is_surprised:
                 gain = max((self._gain(each.chances) for each in self._proposals), default=0.0)
                 error = gain - self._gain_after_surprise
                 self._gain_after_surprise += _SURPRISE_LEARNING_RATE * error
         return self._proposals
+
+    def _before_end(self, proposal: Proposal) -> Proposal:
+        tokens, chances = proposal
+        end = min(map(tokens.index, self._end_tokens.intersection(tokens)), default=len(tokens))
+        return Proposal(tokens[:end], chances[:end])
 
     def _gain(self, chances: Sequence[float]) -> float:
         return best_draft_size(chances, self.costs).rate - 1

@@ -93,3 +93,11 @@ def test_it_stops_waiting_and_drafting_in_a_reply_that_is_sampled_at_random(cost
         attempts.append(is_promising or bool(drafts.choose(99)))
     assert attempts[0]
     assert np.mean(attempts[500:]) < 0.1
+
+
+def test_a_draft_stops_before_the_end_of_the_reply():
+    drafts = Drafts([FollowingDrafter(range(100))], LARGE, end_tokens={25, 20})
+    assert drafts.choose(99) == list(range(20))
+    for token in range(20):
+        drafts.extend(token)
+    assert (drafts.is_promising(), drafts.choose(99)) == (False, [])
