@@ -1,35 +1,26 @@
-"""Running one turn through the scheduler, and sending its reply as it comes."""
+"""Sending the reply to one request as it comes."""
 
 import asyncio
-import dataclasses
 import functools
 import json
 import time
-from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
+from mlx_cache.chat.mailbox import Mailbox
 from mlx_cache.chat.replies.events import Event, as_message
-from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.chat.requests.chat import Json
+from mlx_cache.chat.requests.turn import Turn
+from mlx_cache.chat.running import Mail, RunningTurn
 from mlx_cache.chat.templates.rendering import Renderer
-from mlx_cache.engine.jobs import Job, Output, Progress, Prompt, Started, Token
-from mlx_cache.engine.sampling import Sampling
+from mlx_cache.engine.jobs import Progress, Started
 from mlx_cache.server.errors import as_http_error
-from mlx_cache.server.mailbox import Mailbox
 from mlx_cache.server.protocols.base import Protocol, WireEvents
 from mlx_cache.server.service import Service
 from mlx_cache.server.wire import error_response, json_response
 
 KEEP_ALIVE_S = 5.0
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-@dataclass
-class _Choice:
-    job: Job
-    parser: ReplyParser
-    started: Started | None = None  # until it has been reported
 
 
 class Replying:
@@ -43,10 +34,8 @@ class Replying:
         self._route, self._nbytes = route, nbytes
         self._service, self._protocol, self._arrived = service, protocol, arrived
         self._turn = protocol.turn
-        self._choices: list[_Choice] = []
-        self._outputs: Mailbox[tuple[int, Output]] = Mailbox()
-        self._has_begun: set[int] = set()  # the choices that have had a token
-        self._said: list[Event] = []  # by the first choice
+        self._running: RunningTurn | None = None
+        self._said: list[Event] = []  # by the first choice, for ``--prefill-ahead``
         self._sending = asyncio.Lock()  # which keeps the writes in their order
         self._writes: set[asyncio.Future[None]] = set()
         self._is_streaming = False
@@ -65,8 +54,8 @@ class Replying:
                     await self._stream(protocol.keep_alive(None))
         finally:
             self._service.num_replies -= 1
-            for choice in self._choices:
-                self._service.scheduler.cancel(choice.job)
+            if self._running:
+                self._running.cancel()
             departure.cancel()
             is_whole = not work.cancel()
         await asyncio.gather(*self._writes)
@@ -88,98 +77,45 @@ class Replying:
             await json_response(protocol.result)(scope, receive, send)
 
     async def _generate(self) -> None:
-        service, outputs = self._service, self._outputs
+        service, mailbox = self._service, Mailbox[Mail]()
         async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
-            self._turn = await renderer.with_pictures(self._turn)
-            self._choices = await service.work(
-                functools.partial(self._make_choices, renderer),
-                self._nbytes,
-                is_heavy=bool(self._turn.downloads),
-            )
-            await asyncio.to_thread(service.scheduler.submit, *(c.job for c in self._choices))
-            while not all(choice.parser.has_ended for choice in self._choices):
+            turn = await renderer.with_pictures(self._turn)
+            prepare = functools.partial(self._prepare, turn, renderer, mailbox)
+            running = await service.work(prepare, self._nbytes, is_heavy=bool(turn.downloads))
+            self._running, self._turn = running, running.turn
+            await asyncio.to_thread(running.submit)
+            while not running.has_ended:
                 events: list[Json | str] = []
                 try:
-                    for index, output in await outputs.take():  # they go out in one write
-                        events += self._take(index, output, renderer)
+                    for index, output in await mailbox.take():  # they go out in one write
+                        for event in running.read(index, output):
+                            events += self._written(index, event, renderer)
+                        self._protocol.cached_tokens = running.cached_tokens
                 finally:  # a client that stops reading must not keep the model loaded
                     self._writes.add(write := asyncio.ensure_future(self._stream(events)))
                     write.add_done_callback(self._writes.discard)
-        if service.settings.prefills_ahead and len(self._choices) == 1:
+        if self._said and turn.num_samples == 1:
             message = as_message(self._said)
             self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
 
-    def _make_choices(self, renderer: Renderer) -> list[_Choice]:
-        """On a worker thread."""
-        turn = self._turn = renderer.prepare(self._turn, remember=self._turn.stores)
-        self._service.ahead.forget_earlier_turns(turn)
-        choices: list[_Choice] = []
-        family = object()
-        for prompt in renderer.prompts(turn):
-            max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
-            begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
-            grammar, enforced = self._service.grammars.of(
-                turn, renderer, begins_thinking=begins_thinking
-            )
-            sampling = dataclasses.replace(turn.sampling, grammar=grammar)
-            sampling.check(renderer.info.vocab_size)
-            for sample in range(turn.num_samples):
-                job = self._job(prompt, len(choices), sample, sampling)
-                job.max_tokens, job.family = max_tokens, family
-                parser = ReplyParser(
-                    renderer.tokenizer,
-                    turn,
-                    begins_thinking=begins_thinking,
-                    is_clipped=max_tokens < turn.max_tokens,
-                    enforced=enforced,
-                )
-                choices.append(_Choice(job, parser))
+    def _prepare(self, turn: Turn, renderer: Renderer, mailbox: Mailbox[Mail]) -> RunningTurn:
+        running = RunningTurn(turn, renderer, mailbox.put)
+        self._service.ahead.forget_earlier_turns(running.turn)
+        for prompt in running.prompts:
             self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)
-        return choices
+        return running
 
-    def _job(self, prompt: Prompt, index: int, sample: int, sampling: Sampling) -> Job:
-        turn = self._turn
-        if sampling.seed is not None:
-            sampling = dataclasses.replace(sampling, seed=(sampling.seed + sample) % (1 << 64))
-        return Job(
-            prompt,
-            functools.partial(self._hear, index),
-            sampling=sampling,
-            salt=turn.salt,
-            stores=turn.stores,
-            is_counted=sample == 0,
-            shows_text=sample == 0 and not turn.is_private,
-        )
-
-    def _hear(self, index: int, output: Output) -> None:
-        """On the model's thread."""
-        is_urgent = isinstance(output, Exception)
-        if isinstance(output, Token):
-            is_urgent = output.finish is not None or index not in self._has_begun
-            self._has_begun.add(index)
-        self._outputs.put((index, output), is_urgent=is_urgent)
-
-    def _take(self, index: int, output: Output, renderer: Renderer) -> list[Json | str]:
-        choice, protocol = self._choices[index], self._protocol
-        match output:
-            case Token():
-                if choice.started:
-                    self._report(choice.started, renderer)
-                    choice.started = None
-                events = choice.parser.feed(output)
-                if choice.parser.has_ended:
-                    self._service.scheduler.cancel(choice.job)
-                if index == 0 and self._service.settings.prefills_ahead:
-                    self._said += events
-                return [wire for event in events for wire in protocol.add(index, event)]
-            case Started() if choice.job.is_counted:
-                choice.started = output
-                protocol.cached_tokens += output.reuse.cached_tokens
-            case Progress():
-                return list(protocol.keep_alive(output))
-            case Exception() if not choice.parser.has_ended:
-                raise output
-        return []
+    def _written(
+        self, index: int, event: Event | Started | Progress, renderer: Renderer
+    ) -> WireEvents:
+        if isinstance(event, Progress):
+            return self._protocol.keep_alive(event)
+        if isinstance(event, Started):
+            self._report(event, renderer)
+            return ()
+        if index == 0 and self._service.settings.prefills_ahead:
+            self._said.append(event)
+        return self._protocol.add(index, event)
 
     def _report(self, started: Started, renderer: Renderer) -> None:
         service, first_token_s = self._service, time.perf_counter() - self._arrived

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from mlx_cache.chat.replies.grammars.compiling import Grammars
 from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.server.activity import Activity
@@ -25,7 +24,6 @@ class Service:
         self.settings, self.scheduler = settings, scheduler
         self.models = Models(scheduler, names, settings.context_length)
         self.activity, self.ahead = Activity(), PrefillAhead(scheduler)
-        self.grammars = Grammars()
         self.recent_items = RecentItems()
         self.created = int(time.time())
         self.num_replies = 0  # requests for a reply that have not been answered yet

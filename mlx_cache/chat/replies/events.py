@@ -63,6 +63,11 @@ class End:
     def is_cut_short(self) -> bool:
         return self.reason in ("length", "context")
 
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
+        """Name the reason as chat completions do."""
+        return "length" if self.is_cut_short else "tool_calls" if self.has_calls else "stop"
+
 
 Event = Text | Thinking | ToolCall | Arguments | CallEnd | Logprob | End
 
@@ -88,10 +93,15 @@ def whole_calls(events: Iterable[Event]) -> list[ToolCall]:
     return [call for call in calls if isinstance(call, ToolCall)]
 
 
+def text_of(events: Iterable[Event], kind: type[Text | Thinking | Arguments]) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
 def as_message(events: list[Event]) -> Json:
+    """Return a reply as the assistant's message of chat completions."""
     return {
         "role": "assistant",
-        "content": "".join(each.text for each in events if isinstance(each, Text)),
-        "reasoning": "".join(each.text for each in events if isinstance(each, Thinking)),
+        "content": text_of(events, Text),
+        "reasoning": text_of(events, Thinking),
         "tool_calls": [tool_call(c.id, c.name, c.arguments) for c in whole_calls(events)],
     }

@@ -143,10 +143,10 @@ class _ByMlxVlm(Pictures):
 class _ByMlxLm(Pictures):
     """For the models to which mlx-lm itself gives a processor."""
 
-    def __init__(self, info: ModelInfo, scheduler: EngineThread) -> None:
+    def __init__(self, info: ModelInfo, engine: EngineThread) -> None:
         mark = info.processor.image_token
         super().__init__(info.tokenizer, mark, [mark])
-        self._info, self._scheduler = info, scheduler
+        self._info, self._engine = info, engine
 
     def _read(self, file: bytes, salt: str | None) -> Any:
         return np.asarray(decode(file).convert("RGB"))
@@ -164,7 +164,7 @@ class _ByMlxLm(Pictures):
             mx.eval(pixel_values)
             return expanded, pixel_values, list(map(_token_for, pixel_values))
 
-        expanded, pixel_values, ids = self._scheduler.call(process)
+        expanded, pixel_values, ids = self._engine.call(process)
         tokens = as_tokens(encode_as_is(expanded, info.tokenizer))
         is_patch = tokens == info.tokenizer.convert_tokens_to_ids(self._mark)
         starts = np.flatnonzero(is_patch & ~np.append(False, is_patch[:-1])).tolist()
@@ -173,12 +173,12 @@ class _ByMlxLm(Pictures):
         return Prompt(tokens, pictures=tuple(map(PixelInput, starts, pixel_values, ids)))
 
 
-def pictures_of(info: ModelInfo, scheduler: EngineThread) -> Pictures | None:
+def pictures_of(info: ModelInfo, engine: EngineThread) -> Pictures | None:
     """None if the model takes only text."""
     if info.vision_processor:
         return _ByMlxVlm(info.vision_processor)
     if info.processor is not None and info.tokenizer.has_chat_template:
-        return _ByMlxLm(info, scheduler)
+        return _ByMlxLm(info, engine)
     return None
 
 
@@ -188,11 +188,11 @@ def addresses(chat: Chat) -> list[str]:
     return [_address_of(part) for part in parts if part["type"] != "text"]
 
 
-def require_room(prompt: Prompt, scheduler: EngineThread) -> None:
+def require_room(prompt: Prompt, engine: EngineThread) -> None:
     """For the vision tower, beside the prompt's own state."""
     nbytes = prompt.vision.scratch_nbytes(0, MIN_STEP_TOKENS) if prompt.vision else 0
-    if nbytes and len(prompt.tokens) >= scheduler.fitting_length(nbytes):
-        total = format_size(scheduler.limits.total_nbytes)
+    if nbytes and len(prompt.tokens) >= engine.fitting_length(nbytes):
+        total = format_size(engine.limits.total_nbytes)
         raise InputError(
             f"the request's images need {format_size(nbytes)} beside the model and the prompt, "
             f"and --total-memory is {total}: send smaller images"

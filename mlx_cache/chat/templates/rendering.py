@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from mlx_lm.server import convert_chat
 
 from mlx_cache.chat.errors import ContextOverflowError
+from mlx_cache.chat.replies.grammars.compiling import Grammars
 from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.turn import Turn
@@ -32,7 +33,7 @@ class Renderer:
     def __init__(
         self,
         info: ModelInfo,
-        scheduler: EngineThread,
+        engine: EngineThread,
         orders: ToolOrders,
         context_length: int | None,
         *,
@@ -40,9 +41,10 @@ class Renderer:
     ) -> None:
         """``context_length`` takes the place of the model's own, and 0 stands for none."""
         self.info, self.tokenizer = info, info.tokenizer
-        self._scheduler, self._orders = scheduler, orders
+        self.engine, self._orders = engine, orders
+        self.grammars = Grammars(info.tokenizer)
         self._template = ChatTemplate(info.tokenizer)
-        self._pictures = pictures.pictures_of(info, scheduler)
+        self._pictures = pictures.pictures_of(info, engine)
         self._allows_urls = allows_picture_urls
         self._stated_length = info.context_length if context_length is None else context_length
         self._has_warned = False
@@ -50,7 +52,7 @@ class Renderer:
     @property
     def context_length(self) -> int:
         """Of a prompt and its reply together: the model's, or what fits in memory."""
-        fitting = self._scheduler.fitting_length()
+        fitting = self.engine.fitting_length()
         return min(fitting, self._stated_length or fitting)
 
     async def with_pictures(self, turn: Turn) -> Turn:
@@ -81,7 +83,7 @@ class Renderer:
         if turn.chat is not None:
             self._refuse_huge_chat(turn)
             prompt = _within(self._chat_prompt(turn, with_marks=turn.stores), limit)
-            pictures.require_room(prompt, self._scheduler)
+            pictures.require_room(prompt, self.engine)
             return [prompt]
         prompts = []
         for text in turn.texts:

@@ -21,6 +21,7 @@ from mlx_cache.chat.replies.events import (
     Logprob,
     Text,
     Thinking,
+    text_of,
     whole_calls,
 )
 from mlx_cache.chat.requests.chat import Json, tool_call
@@ -40,9 +41,6 @@ class _Unsent:
     is_first: bool = True
     num_calls: int = 0  # that have been sent
     text_offset: int = 0
-
-    def text(self, kind: type[Text | Thinking | Arguments]) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, kind))
 
     @property
     def logprobs(self) -> list[Logprob]:
@@ -96,9 +94,8 @@ class _Completions(Protocol):
         return [*([self.result] if self._ends_with_usage else []), "data: [DONE]"]
 
     def _choice(self, index: int) -> Json:
-        unsent, reason = self._unsent[index], None
-        if end := self._ends.get(index):
-            reason = "length" if end.is_cut_short else "tool_calls" if end.has_calls else "stop"
+        unsent, end = self._unsent[index], self._ends.get(index)
+        reason = end.finish_reason if end else None
         choice = {"index": index, "finish_reason": reason} | self._content(index, unsent)
         unsent.events, unsent.is_first = [], False
         return choice
@@ -110,11 +107,11 @@ class ChatCompletions(_Completions):
     def _content(self, index: int, unsent: _Unsent) -> Json:
         is_streamed = self.turn.is_streamed
         said: Json = {"role": "assistant"} if unsent.is_first else {}
-        if (text := unsent.text(Text)) or not is_streamed:
+        if (text := text_of(unsent.events, Text)) or not is_streamed:
             said["content"] = text or None
-        if thinking := unsent.text(Thinking):
+        if thinking := text_of(unsent.events, Thinking):
             said["reasoning"] = thinking
-        if is_streamed and (more := unsent.text(Arguments)):
+        if is_streamed and (more := text_of(unsent.events, Arguments)):
             said["tool_calls"] = [{"index": unsent.num_calls - 1, "function": {"arguments": more}}]
         for call in whole_calls(unsent.events):
             place = {"index": unsent.num_calls} if is_streamed else {}
@@ -146,7 +143,9 @@ class TextCompletions(_Completions):
 
     def _content(self, index: int, unsent: _Unsent) -> Json:
         prompt = self._prompts[index // self.turn.num_samples]
-        content: Json = {"text": prompt * (self._echoes and unsent.is_first) + unsent.text(Text)}
+        content: Json = {
+            "text": prompt * (self._echoes and unsent.is_first) + text_of(unsent.events, Text)
+        }
         if self.turn.sampling.top_logprobs is not None:
             found = unsent.logprobs
             lengths = (len(each.text) for each in found)

@@ -3,7 +3,6 @@
 import functools
 import json
 import threading
-import weakref
 from typing import Any, Literal, NamedTuple
 
 from mlx_cache.chat.errors import refusal
@@ -18,7 +17,6 @@ from mlx_cache.chat.replies.parsing.offered import Enforced
 from mlx_cache.chat.replies.parsing.patterns import require_small
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
-from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.grammar import Grammar, GrammarError
 
 MAX_TOOLS_CHARACTERS = 1_000_000
@@ -55,19 +53,17 @@ _UNCONSTRAINED = Constraint(None, {})
 
 
 class Grammars:
-    """It keeps the recent grammars of the loaded model."""
+    """The recent grammars of one model. Its vocabulary is read when the first is needed."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._compilers: weakref.WeakKeyDictionary[Renderer, Compiler] = weakref.WeakKeyDictionary()
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._compiler: Compiler | None = None
 
-    def of(self, turn: Turn, renderer: Renderer, *, begins_thinking: bool) -> Constraint:
+    def of(self, turn: Turn, *, begins_thinking: bool) -> Constraint:
         if (wanted := wanted_by(turn, begins_thinking=begins_thinking)) is None:
             return _UNCONSTRAINED
         with self._lock:
-            if renderer not in self._compilers:
-                self._compilers[renderer] = Compiler(renderer.tokenizer)
-            compiler = self._compilers[renderer]
+            compiler = self._compiler = self._compiler or Compiler(self._tokenizer)
         return compiler.constraint(wanted)
 
 

@@ -12,16 +12,16 @@ _GATHER_S = 0.02
 
 
 class Mailbox(Generic[T]):
-    """Each time that the loop wakes, it takes the interpreter from the model's thread. So it is
-    woken at most 50 times a second for what is not urgent. Make it on the loop."""
+    """A queue that wakes its event loop at most 50 times a second for what is not urgent, since
+    each waking takes the interpreter from the model's thread. Make it on the loop."""
 
     def __init__(self) -> None:
         self._loop, self._has_mail = asyncio.get_running_loop(), asyncio.Event()
         self._items: deque[T] = deque()
         self._is_wake_due, self._woken_s = False, 0.0
 
-    def put(self, item: T, *, is_urgent: bool) -> None:
-        """On any thread."""
+    def put(self, item: T, is_urgent: bool) -> None:
+        """Add an item, from any thread."""
         self._items.append(item)
         if self._is_wake_due and not is_urgent:
             return

@@ -1,0 +1,111 @@
+"""Running one turn on the engine: from its prompts to jobs, and from their tokens to events."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mlx_cache.chat.replies.events import Event
+from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.requests.turn import Turn
+from mlx_cache.chat.templates.rendering import Renderer
+from mlx_cache.engine.jobs import Job, Output, Progress, Prompt, Started, Token
+from mlx_cache.engine.sampling import Sampling
+
+Mail = tuple[int, Output]  # the index of a choice, and what the engine has told its job
+
+
+@dataclass
+class _Choice:
+    job: Job
+    parser: ReplyParser
+    has_begun: bool = False  # the engine has told it a token
+    started: Started | None = None  # until its first token has been read
+
+
+class RunningTurn:
+    """The choices of one turn: each sample of each prompt. The owner submits them, hands the mail
+    that it is posted to ``read`` until ``has_ended``, and calls ``cancel`` however that ends."""
+
+    def __init__(self, turn: Turn, renderer: Renderer, post: Callable[[Mail, bool], object]):
+        """Render the turn and compile its grammar, which is too slow for an event loop. ``post``
+        is called on the model's thread, with each piece of mail and whether it is urgent."""
+        self.turn = renderer.prepare(turn, remember=turn.stores)
+        self.prompts = renderer.prompts(self.turn)
+        self.cached_tokens = 0  # of the prompts that have been restored so far
+        self._renderer, self._post = renderer, post
+        self._choices: list[_Choice] = []
+        family = object()
+        for prompt in self.prompts:
+            self._add_choices(prompt, family)
+
+    @property
+    def has_ended(self) -> bool:
+        return all(choice.parser.has_ended for choice in self._choices)
+
+    def submit(self) -> None:
+        """Hand the jobs to the engine. This may read the disk, so it is not for an event loop."""
+        self._renderer.engine.submit(*(choice.job for choice in self._choices))
+
+    def cancel(self) -> None:
+        for choice in self._choices:
+            self._renderer.engine.cancel(choice.job)
+
+    def read(self, index: int, output: Output) -> list[Event | Started | Progress]:
+        """Return the events of one piece of mail, or raise the job's failure. A prompt's
+        ``Started`` comes once, together with its first token."""
+        choice = self._choices[index]
+        match output:
+            case Token():
+                started, choice.started = choice.started, None
+                events = choice.parser.feed(output)
+                if choice.parser.has_ended:
+                    self._renderer.engine.cancel(choice.job)
+                return [started, *events] if started else [*events]
+            case Started() if choice.job.is_counted:
+                choice.started = output
+                self.cached_tokens += output.reuse.cached_tokens
+            case Progress():
+                return [output]
+            case Exception() if not choice.parser.has_ended:
+                raise output
+        return []
+
+    def _add_choices(self, prompt: Prompt, family: object) -> None:
+        turn, renderer = self.turn, self._renderer
+        max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
+        begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
+        grammar, enforced = renderer.grammars.of(turn, begins_thinking=begins_thinking)
+        sampling = replace(turn.sampling, grammar=grammar)
+        sampling.check(renderer.info.vocab_size)
+        for sample in range(turn.num_samples):
+            job = Job(
+                prompt,
+                functools.partial(self._hear, len(self._choices)),
+                max_tokens,
+                _with_own_seed(sampling, sample),
+                salt=turn.salt,
+                stores=turn.stores,
+                is_counted=sample == 0,
+                shows_text=sample == 0 and not turn.is_private,
+                family=family,
+            )
+            parser = ReplyParser(
+                renderer.tokenizer,
+                turn,
+                begins_thinking=begins_thinking,
+                is_clipped=max_tokens < turn.max_tokens,
+                enforced=enforced,
+            )
+            self._choices.append(_Choice(job, parser))
+
+    def _hear(self, index: int, output: Output) -> None:
+        choice, is_urgent = self._choices[index], isinstance(output, Exception)
+        if isinstance(output, Token):
+            is_urgent = output.finish is not None or not choice.has_begun
+            choice.has_begun = True
+        self._post((index, output), is_urgent)
+
+
+def _with_own_seed(sampling: Sampling, sample: int) -> Sampling:
+    seed = sampling.seed
+    return sampling if seed is None else replace(sampling, seed=(seed + sample) % (1 << 64))
