@@ -1,32 +1,35 @@
 """``batch_generate``, in the shape that mlx-lm gives it."""
 
 import contextlib
+import functools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm.generate import BatchGenerator, BatchResponse
 from mlx_lm.generate import batch_generate as stock_batch_generate
-from mlx_lm.generate_utils import BatchStats
+from mlx_lm.generate_utils import BatchCountersSnapshot
 
 from mlx_cache import checks
 from mlx_cache.api import own_cache
 from mlx_cache.api.entry_points import uncached
-from mlx_cache.api.padded_batch import CachedBatch
-from mlx_cache.api.unpadded_batch import UnpaddedGeneration
+from mlx_cache.engine.core import Limits
+from mlx_cache.engine.jobs import Job, Output, Prompt, Started, Token
+from mlx_cache.engine.memory import default_total_nbytes
+from mlx_cache.engine.offline import run_offline
+from mlx_cache.engine.sampling import Sampling
 from mlx_cache.errors import InputError
-from mlx_cache.models.batching.batches import batching_verdict
+from mlx_cache.models.batching.batches import Batching
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
+from mlx_cache.reuse.agreement import digest_of
 from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.report import Reuse
-from mlx_cache.reuse.request import CachedRequest
-from mlx_cache.reuse.sharing import SharedPrefixes
-from mlx_cache.store import Cause
-from mlx_cache.tokens import as_tokens
+from mlx_cache.tokens import Tokens, as_tokens, require_in_vocabulary
 
 
 @dataclass
@@ -41,8 +44,25 @@ class CachedBatchResponse(BatchResponse):
 _MEAN_PADDING = 128
 _MEAN_LENGTH = 512
 
-_Request = CachedRequest[MLXRunner]
-_Run = tuple[Iterator[Any], BatchStats]  # mlx-lm's responses, and the figures once they have ended
+
+@dataclass
+class _Reply:
+    """Collects what the engine says of one prompt."""
+
+    reuse: Reuse = field(init=False)
+    drawn: list[Token] = field(default_factory=list)
+    cache: Any = None
+
+    def hear(self, output: Output) -> None:
+        if isinstance(output, Token):
+            self.drawn.append(output)
+        elif isinstance(output, Started):
+            self.reuse = output.reuse
+
+    @property
+    def tokens(self) -> list[Token]:
+        """The reply without its end token, as mlx-lm gives it."""
+        return [each for each in self.drawn if each.finish != "stop"]
 
 
 def generate_batch(
@@ -75,43 +95,71 @@ def generate_batch(
     options = Options(salt=salt, store=store, **shaping)
     runner = MLXRunner(tracked, options, tokenizer)
     tokens = [as_tokens(prompt, tokenizer) for prompt in prompts]
-    refusal = _why_unusable(prompt_caches, len(tokens), runner) or _refusal(runner)
-    is_padded = bool(tokens) and not refusal and _pads(runner, list(map(len, tokens)))
-    if is_padded:
-        runner.prepare_for_padding()
-    requests = [CachedRequest(manager, runner, each, salt=salt, store=store) for each in tokens]
-    for request in requests:
-        request.require_feedable()
+    for each in tokens:
+        require_in_vocabulary(each, runner.vocab_size)
     is_list = isinstance(max_tokens, Iterable) and not isinstance(max_tokens, str)
-    given = list(max_tokens) if is_list else [max_tokens] * len(requests)  # type: ignore[arg-type]
-    limits = [checks.whole("max_tokens", limit) for limit in given]
-    if len(limits) != len(requests):
+    given = list(max_tokens) if is_list else [max_tokens] * len(tokens)  # type: ignore[arg-type]
+    lengths = [checks.whole("max_tokens", length) for length in given]
+    if len(lengths) != len(tokens):
         raise InputError(f"max_tokens must be one number for all, or one a prompt: {max_tokens}")
+    if len(set(runner.ranks.gather(repr([lengths, *map(digest_of, tokens)])))) > 1:
+        raise InputError("the ranks were given different prompts")
     model = runner.target.model
 
-    if refusal or not requests:
-        lists = [request.tokens.tolist() for request in requests]
+    if (
+        refusal := _why_unusable(prompt_caches, len(tokens), runner) or _refusal(runner)
+    ) or not tokens:
+        lists = [each.tolist() for each in tokens]
         flags = (verbose, return_prompt_caches, return_token_ids, return_logprobs)
         plain = uncached(
-            stock_batch_generate, model, tokenizer, lists, prompt_caches, limits, *flags, **keywords
+            stock_batch_generate,
+            model,
+            tokenizer,
+            lists,
+            prompt_caches,
+            lengths,
+            *flags,
+            **keywords,
         )
-        for request in requests:
-            request.report(Cause.BYPASSED.of(refusal))
-        return CachedBatchResponse(**vars(plain), reuse=[request.reuse for request in requests])
+        reuse = [Reuse.bypassed(len(each), str(refusal)) for each in tokens]
+        for report in reuse:
+            manager.count(report)
+        return CachedBatchResponse(**vars(plain), reuse=reuse)
 
-    replies: list[list[int]] = [[] for _ in requests]
-    logprobs: list[list[float]] = [[] for _ in requests]
-    caches: list[Any] = [None] * len(requests)
-    run = _padded if is_padded else _unpadded
-    with run(requests, limits, set(tokenizer.eos_token_ids), keywords) as (responses, stats):
-        for response in responses:
-            if response.finish_reason != "stop":
-                replies[response.uid].append(response.token)
-                if return_logprobs:
-                    logprobs[response.uid].append(response.logprobs[response.token].item())
+    replies, started = [_Reply() for _ in tokens], BatchCountersSnapshot()
+    # It never runs: it reads the options as mlx-lm does, and keeps the weights wired until closed.
+    with contextlib.closing(BatchGenerator(model, stop_tokens=None, **keywords)) as settings:
+        sampling = Sampling(
+            sampler=keywords.get("sampler"),
+            logits_processors=settings.logits_processors,
+            top_logprobs=0 if return_logprobs else None,
+        )
+        jobs: list[Job] = []
+        for each, length, reply in zip(tokens, lengths, replies, strict=True):
+            job = Job(Prompt(each), reply.hear, length, sampling, salt, store, family=id(replies))
+            job.stays_resident = len(tokens) - len(jobs) <= settings.completion_batch_size
             if return_prompt_caches:
-                caches[response.uid] = response.prompt_cache
-    reuse = [request.reuse for request in requests]
+                job.take_cache = functools.partial(setattr, reply, "cache")
+            jobs.append(job)
+        limits = Limits(
+            manager.total_nbytes or default_total_nbytes(),
+            step_s=None,
+            max_running=settings.completion_batch_size,
+            max_prefilling=settings.prefill_batch_size,
+            batching=_batching(runner, tokens),
+            owns_device=False,
+        )
+        with mx.stream(settings.stream):
+            core = run_offline(runner, manager, limits, jobs)
+    reuse = [reply.reuse for reply in replies]
+    ended = BatchCountersSnapshot(
+        prompt_tokens=sum(each.prompt_tokens - 1 - each.cached_tokens for each in reuse),
+        prompt_time=core.prefill_s,
+        generation_tokens=sum(len(reply.drawn) for reply in replies),
+        generation_steps=core.num_decode_steps,
+        decode_time=core.decode_s,
+    )
+    stats = BatchCountersSnapshot.between(started, ended)
     if verbose:
         print(
             f"[batch_generate] Prompt: {stats.prompt_tokens} tokens, {stats.prompt_tps:.3f} "
@@ -119,57 +167,26 @@ def generate_batch(
             f"Generation: {stats.generation_tokens} tokens, {stats.generation_tps:.3f} "
             "tokens-per-sec"
         )
+    ids = [[token.id for token in reply.tokens] for reply in replies]
     return CachedBatchResponse(
-        [tokenizer.decode(reply) for reply in replies],
+        list(map(tokenizer.decode, ids)),
         stats,
-        caches if return_prompt_caches else None,
-        replies if return_token_ids else None,
-        logprobs if return_logprobs else None,
+        [reply.cache for reply in replies] if return_prompt_caches else None,
+        ids if return_token_ids else None,
+        [[token.logprob for token in r.tokens] for r in replies] if return_logprobs else None,
         reuse,
     )
 
 
-def _pads(runner: MLXRunner, lengths: Sequence[int]) -> bool:
-    """Whether mlx-lm's padded batch is the faster way for prompts of these lengths, and exact."""
-    mean = statistics.fmean(lengths)
-    is_faster = max(lengths) - mean <= _MEAN_PADDING and mean <= _MEAN_LENGTH
-    return is_faster and runner.ranks.size == 1 and batching_verdict(runner).allows_padding
-
-
-@contextlib.contextmanager
-def _padded(
-    requests: Sequence[_Request], limits: Sequence[int], stops: set[int], keywords: dict[str, Any]
-) -> Iterator[_Run]:
-    def responses() -> Iterator[Any]:
-        while any(reports := batch.next()):
-            yield from reports[1]
-
-    model = requests[0].runner.target.model
-    batch = CachedBatch(model, requests, stop_tokens=[[token] for token in stops], **keywords)
-    with contextlib.closing(batch), batch.generator.stats() as stats:
-        for request, limit in zip(requests, limits, strict=True):
-            batch.add(request, max_tokens=[limit])
-        yield responses(), stats
-
-
-@contextlib.contextmanager
-def _unpadded(
-    requests: Sequence[_Request], limits: Sequence[int], stops: set[int], keywords: dict[str, Any]
-) -> Iterator[_Run]:
-    runner = requests[0].runner
-    # Until it is closed, the generator keeps the weights wired.
-    generator = BatchGenerator(runner.target.model, stop_tokens=None, **keywords)
-    with contextlib.closing(generator):
-        prefixes = None  # sharing cuts a prefill where prompts part, which some models mind
-        if runner.schedule.split_limit is None:
-            prefixes = SharedPrefixes(requests, generator.completion_batch_size)
-        generation = UnpaddedGeneration(runner, generator, stops, prefixes)
-        with generation.stats() as stats:
-            yield generation.responses(requests, limits), stats
+def _batching(runner: MLXRunner, prompts: Sequence[Tokens]) -> Batching | None:
+    """Ask for mlx-lm's padded batch, if that is the faster way for prompts of these lengths."""
+    mean = statistics.fmean(map(len, prompts))
+    is_faster = max(map(len, prompts)) - mean <= _MEAN_PADDING and mean <= _MEAN_LENGTH
+    return Batching.PADDED if is_faster and runner.ranks.size == 1 else None
 
 
 def _refusal(runner: MLXRunner) -> str | None:
-    """Why the batch must be plain mlx-lm's. Under ``max_kv_size``, mlx-lm's batch drops the first
+    """Say why the batch must be plain mlx-lm's. Under ``max_kv_size``, that batch drops the first
     tokens, which its single requests keep."""
     is_limited = runner.options.max_kv_size is not None and runner.schedule.split_limit is not None
     return runner.batch_refusal() if is_limited else runner.refusal(1)

@@ -22,6 +22,7 @@ from mlx_cache.errors import InputError
 # Each is a module of mlx_cache.bench with `add_arguments` and `run`. The first is the default.
 _BENCHMARKS = (
     "requests",
+    "batch",
     "score",
     "store",
     "serve",

@@ -1,4 +1,7 @@
-"""Carrying out the policy's steps on one loaded model. All of it runs on the model's thread."""
+"""The loop that runs many sequences on one model: ``add`` a sequence, and ``step``.
+
+It has no thread. ``offline`` steps it on the caller's, and ``EngineThread`` on one of its own.
+"""
 
 import contextlib
 import dataclasses
@@ -8,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -26,84 +30,96 @@ from mlx_cache.engine.policy import (
     Priority,
     Suspend,
 )
-from mlx_cache.engine.rank_channel import RankChannel, job_as_data, step_as_data
+from mlx_cache.engine.rank_channel import RankChannel, step_as_data, step_from_data
 from mlx_cache.engine.sequence import LiveSequence
-from mlx_cache.models.batching.batches import Batching, new_shared_prefill
+from mlx_cache.models.batching.batches import Batching
+from mlx_cache.models.batching.prefills import new_shared_prefill
 from mlx_cache.models.loading.models import LoadError
-from mlx_cache.models.loading.served import Loaded
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
 
 logger = logging.getLogger("mlx_cache")
 
 _OVERLAP_S = 60.0  # for this long after requests have overlapped, another is expected at any time
+_NO_LIMIT_S = 1e9
 
 
 @dataclass(frozen=True)
 class Limits:
     total_nbytes: int
-    step_s: float = 0.5
+    step_s: float | None = 0.5  # the longest pause of a reply; None for an offline batch
     max_running: int = 32
     max_prefilling: int = 8
     batching: Batching | None = None  # None for the best exact way
+    owns_device: bool = True  # if not, MLX's limit on its pool and its count of the peak are left
 
 
 class EngineCore:
-    """A loaded model, with its sequences. Rank 0 calls ``step``, which decides. The other ranks
-    call ``add``, ``release``, ``catch_up`` and ``carry_out`` as its orders say."""
+    """A model with its sequences. Rank 0 calls ``step``, which decides. The other ranks ``add`` the
+    same sequences, and ``obey`` what it sends them."""
 
     def __init__(
-        self, loaded: Loaded, limits: Limits, counts: Counter[str], orders: RankChannel
+        self,
+        runner: MLXRunner,
+        limits: Limits,
+        manager: StoreManager | None,
+        channel: RankChannel,
+        counts: Counter[str],
+        max_tokens: int = 1 << 20,
     ) -> None:
-        self._orders, self._ranks = orders, loaded.runner.ranks
-        self.info, self.runner, self.vision = loaded.info, loaded.runner, loaded.vision
-        self.bound = MemoryBound(limits.total_nbytes, self.runner.weights_nbytes)
+        """``manager`` must be set before the first sequence. ``max_tokens`` is the model's context
+        length, which the passes that measure its costs stay within."""
+        self.runner, self.manager, self.channel = runner, manager, channel
+        self.bound = MemoryBound(limits.total_nbytes, runner.weights_nbytes)
         self.sequences: dict[int, LiveSequence] = {}  # by id
+        self.prefill_s, self.decode_s, self.num_decode_steps = 0.0, 0.0, 0  # in all
         self._limits, self._counts, self._ids = limits, counts, itertools.count()
-        self._overlap_until, self._step_ended = 0.0, time.perf_counter()
+        self._ranks, self._step_s = runner.ranks, limits.step_s or _NO_LIMIT_S
         room_nbytes = self.bound.shared_nbytes
-        mx.set_cache_limit(self.bound.pool_nbytes)
-        self.footprint, self._pace = costs.measure(
-            self.runner, loaded.num_heads, self.info.context_length or 1 << 20, room_nbytes
-        )
+        if limits.owns_device:
+            mx.set_cache_limit(self.bound.pool_nbytes)
+        if limits.step_s is None:
+            self.footprint, self._pace = costs.estimate(runner), costs.Pace()
+        else:
+            self.footprint, self._pace = costs.measure(runner, max_tokens, room_nbytes)
         gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
-        self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(self.runner)
-        self._shared_prefill = new_shared_prefill(self.runner, limits.batching)
+        self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(runner)
+        self._shared_prefill = new_shared_prefill(runner, limits.batching)
+        self._overlap_until, self._step_ended = 0.0, time.perf_counter()
         self.state = policy.SchedulerState(
-            *(self.footprint, room_nbytes, round(1000 * limits.step_s)),
+            *(self.footprint, room_nbytes, round(1000 * self._step_s)),
             *(limits.max_running, limits.max_prefilling),
             pads=self._decoder.pads,
-            shares_passes=self._shared_prefill is not None,
+            shared_pass_tokens=self._shared_prefill.max_tokens if self._shared_prefill else 0,
+            is_offline=limits.step_s is None,
         )
 
-    def fitting_length(self, manager: StoreManager | None, beside_nbytes: int = 0) -> int:
-        """Of the longest prompt and reply that fit in memory alone. On any thread."""
-        schedule, room = self.runner.schedule, self._room_nbytes(manager) - beside_nbytes
+    def fitting_length(self, beside_nbytes: int = 0) -> int:
+        """Return the most tokens of prompt and reply that fit in memory, on any thread."""
+        schedule, room = self.runner.schedule, self._room_nbytes() - beside_nbytes
         length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
         if schedule.split_limit is not None:
             widest = self.footprint.longest(room, schedule.step)
             length = max(min(length, schedule.split_limit), widest)
         return min(length, self._longest_tokens or length)
 
-    def unforeseen_share(self, manager: StoreManager | None) -> float:
-        """The part of this rank's room that holds pins, and more than its footprint says."""
+    def unforeseen_share(self) -> float:
+        """Return the part of this rank's room that pins and unpredicted bytes have taken."""
         shared_nbytes, statuses = self.bound.shared_nbytes, list(self.state.sequences.values())
         more = sum(each.surplus_nbytes + each.captured_nbytes for each in statuses)
-        return (shared_nbytes - self.bound.room_nbytes(manager) + more) / max(1, shared_nbytes)
+        return (shared_nbytes - self.bound.room_nbytes(self.manager) + more) / max(1, shared_nbytes)
 
-    def _room_nbytes(self, manager: StoreManager | None) -> int:
-        """Less what the fullest other rank has lost beyond this one."""
-        theirs = self._orders.unforeseen_share
-        lost = max(0.0, theirs - self.unforeseen_share(manager)) if theirs else 0
-        return self.bound.room_nbytes(manager) - int(lost * self.bound.shared_nbytes)
+    def _room_nbytes(self) -> int:
+        """Return the bytes for sequences, reduced to match the rank with the least free."""
+        theirs = self.channel.unforeseen_share
+        lost = max(0.0, theirs - self.unforeseen_share()) if theirs else 0
+        return self.bound.room_nbytes(self.manager) - int(lost * self.bound.shared_nbytes)
 
     def add(self, sequence: LiveSequence) -> None:
         status = sequence.status
         status.id = next(self._ids)
-        if self._ranks.size > 1:
-            self._orders.note("add", job_as_data(sequence.job))
         others = list(self.sequences.values())
         if status.priority is Priority.REPLY and any(
             o.job.priority is Priority.REPLY and o.job.family != sequence.job.family for o in others
@@ -117,11 +133,11 @@ class EngineCore:
                 self._note_pace(each)
         self._find_lenders([sequence], others)
 
-    def step(self, manager: StoreManager, has_mail: Callable[[], bool]) -> bool:
-        """False if there is nothing to do. ``has_mail`` cuts a run of decode steps short."""
+    def step(self, has_mail: Callable[[], bool] = bool) -> bool:
+        """Take one step, or return False if there is none. ``has_mail`` ends a decode step."""
         state = self.state
-        self.release_finished(manager)
-        state.room_nbytes = self._room_nbytes(manager)
+        self._release_finished()
+        state.room_nbytes = self._room_nbytes()
         state.expects_overlap = time.monotonic() < self._overlap_until
         now = time.perf_counter()
         policy.record_delay(state, round(1000 * (now - self._step_ended)))
@@ -129,30 +145,39 @@ class EngineCore:
         if (step := policy.next_step(state)) is None:
             return False
         if not isinstance(step, Decode) and self._replies():
-            self._orders.give("catch_up")
-            self.catch_up()
-            if self.release_finished(manager):  # what they have stored may change the next step
+            self.channel.give("catch_up")
+            self._catch_up()
+            if self._release_finished():  # what they have stored may change the next step
                 return True
-        self._orders.give("step", *step_as_data(step))
-        self.carry_out(step, manager, has_mail)
-        self.release_finished(manager)
+        self.channel.give("step", *step_as_data(step))
+        self._take(step, has_mail)
+        self._release_finished()
         return True
 
-    def catch_up(self) -> None:
+    def obey(self, name: str, *values: Any) -> None:
+        """On any rank but the first, do what its ``step`` has sent."""
+        match name:
+            case "catch_up":
+                self._catch_up()
+            case "step":
+                self._take(step_from_data(*values))
+            case "release":
+                self.release(*values)
+
+    def _catch_up(self) -> None:
         with self._failing_replies():
             self._decoder.catch_up()
 
-    def carry_out(
-        self, step: policy.Step, manager: StoreManager, has_mail: Callable[[], bool] = bool
-    ) -> None:
-        state = self.state
+    def _take(self, step: policy.Step, has_mail: Callable[[], bool] = bool) -> None:
+        state, manager, owns_device = self.state, self.manager, self._limits.owns_device
+        assert manager is not None
         needed_nbytes = policy.needed_nbytes(state, step)
         is_short = manager.store.memory.nbytes + needed_nbytes > self.bound.shared_nbytes
         if is_short and isinstance(step, Admit):  # a resident that is taken over needs no new room
             admitted = self.sequences[step.id]
             held_nbytes = policy.held_nbytes(state, [admitted.status])
             needed_nbytes -= min(held_nbytes, admitted.request.resident_nbytes())
-        self.bound.before_step(manager, needed_nbytes)
+        (self.bound.before_step if owns_device else self.bound.leave_room)(manager, needed_nbytes)
         if isinstance(step, Decode):
             with self._failing_replies():
                 self._decode(step.max_steps, has_mail)
@@ -163,18 +188,21 @@ class EngineCore:
             with self._failing([self.sequences[step.id]]):
                 self._carry_out(step, self.sequences[step.id])
         started, self._step_ended = self._step_ended, time.perf_counter()
-        policy.record(state, step, round(1000 * (self._step_ended - started)))
-        self.bound.after_step(manager, needed_nbytes)
-        self._let_store_grow(manager)
+        policy.record(state, step, round(1000 * (seconds := self._step_ended - started)))
+        self.decode_s += seconds * isinstance(step, Decode)
+        self.prefill_s += seconds * isinstance(step, Prefill | PrefillTogether)
+        if owns_device:
+            self.bound.after_step(manager, needed_nbytes)
+        self._let_store_grow()
 
-    def release_finished(self, manager: StoreManager) -> bool:
-        """Release the sequences whose jobs are over. False if there was none."""
+    def _release_finished(self) -> bool:
+        """Release the sequences whose jobs are over, and tell whether there were any."""
         if finished := [key for key, each in self.sequences.items() if each.job.is_over]:
-            self._orders.give("release", finished)  # which fails if their last collective did
-            self.release(finished, manager)
+            self.channel.give("release", finished)  # which fails if their last collective did
+            self.release(finished)
         return bool(finished)
 
-    def release(self, ids: list[int], manager: StoreManager) -> None:
+    def release(self, ids: list[int]) -> None:
         """Store those sequences, and forget them."""
         for key in ids:
             if (sequence := self.sequences.get(key)) is None:  # it has failed with another
@@ -185,7 +213,7 @@ class EngineCore:
                 if sequence.status.phase is not Phase.WAITING:
                     sequence.store()
                 self._forget(sequence)
-        self._let_store_grow(manager)
+        self._let_store_grow()
 
     def abandon(self) -> None:
         """Forget every sequence, and store nothing of any."""
@@ -193,9 +221,10 @@ class EngineCore:
             sequence.request.abandon()
             self._forget(sequence)
 
-    def _let_store_grow(self, manager: StoreManager) -> None:
-        """Between steps, no prefill's scratch is held."""
-        manager.cap_memory(self.bound.shared_nbytes - policy.needed_nbytes(self.state, Decode()))
+    def _let_store_grow(self) -> None:
+        """Give the store the room of a prefill's scratch, which is not held between steps."""
+        if self.manager:
+            self.bound.leave_room(self.manager, policy.needed_nbytes(self.state, Decode()))
 
     def _carry_out(
         self, step: Admit | Prefill | CommitCaptures | Suspend, sequence: LiveSequence
@@ -204,9 +233,7 @@ class EngineCore:
         match step:
             case Admit(lender=lender, shared_tokens=length):
                 lending = None if lender is None else self.sequences[lender]
-                self._counts["shared_tokens"] += sequence.admit(
-                    lending, length, self._pace.seconds_per_token
-                )
+                self._counts["shared_tokens"] += sequence.admit(lending, length, self._pace.saved_s)
                 self._find_lenders(self.sequences.values(), [sequence])
                 if lending:
                     self._note_captures(lending)
@@ -230,14 +257,15 @@ class EngineCore:
 
     def _prefill(self, sequence: LiveSequence, step: Prefill) -> None:
         status, started, before = sequence.status, time.perf_counter(), mx.get_active_memory()
-        # With company, one large commit after the first token would stall the others.
+        # Beside other requests, one large commit after the first token would stall the others.
         commits_steps = len(self.sequences) > 1 or not sequence.job.max_tokens
         step = dataclasses.replace(step, num_tokens=sequence.step_tokens(step.num_tokens))
         sequence.prefill(step.num_tokens, is_fork=step.ends_at_fork, commits_steps=commits_steps)
         self._pace.observe(step.num_tokens, status.position, time.perf_counter() - started)
         scratch_nbytes = mx.get_peak_memory() - max(before, mx.get_active_memory())
         footprint = self.state.footprint
-        if (missed := scratch_nbytes - footprint.scratch(step.num_tokens, status.position)) > 0:
+        missed = scratch_nbytes - footprint.scratch(step.num_tokens, status.position)
+        if missed > 0 and self._limits.owns_device:
             # The prediction was too low for this device, so later steps are narrower.
             more = -(-missed // max(step.num_tokens, policy.MIN_STEP_TOKENS))
             self.state.footprint = dataclasses.replace(
@@ -247,11 +275,11 @@ class EngineCore:
             sequence.job.tell(Progress(status.position, len(sequence.request.tokens)))
 
     def _prefill_together(self, sequences: list[LiveSequence]) -> None:
-        inputs = [each.remaining_inputs() for each in sequences]
+        rows = [each.remaining_prefill() for each in sequences]
         assert self._shared_prefill is not None
-        self._shared_prefill(inputs, [each.request.cache for each in sequences])
-        for sequence in sequences:
-            sequence.on_shared_pass()
+        self._shared_prefill(rows)
+        for sequence, row in zip(sequences, rows, strict=True):
+            sequence.on_shared_pass(row)
             self._after_prefill(sequence)
 
     def _after_prefill(self, sequence: LiveSequence) -> None:
@@ -273,10 +301,11 @@ class EngineCore:
         first = [each for each in replies if each.status.position == each.status.prefill_end]
         for _ in range(max_steps):
             self._decoder.step()
+            self.num_decode_steps += 1
             if self._decoder.agree_to_pause(has_mail() or any(j.is_over for j in self.jobs())):
                 break
-        for sequence in first:  # a ring has dropped the rows of its last prefill step
-            cache = sequence.request.current_cache()
+        for sequence in first if self.runner.needs_checkpoint else ():
+            cache = sequence.request.current_cache()  # a ring has dropped its last step's rows
             self._note_bytes(sequence, costs.cache_nbytes(cache, is_evaluated=False))
         for sequence in replies if self.runner.needs_checkpoint else ():
             self._note_captures(sequence)
@@ -296,7 +325,7 @@ class EngineCore:
 
     def _note_pace(self, sequence: LiveSequence) -> None:
         status = sequence.status
-        status.tokens_per_s = self._pace.tokens_per_s(status.position, self._limits.step_s)
+        status.tokens_per_s = self._pace.tokens_per_s(status.position, self._step_s)
 
     def _find_lenders(
         self, borrowers: Iterable[LiveSequence], lenders: Iterable[LiveSequence]
@@ -308,14 +337,16 @@ class EngineCore:
             if each.status.phase is not Phase.WAITING and each.job.priority is not Priority.IDLE
         ]
         running.sort(key=lambda each: -each.status.position)
+        num_waiting = len(self.sequences) - len(self.state.running)
         for borrower in borrowers:
             status = borrower.status
             for lender in running if status.phase is Phase.WAITING else ():
-                if (length := borrower.can_borrow(lender)) >= status.least_useful_loan:
+                least = status.least_useful_loan(num_waiting)
+                if (length := borrower.can_borrow(lender, least)) >= least:
                     status.lender, status.borrowable_tokens = lender.status, length
 
     def _replace_lender(self, sequence: LiveSequence) -> None:
-        """Those that waited for a sequence that no longer runs go on from what it has stored."""
+        """Let the borrowers of a sequence that no longer runs go on from what it has stored."""
         borrowers = [s for s in self.sequences.values() if s.status.lender is sequence.status]
         for each in borrowers:
             each.status.lender, each.status.borrowable_tokens = None, 0
@@ -337,13 +368,13 @@ class EngineCore:
 
     @contextlib.contextmanager
     def _failing(self, sequences: list[LiveSequence]) -> Iterator[None]:
-        """After an exception any of their arrays may hold garbage, so nothing of them is stored.
-        One reply takes the others with it, since they share the batch. Several ranks cannot tell
-        any more which collective comes next, so there it ends the scheduler."""
+        """Fail these sequences if the block raises, and store nothing of them, since their arrays
+        may hold garbage. One reply takes the others with it, since they share the batch. An offline
+        batch fails whole, and so do several ranks, which cannot tell which collective is next."""
         try:
             yield
         except Exception as error:
-            if self._ranks.size > 1:
+            if self._ranks.size > 1 or self.state.is_offline:
                 raise
             logger.exception("the model failed")
             if any(each.status.phase is Phase.DECODING for each in sequences):
@@ -361,12 +392,12 @@ class EngineCore:
         return BatchDecoder(self.runner, self._limits.batching)
 
     def jobs(self) -> list[Job]:
-        """On any thread."""
+        """List the jobs that have not been released. Any thread may call this."""
         return [sequence.job for sequence in list(self.sequences.values())]
 
 
 def _quantizable_length(runner: MLXRunner) -> int | None:
-    """mlx-lm cannot quantize some caches, and would fail a whole batch when one reply got there."""
+    """Return the longest sequence allowed, if mlx-lm cannot quantize this model's cache."""
     can_quantize, start = True, runner.options.quantized_kv_start
     try:
         runner.new_cache(quantized=runner.options.kv_bits is not None)

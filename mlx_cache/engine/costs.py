@@ -21,11 +21,11 @@ logger = logging.getLogger("mlx_cache")
 _TRIAL_TOKENS = (1, 8, 32, 128, 512)  # the first pass only loads kernels
 _TRIAL_S = 0.2
 _TYPICAL_TOKENS = 128  # a shorter prefill takes much longer for each token
-_MAX_RUNS = 32
 _AIM = 0.8  # of the allowed time, which leaves some for noise and for a decode step
 _SCORE_COPIES = 3  # unfused attention holds the scores, the masked scores and their softmax
 _FLOAT32_NBYTES = 4
 _DEFAULT_HEADS = 64
+_HEAD_FIELDS = ("n_heads", "num_heads", "num_attention_heads", "n_head")
 CHECKPOINTS_HELD = 2  # by a reply at any time
 _STATE_COPIES = 3 + CHECKPOINTS_HELD  # recurrent state is also live, in flight, and kept to undo
 _CHECKPOINTS_A_STEP = 8
@@ -48,25 +48,18 @@ class Pace:
     def __init__(self) -> None:
         self._latest: dict[int, _Timing] = {}  # by the bit length of its end
         self._fastest_s = math.inf  # a token, in any step
-        self._run_starts: dict[int, int] = {}  # of recent runs of consecutive steps, by their end
-        self._vouched: dict[int, float] = {}  # tokens, for runs that began below each power of two
+        self._widest = 0
 
-    def seconds_per_token(self, num_tokens: int) -> float:
-        """What a prompt's first tokens would take on average, erring low, since it is claimed as
-        time saved. Noise and a step's fixed cost only ever add, so the fastest step sets the rate.
-        A run of narrow steps vouches for no more tokens than it had, and a run that lay deeper
-        than the middle of these tokens for proportionally fewer."""
-        if not (num_tokens and self._vouched):
-            return 0.0
-        return self._fastest_s * max(
-            min(1, vouched / num_tokens) * min(1, num_tokens / 2 / depth)
-            for depth, vouched in self._vouched.items()
-        )
+    def saved_s(self, num_tokens: int) -> float:
+        """Estimate what prefilling these tokens would take at the fastest rate seen. Until a wide
+        step has been timed, claim only what the widest took: its fixed cost hides the rate."""
+        counted = num_tokens if self._widest >= _TYPICAL_TOKENS else min(num_tokens, self._widest)
+        return counted and counted * self._fastest_s
 
     def observe(self, width: int, end: int, seconds: float) -> None:
         if width > 1:  # the trial's pass of one token also loads kernels
             self._fastest_s = min(self._fastest_s, seconds / width)
-            self._vouch(width, end)
+            self._widest = max(self._widest, width)
         is_typical = width >= _TYPICAL_TOKENS or (seconds > _TRIAL_S and width > 1)
         known = self._latest.get(end.bit_length())
         # A narrow step's fixed cost hides the rate, so it counts only if it is a better one.
@@ -75,22 +68,12 @@ class Pace:
             self._latest[end.bit_length()] = _Timing(width, end, seconds / width)
 
     def tokens_per_s(self, position: int, step_s: float) -> int:
-        """For a step from that position which is to take at most that long."""
+        """Predict the speed of a step from that position, which may take at most that long."""
         width = 0.0
         for _ in range(3):  # a wider step reaches a longer context, where it is slower
             found = _AIM * step_s / self._most_token_s(int(width), position + int(width) + 1)
             width = (width * found) ** 0.5 or found
         return max(1, int(min(width, found) / step_s))
-
-    def _vouch(self, width: int, end: int) -> None:
-        start = self._run_starts[end] = self._run_starts.pop(end - width, end - width)
-        if len(self._run_starts) > _MAX_RUNS:
-            del self._run_starts[next(iter(self._run_starts))]
-        depth, vouched = (
-            1 << start.bit_length(),
-            end - start if width < _TYPICAL_TOKENS else math.inf,
-        )
-        self._vouched[depth] = max(vouched, self._vouched.get(depth, 0))
 
     def _most_token_s(self, width: int, end: int) -> float:
         own = self._latest.get(end.bit_length())
@@ -104,10 +87,8 @@ class _Pass(NamedTuple):
     cache_nbytes: int
 
 
-def measure(
-    runner: MLXRunner, num_heads: int | None, max_tokens: int, room_nbytes: int
-) -> tuple[Footprint, Pace]:
-    """By a few short passes. After a restart every request may be a hit, and would time nothing."""
+def measure(runner: MLXRunner, max_tokens: int, room_nbytes: int) -> tuple[Footprint, Pace]:
+    """Run a few short passes. After a restart every request may be a hit, and time nothing."""
     pace, passes = Pace(), [_Pass(0, 0, 0)]
     try:
         for width in (each for each in _TRIAL_TOKENS if each <= max_tokens):
@@ -126,12 +107,16 @@ def measure(
             raise
         logger.warning("could not measure the model's prefill: %s", error)
         is_fused = False
-    scores = 1 if is_fused else _SCORE_COPIES * (num_heads or _DEFAULT_HEADS)  # or just a mask
-    return _footprint(runner, passes, scores * _FLOAT32_NBYTES), pace
+    return _footprint(runner, passes, is_fused), pace
+
+
+def estimate(runner: MLXRunner) -> Footprint:
+    """Predict the bytes from the model's shapes alone, without running it."""
+    return _footprint(runner, [_Pass(0, 0, 0)], _has_fused_attention(runner))
 
 
 def cache_nbytes(cache: Any, *, is_evaluated: bool = True) -> int:
-    """Only of evaluated arrays is it known how much their slices keep alive."""
+    """Count a cache's bytes. Only evaluated slices tell how much they keep alive."""
     arrays = arrays_in([layer.state for layer in cache])
     if not is_evaluated:
         return sum(array.nbytes for array in arrays)
@@ -139,7 +124,8 @@ def cache_nbytes(cache: Any, *, is_evaluated: bool = True) -> int:
     return mx.get_array_buffer_size(arrays)
 
 
-def _footprint(runner: MLXRunner, passes: list[_Pass], score_nbytes: int) -> Footprint:
+def _footprint(runner: MLXRunner, passes: list[_Pass], is_fused: bool) -> Footprint:
+    scores = 1 if is_fused else _SCORE_COPIES * _num_heads(runner.target.model)  # or just a mask
     layouts = [each.layout for each in (runner.target, runner.draft) if each]
     specs = [spec for layout in layouts for spec in (layout.rows or {}).values()]
     token_nbytes, last = sum(spec.nbytes for spec in specs), passes[-1]
@@ -172,14 +158,22 @@ def _footprint(runner: MLXRunner, passes: list[_Pass], score_nbytes: int) -> Foo
         state_nbytes + logits_nbytes,
         step_nbytes,
         width_nbytes,
-        score_nbytes,
+        scores * _FLOAT32_NBYTES,
         sum(sorted(spec.nbytes for spec in specs)[-4:]),  # two layers' keys and values at a time
         **quantized,
     )
 
 
+def _num_heads(model: Any) -> int:
+    attentions = (each for each in model.modules() if "Att" in type(each).__name__)
+    counts = (vars(module).get(name) for module in attentions for name in _HEAD_FIELDS)
+    return max((each for each in counts if isinstance(each, int)), default=_DEFAULT_HEADS)
+
+
 def _has_fused_attention(runner: MLXRunner) -> bool:
-    """Whether no layer makes the whole matrix of scores. The pass is not evaluated."""
+    """Tell whether no layer makes the whole matrix of scores. The pass is not evaluated."""
+    if mx.default_device() == mx.Device(mx.cpu):
+        return False
     model, layout, graph = runner.target.model, runner.target.layout, io.StringIO()
     mx.export_to_dot(graph, model(mx.zeros((1, 32), mx.int32), cache=make_prompt_cache(model)))
     num_layers = sum(name.endswith("keys") for name in {**(layout.rows or {}), **layout.checkpoint})

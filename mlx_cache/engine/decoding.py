@@ -114,7 +114,7 @@ class BatchDecoder(Decoder):
             mx.async_eval(logits)
         self._await_constrained(logits)
         plain = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        greedy, members = mx.argmax(plain, axis=-1), {}
+        greedy, members = mx.split(mx.argmax(plain, axis=-1), len(self._members)), {}
         arrays: list[Any] = []
         for row, (sequence, member) in enumerate(self._members.items()):
             sampler, own = sequence.sampler, slice(row, row + 1)
@@ -126,9 +126,10 @@ class BatchDecoder(Decoder):
                 processed = _processed(sequence, member.token, logits[own])
                 logprobs = processed - mx.logsumexp(processed, keepdims=True)
             is_plain = sampler.is_greedy and not is_processed
-            members[sequence] = _Member(greedy[own] if is_plain else sampler(logprobs), logprobs)
+            members[sequence] = _Member(greedy[row] if is_plain else sampler(logprobs), logprobs)
             arrays += [] if is_plain else sampler.state
             arrays += [] if sequence.job.sampling.top_logprobs is None else [logprobs]
+        _draw_with_callers_sampler(members)
         if isinstance(self._ranks, MLXRanks):
             self._take_first_ranks_tokens(self._ranks, list(members.values()))
         mx.async_eval([member.token for member in members.values()], arrays, list(self._pauses))
@@ -203,6 +204,16 @@ class DraftDecoder(Decoder):
                 sequence.tell_token(token, logprobs)
                 sequence.request.on_token(token)
                 sequence.status.position = sequence.request.position
+
+
+def _draw_with_callers_sampler(members: dict[LiveSequence, _Member]) -> None:
+    """As in mlx-lm's batch, one call draws for all of them, in the order of their prompts."""
+    ordered = sorted((s for s in members if s.job.sampling.sampler), key=lambda s: s.status.id)
+    if ordered and (draw := ordered[0].job.sampling.sampler):
+        logprobs: list[Any] = [members[sequence].logprobs for sequence in ordered]
+        tokens = draw(mx.concatenate(logprobs)).astype(mx.uint32).reshape(-1, 1)
+        for sequence, token in zip(ordered, tokens, strict=True):
+            members[sequence].token = token
 
 
 def _processed(sequence: LiveSequence, fed: mx.array, logits: mx.array) -> mx.array:

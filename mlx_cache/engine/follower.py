@@ -7,7 +7,7 @@ from typing import Any
 from mlx_cache.engine.core import Limits
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
-from mlx_cache.engine.rank_channel import job_from_data, step_from_data
+from mlx_cache.engine.rank_channel import job_from_data
 from mlx_cache.engine.sequence import LiveSequence
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import CacheError
@@ -29,8 +29,8 @@ class Follower(EngineThread):
 
     def _work(self) -> None:
         while True:
-            share = self._model.unforeseen_share(self._manager) if self._model else 0.0
-            orders = self._orders.receive(wants_stop=self._is_stopping, unforeseen_share=share)
+            share = self._model.unforeseen_share() if self._model else 0.0
+            orders = self._orders.receive(self._is_stopping, share)
             for name, *values in orders:
                 if name == "stop":
                     self.has_left_ranks = True
@@ -45,12 +45,8 @@ class Follower(EngineThread):
             case "add":
                 job = job_from_data(*values)
                 self._loaded().add(LiveSequence(job, self.manager, self.runner))
-            case "catch_up":
-                self._loaded().catch_up()
-            case "step":
-                self._loaded().carry_out(step_from_data(*values), self.manager)
-            case "release":
-                self._loaded().release(values[0], self.manager)
+            case "catch_up" | "step" | "release":
+                self._loaded().obey(name, *values)
             case _:
                 try:
                     self._do_task(name, values)

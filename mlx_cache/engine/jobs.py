@@ -1,4 +1,4 @@
-"""What is given to the scheduler, and what it says back."""
+"""What is given to the engine, and what it says back."""
 
 import threading
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.errors import CacheError
+from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.report import Explanation, Reuse
 from mlx_cache.store import Reason
 from mlx_cache.tokens import Tokens
@@ -22,7 +23,7 @@ class StoppingError(CacheError):
 
 
 class PixelInput(NamedTuple):
-    """For a model to which mlx-lm itself gives pictures."""
+    """A picture for a model to which mlx-lm itself gives pictures."""
 
     start: int  # the position of its first token
     pixel_values: Any  # an evaluated mx.array
@@ -82,14 +83,16 @@ class Job:
     tell: Callable[[Output], object]
     max_tokens: int = 0  # with 0, the whole prompt is only stored
     sampling: Sampling = field(default_factory=Sampling)
-    salt: str | None = None
+    salt: Salt = None
     stores: bool = True
     priority: Priority = Priority.REPLY
     is_fork: bool = False  # many prompts will go on from its end
     is_counted: bool = True  # as a hit or a miss
     shows_text: bool = False
+    stays_resident: bool = True  # the store keeps its cache whole, for the next turn to take over
+    take_cache: Callable[[Any], object] | None = None  # is handed the cache of the whole reply
     # The samples of one request have the same object here, and share a prefill even if none stores.
     family: object = field(default_factory=object)
-    # The scheduler's.
+    # The engine sets these.
     is_over: bool = field(default=False, init=False)  # no more is wanted of it
     released: threading.Event = field(default_factory=threading.Event, init=False)  # and stored

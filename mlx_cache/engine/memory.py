@@ -10,7 +10,7 @@ _POOL_DIVISOR = 8
 
 
 def default_total_nbytes() -> int:
-    """Metal's recommended working set less a reserve, or most of the machine's memory."""
+    """Return Metal's recommended working set less a reserve, or most of the machine's memory."""
     recommended = mx.device_info().get("max_recommended_working_set_size")
     if recommended is None:
         return physical_nbytes() * 3 // 4
@@ -18,7 +18,7 @@ def default_total_nbytes() -> int:
 
 
 class MemoryBound:
-    """For one loaded model. Make it on the model's thread, before anything but weights is held."""
+    """Divides the total between the sequences of one loaded model and the store."""
 
     def __init__(self, total_nbytes: int, weights_nbytes: int) -> None:
         self.total_nbytes, self.weights_nbytes = total_nbytes, weights_nbytes
@@ -30,19 +30,23 @@ class MemoryBound:
         self._foreign_nbytes: int | None = None  # what MLX holds for others in this process
 
     def room_nbytes(self, manager: StoreManager | None) -> int:
-        """For sequences and scratch, once the store has given up all but its pins."""
+        """Return the room for sequences and scratch, if the store keeps only its pins."""
         if manager is None or not (memory := manager.store.memory).pins:
             return self.shared_nbytes
         pinned = sum(pin.bytes for pin in list(memory.pins.values()))
         return self.shared_nbytes - min(pinned, memory.nbytes)
 
+    def leave_room(self, manager: StoreManager, needed_nbytes: int) -> None:
+        """Make the store give way to sequences and scratch that need that much."""
+        manager.cap_memory(self, self.shared_nbytes - needed_nbytes)
+
     def before_step(self, manager: StoreManager, needed_nbytes: int) -> None:
-        """Make the store give way to a step that needs that much."""
+        """Leave room for a step, and reset MLX's peak in order to measure that step."""
         memory = manager.store.memory
         if self._foreign_nbytes is None:
             ours = self.weights_nbytes + memory.residents.nbytes
             self._foreign_nbytes = max(0, mx.get_active_memory() - ours)
-        manager.cap_memory(self.shared_nbytes - needed_nbytes)
+        self.leave_room(manager, needed_nbytes)
         predicted = self.weights_nbytes + needed_nbytes + memory.nbytes
         self.predicted_peak_nbytes = max(self.predicted_peak_nbytes, predicted)
         mx.reset_peak_memory()

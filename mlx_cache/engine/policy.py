@@ -8,7 +8,8 @@ from mlx_cache.engine.footprint import Footprint
 
 MIN_STEP_TOKENS = 16  # a narrower pass takes about as long
 WORTH_SHARING = 32  # fewer tokens cost less to repeat than the extra pass that would share them
-_SHORT_TOKENS = 64  # a prefill that may go ahead of another request's first token
+_MOST_BORROWERS = 4  # that are counted on, to make a shorter prefix worth sharing
+SHORT_TOKENS = 64  # a prefill that may go ahead of another request's first token
 _HEADROOM_TOKENS = 256  # each reply must be able to grow by this much before another is admitted
 _PATIENCE_STEPS = 2  # for how many steps' time the oldest request lets others go first
 _DECODE_DIVISOR = 4  # replies are owed a quarter of the time that each prefill step has taken
@@ -59,16 +60,16 @@ class SequenceStatus:
     def reserved_tokens(self) -> int:
         return max(self.position, self.prefill_end) + 1 if self.can_suspend else self.max_length
 
-    @property
-    def least_useful_loan(self) -> int:
-        """How many of its tokens another lender must have, to be worth waiting for."""
-        worth = min(self.position + WORTH_SHARING, self.prefill_end)
-        return max(worth, self.position + 1, self.borrowable_tokens + 1)
+    def least_useful_loan(self, num_waiting: int) -> int:
+        """Return how many of its tokens another lender must have, to be worth waiting for. One
+        extra pass may serve several of the waiting sequences, so fewer will do in a crowd."""
+        worth = self.position + WORTH_SHARING // max(1, min(num_waiting, _MOST_BORROWERS))
+        return max(min(worth, self.prefill_end), self.position + 1, self.borrowable_tokens + 1)
 
 
 @dataclass
 class SchedulerState:
-    """All that the policy knows."""
+    """All that the policy knows of the engine."""
 
     footprint: Footprint
     room_nbytes: int  # for sequences and scratch, once the store has given up all that it can
@@ -77,7 +78,8 @@ class SchedulerState:
     max_prefilling: int
     sequences: dict[int, SequenceStatus] = field(default_factory=dict)  # by id, the oldest first
     pads: bool = False  # in a batch, every cache is as long as the longest
-    shares_passes: bool = False  # the model can prefill several sequences in one pass
+    shared_pass_tokens: int = 0  # the longest prefill that can share its pass with others
+    is_offline: bool = False  # only the whole batch is awaited, so no reply's pause matters
     expects_overlap: bool = False  # requests have overlapped lately
     # ``record`` keeps these.
     stall_ms: int = 0  # in steps, since the replies last got a token
@@ -143,7 +145,7 @@ Step = Admit | Prefill | PrefillTogether | Decode | CommitCaptures | Suspend
 
 
 def next_step(state: SchedulerState) -> Step | None:
-    """None if there is nothing to do."""
+    """Return the step to take now, or None if there is nothing to do."""
     running = state.running
     if step := _give_way(state, running):
         return step
@@ -152,7 +154,7 @@ def next_step(state: SchedulerState) -> Step | None:
     chosen = _next_to_prefill(state, running, admission)
     if chosen is None:
         return Decode(_RUN_STEPS if _fits(state, running, _RUN_STEPS) else 1) if decoding else None
-    if decoding and _is_decode_due(state, chosen, decoding):
+    if decoding and not state.is_offline and _is_decode_due(state, chosen, decoding):
         return Decode()
     if chosen.phase is Phase.WAITING:
         lender_id = chosen.lender.id if chosen.lender else None
@@ -192,7 +194,7 @@ def record_delay(state: SchedulerState, elapsed_ms: int) -> None:
 
 
 def needed_nbytes(state: SchedulerState, step: Step) -> int:
-    """The most that sequences and scratch hold while the step runs."""
+    """Return the most that sequences and scratch hold while the step runs."""
     running = state.running
     if isinstance(step, Admit):
         running.append(state.sequences[step.id])
@@ -230,7 +232,7 @@ def _awaited_nbytes(state: SchedulerState) -> int:
 def _least_scratch(
     state: SchedulerState, running: list[SequenceStatus], batch_size: int = 0
 ) -> int:
-    """Enough for a decode step, and for the narrowest prefill step of any of them."""
+    """Return scratch enough for a decode step, and for each one's narrowest prefill step."""
     narrowest = max(MIN_STEP_TOKENS, batch_size or len(running))
     scratch = state.footprint.scratch
     return max((scratch(s.fixed_width or narrowest, s.reserved_tokens) for s in running), default=0)
@@ -252,7 +254,7 @@ class _Admission:
         state, running = self._board, self._running
         if not running:  # its length was checked when it came
             return True
-        is_long = waiting.tokens_left > _SHORT_TOKENS
+        is_long = waiting.tokens_left > SHORT_TOKENS
         if len(running) >= state.max_running or (is_long and self._has_enough_prefills):
             return False
         if state.pads:  # each cache's size then depends on the others
@@ -300,7 +302,7 @@ def _give_way(state: SchedulerState, running: list[SequenceStatus]) -> Step | No
 
 
 def _blocked_replies(state: SchedulerState, running: list[SequenceStatus]) -> list[SequenceStatus]:
-    """The requests for a reply that wait, and that there is no room to admit."""
+    """List the requests for a reply that wait because there is no room to admit them."""
     admission = _Admission(state, running)
     return [
         each
@@ -311,7 +313,7 @@ def _blocked_replies(state: SchedulerState, running: list[SequenceStatus]) -> li
 
 
 def _oldest(state: SchedulerState) -> SequenceStatus | None:
-    """Of the requests for a reply that have prefill left."""
+    """Return the oldest request for a reply that has prefill left."""
     for each in state.sequences.values():
         if each.phase is not Phase.DECODING and each.priority is Priority.REPLY:
             return each
@@ -325,8 +327,8 @@ def _is_overdue(state: SchedulerState) -> bool:
 def _next_to_prefill(
     state: SchedulerState, running: list[SequenceStatus], admission: _Admission
 ) -> SequenceStatus | None:
-    """The one whose work brings some request soonest to its first token, unless the oldest request
-    has waited too long. A request that waits for a lender counts as that lender's work."""
+    """Return the sequence whose work brings some request soonest to its first token, unless the
+    oldest has waited too long. A request that waits for a lender counts as that lender's work."""
     sequences = state.sequences.values()
     if len(running) >= state.max_running and all(s.phase is Phase.DECODING for s in running):
         return None
@@ -375,13 +377,13 @@ def _is_decode_due(
     is_awaited = any(each.awaits_first_token for each in decoding)
     is_repaying = state.stall_ms == 0 and state.decode_debt_ms > 0
     is_brief = left * 1000 < chosen.tokens_per_s * budget_ms and not is_repaying
-    if is_brief and (left <= _SHORT_TOKENS or not is_awaited):
+    if is_brief and (left <= SHORT_TOKENS or not is_awaited):
         return False
     return is_awaited or state.stall_ms > 0 or state.decode_debt_ms > 0
 
 
 def _forks(state: SchedulerState, lender: SequenceStatus) -> set[int]:
-    """The positions at which waiting sequences will go on from that one."""
+    """Return the positions at which waiting sequences will go on from the lender."""
     return {each.borrowable_tokens for each in state.sequences.values() if each.lender is lender}
 
 
@@ -399,11 +401,11 @@ def _together(
         return (
             each.can_share_pass
             and each.phase is not Phase.DECODING
-            and 0 < each.tokens_left <= _SHORT_TOKENS
+            and 0 < each.tokens_left <= state.shared_pass_tokens
             and not (each.lender or each in lenders)
         )
 
-    if not (state.shares_passes and is_short(chosen)):
+    if not is_short(chosen):
         return None
     most_ms = state.spare_ms
     most_nbytes, group = _scratch_budget(state, chosen, running), [chosen]
@@ -411,6 +413,8 @@ def _together(
     for each in sorted(others, key=lambda each: (each.phase is Phase.WAITING, each.tokens_left)):
         if each.phase is Phase.WAITING and (_is_overdue(state) or not admission.allows(each)):
             continue
+        if state.is_offline and len(group) == state.max_prefilling:
+            break
         larger = [*group, each]
         width = max(member.tokens_left for member in larger)  # to which every row is filled up
         is_dense = len(larger) * width <= 2 * sum(member.tokens_left for member in larger)

@@ -17,29 +17,29 @@ _JOB_FIELDS = ("max_tokens", "salt", "stores", "is_fork", "is_counted")
 
 
 class RankChannel:
-    """With one rank, or on any but rank 0, ``note`` and ``give`` do nothing."""
+    """Carries rank 0's orders. With one rank, or on another, ``note`` and ``give`` do nothing."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._is_leading = ranks, ranks.size > 1 and ranks.rank == 0
+        self._ranks, self.is_leading = ranks, ranks.size > 1 and ranks.rank == 0
         self._noted: list[list[Any]] = []
         # From the other ranks' latest reports.
         self.is_stop_wanted = False
         self.unforeseen_share = 0.0  # the largest
 
     def note(self, *order: Any) -> None:
-        """For an order that needs no collective. It goes with the next one that is given."""
-        if self._is_leading:
+        """Queue an order that needs no collective. It goes with the next one that is given."""
+        if self.is_leading:
             self._noted.append(list(order))
 
     def give(self, *order: Any) -> None:
-        """Rank 0 must then do the same as it has ordered."""
-        if self._is_leading:
+        """Send an order. Rank 0 must then do the same as it has ordered."""
+        if self.is_leading:
             orders, self._noted = [*self._noted, list(order)], []
             stops, shares = zip(*self._ranks.gather(orders)[1:], strict=True)
             self.is_stop_wanted, self.unforeseen_share = any(stops), max(shares)
 
-    def receive(self, *, wants_stop: bool, unforeseen_share: float) -> list[list[Any]]:
-        """On another rank: report, and wait for the next orders."""
+    def receive(self, wants_stop: bool, unforeseen_share: float) -> list[list[Any]]:
+        """Report to rank 0, and wait for its next orders."""
         return list(self._ranks.gather([wants_stop, unforeseen_share])[0])
 
 
@@ -53,7 +53,7 @@ def step_from_data(name: str, *values: Any) -> Step:
 
 
 def job_as_data(job: Job) -> dict[str, Any]:
-    """Without its sampling, since rank 0 chooses every token."""
+    """Describe a job without its sampling, since rank 0 chooses every token."""
     prompt = job.prompt
     return {
         "tokens": prompt.tokens.tolist(),

@@ -2,9 +2,8 @@
 
 import copy
 import functools
-import math
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from mlx_cache.engine.grammar import Grammar, GrammarError, Matcher
 from mlx_cache.errors import InputError
 
 _LEAST_TEMPERATURE = 1e-4  # dividing by less would overflow float16, and is as good as greedy
+_BAN_BIAS = -1e4  # it drowns a logit in bfloat16, and soon overflows float16
 
 
 class SamplingError(InputError):
@@ -44,13 +44,16 @@ class Sampling:
     num_draft_tokens: int = 3
     top_logprobs: int | None = None  # None for no log-probability at all
     grammar: Grammar | None = None  # which the reply must follow
+    # A caller's own, as mlx-lm's batch takes them. The sampler draws for all its rows at once.
+    sampler: Callable[[mx.array], mx.array] | None = None
+    logits_processors: Sequence[Callable[[mx.array, mx.array], mx.array]] = ()
 
     def check(self, vocab_size: int | None) -> None:
-        """A parameter that failed inside a batch would fail every request of that batch."""
+        """Refuse a parameter that would fail inside a batch, with every request of that batch."""
         size = vocab_size or 1 << 31
         if not all(-size <= token < size for token in self.logit_bias):
             raise SamplingError("logit_bias", f"takes token ids from 0 to {size - 1}")
-        num_banned = sum(bias == -math.inf for bias in self.logit_bias.values())
+        num_banned = sum(bias <= _BAN_BIAS for bias in self.logit_bias.values())
         if num_banned >= size and self.grammar is None:  # a grammar outranks a ban
             raise SamplingError("logit_bias", "bans every token")
         if self.temperature and self.top_k >= size:
@@ -60,19 +63,19 @@ class Sampling:
 
     @property
     def penalty_tokens(self) -> int | None:
-        """How many of the latest tokens the penalties look at. None for all of them."""
+        """How many of the latest tokens the penalties look at, or None for all of them."""
         pairs = (
             (self.repetition_penalty, self.repetition_context_size),
             (self.presence_penalty, self.presence_context_size),
             (self.frequency_penalty, self.frequency_context_size),
         )
         sizes = [size for penalty, size in pairs if penalty]
-        return None if 0 in sizes else max(sizes, default=1)
+        return None if 0 in sizes or self.logits_processors else max(sizes, default=1)
 
 
 class Sampler:
-    """It has a random state of its own, so a seed gives the draws that it gives in mlx-lm when
-    nothing else runs. Make and call it on the model's thread."""
+    """Draws one sequence's tokens from a random state of its own. So a seed gives the draws that
+    it gives in mlx-lm when nothing else runs. Make and call it on the model's thread."""
 
     def __init__(self, sampling: Sampling, spared_tokens: Collection[int]) -> None:
         """XTC never removes the ``spared_tokens``."""
@@ -83,7 +86,10 @@ class Sampler:
             *(sampling.presence_penalty, sampling.presence_context_size),
             *(sampling.frequency_penalty, sampling.frequency_context_size),
         )
-        self.processors = [functools.partial(_without_overflow, each) for each in processors]
+        self.processors: list[Any] = [
+            functools.partial(_without_overflow, each) for each in processors
+        ]
+        self.processors += sampling.logits_processors
         self._draw = make_sampler(
             sampling.temperature,
             top_p=sampling.top_p,
@@ -111,11 +117,11 @@ class Sampler:
         return token
 
     def begin(self, earlier: mx.array) -> None:
-        """``earlier`` are the tokens before the next one that the model is fed."""
+        """Give the penalties the tokens before the next one that the model is fed."""
         self._context = earlier
 
     def processed(self, fed: mx.array, logits: mx.array) -> mx.array:
-        """The logits, of shape (1, vocabulary), that followed that token."""
+        """Apply biases and penalties to the logits, (1, vocabulary), that followed that token."""
         context = mx.concatenate([self._context, fed.astype(mx.int32)])
         self._context = context[-(self._penalty_tokens or 0) :]
         for processor in self.processors:
@@ -123,7 +129,7 @@ class Sampler:
         return logits
 
     def masked(self, reply: list[int], logits: mx.array) -> mx.array:
-        """The logits that follow the reply, without the tokens that its grammar forbids. It raises
+        """Remove from the logits what the grammar forbids after this reply. A failure raises
         nothing, since that would fail the whole batch."""
         if self._matcher is None or self.failure:
             return logits
@@ -138,7 +144,7 @@ class Sampler:
 
     @property
     def state(self) -> list[mx.array]:
-        """To evaluate with each token, so that no graph grows with the reply."""
+        """The arrays to evaluate with each token, so that no graph grows with the reply."""
         return [self._key, self._context]
 
 

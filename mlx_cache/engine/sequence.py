@@ -13,6 +13,7 @@ from mlx_cache.engine.jobs import Job, Prompt, Started, Token
 from mlx_cache.engine.policy import MIN_STEP_TOKENS, WORTH_SHARING, Phase, SequenceStatus
 from mlx_cache.engine.sampling import Sampler
 from mlx_cache.layers.state import Cache
+from mlx_cache.models.batching.prefills import Row
 from mlx_cache.models.runner import MLXRunner, as_array
 from mlx_cache.reuse.keys import Images
 from mlx_cache.reuse.manager import StoreManager
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 def open_request(
     manager: StoreManager, runner: MLXRunner, prompt: Prompt, **how: Any
 ) -> CachedRequest[MLXRunner]:
-    """On any thread. ``how`` are keywords of ``CachedRequest``."""
+    """Make the prompt's request, on any thread. ``how`` are keywords of ``CachedRequest``."""
     images = Images.BY_CONTENT if prompt.pictures or prompt.vision else None
     key = prompt.tokens.copy() if images else prompt.tokens
     if prompt.vision:
@@ -42,7 +43,7 @@ def open_request(
 
 
 class LiveSequence:
-    """It is made on the thread that submits the job. All but ``prefetch`` is for the model's."""
+    """A job inside the engine. Any thread may make one, and only the model's may then use it."""
 
     def __init__(
         self, job: Job, manager: StoreManager, runner: MLXRunner, vision: "VLMRunner | None" = None
@@ -90,15 +91,14 @@ class LiveSequence:
 
     @property
     def _is_plain_text(self) -> bool:
-        """It has no pictures, awaits a reply, and may be prefilled in passes of any width."""
+        """Whether the job has no pictures, awaits a reply, and allows passes of any width."""
         job = self.job
         has_pictures = job.prompt.pictures or job.prompt.vision
         return not has_pictures and job.max_tokens > 0 and self.status.fixed_width is None
 
-    def can_borrow(self, lender: "LiveSequence") -> int:
-        """Return how many of its tokens this sequence could take from that one's prefill. It may
-        return 0 in place of any number below ``least_useful_loan``."""
-        end = self.status.least_useful_loan
+    def can_borrow(self, lender: "LiveSequence", end: int) -> int:
+        """Return how many of its tokens this sequence could take from the lender's prefill. The
+        result may be 0 in place of any number below ``end``."""
         last = slice(max(0, end - WORTH_SHARING), end)  # which rules most lenders out at once
         is_alike = self.request.tokens[last].tobytes() == lender.request.tokens[last].tobytes()
         if not (is_alike and (lender.request.stores or lender.job.family == self.job.family)):
@@ -108,7 +108,7 @@ class LiveSequence:
         return length if is_useful else 0
 
     def admit(
-        self, lender: "LiveSequence | None", length: int, seconds_per_token: Callable[[int], float]
+        self, lender: "LiveSequence | None", length: int, saved_s: Callable[[int], float]
     ) -> int:
         """Restore it: from the lender's live cache if that stands at the fork, which is at
         ``length``. Else from the store, to which the lender first commits what it has. Returns how
@@ -124,7 +124,7 @@ class LiveSequence:
             (lender.request.commit_as_fork if is_at_fork else lender.request.commit_prefill)()
         if lender and is_at_fork and length >= stored and can_fork(lender.request, request, length):
             # MLX copies no buffer for this, until one of the two writes to it.
-            request.skip_to(length, copy.deepcopy(lender.request.current_cache()), Cause.SHARED)
+            request.skip_to(length, copy.deepcopy(lender.request.current_cache()))
         else:
             known = stored if self.runner.ranks.size == 1 else 0  # the same on every rank
             self.runner.spare_tokens = min(SPARE_TOKENS, status.max_length - known + 1)
@@ -140,24 +140,23 @@ class LiveSequence:
             self._has_started, reuse, now = True, request.reuse, time.perf_counter()
             is_parted = any(reason.cause is Cause.PARTED for reason in request.reasons)
             shows_parting = is_parted and self.job.shows_text
-            skipped_s = reuse.cached_tokens * seconds_per_token(reuse.cached_tokens)
             output = Started(
                 *(reuse, tuple(request.reasons), request.refusal),
                 parting=request.explain(is_urgent=True) if shows_parting else None,
                 shared_tokens=shared_tokens,
                 queued_s=started - self._arrived,
-                saved_s=max(0.0, skipped_s - (now - started)),
+                saved_s=max(0.0, saved_s(reuse.cached_tokens) - (now - started)),
             )
             self.job.tell(output)
         return shared_tokens
 
     def picture_nbytes(self) -> int:
-        """What the vision tower and its embeddings need, for the pictures that it may still see."""
+        """Return what the vision tower and its embeddings need for the pictures still to come."""
         start, runner = self.request.position, self._pictured
         return runner.prompt.scratch_nbytes(start, runner.schedule.step) if runner else 0
 
     def step_tokens(self, wanted: int) -> int:
-        """How many tokens the next step takes, since some pictures cannot be divided."""
+        """Return how many tokens the next step takes, since some pictures cannot be divided."""
         start, runner = self.request.position, self._pictured
         return runner.step_end(start, start + wanted) - start if runner else wanted
 
@@ -167,7 +166,7 @@ class LiveSequence:
         return bool(runner and runner.embedded.see_next(start, start + self.step_tokens(wanted)))
 
     def for_decoding(self) -> tuple[Cache, MLXRunner]:
-        """Its cache, and the runner whose batch it joins."""
+        """Return the cache to decode on, and the runner whose batch the sequence joins."""
         cache, runner = self.request.cache, self._pictured
         return (runner.shifted(cache), runner.shared) if runner else (cache, self.runner)
 
@@ -178,12 +177,13 @@ class LiveSequence:
             request.commit_as_fork()
         self._follow_request()
 
-    def remaining_inputs(self) -> mx.array:
-        """Of its prefill, in the shape (1, count)."""
-        return as_array(self.request.inputs[self.request.position : -1])[None]
+    def remaining_prefill(self) -> Row:
+        request = self.request
+        inputs = as_array(request.inputs[request.position : -1])[None]
+        return Row(inputs, request.cache, request.cuts_inside(self.status.prefill_end))
 
-    def on_shared_pass(self) -> None:
-        self.request.on_shared_pass()
+    def on_shared_pass(self, row: Row) -> None:
+        self.request.on_shared_pass(row.cache, row.captured)
         self._follow_request()
 
     def tell_token(self, token: int, logprobs: mx.array) -> None:
@@ -199,12 +199,14 @@ class LiveSequence:
         self._has_last_token, output = finish is not None, Token(token, finish)
         if job.is_over:
             return
-        if wanted is not None:
+        if wanted:
             values = np.array(logprobs.astype(mx.float32)).reshape(-1)
             count = min(wanted, len(values))
             top = np.argpartition(-values, count - 1)[:count]
             ranked = sorted(((int(t), float(values[t])) for t in top), key=lambda item: -item[1])
             output = Token(token, finish, float(values[token]), tuple(ranked))
+        elif wanted == 0:
+            output = Token(token, finish, float(logprobs[..., token].sum()))
         self.status.awaits_first_token = False
         if finish:
             job.is_over = True
@@ -218,9 +220,11 @@ class LiveSequence:
         if is_warm and self.job.is_fork:
             request.finish_as_fork()
         elif is_warm or request.is_replying:
-            request.finish(resident=resident)
+            request.finish(resident=resident and self.job.stays_resident)
         else:
             request.end_early()
+        if self.job.take_cache and self._has_last_token:
+            self.job.take_cache(request.cache)
         request.release_cache()
         if self._pictured:
             self._pictured.forget_pictures()
@@ -253,6 +257,4 @@ class LiveSequence:
         status.phase, status.position = Phase.PREFILLING, request.position
         status.next_cut = next(iter(request.remaining_cuts()), status.prefill_end)
         is_one_pass = status.next_cut == status.prefill_end
-        status.can_share_pass = (
-            self._is_plain_text and is_one_pass and not request.cuts_inside(status.prefill_end)
-        )
+        status.can_share_pass = self._is_plain_text and is_one_pass

@@ -19,13 +19,14 @@ from mlx_cache.engine.core import EngineCore, Limits
 from mlx_cache.engine.jobs import Job, Prompt, StoppingError
 from mlx_cache.engine.policy import Phase, Priority, held_nbytes
 from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
-from mlx_cache.engine.rank_channel import RankChannel
+from mlx_cache.engine.rank_channel import RankChannel, job_as_data
 from mlx_cache.engine.sequence import LiveSequence, open_request
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.loading.models import LoadError, LoadSettings
-from mlx_cache.models.loading.served import ModelInfo, ModelKey, load_replacing
+from mlx_cache.models.loading.served import Loaded, ModelInfo, ModelKey, load_replacing
 from mlx_cache.models.ranks import RankLostError
 from mlx_cache.models.runner import MLXRunner
+from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.reuse.request import CachedRequest
@@ -54,6 +55,7 @@ class EngineThread:
         self._orders = RankChannel(self.ranks)
         self._manager: StoreManager | None = None
         self._model: EngineCore | None = None
+        self._parts: Loaded | None = None  # of that model
         self._counts = Counter(suspensions=0, shared_tokens=0)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # so that nothing enters the inbox after the stop
@@ -70,8 +72,8 @@ class EngineThread:
     @property
     def info(self) -> ModelInfo | None:
         """Of the model that is loaded."""
-        model = self._model
-        return model.info if model else None
+        parts = self._parts
+        return parts.info if parts and self._model else None
 
     @property
     def runner(self) -> MLXRunner:
@@ -112,14 +114,14 @@ class EngineThread:
 
     def fitting_length(self, beside_nbytes: int = 0) -> int:
         """Of the longest prompt and reply that fit in memory."""
-        return self._loaded().fitting_length(self._manager, beside_nbytes)
+        return self._loaded().fitting_length(beside_nbytes)
 
-    def open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
+    def open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
         """A request to look into this rank's store with. It must not run the model."""
         self.await_commits()
         return self._open(prompt, salt)
 
-    def on_prompt(self, action: PromptAction, prompt: Prompt, salt: str | None) -> Any:
+    def on_prompt(self, action: PromptAction, prompt: Prompt, salt: Salt) -> Any:
         """Do that to the prompt's entries in every rank's store."""
         self.await_commits()
 
@@ -141,8 +143,9 @@ class EngineThread:
     def submit(self, *jobs: Job) -> None:
         """They arrive together. If the model is at work, this thread first reads what they need
         from the disk or the remote."""
-        model = self._loaded()
-        sequences = [LiveSequence(job, self.manager, model.runner, model.vision) for job in jobs]
+        model, parts = self._loaded(), self._parts
+        vision = parts.vision if parts else None
+        sequences = [LiveSequence(job, self.manager, model.runner, vision) for job in jobs]
         if any(job.priority is not Priority.IDLE and not job.is_over for job in model.jobs()):
             for sequence in sequences:
                 sequence.request.prefetch()
@@ -152,6 +155,8 @@ class EngineThread:
                 if self._is_stopping or model is not self._model:
                     sequence.job.tell(StoppingError())
                 else:
+                    if self._orders.is_leading:
+                        self._orders.note("add", job_as_data(sequence.job))
                     model.add(sequence)
 
         self._post(add)
@@ -239,13 +244,14 @@ class EngineThread:
             if (limit := options.get("disk_limit")) is not None:
                 self._manager.store.set_disk_limit(parse_disk_size(limit, "--disk-limit"))
         if model := self._model:
+            model.manager = self._manager
             self._manager.fit_memory(model.runner.weights_nbytes)
 
     def _on_store(self, method: str) -> None:
         with self.ranks.together():
             getattr(self.manager.store, method)()
 
-    def _open(self, prompt: Prompt, salt: str | None) -> CachedRequest[MLXRunner]:
+    def _open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
         return open_request(self.manager, self.runner, prompt, salt=salt, is_counted=False)
 
     def _post(self, task: Callable[[], object]) -> None:
@@ -272,7 +278,7 @@ class EngineThread:
             self._empty_inbox()
             if model := self._model:  # after a failure, any of its arrays may hold garbage
                 model.abandon()
-            self._model = model = None
+            self._model = self._parts = model = None
             gc.collect()  # on the thread that made the arrays
             mx.set_cache_limit(pool_nbytes)
             # Otherwise MLX frees this thread's state after join() has returned, and aborts the
@@ -288,7 +294,7 @@ class EngineThread:
             self._busy_since = time.monotonic()
             if task:
                 task()
-            self._empty_inbox(within_s=self.limits.step_s / _MAIL_DIVISOR)
+            self._empty_inbox(within_s=(self.limits.step_s or math.inf) / _MAIL_DIVISOR)
             is_busy = not self._is_stopping and self._step()
         self.stop()
         self._orders.give("stop")
@@ -309,7 +315,7 @@ class EngineThread:
 
     def _step(self) -> bool:
         model, manager = self._model, self._manager
-        return bool(model and manager and model.step(manager, lambda: not self._inbox.empty()))
+        return bool(model and manager and model.step(lambda: not self._inbox.empty()))
 
     def _empty_inbox(self, within_s: float = math.inf) -> None:
         deadline = time.monotonic() + within_s
@@ -325,24 +331,25 @@ class EngineThread:
     def _unload(self) -> None:
         """Every rank calls it at the same point."""
         self._end_jobs()
-        model, self._model = self._model, None
+        model, self._model, self._parts = self._model, None, None
         if model and self._manager:
-            model.release(list(model.sequences), self._manager)
+            model.release(list(model.sequences))
+            self._manager.cap_memory(model.bound)
 
     def _load(self, key: ModelKey) -> ModelInfo:
         previous = self.info
         try:
-            self._model = self._start(key)
+            self._parts, self._model = self._start(key)
         except RankLostError:
             raise
         except Exception:
             if previous and self._model is None:  # it failed only as its weights were read
                 with contextlib.suppress(LoadError):
-                    self._model = self._start(previous.key)
+                    self._parts, self._model = self._start(previous.key)
             raise
-        return self._model.info
+        return self._parts.info
 
-    def _start(self, key: ModelKey) -> EngineCore:
+    def _start(self, key: ModelKey) -> tuple[Loaded, EngineCore]:
         total = f"--total-memory is {format_size(self.limits.total_nbytes)}"
 
         def make_room(weights_nbytes: int) -> None:
@@ -351,13 +358,16 @@ class EngineThread:
                     raise InputError(f"its weights take {format_size(weights_nbytes)}, and {total}")
             self._unload()
             if self._manager:
-                self._manager.cap_memory(self.limits.total_nbytes - weights_nbytes)
+                self._manager.cap_memory(self, self.limits.total_nbytes - weights_nbytes)
 
         stamps = key.file_stamps()
         loaded = load_replacing(key, self._settings, make_room, self.ranks)
         loaded = replace(loaded, info=replace(loaded.info, file_stamps=stamps))
-        model = EngineCore(loaded, self.limits, self._counts, self._orders)
-        if min(self.ranks.gather(model.fitting_length(None))) < 2:
+        length = loaded.info.context_length or 1 << 20
+        model = EngineCore(
+            loaded.runner, self.limits, self._manager, self._orders, self._counts, length
+        )
+        if min(self.ranks.gather(model.fitting_length())) < 2:
             weights = format_size(model.bound.weights_nbytes)
             raise LoadError(key.name, f"no request fits beside its {weights} of weights: {total}")
-        return model
+        return loaded, model

@@ -33,6 +33,8 @@ _stores: "weakref.WeakValueDictionary[int, PrefixStore]" = weakref.WeakValueDict
 class StoreManager:
     """One store under one budget, for any number of models."""
 
+    total_nbytes: int | None = None  # the caller's bound on weights, sequences and the store
+
     def __init__(
         self,
         backend: Backend,
@@ -52,7 +54,8 @@ class StoreManager:
         if memory_limit is None:
             memory_limit = self._default_limit(0)
         memory_nbytes = parse_size(memory_limit, "memory_limit")
-        self._limit_nbytes, self._cap_nbytes = memory_nbytes, sys.maxsize
+        self._limit_nbytes = memory_nbytes
+        self._caps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         tiers = open_tiers(cache_dir, disk_limit, remote)
         self.block_size = block_size
         self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
@@ -79,7 +82,7 @@ class StoreManager:
         store = self.store
         if self._follows_weights:
             self._limit_nbytes = self._default_limit(weights_nbytes)
-        target = store.memory.limit = min(self._limit_nbytes, self._cap_nbytes)
+        target = store.memory.limit = min([self._limit_nbytes, *self._caps.values()])
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_INTERVAL_S
             reserve = self._physical_nbytes // _RESERVE_DIVISOR
@@ -87,10 +90,10 @@ class StoreManager:
         if store.memory.nbytes > max(0, target):
             store.shrink(max(0, target))
 
-    def cap_memory(self, nbytes: int) -> None:
-        """Hold memory to that many bytes, if its limit is higher, until this is called again."""
-        store, self._cap_nbytes = self.store, max(0, nbytes)
-        store.memory.limit = min(self._limit_nbytes, self._cap_nbytes)
+    def cap_memory(self, owner: object, nbytes: int = sys.maxsize) -> None:
+        """Hold memory to that many bytes, until the same owner calls again or ceases to exist."""
+        store, self._caps[owner] = self.store, max(0, nbytes)
+        store.memory.limit = min([self._limit_nbytes, *self._caps.values()])
         if store.memory.nbytes > store.memory.limit:
             store.shrink(store.memory.limit)
 

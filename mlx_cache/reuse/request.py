@@ -28,7 +28,6 @@ from mlx_cache.reuse.runner import Cache, ModelRunner
 from mlx_cache.reuse.saver import StateSaver
 from mlx_cache.store import Cause, Match, Query, Reason, Restored
 from mlx_cache.store.tiers.base import prompt_id
-from mlx_cache.store.tiers.entry import common_prefix
 from mlx_cache.tokens import Tokens, require_in_vocabulary
 
 Runner = TypeVar("Runner", bound=ModelRunner)
@@ -253,7 +252,7 @@ class CachedRequest(Generic[Runner]):
             runner.end_step(self._cache)
         self.report(*self._reasons(restored), reuse=Reuse.of(restored, length))
 
-    def skip_to(self, position: int, cache: Cache, cause: Cause = Cause.SHARED_IN_BATCH) -> None:
+    def skip_to(self, position: int, cache: Cache) -> None:
         """Go on from a longer prefix, which another request has prefilled."""
         self._resume(Match(position, position), cache)
         if self.runner.ranks.size > 1 and (shortfall := self._agree_on_plan()):
@@ -261,7 +260,7 @@ class CachedRequest(Generic[Runner]):
         old = self.reuse
         matched = max(position, old.matched_tokens)
         reuse = Reuse(old.prompt_tokens, matched, position, old.tier or "memory")
-        self.report(cause.of(position), reuse=reuse)
+        self.report(Cause.SHARED.of(position), reuse=reuse)
 
     def report(self, *reasons: Reason, reuse: Reuse | None = None) -> None:
         """Say what was reused and why not more, in place of what was said before."""
@@ -375,10 +374,10 @@ class CachedRequest(Generic[Runner]):
         if position < len(self.tokens) - 1 and self._is_commit_due():  # no first token waits for it
             self.commit_prefill()
 
-    def on_shared_pass(self) -> None:
-        """The caller has made the prefill's last pass on ``cache``, together with other requests.
-        That pass must have no ``cuts_inside``."""
-        self.on_prefill(len(self.tokens) - 1, {})
+    def on_shared_pass(self, cache: Cache, inside: Mapping[int, Any]) -> None:
+        """Go on with this cache, on which the caller has made the prefill's last pass."""
+        self.adopt_cache(cache)
+        self.on_prefill(len(self.tokens) - 1, inside)
         self._end_step(commit=False)
 
     def commit_prefill(self) -> None:
@@ -399,13 +398,6 @@ class CachedRequest(Generic[Runner]):
         self.commit_prefill()
         if self._reply and self._saver.is_capturing:
             self._saver.commit_turn(self._fed_tokens(), self.current_cache, resident=False)
-
-    def commit_prefill_for(self, other: "CachedRequest[Any]") -> None:
-        """Store the prefill early if a waiting request needs all of it, or a block more."""
-        saver = self._saver
-        shared = common_prefix(self.tokens[: saver.prefilled].tobytes(), other.tokens.tobytes())
-        if shared == saver.prefilled or shared - saver.committed >= self._manager.block_size:
-            saver.commit_prefill(self.current_cache)
 
     # Decoding
 

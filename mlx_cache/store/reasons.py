@@ -22,7 +22,6 @@ class Cause(Enum):
     BYPASSED = "bypassed: {}"
     SPLIT_DEPENDENT = "past token {} this model's state depends on where the prefill is split ({})"
     QUANTIZED = "with kv_bits, only state that a cold run would quantize alike is shared"
-    SHARED_IN_BATCH = "shared its first {} tokens with another prompt of the batch"
     SHARED = "shared its first {} tokens with a request that was running"
     OTHER_RANK = "rank {} limits the hit to {} tokens: {}"
     NOT_COMPILED = "not compiled: {}"

@@ -1,11 +1,17 @@
 import random
 
+import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
+from mlx_cache.engine.costs import estimate
+from mlx_cache.models.options import Options
+from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.tracked import TrackedModel
+from mlx_cache.store.backends.mlx import MLXBackend
 from tests import zoo
 from tests.api.support import OPTIONS, assert_same_batch
 from tests.support import ZOO, ask, build, cold, shared, tokenizer, tokens
@@ -50,7 +56,7 @@ def test_a_shared_prefix_is_prefilled_once(name, store):
     response = engine.batch_generate(PROMPTS, store=store, **OPTIONS)
     assert_same_batch(response, mlx_lm.batch_generate(model, chat, PROMPTS, **OPTIONS))
     assert sum(reuse.cached_tokens for reuse in response.reuse) == 40 + 52
-    assert response.stats.prompt_tokens == 2 + 12 + 8 + 1
+    assert response.stats.prompt_tokens == sum(len(prompt) - 1 for prompt in PROMPTS) - (40 + 52)
     assert bool(engine.stats()["memory_bytes"]) == store
 
 
@@ -151,3 +157,48 @@ def test_a_model_that_minds_the_split_shares_an_opening_within_a_batch():
     batch = engine.batch_generate(prompts, max_tokens=6, return_token_ids=True)
     assert [reuse.cached_tokens for reuse in batch.reuse] == [0, len(SHARED)]
     assert batch.token_ids == [cold(model, prompt, max_tokens=6)[0] for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_a_seed_gives_mlx_lms_samples(name):
+    model, chat = shared(name), tokenizer()
+    prompts = [tokens(length, length) for length in (30, 9, 21)]
+    options = OPTIONS | {"max_tokens": [7, 4, 9], "sampler": mlx_lm.sample_utils.make_sampler(2.0)}
+    found = []
+    for run in (mlx_lm.batch_generate, mlx_cache.batch_generate):
+        mx.random.seed(3)
+        found.append(run(model, chat, prompts, **options))
+    assert_same_batch(*found)
+
+
+def test_a_batch_runs_only_what_fits_in_memory_and_leaves_mlxs_limits_alone():
+    model, sizes = shared("llama"), []
+    prompts = [tokens(600, seed) for seed in range(6)]
+    engine = CacheEngine(model, tokenizer())
+    runner = MLXRunner(TrackedModel(model, MLXBackend()), Options())
+    footprint = estimate(runner)
+    room = 2.5 * footprint.held(604) + footprint.scratch(16, 604)
+    engine._manager.total_nbytes = runner.weights_nbytes + int(room * 4 / 3)
+
+    def sample(logprobs):
+        sizes.append(len(logprobs))
+        return logprobs.argmax(-1)
+
+    mx.eval(mx.zeros(1 << 22))
+    peak, limit = mx.get_peak_memory(), mx.set_cache_limit(12345678)
+    batch = engine.batch_generate(prompts, max_tokens=4, sampler=sample, return_token_ids=True)
+    assert (mx.set_cache_limit(limit), max(sizes)) == (12345678, 2)
+    assert mx.get_peak_memory() >= peak
+    assert engine._manager.store.memory.limit == engine.stats()["memory_limit"]
+    assert batch.token_ids == [cold(model, prompt, max_tokens=4)[0] for prompt in prompts]
+
+
+def test_ctrl_c_in_a_batch_keeps_the_prefills():
+    def interrupt(logprobs):
+        raise KeyboardInterrupt
+
+    model = shared("qwen3_5")
+    engine = CacheEngine(model, tokenizer())
+    with pytest.raises(KeyboardInterrupt):
+        engine.batch_generate(PROMPTS, sampler=interrupt)
+    assert [ask(engine, model, p)[1].cached_tokens for p in PROMPTS] == [42, 64, 8, 53]

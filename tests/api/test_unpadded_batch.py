@@ -48,7 +48,7 @@ def test_replies_stops_penalties_caches_and_statistics_are_mlx_lms(name, size):
         mlx_lm.batch_generate(model, chat, PROMPTS, **options),
         CacheEngine(model, chat),
     )
-    for cached, prefilled in (([0, 0, 0, 40], 262 + 8 + 4), ([302, 8, 0, 44], 0)):
+    for cached, prefilled in (([40, 0, 0, 0], 262 + 8 + 44), ([302, 8, 0, 44], 0)):
         ours = engine.batch_generate(PROMPTS, **options)
         assert_same_batch(ours, expected)
         assert [reuse.cached_tokens for reuse in ours.reuse] == cached

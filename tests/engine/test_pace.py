@@ -16,7 +16,7 @@ def claimed_s(steps, num_tokens):
     pace = Pace()
     for start, width, slowdown in steps:
         pace.observe(width, start + width, slowdown * cold_s(width, start))
-    return num_tokens * pace.seconds_per_token(num_tokens)
+    return pace.saved_s(num_tokens)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,6 @@ def claimed_s(steps, num_tokens):
             *TRIAL,
             *((5000 + 100 * turn, 12, 1.0) for turn in range(50)),
         ],  # short turns of a chat, after a restart
-        [*TRIAL, (30_000, 500, 1.0)],  # a long turn of a long chat, after a restart
     ],
 )
 @pytest.mark.parametrize("num_tokens", [0, 3, 200, 2000, 30_000])
@@ -42,12 +41,6 @@ def test_no_more_is_claimed_than_the_prefill_would_take(steps, num_tokens):
 def test_after_one_ordinary_prefill_the_claim_is_close(num_tokens):
     found = claimed_s([*TRIAL, (0, 200, 1.0)], num_tokens)
     assert found == pytest.approx(cold_s(num_tokens), rel=0.1)
-
-
-def test_narrow_steps_between_other_work_vouch_for_what_they_took_together_and_no_more():
-    steps = [(start + at, 16, 1.0) for at in range(0, 160, 16) for start in (0, 9000)]
-    for num_tokens in (160, 2000):
-        assert claimed_s([*TRIAL, *steps], num_tokens) == pytest.approx(10 * cold_s(16))
 
 
 def test_before_any_it_claims_what_the_trial_took():

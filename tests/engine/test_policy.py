@@ -52,7 +52,7 @@ class Simulation:
 
     def __init__(self, requests, room=AMPLE, forgets=False, max_running=32, max_prefilling=8):
         self.state = SchedulerState(
-            FOOTPRINT, room, STEP_MS, max_running, max_prefilling, shares_passes=True
+            FOOTPRINT, room, STEP_MS, max_running, max_prefilling, shared_pass_tokens=64
         )
         self.coming = sorted(requests, key=lambda request: request.arrival_ms)
         self.requests, self.stored, self.forgets = {}, [""], forgets
@@ -111,7 +111,7 @@ class Simulation:
             own.lender, own.borrowable_tokens = None, 0
             for other in sorted(lenders, key=lambda each: -each.position):
                 length = shared_length(*(self.requests[s.id].tokens[:-1] for s in (own, other)))
-                if own.phase is Phase.WAITING and length >= own.least_useful_loan:
+                if own.phase is Phase.WAITING and length >= own.least_useful_loan(1):
                     own.lender, own.borrowable_tokens = other, length
 
     def step(self):
@@ -298,7 +298,7 @@ def test_short_prefills_share_passes_that_are_dense_and_within_the_time():
 
 
 def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
-    state = SchedulerState(FOOTPRINT, AMPLE, STEP_MS, 32, 8, shares_passes=True)
+    state = SchedulerState(FOOTPRINT, AMPLE, STEP_MS, 32, 8, shared_pass_tokens=64)
     for key, (position, rate) in enumerate([(0, 1000), (40_000, 100), (0, 1000)]):
         state.sequences[key] = SequenceStatus(
             *(key, position + 30, position + 99),
@@ -309,7 +309,7 @@ def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
             can_share_pass=True,
         )
     assert policy.next_step(state) == PrefillTogether((0, 2))
-    state.shares_passes = False
+    state.shared_pass_tokens = 0
     assert policy.next_step(state) == Prefill(0, 30)
 
 

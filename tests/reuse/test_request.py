@@ -5,15 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, seed
-from hypothesis import strategies as st
 
 from mlx_cache import CacheEngine
-from mlx_cache.reuse.sharing import shared_lengths
 from mlx_cache.store import restoring
 from mlx_cache.store.tiers import remote
-from mlx_cache.store.tiers.entry import common_prefix
-from mlx_cache.tokens import as_tokens
 from tests.support import LAYOUTS, ask, build, shared, tokenizer, tokens
 
 PROMPT = tokens(100)
@@ -94,17 +89,6 @@ def test_a_restore_copies_without_the_lock_and_its_blocks_cannot_be_evicted(monk
     assert ask(engine, model, [*PROMPT[:40], 1], store=False)[1].cached_tokens == 40
     assert left == [3] * 3
     assert engine.check() == []
-
-
-@seed(0)
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), max_size=9))
-def test_each_prompt_prefills_the_prefixes_that_later_ones_share(prompts):
-    heads = [as_tokens(prompt).tobytes() for prompt in prompts]
-    for idx, lengths in enumerate(shared_lengths(heads)):
-        with_later = {common_prefix(heads[idx], later) for later in heads[idx + 1 :]} - {0}
-        with_any = {common_prefix(heads[idx], each) for each in heads}
-        assert lengths == sorted(lengths)
-        assert with_later <= set(lengths) <= {n for n in with_any if n <= max(with_later or [0])}
 
 
 def test_a_callback_that_cancels_with_any_error_keeps_the_finished_steps():

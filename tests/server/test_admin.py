@@ -64,7 +64,7 @@ def test_a_miss_is_compared_with_the_stored_prompt_that_is_most_like_it(server):
 
 
 def test_the_time_saved_is_the_pace_of_the_skipped_tokens_less_the_restore(server, monkeypatch):
-    monkeypatch.setattr(costs.Pace, "seconds_per_token", lambda pace, num_tokens: 10 * num_tokens)
+    monkeypatch.setattr(costs.Pace, "saved_s", lambda pace, num_tokens: 10 * num_tokens**2)
     miss, hit = (server.chat([user("Hi")]) for _ in range(2))
     assert miss["seconds_saved"] == 0
     assert 0 < 10 * hit["cached_tokens"] ** 2 - hit["seconds_saved"] < 60

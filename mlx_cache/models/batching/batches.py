@@ -16,7 +16,7 @@ from mlx_cache.models.batching.one_pass import OnePass
 from mlx_cache.models.batching.padding import PaddedCaches, detach_recurrent
 from mlx_cache.models.batching.trial import DecodeTrial, Mechanism, decode_trial, shard_trial
 from mlx_cache.models.identity.foreign_code import foreign_code
-from mlx_cache.models.runner import MLXRunner, finish_step
+from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
 
 
@@ -64,17 +64,17 @@ class DecodeBatch(ABC):
         return key in self._caches
 
     def add(self, key: Hashable, cache: Cache) -> None:
-        """``cache`` is one sequence's stock cache objects, and may be empty."""
+        """Add a sequence with its stock cache objects, which may be empty."""
         if key in self:
             raise InputError(f"the batch already has the sequence {key!r}")
         self._caches[key] = cache
 
     def remove(self, key: Hashable) -> Cache:
-        """That sequence's own stock cache objects."""
+        """Take a sequence out, and return its own stock cache objects."""
         return self._caches.pop(key)
 
     def cache_of(self, key: Hashable) -> Cache:
-        """What ``remove`` would give. From a padded batch it is a lazy copy."""
+        """Return what ``remove`` would. From a padded batch it is a lazy copy."""
         return self._caches[key]
 
     def step(self, tokens: Mapping[Any, mx.array]) -> mx.array:
@@ -128,42 +128,44 @@ class UnpaddedBatch(SeparateBatch):
 
 
 class PaddedBatch(DecodeBatch):
-    """Sequences that have joined keep their own caches until the next step merges them."""
+    """Sequences join and leave the merged caches only at the next step, all in one copy."""
 
     batching = Batching.PADDED
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._padded = PaddedCaches()
-        self._rows: list[Hashable] = []
+        self._rows: dict[Hashable, int] = {}  # each member's row of the merged caches
 
     def __len__(self) -> int:
         return super().__len__() + len(self._rows)
 
     def __contains__(self, key: Hashable) -> bool:
-        return super().__contains__(key) or key in self._rows
+        return key in self._rows or super().__contains__(key)
 
     def remove(self, key: Hashable) -> Cache:
         if key not in self._rows:
             return super().remove(key)
-        cache = self.cache_of(key)
-        self._padded.drop(self._rows.index(key))
-        self._rows.remove(key)
+        cache = self._padded.extract(self._rows.pop(key))
         mx.async_eval([layer.state for layer in cache])  # until then it holds the whole batch
+        if not self._rows:
+            self._padded = PaddedCaches()
         return cache
 
     def cache_of(self, key: Hashable) -> Cache:
         if key not in self._rows:
             return super().cache_of(key)
-        return self._padded.extract(self._rows.index(key))
+        return self._padded.extract(self._rows[key])
 
     def _logits(self, tokens: Mapping[Any, mx.array]) -> mx.array:
+        self._padded.keep(list(self._rows.values()))
         if self._caches:
             self._padded.extend(list(self._caches.values()))
-            self._rows += self._caches
-            self._caches.clear()
-        inputs = mx.stack([tokens[key] for key in self._rows])
-        return _reordered(self._model(inputs, cache=self._padded.layers), self._rows, list(tokens))
+        self._rows = {key: row for row, key in enumerate([*self._rows, *self._caches])}
+        self._caches.clear()
+        inputs = mx.concatenate([tokens[key] for key in self._rows])[:, None]
+        logits = self._model(inputs, cache=self._padded.layers)
+        return _reordered(logits, list(self._rows), list(tokens))
 
 
 class MixedBatch:
@@ -206,7 +208,7 @@ _verdicts = weakref.WeakKeyDictionary()
 
 
 def batching_verdict(runner: MLXRunner) -> Verdict:
-    """The first call for a model and its options makes a trial of about fifteen tiny passes."""
+    """Say how the model may batch. The first call makes a trial of about fifteen tiny passes."""
     known, digest = _verdicts.get(runner.tracked, {}), runner.target.digest
     options = runner.options
     key = digest, options.max_kv_size, options.kv_bits is None, options.draft_model is None
@@ -218,7 +220,7 @@ def batching_verdict(runner: MLXRunner) -> Verdict:
 
 
 def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> DecodeBatch:
-    """An empty batch of the wanted kind if that is exact, and otherwise of the best that is."""
+    """Make an empty batch of the wanted kind if that is exact, or else of the best that is."""
     model = runner.target.model
     if wanted == Batching.SEPARATE:
         return SeparateBatch(model)
@@ -228,26 +230,6 @@ def new_decode_batch(runner: MLXRunner, wanted: Batching | None = None) -> Decod
     if verdict.mechanism:
         return UnpaddedBatch(model, verdict.mechanism)
     return SeparateBatch(model)
-
-
-class SharedPrefill:
-    """One pass that gives each of several caches its own tokens."""
-
-    def __init__(self, model: Any) -> None:
-        self._one_pass = OnePass(model)
-
-    def __call__(self, inputs: list[mx.array], caches: list[Cache]) -> None:
-        """Each of ``inputs`` has the shape (1, count)."""
-        self._one_pass.prefill(inputs, caches)
-        finish_step([layer for cache in caches for layer in cache])
-
-
-def new_shared_prefill(runner: MLXRunner, wanted: Batching | None = None) -> SharedPrefill | None:
-    """None if it is not wanted, or not exact for this model."""
-    if wanted == Batching.SEPARATE or runner.draft:
-        return None
-    is_exact = batching_verdict(runner).prefills_together
-    return SharedPrefill(runner.target.model) if is_exact else None
 
 
 def _trial_on_all_ranks(runner: MLXRunner, *, try_padding: bool) -> DecodeTrial:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, BatchKVCache, CacheList, make_prompt_cache
 
 from mlx_cache.layers import state
-from mlx_cache.models.compat import make_room
 
 _TOKENS, _PADDING = [11, 12, 13], 13
 _PICKS_BLOCKS = re.compile(r".*(index|sparse).*block_size")
@@ -22,7 +21,7 @@ class PaddedCaches:
         self.layers: state.Cache = []
         self._size = 0
 
-    def extend(self, caches: Sequence[state.Cache]) -> None:
+    def extend(self, caches: Sequence[state.Cache], spare_tokens: int = 1) -> None:
         """Copy the caches into new rows. They are left as they are."""
         merged = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
         for layer in merged:
@@ -33,21 +32,35 @@ class PaddedCaches:
         else:
             self.layers = merged
         self._size += len(caches)
-        make_room(self.layers, 1)
+        _make_room(self.layers, spare_tokens)
 
     def extract(self, row: int) -> state.Cache:
-        """A lazy copy of one row, which keeps none of the others alive once it is evaluated."""
+        """Return a lazy copy of one row, which keeps no other alive once it is evaluated."""
         cache = [layer.extract(row) for layer in self.layers]
         detach_recurrent(cache)
         return cache
 
-    def drop(self, row: int) -> None:
-        kept = [other for other in range(self._size) if other != row]
-        self._size -= 1
-        if not kept:
-            self.layers = []
-        for layer in self.layers:
-            layer.filter(kept)
+    def keep(self, rows: list[int]) -> None:
+        """Drop all other rows."""
+        if len(rows) < self._size:
+            self._size = len(rows)
+            for layer in self.layers:
+                layer.filter(rows)
+
+
+def _make_room(batch_cache: Sequence[Any], num_tokens: int) -> None:
+    """Grow a batch's rows, for that many more, to the size that a cold run's would have.
+
+    mlx-lm adds 256 to the rows that it has merged, which can double those of short prompts.
+    """
+    for layer in batch_cache:
+        if isinstance(layer, CacheList):
+            _make_room(layer.caches, num_tokens)
+        elif type(layer) is BatchKVCache and layer.keys is not None:
+            needed, held = layer.size() + num_tokens, layer.keys.shape[2]
+            if needed > held:
+                more = [(0, 0), (0, 0), (0, needed + -needed % layer.step - held), (0, 0)]
+                layer.keys, layer.values = mx.pad(layer.keys, more), mx.pad(layer.values, more)
 
 
 def detach_recurrent(cache: Sequence[Any]) -> list[mx.array]:

@@ -78,7 +78,6 @@ class ModelInfo:
 class Loaded:
     info: ModelInfo
     runner: MLXRunner
-    num_heads: int | None
     vision: "VLMRunner | None" = None  # for those prompts; without mlx-lm's model, also ``runner``
 
 
@@ -140,7 +139,7 @@ def _described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) ->
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
     )
-    return Loaded(info, runner, _whole(text_config, "num_attention_heads", "n_heads", "n_head"))
+    return Loaded(info, runner)
 
 
 def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:

@@ -16,10 +16,10 @@ from mlx_cache.errors import InputError
 from mlx_cache.layers import state
 from mlx_cache.models.batching.batches import (
     Batching,
-    SharedPrefill,
     batching_verdict,
     new_decode_batch,
 )
+from mlx_cache.models.batching.prefills import Row, UnpaddedPrefill
 from mlx_cache.models.batching.shared_modules import leaves
 from mlx_cache.models.compat import counting_passes
 from mlx_cache.models.options import Options
@@ -225,7 +225,7 @@ def assert_prefilling_together_changes_nothing(model, tolerance=2e-4):
     prompts = [mx.array([tokens(width, width)]) for width in widths]
     caches = [start(model, length) for length in lengths]
     alone = copy.deepcopy(caches)
-    SharedPrefill(model)(prompts, caches)
+    UnpaddedPrefill(runner_of(model))(list(map(Row, prompts, caches)))
     for prompt, cache, own in zip(prompts, caches, alone, strict=True):
         model(prompt, cache=own)
         found, expected = (model(mx.array([[7]]), cache=each) for each in (cache, own))
