@@ -3,8 +3,8 @@
 import contextlib
 import os
 import signal
-import sys
 import threading
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from types import FrameType
@@ -14,6 +14,7 @@ from mlx_cache.reuse.manager import flush_all
 
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _LOCK_HOLDERS = ("mlx_cache.store.", "logging")
+_RETRY_S = 0.01
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ class _Relay:
         self._set, self._get = signal.signal, signal.getsignal
         self._handlers: dict[int, Any] = {}  # the program's, for the signals that come here first
         self._waiting: deque[int] = deque()
-        self._is_busy = False  # with a flush, or with waiting for one to be safe
+        self._is_flushing = False
         self._is_removed = False
         for number in _SIGNALS:
             if (handler := self._get(number)) is not None:  # None is one that C code has set
@@ -73,28 +74,21 @@ class _Relay:
         return previous
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        self._waiting.append(number)
-        if self._is_busy:  # a closing terminal may send two
-            return
-        self._is_busy = True
-        if (holder := _lock_holder(frame)) is None:
+        if self._is_flushing:  # a closing terminal may send two
+            self._waiting.append(number)
+        elif _may_hold_lock(frame):  # a flush now would wait for ever, so send the signal again
+            with contextlib.suppress(RuntimeError):  # the program is ending, and flushes as it does
+                threading.Timer(_RETRY_S, os.kill, (os.getpid(), number)).start()
+        else:
+            self._waiting.append(number)
             self._flush_and_deliver(frame)
-            return
-        # The interrupted code may hold a lock that the flush needs, so let it return first.
-        profiler = sys.getprofile()
-
-        def await_return(current: FrameType, event: str, _: Any) -> None:
-            if current is holder and event == "return":
-                sys.setprofile(profiler if callable(profiler) else None)
-                self._flush_and_deliver(current.f_back)
-
-        sys.setprofile(await_return)
 
     def _flush_and_deliver(self, frame: FrameType | None) -> None:
+        self._is_flushing = True
         try:
             flush_all()
         finally:
-            self._is_busy = False
+            self._is_flushing = False
             while self._waiting:
                 self._deliver(self._waiting.popleft(), frame)
 
@@ -108,11 +102,7 @@ class _Relay:
             self.set_handler(number, handler)  # a container's first process survives it
 
 
-def _lock_holder(frame: FrameType | None) -> FrameType | None:
-    """The outermost of the running calls that may hold a lock that the writers need."""
-    holder = None
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_LOCK_HOLDERS):
-            holder = frame
-        frame = frame.f_back
-    return holder
+def _may_hold_lock(frame: FrameType | None) -> bool:
+    """Tell whether one of the running calls may hold a lock that the writers need."""
+    modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+    return any(str(name).startswith(_LOCK_HOLDERS) for name in modules)

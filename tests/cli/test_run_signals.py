@@ -68,10 +68,18 @@ CASES = {
         -15,
     ),
     "inside the store": (
-        "manager.store.memory._shrink = lambda _: (kill(SIGTERM), kill(SIGHUP), say('unlocked'))\n"
-        "manager.store.shrink(0); say('alive')",
-        "unlocked flushed",
+        "manager.store.memory._shrink = lambda _: (kill(SIGTERM), time.sleep(.1), say('free'))\n"
+        "manager.store.shrink(0); time.sleep(60); say('alive')",
+        "free flushed",
         -15,
+    ),
+    "a handler inside the store": (
+        "handled = threading.Event()\n"
+        "signal.signal(SIGTERM, lambda *_: (say('own'), handled.set()))\n"
+        "manager.store.memory._shrink = lambda _: (kill(SIGTERM), say('unlocked'))\n"
+        "manager.store.shrink(0); handled.wait(60)",
+        "unlocked flushed own",
+        0,
     ),
     "in a forked child": (
         "say(os.waitpid(child, 0)[1]) if (child := os.fork()) else kill(SIGTERM)",
