@@ -33,7 +33,7 @@ def generate(
     if _WHY_UNAVAILABLE:
         media = {"image": image, "audio": audio, "video": video}
         return _stock("generate", (model, processor, prompt), media, kwargs | {"verbose": verbose})
-    from mlx_cache.models.vision import compat as vlm_compat
+    from mlx_cache.models.vision import compat
 
     _require_vlm(model)
     reuse = None
@@ -44,7 +44,7 @@ def generate(
             reuse = each.reuse
             yield each
 
-    stock = vlm_compat.generate_over(stream)
+    stock = compat.generate_over(stream)
     result = stock(model, processor, prompt, image, audio, video, verbose, **kwargs)
     result.reuse = reuse
     return result

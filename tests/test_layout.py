@@ -1,6 +1,7 @@
 """Rules about the layout of the package and its tests that no linter checks."""
 
 import ast
+from collections import defaultdict
 
 from tests.support import ROOT
 
@@ -20,3 +21,11 @@ def test_no_module_imports_a_test_module():
         if any(part.startswith("test_") for part in name.split("."))
     ]
     assert not found, "Move what they share to a support.py."
+
+
+def test_no_two_public_classes_share_a_name():
+    places = defaultdict(list)
+    for path, node in nodes("mlx_cache", ast.ClassDef):
+        if node.col_offset == 0 and not node.name.startswith("_"):
+            places[node.name].append(str(path))
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}

@@ -4,7 +4,6 @@ Each function makes its checks before it stores anything, since storing evicts.
 """
 
 import hashlib
-import tempfile
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,6 +14,7 @@ from mlx_cache.layers import state
 from mlx_cache.models import cache_files
 from mlx_cache.models.batching.padding import is_close
 from mlx_cache.models.runner import MLXRunner, as_array, feed
+from mlx_cache.outfile import require_writable
 from mlx_cache.reuse import export_import, room
 from mlx_cache.reuse.manager import PathLike, StoreManager
 from mlx_cache.reuse.passes import plan_steps
@@ -49,7 +49,7 @@ def export_bundle(
     """Warm the prompt, and write its entries to one file."""
     if not request.stores:
         raise InputError("export_bundle cannot be combined with store=False")
-    target = _writable(path)
+    target = require_writable(path)
     _require_one_rank(request)
     room.require_room(manager, request)
     warm(manager, request, on_step)
@@ -66,7 +66,7 @@ def export_file(
     """Warm the prompt, and write its state as one of mlx-lm's files. Spare rows are left out,
     since they may hold the state of other tokens."""
     _require_supported(request)
-    target = _writable(path)
+    target = require_writable(path)
     cache_files.require_stock(request.runner.new_cache())
     room.state_size(request)  # raises what mlx-lm would raise only after the prefill
     warm(manager, request, on_step)
@@ -92,17 +92,6 @@ def import_file(request: CachedRequest[MLXRunner], path: PathLike) -> None:
         raise UnsupportedError(
             f"cannot import {path}: this model's state depends on how it was prefilled"
         )
-
-
-def _writable(path: PathLike) -> Path:
-    target = Path(path).expanduser()
-    if target.is_dir():
-        raise InputError(f"cannot write {target}: it is a folder")
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from error
-    return target
 
 
 def _require_one_rank(request: CachedRequest[MLXRunner]) -> None:

@@ -13,9 +13,9 @@ from mlx_cache.api import own_cache
 from mlx_cache.api.resuming import Start, resume
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.models.tracked import TrackedModel
-from mlx_cache.models.vision import compat as vlm_compat
-from mlx_cache.models.vision import options as vlm_options
+from mlx_cache.models.vision import compat
 from mlx_cache.models.vision.families import TOKEN_TYPES, Qwen, family_of
+from mlx_cache.models.vision.options import FOR_REPLY, OURS, our_options, refusal, state_options
 from mlx_cache.models.vision.prompt import NoKeyError, VisionPrompt
 from mlx_cache.models.vision.runner import PictureRunner, VLMRunner
 from mlx_cache.models.vision.tracked import TrackedVLM
@@ -58,8 +58,8 @@ class VisionCall:
     ) -> None:
         self._manager, self._tracked, self._model = manager, tracked, tracked.original()
         self._processor, self._prompt = processor, prompt
-        self._options = vlm_options.our_options(given)
-        self._given = {k: v for k, v in given.items() if k not in vlm_options.OURS}
+        self._options = our_options(given)
+        self._given = {k: v for k, v in given.items() if k not in OURS}
 
     def results(self) -> Results:
         try:
@@ -81,16 +81,16 @@ class VisionCall:
 
             def start(*_: Any, **__: Any) -> Any:
                 call = self._after_prefill(request)
-                return vlm_compat.generate_step(pixel_values=None, mask=None, **call)
+                return compat.generate_step(pixel_values=None, mask=None, **call)
 
             yield from self._resume(request, start)
             return
-        yield from vlm_compat.generate_step(model=self._model, **self._given)
+        yield from compat.generate_step(model=self._model, **self._given)
 
     def open(self) -> CachedRequest[PictureRunner]:
         """Raises ``NoKeyError`` if the call must go without the cache."""
         prompt = self._prepare()
-        options = replace(self._options, compiled=False, **vlm_options.state_options(self._given))
+        options = replace(self._options, compiled=False, **state_options(self._given))
         tokenizer = getattr(self._processor, "tokenizer", self._processor)
         runner = VLMRunner(self._tracked, options, tokenizer).with_prompt(prompt)
         if why := runner.refusal(len(prompt.ids)):
@@ -121,12 +121,12 @@ class VisionCall:
         if audio or video:
             raise NoKeyError("audio and video are not cached")
         inputs = (*family.picture_inputs, *TOKEN_TYPES)
-        if why := vlm_options.refusal(options, inputs):
+        if why := refusal(options, inputs):
             raise NoKeyError(why)
-        self._given = vlm_compat.prepare(
+        self._given = compat.prepare(
             self._model, self._processor, self._prompt, image or None, options
         )
-        if why := vlm_options.refusal(self._given, inputs):  # the processor has added to them
+        if why := refusal(self._given, inputs):  # the processor has added to them
             raise NoKeyError(why)
         return VisionPrompt.of(family, self._given)
 
@@ -142,11 +142,11 @@ class VisionCall:
                 yield result
 
     def _stock_results(self, model: Any, **keywords: Any) -> Any:
-        return vlm_compat.stock_stream(model, self._processor, self._prompt, **keywords)
+        return compat.stock_stream(model, self._processor, self._prompt, **keywords)
 
     def _restore(self, request: CachedRequest[PictureRunner]) -> None:
         request.require_feedable()
-        with mx.stream(vlm_compat.generation_stream):
+        with mx.stream(compat.generation_stream):
             request.restore()
         if self._options.compiled:
             why = "the compiled step is for mlx-lm's models"
@@ -155,7 +155,7 @@ class VisionCall:
 
     def _resume(self, request: CachedRequest[Any], start: Start) -> Generator[Any, None, None]:
         cache = self._given.get("prompt_cache")
-        keywords = {"stream": vlm_compat.generation_stream, "prompt_cache": cache}
+        keywords = {"stream": compat.generation_stream, "prompt_cache": cache}
         return resume(request, keywords, start)
 
     def _resumed(self, request: CachedRequest[PictureRunner]) -> Results:
@@ -192,7 +192,7 @@ class VisionCall:
         stand_in = SimpleNamespace(
             config=model.config,
             language_model=language_model,
-            get_input_embeddings=lambda *_, **__: vlm_compat.InputEmbeddingsFeatures(
+            get_input_embeddings=lambda *_, **__: compat.InputEmbeddingsFeatures(
                 mx.zeros((1, 1, 1))
             ),
         )
@@ -201,5 +201,5 @@ class VisionCall:
             "input_ids": given["input_ids"],
             "prompt_cache": request.cache,
             "prefill_step_size": None,
-            **{name: value for name, value in given.items() if name in vlm_options.FOR_REPLY},
+            **{name: value for name, value in given.items() if name in FOR_REPLY},
         }

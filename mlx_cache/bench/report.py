@@ -57,3 +57,13 @@ def in_turn(contestants: Mapping[str, Callable[[], float]], repeats: int) -> dic
         for name, measure in contestants.items():
             runs[name].append(measure())
     return {name: Spread.of(values) for name, values in runs.items()}
+
+
+def distinct_tokens(prompts: Iterable[list[int]]) -> int:
+    """Count the tokens to prefill if every shared prefix is prefilled once: a trie's nodes."""
+    nodes: dict[tuple[int, int], int] = {}
+    for prompt in prompts:
+        node = 0
+        for token in prompt:
+            node = nodes.setdefault((node, token), len(nodes) + 1)
+    return len(nodes)

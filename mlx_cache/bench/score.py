@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_cache.bench.report import Progress, Table, milliseconds
+from mlx_cache.bench.report import Progress, Table, distinct_tokens, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.dependencies import require
@@ -182,22 +182,12 @@ def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
     with CacheEngine(model, tokenizer) as engine, counting_passes(model) as widths:
         for question in questions:
             engine.score(question.prompt, question.choices)
-    total, distinct = sum(widths), _distinct_tokens(texts)
+    total, distinct = sum(widths), distinct_tokens(texts)
     return Table(
         f"Tokens that engine.score runs on {_HYBRID}, with one call a question",
         [{"run": total, "distinct": distinct, "×": total / distinct}],
         "Both count the choices too. A token is distinct if no other has the same tokens up to it.",
     )
-
-
-def _distinct_tokens(texts: list[list[int]]) -> int:
-    """The nodes of their prefix tree."""
-    nodes: dict[tuple[int, int], int] = {}
-    for text in texts:
-        node = -1
-        for token in text:
-            node = nodes.setdefault((node, token), len(nodes))
-    return len(nodes)
 
 
 def _memory(num_tokens: int) -> Table:

@@ -20,8 +20,7 @@ from mlx_cache.bench.serve import servers
 from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.chat.requests.parts import image_part, text_part
 from mlx_cache.dependencies import require
-from mlx_cache.errors import InputError, first_line
-from mlx_cache.models.loading.models import set_dtype, start_mlx
+from mlx_cache.models.loading.models import naming_failures, set_dtype, start_mlx
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # mlx-vlm's apc_manager reuses whole blocks of 16 tokens, so it needs shared text after a picture.
@@ -55,10 +54,8 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     start_mlx()
     mlx_vlm = require("mlx_vlm", extra="vlm", purpose="this benchmark")
     progress(f"Loading {args.model}")
-    try:
+    with naming_failures(args.model):
         model, processor = mlx_vlm.load(args.model)
-    except Exception as error:  # the hub, the processor and MLX each raise their own kinds
-        raise InputError(f"cannot load the model {args.model!r}: {first_line(error)}") from error
     set_dtype(model, args.dtype)
     if hasattr(getattr(processor, "image_processor", None), "do_image_splitting"):
         processor.image_processor.do_image_splitting = args.tiles

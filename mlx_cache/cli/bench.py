@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import platform
-import textwrap
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -13,9 +12,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from mlx_cache import outfile
 from mlx_cache.bench.report import Cell, Table, figure
-from mlx_cache.bench.verdict import verdict
-from mlx_cache.cli.output import print_table, printable
+from mlx_cache.cli.output import print_table
 from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError
 
@@ -48,9 +47,7 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv[named:])
     plot = getattr(args, "plot", None)
     for path in filter(None, (args.json, plot)):
-        folder = path.absolute().parent
-        if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise InputError(f"cannot write {path}")
+        outfile.require_writable(path)
     if plot and args.json and plot.resolve() == args.json.resolve():
         raise InputError("--json and --plot name the same file")
     if plot:
@@ -75,11 +72,8 @@ def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         **versions,
     }
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
-    figures: dict[str, object] = {"machine": machine, "tables": list(map(asdict, tables))}
-    if name == "requests" and not args.trace:
-        figures["verdict"] = verdict(tables)
-        print(f"\n{textwrap.fill(printable(figures['verdict']), 100)}")
     if args.json:
+        figures = {"machine": machine, "tables": list(map(asdict, tables))}
         args.json.write_text(json.dumps(figures, indent=1))
     if plot and name == "requests":
         from mlx_cache.bench.plot import draw

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import platformdirs
 from rich.markup import escape
 
+from mlx_cache import outfile
 from mlx_cache.chat.prompts import chat_tokens, read_chat
 from mlx_cache.chat.requests.chat import standard_role
 from mlx_cache.cli import conversation, flags
@@ -45,7 +46,7 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
                 raise InputError(f"there is no conversation to resume in {path}")
             goes_on = (args.resume or args.conversation) and path.exists()
             messages = conversation.load(path) if goes_on else []
-            conversation.require_savable(path)
+            outfile.require_writable(path, makes_folders=True)
             if args.model is None:
                 defaults |= _own_model(path, messages, defaults["model"])
     messages, defaults = ranks.gather([messages, defaults])[0]

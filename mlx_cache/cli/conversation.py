@@ -5,12 +5,13 @@ and earlier releases read.
 """
 
 import argparse
+import contextlib
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from mlx_cache import outfile
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import DTYPE_CHOICES, model_folder
 from mlx_cache.textfile import read_text
@@ -36,22 +37,10 @@ def load(path: Path) -> Messages:
 
 
 def save(path: Path, messages: Messages) -> None:
-    """The file appears whole, and readable by its owner alone."""
-    try:
+    with contextlib.suppress(OSError):  # the write reports it
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(messages, draft, indent=1)
-        os.replace(draft.name, path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-
-
-def require_savable(path: Path) -> None:
-    """The folder may not exist yet, so this tries the nearest one that does."""
-    try:
-        tempfile.TemporaryFile(dir=next(filter(Path.exists, path.parents))).close()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with outfile.replacing(path) as unfinished:
+        unfinished.write_text(json.dumps(messages, indent=1))
 
 
 def model_fields(args: argparse.Namespace) -> dict[str, str]:

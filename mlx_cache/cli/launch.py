@@ -10,15 +10,14 @@ import signal
 import socket
 import subprocess
 import urllib.request
-from pathlib import Path
 
 from mlx_cache import checks
 from mlx_cache.cli import serve_flags
 from mlx_cache.cli.agent_server import ServerAddress, listed_name, say, started
 from mlx_cache.cli.agents import AGENTS, KEY_VARIABLE, Endpoint, Invocation
 from mlx_cache.cli.serve import warn_of_removal
-from mlx_cache.errors import InputError, first_line
-from mlx_cache.models.loading.models import model_folder, start_mlx
+from mlx_cache.errors import InputError
+from mlx_cache.models.loading.models import fetch_model, naming_failures, start_mlx
 from mlx_cache.sizes import parse_size
 
 _FINDING_FLAGS = ("--model", "--host", "--port", "--api-key")  # they apply to a running server too
@@ -126,16 +125,11 @@ def _foreseen(address: ServerAddress, args: argparse.Namespace) -> Endpoint:
 
 def _configured_context_length(model: str) -> int | None:
     start_mlx()
-    from huggingface_hub import hf_hub_download
-
     from mlx_cache.models.loading.served import context_length
 
-    folder = model_folder(model)
-    try:
-        path = folder / "config.json" if folder else Path(hf_hub_download(model, "config.json"))
+    with naming_failures(model):
+        path = fetch_model(model, ["config.json"]) / "config.json"
         return context_length(json.loads(path.read_bytes()))
-    except Exception as error:  # the Hub's client and the network each raise their own kinds
-        raise InputError(f"cannot read the config of {model!r}: {first_line(error)}") from error
 
 
 def _proxy_exemption(host: str) -> dict[str, str]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from mlx_lm.models import llama, qwen2
 from mlx_lm.utils import load_model, load_tokenizer
 from transformers import PretrainedConfig
 
 from mlx_cache.diffusion.llama import LlamaAdapter
 from mlx_cache.errors import CacheError, UnsupportedError, first_line
-from mlx_cache.models.loading.models import LoadError, fetch_model, model_folder
+from mlx_cache.models.loading.models import LoadError, fetch_model, model_folder, naming_failures
 
 Config = dict[str, Any]
 
@@ -84,20 +84,17 @@ def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
     """Whether ``name`` is LLaDA or Dream."""
     model_folder(name)  # a missing folder is an error for any kind of model
     try:
-        return _family(_read_config(name)) in _SUPPORTED
-    except Exception as error:
+        with naming_failures(name):
+            return _family(_read_config(name)) in _SUPPORTED
+    except LoadError:
         if must_exist:
-            raise LoadError(name, first_line(error)) from error
+            raise
         return False  # whoever loads the model next reports the cause
 
 
 def _read_config(name: str | Path) -> Config:
-    if folder := model_folder(name):
-        path = folder / _CONFIG
-    elif isinstance(cached := try_to_load_from_cache(str(name), _CONFIG), str):
-        path = Path(cached)
-    else:
-        path = Path(snapshot_download(str(name), allow_patterns=_CONFIG), _CONFIG)
+    cached = None if model_folder(name) else try_to_load_from_cache(str(name), _CONFIG)
+    path = Path(cached) if isinstance(cached, str) else fetch_model(name, [_CONFIG]) / _CONFIG
     return dict(json.loads(path.read_bytes()))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
+from mlx_cache import outfile
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import state
 from mlx_cache.layers.registry import CacheTypeRegistry
@@ -24,16 +25,9 @@ def require_stock(cache: state.Cache) -> None:
 
 
 def save(path: Path, cache: state.Cache, metadata: dict[str, str]) -> None:
-    """The file appears whole, under just that name, and readable by its owner alone."""
     require_stock(cache)
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = os.path.join(folder, "cache.safetensors")
-            stock.save_prompt_cache(draft, cache, metadata)
-            os.chmod(draft, 0o600)
-            os.replace(draft, path)
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+    with outfile.replacing(path) as unfinished:
+        stock.save_prompt_cache(str(unfinished), cache, metadata)
 
 
 def load(path: Path) -> tuple[state.Cache, dict[str, str]]:

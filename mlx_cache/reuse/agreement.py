@@ -37,8 +37,8 @@ def agree_on_position(
     """The deepest position up to the ceiling at which every rank can resume, or None if the ranks
     have different prompts. It takes one collective, and a second if their stores differ."""
     _, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
-    offer = digest_of(keys.prompt), found.match.cached_tokens
-    digests, deepest = zip(*ranks.gather(offer), strict=True)
+    own = digest_of(keys.prompt), found.match.cached_tokens
+    digests, deepest = zip(*ranks.gather(own), strict=True)
     if len(set(digests)) > 1:
         return None
     if (least := min(deepest)) == max(deepest):
@@ -50,7 +50,7 @@ def agree_on_position(
 
 def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | Reason:
     """After the restore: a plan with every rank's cuts and checkpoints. If a rank could not read
-    what it had offered, the result says which, and ``why`` it could not."""
+    what it had found, the result says which, and ``why`` it could not."""
     own = [
         sorted(each) for each in (plan.cuts, plan.checkpoints, plan.cheap_checkpoints, plan.forks)
     ]
@@ -67,10 +67,10 @@ def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | R
     )
 
 
-def deepest_in_all(offers: Sequence[Sequence[Run]]) -> int:
-    """The deepest position that lies in a run of each offer, or 0."""
-    ends = sorted({last for runs in offers for _, last in runs}, reverse=True)
-    common = (at for at in ends if all(any(a <= at <= b for a, b in runs) for runs in offers))
+def deepest_in_all(by_rank: Sequence[Sequence[Run]]) -> int:
+    """The deepest position that lies in a run of every rank, or 0."""
+    ends = sorted({last for runs in by_rank for _, last in runs}, reverse=True)
+    common = (at for at in ends if all(any(a <= at <= b for a, b in runs) for runs in by_rank))
     return next(common, 0)
 
 

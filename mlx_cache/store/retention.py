@@ -31,12 +31,6 @@ def turn_relation(
     return TurnRelation.OTHER
 
 
-def drops_dead_branch(relation: TurnRelation) -> bool:
-    """Whether the checkpoints of a turn's old end are dropped once this prompt has rewritten it.
-    If the prompt may be another question, they stay, but are the first to be evicted."""
-    return relation is TurnRelation.NEXT_TURN
-
-
 def sparser_further_back(
     positions: Sequence[int], end: int, gap_tokens: int, kept: Collection[int] = ()
 ) -> list[int]:

@@ -9,7 +9,7 @@ from mlx_cache.store.committing import Commit
 from mlx_cache.store.conversations import Predecessor
 from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
-from mlx_cache.store.retention import drops_dead_branch
+from mlx_cache.store.retention import TurnRelation
 from mlx_cache.store.tiers.entry import Entry
 from mlx_cache.store.writer import TierWriter
 
@@ -49,7 +49,7 @@ class Thinner:
         if earlier.shared_tokens >= old.num_tokens:
             return
         found = self._checkpoints(old, earlier.shared_tokens) if commit.checkpoints else {}
-        if not drops_dead_branch(earlier.relation):
+        if earlier.relation is not TurnRelation.NEXT_TURN:  # it may be another question
             self._apply("supersede", list(found.values()))
             return
         self._drop(list(found.values()))

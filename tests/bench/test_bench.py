@@ -6,11 +6,9 @@ import pytest
 
 from mlx_cache import InputError
 from mlx_cache.bench.long_chat import long_chat
-from mlx_cache.bench.report import Spread, Table
 from mlx_cache.bench.serve import agents
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
-from mlx_cache.bench.verdict import verdict
 from mlx_cache.bench.workloads import WorkloadTurn
 from mlx_cache.chat.requests import anthropic, responses
 from mlx_cache.chat.requests.chat import Chat, tool_call
@@ -43,32 +41,6 @@ def test_every_contestant_gives_the_same_tokens_and_only_a_disk_survives_a_resta
     assert skipped["restart", "mlx-cache"] > skipped["restart", "LRUPromptCache"] == 0
     assert skipped["interleaved", "mlx-cache"] > skipped["interleaved", "LRUPromptCache"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_verdict_names_wins_ties_and_losses_against_the_fastest_right_peer():
-    def race(workload, ours, lru, apc, wrong=()):
-        times = {"no cache": 1000, "mlx-cache": ours, "LRUPromptCache": lru, "APC": apc}
-        return [
-            {"workload": workload, "cache": cache.replace("APC", "mlx-vlm APC")}
-            | {"first token ms": Spread.of([ms]), "same tokens": cache not in wrong}
-            for cache, ms in times.items()
-        ]
-
-    rows = race("a", 10, 900, 40) + race("b", 10, 11, 20) + race("c", 30, 20, 50)
-    rows += race("d", 10, 20, 1, ["APC"]) + race("e", 10, 1, 1, ["APC", "LRUPromptCache"])
-    tables = [
-        Table("", [{"× sooner": ratio} for ratio in (1, 120, 60)]),
-        Table("", [{"ratio": Spread.of([1.02])}]),
-        Table("Workloads on M", rows),
-    ]
-    assert verdict(tables).startswith(
-        "A repeated prompt has its first token 120× sooner from memory and 60× from disk, and a "
-        "short miss takes 1.02× plain mlx-lm's time. Against the fastest peer that ran and was "
-        "right, mlx-cache wins 2 of 4 workloads, by up to 4× (a on M), ties 1 to within 15%, and "
-        "loses c on M (1.5× the time). "
-    )
-    rows += race("f", 1, 20, 20, ["mlx-cache"])
-    assert verdict(tables).startswith("mlx-cache gave other tokens")
 
 
 def test_a_line_may_mix_the_protocols_or_list_a_hosted_tool(tmp_path):

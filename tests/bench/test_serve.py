@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from mlx_cache.bench.serve.arrivals import WORKLOADS, distinct_tokens
+from mlx_cache.bench.report import distinct_tokens
+from mlx_cache.bench.serve.arrivals import WORKLOADS
 from mlx_cache.cli import main
 from tests.bench.support import bench
 

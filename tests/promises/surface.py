@@ -171,10 +171,7 @@ def json_keys():
             command: json.loads(_printed(*command.split(), *words, "--json"))
             for command, words in _json_lines(work)
         }
-        with (
-            mock.patch("mlx_cache.bench.requests.run", return_value=[Table("", [])]),
-            mock.patch("mlx_cache.cli.bench.verdict", return_value="", create=True),
-        ):
+        with mock.patch("mlx_cache.bench.requests.run", return_value=[Table("", [])]):
             _printed("bench", "--json", work / "figures.json")
         outputs["bench"] = json.loads((work / "figures.json").read_text())
     return {command: " ".join(sorted({*_key_paths(each)})) for command, each in outputs.items()}

@@ -8,7 +8,7 @@ from typing import Any, cast
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_cache.errors import InputError
+from mlx_cache.models.loading.models import naming_failures
 
 NAME = "FacebookAI/roberta-base"
 
@@ -90,11 +90,9 @@ def load_roberta() -> tuple[Roberta, Any]:
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
-    try:
+    with naming_failures(NAME):
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_text())
         tensors = cast(dict[str, mx.array], mx.load(hf_hub_download(NAME, "model.safetensors")))
-    except Exception as error:  # the hub, the tokenizer and MLX each raise their own kinds
-        raise InputError(f"cannot load the model {NAME!r}: {error}") from error
     mx.eval(tensors)
     return Roberta(tensors, config, tokenizer.mask_token_id), tokenizer

@@ -20,7 +20,6 @@ from mlx_cache.bench.subject import (
 )
 from mlx_cache.bench.tiny import tiny_model, tiny_tokenizer
 from mlx_cache.bench.workloads import WORKLOADS, WorkloadTurn, interleaved, play, prose
-from mlx_cache.dependencies import require
 from mlx_cache.errors import CacheError, InputError
 
 _ROUNDS = 4
@@ -62,7 +61,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    require("prometheus_client", extra="serve", purpose="This benchmark")
     parts = {"workloads": _workloads, "ahead": agents.prefill_ahead, "load": _load}
     if args.peer and args.only != "overlap":
         raise InputError("--peer needs --only overlap")
@@ -120,9 +118,8 @@ def _tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
     from mlx_lm.models.cache import make_prompt_cache
 
     cache, turn = make_prompt_cache(model), next(interleaved(partial(_system_prompt, scale, 0)))
-    model(
-        mx.array(tokenizer.apply_chat_template(turn.messages))[None], cache=cache
-    )  # not evaluated
+    prompt = mx.array(tokenizer.apply_chat_template(turn.messages))
+    model(prompt[None], cache=cache)  # not evaluated
     return 2 * sum(layer.nbytes for layer in cache)
 
 
@@ -191,7 +188,7 @@ def _load(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
             progress(f"Load: requests {start} to {end}")
             errors = sum(pool.map(fails, range(start, end)))
             time.sleep(_SETTLE_S)  # the limit holds between requests, and a commit follows a reply
-            held, rss = server.metric("mlx_cache_memory_bytes"), server.rss_nbytes()
+            held, rss = server.stats()["memory_bytes"], server.rss_nbytes()
             table.rows.append(
                 {"requests": end, "errors": errors, "held MB": held / 1e6, "process MB": rss / 1e6}
             )

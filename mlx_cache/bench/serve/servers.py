@@ -191,11 +191,6 @@ class ServerProcess:
         with self._request("GET", "/cache/stats") as response:
             return json.load(response)
 
-    def metric(self, name: str) -> float:
-        with self._request("GET", "/metrics") as response:
-            values = [line.split()[1] for line in response if line.startswith(f"{name} ".encode())]
-        return float(values[0])
-
     def rss_nbytes(self) -> int:
         return sum(process.memory_info().rss for process in self.processes())
 

@@ -33,6 +33,13 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
             synthetic.model, cache_dir=folder, memory_limit=1 << 40, disk_limit=1 << 40
         )
         engine.commit(stored, synthetic.cache(_TOKENS))
+        calls = {
+            "matching": lambda: engine.fetch(matching),
+            "parting": lambda: engine.fetch(parting),
+            "LRU matching": lambda: lru.fetch_nearest_cache("model", matching),
+            "LRU parting": lambda: lru.fetch_nearest_cache("model", parting),
+        }
+        timers = {name: functools.partial(_timed, engine, call) for name, call in calls.items()}
         for size in sorted({min(1000, args.blocks), args.blocks}):
             progress(f"Lookups among {size:,} blocks")
             while count < size:
@@ -40,32 +47,15 @@ def time_lookups(args: argparse.Namespace, progress: Progress) -> Table:
                 engine.flush()  # each commit scans the write queue, so keep it short
                 count += _BLOCKS_A_PROMPT
             engine.flush()
-            reopen = functools.partial(
-                CacheEngine, synthetic.model, cache_dir=folder, memory_limit=0
-            )
-            with reopen() as on_disk:
-                found = [
-                    e.fetch(p).reuse.cached_tokens
-                    for e in (engine, on_disk)
-                    for p in (matching, parting)
-                ]
-                if found != [_TOKENS, 1024] * 2:
-                    raise CacheError(f"expected hits of {_TOKENS} and 1024 tokens, not {found}")
-                stats = engine.stats()
-                calls = {
-                    "matching": (engine, lambda: engine.fetch(matching)),
-                    "parting": (engine, lambda: engine.fetch(parting)),
-                    "parting, on disk": (on_disk, lambda: on_disk.fetch(parting)),
-                    "opening the folder": (engine, lambda: reopen().close()),  # noqa: B023
-                    "LRU matching": (engine, lambda: lru.fetch_nearest_cache("model", matching)),
-                    "LRU parting": (engine, lambda: lru.fetch_nearest_cache("model", parting)),
-                }
-                timers = {name: functools.partial(_timed, *call) for name, call in calls.items()}
-                row: dict[str, Cell] = {
-                    "blocks": f"{stats['disk_files']:,}",
-                    "held MB": stats["memory_bytes"] / 1e6,
-                    **in_turn(timers, args.repeats),
-                }
+            found = [engine.fetch(prompt).reuse.cached_tokens for prompt in (matching, parting)]
+            if found != [_TOKENS, 1024]:
+                raise CacheError(f"expected hits of {_TOKENS} and 1024 tokens, not {found}")
+            stats = engine.stats()
+            row: dict[str, Cell] = {
+                "blocks": f"{stats['disk_files']:,}",
+                "held MB": stats["memory_bytes"] / 1e6,
+                **in_turn(timers, args.repeats),
+            }
             table.rows.append(row)
         engine.close()
     return table

@@ -74,7 +74,9 @@ class VisionModel:
     def added_nbytes(self) -> int:
         """Of the weights that cannot be expected among those of mlx-lm's model."""
         own, theirs = _weights(self._model), _weights(self._text_model)
-        return sum({id(w): w.nbytes for p, w in own.items() if not _twins(p, w, theirs)}.values())
+        return sum(
+            {id(w): w.nbytes for p, w in own.items() if not _counterparts(p, w, theirs)}.values()
+        )
 
     def start(self, options: Options) -> VLMRunner:
         """Read the weights, once mlx-lm's model has read its own."""
@@ -103,8 +105,10 @@ def _share_weights(model: Any, text_model: Any) -> None:
     own, theirs = _weights(model), _weights(text_model)
     for path in list(own):
         weight = own.pop(path)  # so that it is freed as soon as it has been replaced
-        twins = _twins(path, weight, theirs)
-        if (fresh := next((t for t in twins if mx.array_equal(t, weight)), None)) is not None:
+        counterparts = _counterparts(path, weight, theirs)
+        if (
+            fresh := next((t for t in counterparts if mx.array_equal(t, weight)), None)
+        ) is not None:
             model.update(tree_unflatten([(path, fresh)]))
     mx.clear_cache()
 
@@ -113,7 +117,7 @@ def _weights(model: Any) -> dict[str, mx.array]:
     return {} if model is None else dict(tree_flatten(model.parameters()))
 
 
-def _twins(path: str, weight: mx.array, theirs: dict[str, mx.array]) -> list[mx.array]:
+def _counterparts(path: str, weight: mx.array, theirs: dict[str, mx.array]) -> list[mx.array]:
     """The weights that may equal this one. A library may tie the head to the embedding."""
     paths = dict.fromkeys([path, path.replace(".lm_head.", ".model.embed_tokens.")])
     found = (theirs[each] for each in paths if each in theirs)

@@ -19,8 +19,8 @@ import numpy as np
 
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.vision import compat
-from mlx_cache.models.vision import options as vlm_options
 from mlx_cache.models.vision.families import TOKEN_TYPES, Family
+from mlx_cache.models.vision.options import refusal
 from mlx_cache.models.vision.picture import Picture
 from mlx_cache.models.vision.prompt import NoKeyError, VisionPrompt
 from mlx_cache.tokens import as_tokens
@@ -121,7 +121,7 @@ class PictureReader:
             prepared = compat.prepare(model, processor, self.mark, [image], {})
         except ValueError as error:
             raise InputError(f"the model cannot take an image: {first_line(error)}") from error
-        if why := vlm_options.refusal(prepared, (*family.picture_inputs, *TOKEN_TYPES)):
+        if why := refusal(prepared, (*family.picture_inputs, *TOKEN_TYPES)):
             raise InputError(f"the model cannot take an image: its processor's {why}")
         arrays = {name: _on_host(value) for name, value in prepared.items() if value is not None}
         has_token_types = family.token_types(arrays) is not None

@@ -6,12 +6,12 @@ It is a ZIP archive, read in place. Nothing is ever extracted, so no name in it 
 import contextlib
 import io
 import json
-import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from mlx_cache import outfile
 from mlx_cache.errors import InputError
 from mlx_cache.store.tiers.base import Record
 from mlx_cache.store.tiers.entry import Entry, Kind
@@ -23,20 +23,14 @@ _FORMAT, _VERSION = "mlx-cache bundle", 1
 
 
 def write_bundle(path: Path, records: Iterable[Record], identity: str) -> None:
-    """The records come parents first. The file appears whole or not at all."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            unfinished, keys = Path(folder, "bundle"), []
-            unfinished.touch(0o600)
-            with zipfile.ZipFile(unfinished, "w") as archive:
-                for record in records:
-                    keys.append(record.entry.key.hex())
-                    archive.writestr(_member(keys[-1]), b"".join(encode(record)))
-                about = {"format": _FORMAT, "version": _VERSION, "identity": identity}
-                archive.writestr(_MANIFEST, json.dumps(about | {"entries": keys}))
-            unfinished.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    """Write the records, which come parents first. The file appears whole or not at all."""
+    keys = []
+    with outfile.replacing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
+        for record in records:
+            keys.append(record.entry.key.hex())
+            archive.writestr(_member(keys[-1]), b"".join(encode(record)))
+        about = {"format": _FORMAT, "version": _VERSION, "identity": identity}
+        archive.writestr(_MANIFEST, json.dumps(about | {"entries": keys}))
 
 
 class Bundle:
