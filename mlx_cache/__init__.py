@@ -68,8 +68,8 @@ _ENGINE = {
 
 
 def __getattr__(name: str) -> Any:
-    """Names load on first use: a torch user never imports MLX, nor an MLX user torch, and a
-    command can load OpenBLAS before MLX."""
+    """Import a name on first use, so that a torch user never imports MLX, nor an MLX user torch,
+    and a command can load OpenBLAS before MLX."""
     if name in _DROP_INS:
         from mlx_cache.api import passthrough
 

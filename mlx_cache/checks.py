@@ -17,7 +17,7 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
 
 
 def plain_integers(options: dict[str, Any]) -> dict[str, Any]:
-    """With Python's integers in place of NumPy's, which neither MLX nor JSON takes."""
+    """Replace NumPy's integers, which neither MLX nor JSON takes, by Python's."""
     return {k: int(v) if isinstance(v, np.integer) else v for k, v in options.items()}
 
 

@@ -10,7 +10,7 @@ _INSTALL_MLX_LM = "pip install 'mlx-lm>=0.32.2,<0.33'"
 
 
 def mlx_lm_version() -> str:
-    """The installed version of mlx-lm, whose cache classes change between minor releases."""
+    """Return the installed version of mlx-lm, whose cache classes change between minor releases."""
     try:
         version = metadata.version("mlx-lm")
     except metadata.PackageNotFoundError:

@@ -22,7 +22,7 @@ class NonFiniteError(CacheError):
 
 
 def first_line(error: BaseException) -> str:
-    """What one of our messages quotes of another library's, which may run to many lines."""
+    """Return the part of another library's error that is worth quoting in one of ours."""
     first, *rest = [line.strip() for line in str(error).strip().split("\n")]
     if rest and first.endswith(":"):  # the cause itself is on the next line
         return f"{first} {rest[0]}" + " …" * (len(rest) > 1)

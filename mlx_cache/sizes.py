@@ -14,7 +14,7 @@ _SIZE = re.compile(rf"({_NUMBER})(e\+?\d{{1,2}})?\s*(?:([kmgt])(i?))?(?:b|bytes?
 
 
 def parse_size(size: Size, what: str = "the size") -> int:
-    """Bytes from a number, or from text such as "4GB" (powers of 1000) or "512MiB" (of 1024)."""
+    """Read a number of bytes, or text such as "4GB" (powers of 1000) or "512MiB" (of 1024)."""
     if isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < float("inf"):
         return _whole_bytes(float(size) if float(size) < 1 else int(size), what)
     found = _SIZE.fullmatch(size.strip().lower()) if isinstance(size, str) else None
@@ -32,7 +32,7 @@ def _whole_bytes(nbytes: float | Decimal, what: str) -> int:
 
 
 def parse_disk_size(size: Size, what: str) -> int:
-    """A size that a folder is evicted down to, so that a forgotten unit would empty it."""
+    """Read a folder's limit, and refuse one so small that its unit must have been forgotten."""
     nbytes = parse_size(size, what)
     if 0 < nbytes < _EMPTY_FOLDER_NBYTES and not str(size).strip()[-1].isalpha():
         raise InputError(f"{what} is only {nbytes} bytes. Give it a unit, as in '{nbytes}GB'")

@@ -15,13 +15,13 @@ def render(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
 
 
 def tokenize(tokenizer: Any, /, messages: list[Any], **settings: Any) -> list[int]:
-    """A tokenizer with a renderer of its own may not give the same tokens by encoding the text."""
+    """Render to tokens, which for a tokenizer with its own renderer may not be the text's."""
     found = _apply(tokenizer, messages, settings, tokenize=True)
     return list(found["input_ids"] if isinstance(found, Mapping) else found)  # transformers'
 
 
 def probe(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
-    """The text of a trial chat. It is empty if there is no template, or if that refuses."""
+    """Render a trial chat. Return "" if there is no template, or if it refuses."""
     try:
         return render(tokenizer, messages, **settings)
     except InputError:

@@ -11,7 +11,7 @@ MAX_TEXT_NBYTES = 1 << 26
 
 
 def read_text(path: str, max_nbytes: int = MAX_TEXT_NBYTES) -> str:
-    """The file, or standard input for "-", with no byte-order mark and Unix line ends."""
+    """Read a file, or standard input for "-", with no byte-order mark and Unix line ends."""
     name = "standard input" if path == "-" else path
     try:
         stdin = contextlib.nullcontext(sys.stdin.buffer) if path == "-" else None

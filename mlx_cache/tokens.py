@@ -15,7 +15,7 @@ MAX_PROMPT_NBYTES = 1 << 26
 
 
 def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
-    """From text, which is encoded as mlx-lm encodes it, or from a list or array of integers."""
+    """Convert a list or array of integers, or text, which is encoded as mlx-lm encodes it."""
     if isinstance(prompt, str):
         prompt = encode_prompt(prompt, tokenizer)
     if shape := getattr(prompt, "shape", None):
@@ -36,7 +36,7 @@ def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
 
 
 def require_in_vocabulary(tokens: Tokens, vocab_size: int | None, name: str = "the prompt") -> None:
-    """A model given any other id reads outside its embeddings, or crashes the process."""
+    """Raise for an id outside the embeddings, which would be misread or crash the process."""
     limit = vocab_size or 1 << 31
     if (outside := np.flatnonzero((tokens < 0) | (tokens >= limit))).size:
         raise InputError(
@@ -46,7 +46,7 @@ def require_in_vocabulary(tokens: Tokens, vocab_size: int | None, name: str = "t
 
 
 def encode_prompt(text: str, tokenizer: Any) -> list[int]:
-    """A plain prompt, with the tokenizer's opening token unless it has one already."""
+    """Encode a plain prompt, with the tokenizer's opening token unless it has one already."""
     if tokenizer is None:
         raise InputError("a text prompt needs a tokenizer: give the engine one, or pass token ids")
     if not text:
@@ -58,7 +58,7 @@ def encode_prompt(text: str, tokenizer: Any) -> list[int]:
 
 
 def encode_as_is(text: str, tokenizer: Any) -> list[int]:
-    """What a chat template has rendered, or a piece of a prompt. Nothing is added to it."""
+    """Encode a rendered chat, or a piece of a prompt, and add no special token."""
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
@@ -71,5 +71,5 @@ def checked_tokenizer(tokenizer: Any) -> Any:
 
 
 def spared_by_xtc(tokenizer: Any) -> list[int]:
-    """The tokens that mlx-lm's commands never let the XTC sampler exclude."""
+    """Return the tokens that mlx-lm's commands never let the XTC sampler exclude."""
     return [*tokenizer.encode("\n"), *tokenizer.eos_token_ids]

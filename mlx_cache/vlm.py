@@ -29,7 +29,7 @@ def generate(
     verbose: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """``mlx_vlm.generate``, cached. The result has a ``reuse``."""
+    """Call ``mlx_vlm.generate`` through the cache. The result has a ``reuse``."""
     if _WHY_UNAVAILABLE:
         media = {"image": image, "audio": audio, "video": video}
         return _stock("generate", (model, processor, prompt), media, kwargs | {"verbose": verbose})
@@ -61,8 +61,8 @@ def stream_generate(
     engine: "CacheEngine | None" = None,
     **kwargs: Any,
 ) -> Generator[Any, None, None]:
-    """``mlx_vlm.stream_generate``, cached in memory, and on disk if ``MLX_CACHE_DIR`` is set.
-    Each result has a ``reuse``."""
+    """Call ``mlx_vlm.stream_generate``, cached in memory, and on disk under ``MLX_CACHE_DIR``. Each
+    result has a ``reuse``."""
     media = {"image": image, "audio": audio, "video": video}
     if _WHY_UNAVAILABLE:
         results = _stock("stream_generate", (model, processor, prompt), media, kwargs)
@@ -79,7 +79,7 @@ def generate_step(
     engine: "CacheEngine | None" = None,
     **kwargs: Any,
 ) -> Generator[Any, None, None]:
-    """``mlx_vlm.generate.generate_step``, cached."""
+    """Call ``mlx_vlm.generate.generate_step`` through the cache."""
     if _WHY_UNAVAILABLE:
         steps = _stock("generate_step", (input_ids, model, pixel_values, mask), {}, kwargs)
         return cast(Generator[Any, None, None], steps)

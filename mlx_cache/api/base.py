@@ -11,11 +11,11 @@ class Engine:
 
     @property
     def last_reuse(self) -> Reuse | None:
-        """That of this thread's latest request, or of any thread's if this one has made none."""
+        """The reuse of this thread's latest request, or of any thread's if this one made none."""
         return self._manager.last_reuse()
 
     def stats(self) -> dict[str, int]:
-        """Counts since the engine was made, and what each tier holds now."""
+        """Return the counts since the engine was made, and what each tier holds now."""
         return self._manager.stats()
 
     def check(self) -> list[str]:

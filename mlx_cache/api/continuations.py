@@ -16,7 +16,7 @@ _MERGED = (
 
 
 def encode_pairs(prompt: Any, continuations: Any, tokenizer: Any) -> list[tuple[Tokens, Tokens]]:
-    """For each continuation, the prompt's tokens and its own.
+    """Return the prompt's tokens and the continuation's, for each continuation.
 
     If both are text, the spaces at the prompt's end move to the continuation. Its tokens are then
     those by which the joined text is longer than the prompt alone.

@@ -29,7 +29,7 @@ _lock = threading.Lock()
 def generate(
     model: Any, tokenizer: Any, prompt: PromptLike, verbose: bool = False, **options: Any
 ) -> str:
-    """``mlx_lm.generate``, cached in memory, and on disk if ``MLX_CACHE_DIR`` is set."""
+    """Call ``mlx_lm.generate``, cached in memory, and on disk if ``MLX_CACHE_DIR`` is set."""
     return generation.collect(stream_generate(model, tokenizer, prompt, **options), verbose)
 
 
@@ -44,7 +44,7 @@ def stream_generate(
     engine: CacheEngine | None = None,
     **options: Any,
 ) -> Generator[generation.CachedResponse, None, None]:
-    """``mlx_lm.stream_generate``, cached. Each response has a ``reuse``."""
+    """Call ``mlx_lm.stream_generate`` through the cache. Each response has a ``reuse``."""
     options |= {"max_tokens": max_tokens, "draft_model": draft_model, "stream": stream}
     return generation.responses(
         *_engine_parts(model, tokenizer, engine), tokenizer, prompt, options
@@ -59,7 +59,7 @@ def generate_step(
     engine: CacheEngine | None = None,
     **options: Any,
 ) -> Generator[tuple[int, Any], None, None]:
-    """``mlx_lm.generate.generate_step``, cached."""
+    """Call ``mlx_lm.generate.generate_step`` through the cache."""
     return generation.steps(
         *_engine_parts(model, None, engine), prompt, options | {"stream": stream}
     )
@@ -73,14 +73,14 @@ def batch_generate(
     engine: CacheEngine | None = None,
     **options: Any,
 ) -> CachedBatchResponse:
-    """``mlx_lm.batch_generate``, cached. The response has a ``reuse`` for each prompt."""
+    """Call ``mlx_lm.batch_generate`` through the cache. Each prompt gets a ``reuse``."""
     return generate_batch(
         *_engine_parts(model, tokenizer, engine), tokenizer, prompts, *args, **options
     )
 
 
 def process_prompt(model: Any, tokenizer: Any, prompt: PromptLike, step_tokens: int) -> Any:
-    """What ``mlx_lm.evaluate`` does with each question before it scores the answers, cached."""
+    """Prefill a question through the cache, as ``mlx_lm.evaluate`` does before it scores."""
     parts = _engine_parts(model, tokenizer, None)
     return scoring.process_prompt(*parts, as_tokens(prompt), step_tokens)
 

@@ -12,7 +12,7 @@ _END = object()
 
 @contextlib.contextmanager
 def replaced_throughout(package: str, stock: Any, replacement: Any) -> Iterator[None]:
-    """In each module of the package, those that are imported meanwhile too."""
+    """Replace a function in every module of the package, those imported meanwhile too."""
     _swap(package, stock, replacement)
     try:
         yield

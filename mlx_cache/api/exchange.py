@@ -140,7 +140,7 @@ def _stamp(request: CachedRequest[MLXRunner]) -> dict[str, str]:
 
 
 def _first_rows_agree(request: CachedRequest[MLXRunner], cache: state.Cache) -> bool:
-    """Every layer's rows for a few tokens, which other weights would change."""
+    """Recompute every layer's rows for a few tokens, and compare. Other weights change them."""
     again, theirs = request.runner.new_cache(), state.capture_rows(cache)
     count = min(_CHECKED_TOKENS, len(request.tokens))
     feed(request.runner.target.model, again, request.tokens[:count])
@@ -152,9 +152,9 @@ def _first_rows_agree(request: CachedRequest[MLXRunner], cache: state.Cache) -> 
 
 
 def _first_layer_agrees(request: CachedRequest[MLXRunner], cache: state.Cache) -> bool:
-    """One layer's state for the whole prompt, which other tokens would change. MLX computes only
-    what is asked for, so this costs the layers up to that one, and not a prefill. A model with no
-    rows forgets early tokens in its first layers, so all of its layers are computed."""
+    """Recompute one layer's state for the whole prompt, and compare it. MLX computes only what is
+    asked for, so this costs the layers up to that one, and not a prefill. A model with no rows
+    forgets early tokens in its first layers, so all of its layers are computed."""
     length, again, position = len(request.tokens), request.runner.new_cache(), 0
     has_rows = bool(state.capture_rows(cache))
 
@@ -180,5 +180,5 @@ def _first_layer_agrees(request: CachedRequest[MLXRunner], cache: state.Cache) -
 
 
 def _unordered(array: mx.array) -> mx.array:
-    """A window's rows may lie in the order of time or as a ring, so sort each column."""
+    """Sort each column, since a window's rows may lie in the order of time or as a ring."""
     return mx.sort(array, axis=-2) if array.ndim > 1 else array

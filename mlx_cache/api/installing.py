@@ -146,7 +146,7 @@ def installed_manager() -> StoreManager | None:
 
 
 def _replace_functions(package: str) -> None:
-    """It runs inside the program's own import of the package, which must not fail."""
+    """Hook the package's functions. This runs inside the program's import, so must not fail."""
     library = _LIBRARIES[package]
     for name in library.functions:
         found = (getattr(sys.modules.get(module), name, None) for module in library.stock)
@@ -156,7 +156,7 @@ def _replace_functions(package: str) -> None:
 
 
 def _hook_evaluation() -> None:
-    """Like ``_replace_functions``, it must not fail."""
+    """Hook ``mlx_lm.evaluate``. This runs inside the program's import, so must not fail."""
     library = _LIBRARIES["mlx_lm"]
     if (why := passthrough.why_unavailable(library.needs)) is None:
         from mlx_cache.models.compat import wrapping_evaluation
@@ -177,7 +177,7 @@ def _note_bypass(why: str) -> None:
 
 
 def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Callable[..., Any]:
-    """The program may keep it after ``uninstall``. It then only calls ``stock``."""
+    """Return the cached stand-in for ``stock``. After ``uninstall`` it only calls ``stock``."""
 
     @functools.wraps(stock)
     def replacement(*args: Any, **keywords: Any) -> Any:
@@ -219,7 +219,7 @@ def _replacement(stock: Callable[..., Any], library: _Library, name: str) -> Cal
 def _started_or(
     items: Generator[Any, None, None], bypass: Callable[[CacheError], Any]
 ) -> Generator[Any, None, None]:
-    """Our generators refuse some requests only when started, but before they run the model."""
+    """Yield the items, or ``bypass``'s if the generator refuses the request as it starts."""
     with contextlib.closing(items):
         try:
             first = list(itertools.islice(items, 1))
@@ -230,7 +230,7 @@ def _started_or(
 
 
 def _refuse_foreign_code(*arguments: Any) -> None:
-    """Nobody has vouched for this program's models, as a caller of our own functions does."""
+    """Raise if a model runs code from outside its library, since its state may have no key."""
     from mlx_cache.models.identity.foreign_code import foreign_code
     from mlx_cache.models.ranks import MLXRanks
 

@@ -32,7 +32,7 @@ def move_into(cache: state.Cache, request: CachedRequest[MLXRunner]) -> None:
 
 
 def _is_same(given: Any, new: Any, seen: set[int]) -> bool:
-    """Field by field. One object that stands in two places is not the same as two."""
+    """Compare two caches field by field. One object in two places is not the same as two."""
     if type(given) is not type(new):
         return False
     if isinstance(new, list | tuple):

@@ -42,7 +42,7 @@ def without_ours(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def mlx_lm_function(name: str, why: str) -> Callable[..., Any]:
-    """mlx-lm's function of that name, taking and giving what our drop-in for it does."""
+    """Wrap mlx-lm's function of that name so that it takes and returns what ours does."""
     try:
         stock = getattr(importlib.import_module("mlx_lm.generate"), name)
     except (ImportError, AttributeError) as error:  # there is nothing to pass the calls to
@@ -69,7 +69,7 @@ def mlx_lm_function(name: str, why: str) -> Callable[..., Any]:
 def call_stock(
     stock: Callable[..., Any], why: str, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
-    """Each response gets a ``reuse`` that says why nothing was reused."""
+    """Call the library's own function, and give each response a ``reuse`` that says why."""
     warn_once(why)
     result = stock(*args, **without_ours(keywords))
     return _each_stamped(result, why) if isinstance(result, Generator) else _stamped(result, why)

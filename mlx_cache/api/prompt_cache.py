@@ -81,7 +81,7 @@ class PromptCache(Engine):
         self._fetched: deque[_Fetched] = deque(maxlen=_MAX_FETCHED)
 
     def __len__(self) -> int:
-        """Blocks and checkpoints in memory: sequences share them, so are not counted."""
+        """Count the blocks and checkpoints in memory. Sequences share them, so are not counted."""
         return len(self._manager.store.memory.nodes)
 
     @property
@@ -91,7 +91,7 @@ class PromptCache(Engine):
     def fetch_nearest_cache(
         self, model: Any, tokens: Sequence[int], *, salt: Salt = None
     ) -> tuple[state.Cache | None, Sequence[int]]:
-        """A cache that is the caller's, or None, and the tokens left to run: at least one."""
+        """Return a cache for the caller to keep, or None, and the tokens left: at least one."""
         request = self._open(self._runner(model), tokens, salt)
         request.restore()
         if request.runner.options.kv_bits is not None:
@@ -109,7 +109,7 @@ class PromptCache(Engine):
         cache_type: str = "assistant",
         salt: Salt = None,
     ) -> None:
-        """State that cannot be stored exactly is passed over: a server has a reply to send."""
+        """Store the cache. Skip state that cannot be stored exactly, and raise nothing for it."""
         runner, held, is_final = self._runner(model), as_tokens(tokens), cache_type == "assistant"
         prompt_tokens = self._prompt_length(runner, held.tobytes(), salt) if is_final else None
         request = self._open(runner, held[:prompt_tokens], salt)
@@ -143,7 +143,7 @@ class PromptCache(Engine):
         }
 
     def _prompt_length(self, runner: MLXRunner, tokens: bytes, salt: Salt) -> int | None:
-        """The length of the fetched prompt that these tokens continue, if there is just one."""
+        """Return the length of the fetched prompt that these tokens continue, if just one does."""
         owner = runner.identity, salt
         found = [f for f in list(self._fetched) if f.owner == owner and tokens.startswith(f.prompt)]
         if len({len(fetched.prompt) for fetched in found}) != 1:

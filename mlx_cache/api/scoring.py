@@ -68,8 +68,8 @@ def score(
 def process_prompt(
     manager: StoreManager, tracked: TrackedModel, tokens: Tokens, step_tokens: int
 ) -> tuple[mx.array, Cache]:
-    """For ``mlx_lm.evaluate``: the next token's log-probabilities, (1, vocabulary), and a cache
-    that holds the whole prompt. Raises ``UnsupportedError`` if it must go without the cache."""
+    """Return the next token's log-probabilities, (1, vocabulary), and a cache that holds the whole
+    prompt. Raises ``UnsupportedError`` if it must go without the cache."""
     runner = MLXRunner(tracked, Options(prefill_step_size=step_tokens))
     if why := runner.refusal(len(tokens)) or _why_split_matters(runner, len(tokens)):
         raise UnsupportedError(why)
@@ -123,7 +123,7 @@ def _prefill(request: Request) -> mx.array:
 
 
 def _score_from_state(request: Request, first: mx.array, ending: Tokens) -> Score:
-    """Only this continuation's copy of the state is alive, so memory is the same for any number."""
+    """Score one continuation on its own copy of the state, which is freed before the next."""
     runner, step = request.runner, request.runner.schedule.step
     inputs, targets, picks = ending[:-1], ending[1:], [_pick(first, ending[:1])]
     cache = copy.deepcopy(request.cache) if len(inputs) else []
@@ -140,7 +140,7 @@ def _score_in_one_pass(request: Request, ending: Tokens) -> Score:
 
 
 def _logprobs(runner: MLXRunner, cache: Cache, tokens: Tokens, last: int = 0) -> mx.array:
-    """One pass. The result is float32, with a row for each token, or for the ``last`` few."""
+    """Run one pass. Return float32 log-probabilities for each token, or the ``last`` few."""
     logits = runner.target.model(as_array(tokens)[None], cache=cache)[0, -last:].astype(mx.float32)
     logprobs: mx.array = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
     mx.eval(logprobs)
@@ -149,7 +149,7 @@ def _logprobs(runner: MLXRunner, cache: Cache, tokens: Tokens, last: int = 0) ->
 
 
 def _pick(logprobs: mx.array, targets: Tokens) -> tuple[list[float], bool]:
-    """Each target's log-probability, and whether all of them are the likeliest."""
+    """Return each target's log-probability, and whether all of them are the likeliest."""
     ids = as_array(targets)
     picked = mx.take_along_axis(logprobs, ids[:, None], axis=-1)[:, 0]
     return np.array(picked).tolist(), bool(mx.array_equal(mx.argmax(logprobs, axis=-1), ids))

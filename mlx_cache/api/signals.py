@@ -61,8 +61,8 @@ class _Relay:
         return self._handlers[signalnum] if handler == self._receive else handler
 
     def set_handler(self, signalnum: int, handler: Any) -> Any:
-        """An ignored signal stays ignored, also in the program's children. Ctrl-C is left alone
-        unless it is set to kill, since ``KeyboardInterrupt`` leads to a normal exit."""
+        """Stand in for ``signal.signal``. An ignored signal stays ignored, in children too. Ctrl-C
+        is left alone unless it is set to kill, since ``KeyboardInterrupt`` exits normally."""
         previous = self.get_handler(signalnum)
         may_end = handler == signal.SIG_DFL or (callable(handler) and signalnum != signal.SIGINT)
         if self._is_removed or signalnum not in _SIGNALS or not may_end:

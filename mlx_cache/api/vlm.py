@@ -32,7 +32,7 @@ Results = Generator[Any, None, None]  # mlx-vlm's ``GenerationResult``s, each wi
 def open_request(
     manager: StoreManager, tracked: TrackedModel, prompt: Any, given: dict[str, Any]
 ) -> CachedRequest[PictureRunner]:
-    """For an engine's methods, which have nothing to do without the cache."""
+    """Open a request for an engine's methods. Raise if the prompt cannot be cached."""
     assert isinstance(tracked, TrackedVLM)
     if not isinstance(prompt, str):
         given = given | {"input_ids": mx.array(as_tokens(prompt))[None]}
@@ -88,7 +88,7 @@ class VisionCall:
         yield from compat.generate_step(model=self._model, **self._given)
 
     def open(self) -> CachedRequest[PictureRunner]:
-        """Raises ``NoKeyError`` if the call must go without the cache."""
+        """Open the request. Raise ``NoKeyError`` if the call must go without the cache."""
         prompt = self._prepare()
         options = replace(self._options, compiled=False, **state_options(self._given))
         tokenizer = getattr(self._processor, "tokenizer", self._processor)
@@ -163,7 +163,7 @@ class VisionCall:
         self._restore(request)
 
         def start(*_: Any, **__: Any) -> Results:
-            """Only the results that bring a token. A reply that runs out ends with one more."""
+            """Yield the results that bring a token, and keep the closing one for the end."""
             nonlocal prompt_tps
             with contextlib.closing(self._stock_results(**self._after_prefill(request))) as stock:
                 for num_tokens, result in enumerate(stock, 1):
@@ -179,7 +179,7 @@ class VisionCall:
         yield from closing
 
     def _after_prefill(self, request: CachedRequest[PictureRunner]) -> dict[str, Any]:
-        """The keywords for mlx-vlm's own loop. It is given the whole prompt, which its penalties
+        """Return the keywords for mlx-vlm's loop. It is given the whole prompt, which its penalties
         and its thinking budget read, and a stand-in model that runs only the last token of it."""
         runner, given = request.runner, self._given
         model = runner.target.model.vlm

@@ -110,7 +110,7 @@ class ChatRaces:
         return table
 
     def _race(self, name: str) -> list[dict[str, Cell]]:
-        """Every chat opens with the document, so a salt keeps the conversations apart."""
+        """Run a workload on each contestant. A salt keeps its conversations apart."""
         model, tokenizer, document = self._model, self._tokenizer, self._document
         room = cache_nbytes(model, len(document.tokens)) * 5 // 2  # for two chats of the three
         budget = room if name == "interleaved" else None

@@ -79,7 +79,7 @@ def measure(
 
 
 def _methods(model: Any, length: int) -> dict[tuple[str, int], Method]:
-    """By name, and by the share of the full cache's bytes that each keeps."""
+    """Return each method, keyed by its name and the percentage of the cache that it keeps."""
     import mlx.core as mx
     from mlx_lm.generate import generate_step
     from mlx_lm.models.cache import KVCache, make_prompt_cache
@@ -136,7 +136,7 @@ def _methods(model: Any, length: int) -> dict[tuple[str, int], Method]:
 
 
 def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float]:
-    """Whether the answer came, and the peak in bytes."""
+    """Ask the question. Return whether the answer came, and the peak in bytes."""
     import mlx.core as mx
 
     mx.synchronize()
@@ -153,7 +153,7 @@ def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float]:
 
 
 def _loss(method: Method, prompt: list[int], sequel: list[int]) -> float:
-    """The mean loss of the tokens that really follow, in nats."""
+    """Return the mean loss of the tokens that really follow, in nats."""
     import mlx.core as mx
 
     forced = iter([*sequel, 0])  # mlx-lm samples one ahead

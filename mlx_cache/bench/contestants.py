@@ -65,30 +65,30 @@ class NoCache:
         self.start()
 
     def start(self) -> None:
-        """As a new process would."""
+        """Open the cache, as a new process would."""
 
     def stop(self) -> None:
-        """As at a normal exit."""
+        """Close the cache, as a normal exit would."""
 
     def settle(self) -> None:
         """Finish background work, so that it is not timed as the next contestant's."""
 
     def flush(self) -> None:
-        """Also write what it would have put off."""
+        """Finish background work, and write what has been put off."""
         self.settle()
 
     def held_nbytes(self) -> int:
         return 0
 
     def device_nbytes(self) -> int:
-        """The part of what it holds that MLX counts."""
+        """Return how many of the held bytes MLX counts."""
         return self.held_nbytes()
 
     def stream(self, prompt: BenchRequest) -> Iterator[int]:
         return self._generate(prompt, *self._after_miss(), [])
 
     def _after_miss(self) -> tuple[Any, int]:
-        """The cache to go on with, and how many tokens it holds."""
+        """Return the cache to go on with, and how many tokens it holds."""
         if (document := self.setting.document) is None:
             return stock.make_prompt_cache(self.setting.model), 0
         self.charged_ms = document.prefill_ms
@@ -218,7 +218,7 @@ class APC(NoCache):
 
     @staticmethod
     def serves(model: Any) -> bool:
-        """Its snapshots of hybrid layers know only mlx-vlm's own cache classes."""
+        """Tell whether APC can run the model. Its hybrid layers must be mlx-vlm's own."""
         config = ModelCacheConfig.from_model(model)
         plain = config.supports_full_block_slicing() and not any(
             c.members for c in config.layer_configs

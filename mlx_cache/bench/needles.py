@@ -25,12 +25,12 @@ class Needle(NamedTuple):
 
 
 def paragraphs() -> list[str]:
-    """Twenty model-written ones, of about 100 tokens each."""
+    """Return twenty model-written paragraphs, of about 100 tokens each."""
     return (Path(__file__).parent / "texts.txt").read_text(encoding="utf-8").splitlines()
 
 
 def filler_text(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
-    """The paragraphs in a new order, and again if they are too few."""
+    """Return the tokens of the paragraphs, shuffled, and repeated if they are too few."""
     tokens: list[int] = []
     while len(tokens) < num_tokens:
         texts = paragraphs()
@@ -39,7 +39,7 @@ def filler_text(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[
 
 
 def needles(tokenizer: Any, count: int, num_tokens: int) -> Iterator[Needle]:
-    """The forms by turns, with the fact ever deeper in the first two thirds of the text."""
+    """Yield each form in turn, with the fact ever deeper in the text's first two thirds."""
     chance = random.Random(0)
     for index in range(count):
         form = FORMS[index % len(FORMS)]
@@ -58,7 +58,7 @@ def needles(tokenizer: Any, count: int, num_tokens: int) -> Iterator[Needle]:
 
 
 def _wording(form: str, tokenizer: Any, chance: random.Random) -> tuple[str, list[str], str, str]:
-    """The opening, the facts with the wanted one first, the question and the answer."""
+    """Return the opening, the facts with the wanted one first, the question and the answer."""
     number, *others = map(str, chance.sample(range(10_000, 100_000), 3))
     if form == "passkey":
         question = "\n\nWhat is the pass key? The pass key is"

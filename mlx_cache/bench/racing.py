@@ -14,7 +14,7 @@ from mlx_cache.models.compat import counting_passes
 
 
 def warm_up(model: Any) -> None:
-    """MLX compiles its kernels once."""
+    """Generate two tokens, so that no timed run pays for compiling MLX's kernels."""
     list(generate_step(mx.array([5, 6, 7]), model, max_tokens=2))
 
 
@@ -39,7 +39,7 @@ class Runner:
         self._reset()
 
     def restart(self) -> None:
-        """The next request waits for the start."""
+        """Restart the contestant, and charge the time to its next request."""
         self.contestant.stop()
         self._start_ms = milliseconds(self.contestant.start)
 
@@ -68,7 +68,7 @@ class Runner:
         return reply
 
     def bytes_figures(self) -> dict[str, Cell]:
-        """It stops the contestant, since some writes wait for that."""
+        """Stop the contestant, which finishes its writes, and return what it held and wrote."""
         held = self.contestant.held_nbytes() - self._held_before
         self.contestant.stop()
         self._note_files()
@@ -78,7 +78,7 @@ class Runner:
     def figures(
         self, expected: list[list[int]], at: Sequence[int] | None = None
     ) -> dict[str, Cell]:
-        """``expected`` are the right replies: to all requests, or to those ``at`` these indices."""
+        """Return a table's row. ``expected`` are the right replies to all requests, or ``at``."""
         replies = self.replies if at is None else [self.replies[idx] for idx in at]
         return {
             "cache": self.contestant.name,

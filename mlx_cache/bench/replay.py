@@ -73,7 +73,7 @@ def replay(
 
 
 def _conversation_nbytes(model: Any, prompts: list[BenchRequest]) -> int:
-    """The live cache of a conversation at its longest, for the median conversation."""
+    """Return the median size of a conversation's live cache at its longest."""
     longest: dict[int, int] = {}
     for prompt in prompts:
         longest[prompt.conversation] = max(longest.get(prompt.conversation, 0), len(prompt.tokens))

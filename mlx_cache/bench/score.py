@@ -77,7 +77,7 @@ def make_questions(tokenizer: Any, count: int, prefix_tokens: int) -> tuple[str,
 
 
 def _evaluation(model: Any, tokenizer: Any) -> Callable[[Sequence[Question]], Any]:
-    """A function that scores questions with mlx_lm.evaluate. It gives a row for each."""
+    """Return a function that scores questions with mlx_lm.evaluate. It gives a row for each."""
     from mlx_lm import evaluate
 
     from mlx_cache.models.compat import replaced

@@ -15,7 +15,7 @@ _MARKUP = re.compile(r"<\|[\w./]+\|?>|<\w+\|>|</?[a-z_]{4,}>|\[/?[A-Z_]{4,}\]")
 
 
 def at_least(bound: int) -> Callable[[str], int]:
-    """The type of a flag that counts something."""
+    """Return an argparse type for a count of at least ``bound``."""
 
     def count(text: str) -> int:
         if int(text) < bound:
@@ -65,7 +65,7 @@ def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
 
 
 def cache_nbytes(model: Any, num_tokens: int) -> int:
-    """The bytes of the state after that many tokens, with no spare rows."""
+    """Return the bytes of the state after that many tokens, with no spare rows."""
     from mlx_cache.models.probe import probe
     from mlx_cache.store.backends.mlx import MLXBackend
     from mlx_cache.store.backends.tensors import total_nbytes

@@ -18,7 +18,7 @@ CHATML = (
 
 
 def tiny_model(arch: str, **changes: Any) -> Any:
-    """The architecture with its entry of ``CONFIGS``, and the same weights every time."""
+    """Build the architecture from its entry of ``CONFIGS``, with the same weights every time."""
     start_mlx()
     import mlx.core as mx
 
@@ -34,7 +34,7 @@ def tiny_model(arch: str, **changes: Any) -> Any:
 
 
 def tiny_tokenizer(template: str = CHATML) -> Any:
-    """A transformers tokenizer with one token a character, in a vocabulary of 256."""
+    """Return a transformers tokenizer with one token a character, in a vocabulary of 256."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

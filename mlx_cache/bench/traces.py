@@ -15,8 +15,8 @@ _MAX_NBYTES = 1 << 30  # an agent sends its whole history in every request
 
 
 def read_trace(path: str, block_tokens: int = 2) -> list[WorkloadTurn]:
-    """A JSONL file. Each line is a chat request, a list of messages, or has ``hash_ids``, each of
-    which then stands for ``block_tokens`` tokens."""
+    """Read a JSONL file of requests. Each line is a chat request, a list of messages, or has
+    ``hash_ids``, each of which then stands for ``block_tokens`` tokens."""
     turns: list[WorkloadTurn] = []
     conversations: dict[str, int] = {}  # told apart by how they begin
     for number, line in enumerate(read_text(path, _MAX_NBYTES).split("\n"), 1):
@@ -45,7 +45,7 @@ def read_trace(path: str, block_tokens: int = 2) -> list[WorkloadTurn]:
 
 
 def _block_tokens(hash_ids: Any, block_tokens: int) -> list[int]:
-    """Each id's digits, in base 253 and from the lowest, so that neighbours differ at once."""
+    """Turn each id into its digits in base 253, lowest first, so neighbours differ at once."""
     if not isinstance(hash_ids, list) or not all(type(each) is int for each in hash_ids):
         raise ValueError("hash_ids must be a list of integers")
     return [
@@ -56,7 +56,7 @@ def _block_tokens(hash_ids: Any, block_tokens: int) -> list[int]:
 
 
 def _servable(request: Json) -> Json:
-    """Without Anthropic's hosted tools, which the server would refuse."""
+    """Remove Anthropic's hosted tools, which the server would refuse."""
     if "messages" in request and request.get("tools"):
         kinds = ("custom", "function")
         tools = field(request, "tools", list)
@@ -65,7 +65,7 @@ def _servable(request: Json) -> Json:
 
 
 def _as_text(message: Json) -> Json:
-    """A picture becomes a few words that are the same only for the same picture."""
+    """Replace each picture by a few words that are the same only for the same picture."""
 
     def words(picture: Json) -> Json:
         digest = hashlib.sha256(json.dumps(picture, sort_keys=True).encode()).hexdigest()

@@ -111,7 +111,7 @@ def _race(
 
 
 def _ask_server(model: Path, folder: Path, args: argparse.Namespace) -> list[servers.Answer]:
-    """The same questions, each with the picture as a PNG file. The first is left out."""
+    """Ask the questions over HTTP, with the picture as a PNG. Leave out the first answer."""
     file = io.BytesIO()
     _picture().save(file, "png")
     picture = image_part(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
@@ -127,7 +127,7 @@ def _ask_server(model: Path, folder: Path, args: argparse.Namespace) -> list[ser
 
 
 def _with_tiles(model: Path, folder: Path, has_tiles: bool) -> Path:
-    """Links to the model's files, with the processor set as it is in this process."""
+    """Link to the model's files, but with the processor's tiling set as in this process."""
     folder.mkdir()
     for path in model.iterdir():
         if path.name in ("preprocessor_config.json", "processor_config.json"):
@@ -142,7 +142,7 @@ def _with_tiles(model: Path, folder: Path, has_tiles: bool) -> Path:
 
 
 def _served_row(answers: list[servers.Answer], cold: list[tuple[float, Any]]) -> dict[str, Cell]:
-    """A client sees no tokens, so it is the texts that are compared."""
+    """Return the server's row. A client sees no tokens, so this compares the texts."""
     times = Spread.of(answer.first_token_ms for answer in answers)
     return {
         "cache": "mlx-cache serve, over HTTP",
@@ -176,7 +176,7 @@ def _table(runs: Runs, opening_ms: list[float]) -> Table:
 
 
 def _ask(stream: Stream, prompt: str, picture: Any) -> tuple[float, Any]:
-    """The milliseconds to the first token, and the last result, with the whole text."""
+    """Return the milliseconds to the first token, and the last result, with the whole text."""
     started = time.perf_counter()
     results = stream(prompt, [picture], max_tokens=_REPLY_TOKENS, temperature=0.0)
     first = next(results)
@@ -187,7 +187,7 @@ def _ask(stream: Stream, prompt: str, picture: Any) -> tuple[float, Any]:
 
 
 def _picture() -> Any:
-    """640 × 480, with red rising to the right and green downwards."""
+    """Draw a picture of 640 × 480, with red rising to the right and green downwards."""
     from PIL import Image
 
     rows, columns = np.mgrid[0:255:480j, 0:255:640j]

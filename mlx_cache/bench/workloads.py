@@ -27,7 +27,7 @@ SystemPrompts = Callable[[int, int], str]  # like ``prose``: from a length in se
 
 
 def prose(sentences: int, seed: int) -> str:
-    """About seven tokens a sentence, and unlike any other seed's from its first word."""
+    """Make up sentences of about seven tokens. Each seed's text has its own first word."""
     draw = random.Random(seed)
     said = (
         f"The {draw.choice(_NOUNS)} is very {draw.choice(_TRAITS)} today." for _ in range(sentences)

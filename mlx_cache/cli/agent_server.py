@@ -43,7 +43,7 @@ class ServerAddress:
         return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
     def status(self) -> str | None:
-        """None if nothing listens. The key is not sent before the server is known to be ours."""
+        """Return the server's status, or None if nothing listens. This does not send the key."""
         try:
             _, health = self._ask("/health")
         except ConnectionRefusedError:
@@ -53,7 +53,7 @@ class ServerAddress:
         return str(health["status"])
 
     def endpoint(self, model: str | None) -> Endpoint:
-        """Of a server that is running, which must serve that model if one is given."""
+        """Describe the running server. Raise unless it serves that model, if one is given."""
         while (status := self.status()) == "loading":
             time.sleep(_POLL_S)
         if status != "ok":
@@ -80,7 +80,7 @@ class ServerAddress:
     def _ask(
         self, path: str, body: object = None, timeout_s: float = _ANSWER_TIMEOUT_S
     ) -> tuple[int, dict[str, Any]]:
-        """Unlike urllib, this goes through no proxy and follows no redirection."""
+        """Send one request, through no proxy and following no redirection."""
         key = self.api_key if path != "/health" else None
         headers = {"Authorization": f"Bearer {key}".encode()} if key else {}
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
@@ -103,15 +103,15 @@ class ServerAddress:
 
 
 def listed_name(model: str) -> str:
-    """As ``/v1/models`` gives it: a folder by its full path."""
+    """Return the model's name as ``/v1/models`` lists it: a folder by its full path."""
     path = Path(model).expanduser()
     return str(path.resolve()) if path.exists() else model
 
 
 @contextlib.contextmanager
 def started(address: ServerAddress, serve_arguments: list[str]) -> Iterator[None]:
-    """The server listens inside the block, and has flushed and ended after it. It has a session of
-    its own, so that the terminal's Ctrl-C does not reach it."""
+    """Run a server for the length of the block, and wait for its flush afterwards. It has a session
+    of its own, so that the terminal's Ctrl-C does not reach it."""
     path = platformdirs.user_log_path("mlx-cache") / f"server-{address.port}.log"
     # With -P, no file of the user's project can take the place of a module.
     command = [sys.executable, "-P", "-m", "mlx_cache", "serve", *serve_arguments]
@@ -147,7 +147,7 @@ def say(text: str) -> None:
 
 
 def _await_listening(address: ServerAddress, server: subprocess.Popen[bytes], path: Path) -> None:
-    """Until then its log is shown too: it says where chats are written, or why it cannot start."""
+    """Wait until the server listens, and show its log meanwhile."""
     with path.open(errors="replace") as log:
         while True:
             has_ended = server.poll() is not None
@@ -161,8 +161,8 @@ def _await_listening(address: ServerAddress, server: subprocess.Popen[bytes], pa
 
 
 def _accepts(address: ServerAddress) -> bool:
-    """While the model loads the port is bound but does not listen, and a connection to such a
-    port may time out instead of being refused."""
+    """Tell whether the port takes connections. While the model loads it is bound but does not
+    listen, and a connection may then time out instead of being refused."""
     try:
         socket.create_connection((address.host, address.port), _CONNECT_TIMEOUT_S).close()
     except OSError:

@@ -37,7 +37,7 @@ class Invocation(NamedTuple):
 
 
 def _claude(endpoint: Endpoint, arguments: list[str]) -> Invocation:
-    """See code.claude.com/docs/en/env-vars and /model-config."""
+    """Configure Claude Code. See code.claude.com/docs/en/env-vars and /model-config."""
     # It disregards the context length for a name that it takes for one of its vendor's.
     is_mistaken = re.search(r"claude|\[1m]", endpoint.model, re.IGNORECASE)
     roles = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU")]
@@ -60,7 +60,7 @@ def _claude(endpoint: Endpoint, arguments: list[str]) -> Invocation:
 
 
 def _codex(endpoint: Endpoint, arguments: list[str]) -> Invocation:
-    """See ModelProviderInfo and CliConfigOverrides in github.com/openai/codex."""
+    """Configure Codex. See ModelProviderInfo, CliConfigOverrides in github.com/openai/codex."""
     provider = {
         "name": _PROVIDER,
         "base_url": f"{endpoint.url}/v1",
@@ -92,7 +92,7 @@ def _codex(endpoint: Endpoint, arguments: list[str]) -> Invocation:
 
 
 def _opencode(endpoint: Endpoint, arguments: list[str]) -> Invocation:
-    """See opencode.ai/docs/config and /providers. Version 2 reads version 1's form too."""
+    """Configure opencode 1 or 2. See opencode.ai/docs/config and /providers."""
     timeouts = dict.fromkeys(("timeout", "headerTimeout", "chunkTimeout"), _TIMEOUT_MS)
     limit = {"context": endpoint.context_length, "output": endpoint.reply_tokens}
     provider = {
@@ -140,7 +140,7 @@ def _is_opencode_1() -> bool:
 
 
 def _split_operands(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """What comes before a ``--``, and the rest, which holds no flags."""
+    """Split the arguments at ``--``, after which there are no flags."""
     at = [*arguments, "--"].index("--")
     return arguments[:at], arguments[at:]
 
@@ -150,5 +150,5 @@ def _key_variable(endpoint: Endpoint) -> dict[str, str]:
 
 
 def _json(value: object) -> str:
-    """For a string or a number, this is TOML too."""
+    """Write compact JSON, which for a string or a number is TOML too."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

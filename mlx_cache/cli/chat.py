@@ -60,8 +60,8 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
-    """The flags that the conversation was held with. One that has replies but names no model can
-    have been the default model's only if that has been downloaded."""
+    """Return the flags that the conversation was held with. One that has replies but names no model
+    can have been the default model's only if that has been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     fields = conversation.latest_model_fields(path, messages)
@@ -78,7 +78,7 @@ def _converse(
     messages: Messages,
     path: Path | None,
 ) -> None:
-    """Without a path this is another rank than the first, which shows and saves nothing."""
+    """Run the chat. Ranks other than the first have no path, and show and save nothing."""
     from mlx_lm.cli_ui import ChatUI
 
     from mlx_cache.api.generation import responses
@@ -125,6 +125,6 @@ def _ask(ui: Any) -> str:
 
 
 def _split(messages: Messages) -> tuple[Messages, Messages]:
-    """The system prompt, if there is one, and the rest."""
+    """Split the messages into the system prompt, if there is one, and the rest."""
     count = int(bool(messages) and standard_role(messages[0]["role"]) == "system")
     return messages[:count], messages[count:]

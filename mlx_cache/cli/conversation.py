@@ -44,7 +44,7 @@ def save(path: Path, messages: Messages) -> None:
 
 
 def model_fields(args: argparse.Namespace) -> dict[str, str]:
-    """What a reply records of its model. Paths are absolute, so any folder may resume it."""
+    """Return what a reply records of its model, with absolute paths."""
     folder = model_folder(args.model)
     fields = {
         "model": os.path.abspath(folder) if folder else args.model,
@@ -55,7 +55,7 @@ def model_fields(args: argparse.Namespace) -> dict[str, str]:
 
 
 def latest_model_fields(path: Path, messages: Messages) -> dict[str, str]:
-    """Those of the last message that names a model; none if no message does."""
+    """Return the model's fields from the last message that has them, if one does."""
     latest = next((each for each in reversed(messages) if each.get("model") is not None), {})
     fields = {name: latest[name] for name in _MODEL_FIELDS if latest.get(name) is not None}
     for name, value in fields.items():

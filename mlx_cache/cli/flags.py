@@ -91,7 +91,7 @@ def borrow(
 
 
 def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -> None:
-    """mlx_lm.generate's own flags (all of them for text, or those ``wanted``), and the cache's."""
+    """Add mlx_lm.generate's flags (those ``wanted``, or all for text), and the cache's."""
     start_mlx()
     from mlx_lm.generate import setup_arg_parser
 
@@ -108,14 +108,14 @@ def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -
 
 
 def parse_with_model(parser: argparse.ArgumentParser, argv: list[str], wanted: set[str]) -> Any:
-    """For a command that has no default prompt."""
+    """Parse the flags of a command that loads a model and has no default prompt."""
     add_model(parser, wanted)
     parser.set_defaults(prompt=None)
     return parser.parse_args(argv)
 
 
 def cache_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Checked now, so that a slip is not reported only after the model has loaded."""
+    """Check the cache's flags, and return them as options. Call it before a model loads."""
     Files(args.cache_dir)
     memory, disk = args.memory_limit, args.disk_limit
     if disk is not None:
@@ -135,7 +135,7 @@ def state_options(args: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def naming_refusals() -> Iterator[None]:
-    """mlx-lm refuses an option only once it runs, and with these."""
+    """Turn the errors with which mlx-lm refuses an option into an ``InputError``."""
     try:
         yield
     except (ValueError, NotImplementedError) as error:
@@ -143,7 +143,7 @@ def naming_refusals() -> Iterator[None]:
 
 
 def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
-    """From those of the sampler's flags that the command has."""
+    """Make a sampler from the sampling flags that the command has."""
     from mlx_lm.sample_utils import make_sampler
 
     names = "temp top_p top_k min_p min_tokens_to_keep xtc_probability xtc_threshold"
@@ -152,7 +152,7 @@ def sampler(args: argparse.Namespace, tokenizer: Any) -> Any:
 
 
 def require_usable_sampler(sampler: Any, tracked: "TrackedModel") -> None:
-    """mlx-lm refuses a sampler's setting only at the first token, when the prefill is stored."""
+    """Try the sampler now, since mlx-lm would refuse it only once the prefill is stored."""
     import mlx.core as mx
 
     if vocab_size := tracked.snapshot().layout.vocab_size:
@@ -201,7 +201,7 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 def load_with_prompt(
     args: argparse.Namespace, *, open_ended: bool = False
 ) -> tuple[Any, Any, list[int]]:
-    """The model, its tokenizer, and the prompt's tokens."""
+    """Load the model and its tokenizer, and return them with the prompt's tokens."""
     cache_options(args)
     tokenize = prompt_forms.read_prompt(args, open_ended=open_ended)
     model, tokenizer = load(args)

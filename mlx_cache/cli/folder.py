@@ -136,12 +136,12 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def whole_id(args: argparse.Namespace) -> str:
-    """The id of the one prompt that ``--id`` names."""
+    """Return the id of the one prompt that ``--id`` names."""
     return _prompt_by_id(args)[0].id
 
 
 def unpin_by_id(args: argparse.Namespace) -> int:
-    """Returns the prompt's length."""
+    """Unpin the prompt that ``--id`` names, and return its length."""
     prompt = _prompt_by_id(args)[0]
     if not _on_folder(args, lambda folder: upkeep.unpin(folder, prompt.key), False):
         raise InputError(f"the prompt {prompt.id} is not pinned")
@@ -175,7 +175,7 @@ def _contents(folder: Folder) -> _Contents:
 
 
 def _list(folder: Folder) -> tuple[_Lines, _Lines]:
-    """A line for each model in each library and dtype, and one for each prompt."""
+    """Return a line for each model in each library and dtype, and one for each prompt."""
     rows, pins = _contents(folder)
     origins, is_stale = listing.origins(folder, rows), functools.cache(stale.is_stale)
 
@@ -217,7 +217,7 @@ def _keys_by_origin(folder: Folder, args: argparse.Namespace) -> set[bytes]:
 def _prompt_by_id(
     args: argparse.Namespace,
 ) -> tuple[listing.StoredPrompt, list[Row], listing.PinnedPaths]:
-    """With all that the folder holds."""
+    """Return the prompt that ``--id`` names, and all of the folder's rows and pins."""
     digits = args.id.strip().lower()
     if not re.fullmatch(f"[0-9a-f]{{{_MIN_ID_DIGITS},64}}", digits):
         raise InputError(

@@ -48,7 +48,7 @@ def _print_prompt(prompt: _Line) -> None:
 
 
 def _use(line: _Line) -> str:
-    """A hit may skip a single token, but those that are counted here skipped a whole prompt."""
+    """Say when a prompt was last used, and how often the whole of it was reused."""
     unit = next((unit for unit in reversed(SECONDS) if line["age_s"] >= SECONDS[unit]), "second")
     age = f"{line['age_s'] // SECONDS[unit]:.0f}{unit[0]}"
     return f"used {age} ago, {counted(line['hits'], 'full reuse')}"

@@ -58,7 +58,7 @@ def is_for(args: argparse.Namespace) -> bool:
 
 
 def run(args: argparse.Namespace, make_sampler: Callable[[Any], Any]) -> None:
-    """``make_sampler`` takes the tokenizer."""
+    """Generate, and print the reply. ``make_sampler`` takes the tokenizer."""
     from mlx_cache.diffusion import FeatureCache, generate, load
 
     for name in _given(args, _AUTOREGRESSIVE_FLAGS):

@@ -67,7 +67,7 @@ def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 class _Signals(contextlib.AbstractContextManager["_Signals"]):
-    """Before the agent runs, a signal ends the command. Afterwards, only the agent's end does."""
+    """Ends the command at a signal until the agent runs, and then leaves that to the agent."""
 
     def __init__(self) -> None:
         self._agent: subprocess.Popen[bytes] | None = None
@@ -79,7 +79,7 @@ class _Signals(contextlib.AbstractContextManager["_Signals"]):
             signal.signal(number, handler)
 
     def run(self, invocation: Invocation) -> int:
-        """The agent's exit status, as a shell would give it."""
+        """Run the agent, and return its exit status as a shell would give it."""
         variables, command = invocation
         try:
             self._agent = subprocess.Popen(command, env=os.environ | variables)
@@ -113,7 +113,7 @@ def _report_running(endpoint: Endpoint, serve_arguments: list[str]) -> None:
 
 
 def _foreseen(address: ServerAddress, args: argparse.Namespace) -> Endpoint:
-    """Without loading the model, so it cannot tell whether memory would allow less."""
+    """Describe a server that has not started. Memory may leave it a shorter context."""
     length = args.context_length
     if length is None:
         length = _configured_context_length(args.model)
@@ -133,7 +133,7 @@ def _configured_context_length(model: str) -> int | None:
 
 
 def _proxy_exemption(host: str) -> dict[str, str]:
-    """Or the agent would send its prompts to the user's proxy."""
+    """Return variables that keep the agent from sending its prompts to the user's proxy."""
     proxies = urllib.request.getproxies_environment()
     hosts = ",".join(filter(None, [proxies.pop("no", None), host]))
     is_needed = proxies.keys() & {"http", "https", "all"} and not hosts.startswith("*,")
@@ -141,7 +141,7 @@ def _proxy_exemption(host: str) -> dict[str, str]:
 
 
 def _shell_command(invocation: Invocation) -> str:
-    """One command, which changes nothing in the shell. A key from the environment stays there."""
+    """Write the invocation as one shell command. A key from the environment stays there."""
     key = os.environ.get(KEY_VARIABLE) or None
     lines = [
         f'{name}="${KEY_VARIABLE}"' if value == key else f"{name}={shlex.quote(value)}"

@@ -23,7 +23,7 @@ def printable(text: object) -> str:
 
 
 def visible(text: str) -> str:
-    """For comparing two texts: what would look like a space, or like nothing, is escaped too."""
+    """Escape whatever would look like a space or like nothing, so two texts can be compared."""
     return "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
 
 
@@ -57,7 +57,7 @@ def describe(reuse: Reuse, verb: str = "reused") -> str:
 
 @contextlib.contextmanager
 def prefill_bar() -> Iterator[Callable[[int, int], None]]:
-    """A progress callback. Its bar is on standard error, and only while there is a prefill."""
+    """Give a progress callback, whose bar is on standard error while a prefill runs."""
     bar = Progress(
         console=Console(stderr=True),
         transient=True,

@@ -29,8 +29,8 @@ def is_given(args: argparse.Namespace) -> bool:
 
 
 def read_prompt(args: argparse.Namespace, *, open_ended: bool) -> Callable[[Any], list[int]]:
-    """Reads the files now, before a model loads. The result turns a tokenizer into the tokens.
-    An ``open_ended`` prompt stops inside the user's message, so that a question can follow."""
+    """Read the files now, before a model loads. The result turns a tokenizer into the tokens. An
+    ``open_ended`` prompt stops inside the user's message, so that a question can follow."""
     if args.system_prompt_file is not None:
         if args.system_prompt is not None:
             raise InputError("--system-prompt cannot be combined with --system-prompt-file")
@@ -71,7 +71,7 @@ def _user_text(args: argparse.Namespace, escapes: bool) -> str:
 def _user_tokens(
     args: argparse.Namespace, text: str, tools: Any, tokenizer: Any, open_ended: bool
 ) -> list[int]:
-    """Those of mlx_lm.generate and mlx_lm.cache_prompt, unless the template would lose a part."""
+    """Tokenize as mlx_lm.generate and cache_prompt do, unless the template would lose a part."""
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         if tools is not None:
             raise InputError("--tools needs a chat template")

@@ -80,7 +80,7 @@ def _read(path: str) -> bytes:
 
 
 def _run_script(source: bytes, path: str) -> None:
-    """Unlike ``runpy``, this leaves the script as ``__main__`` for threads that outlive it."""
+    """Run the script, and leave it as ``__main__`` for its threads, which ``runpy`` does not."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = path
     exec(compile(source, path, "exec"), vars(main))
@@ -102,7 +102,7 @@ def _finish(installation: Installation, program: str, *, was_cut_short: bool) ->
 
 
 def _why_idle(program: str, was_cut_short: bool) -> str:
-    """Why no call reached the cache."""
+    """Return why no call reached the cache."""
     if server := next((name for name in _SERVERS if name in (program, *sys.modules)), None):
         return f"{server} runs batches of its own. Use mlx-cache serve in its place"
     if "mlx_cache.api.cache_engine" in sys.modules:

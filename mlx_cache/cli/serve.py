@@ -42,7 +42,7 @@ def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def read_settings(args: argparse.Namespace) -> "Settings":
-    """Every slip in a flag is reported here, before a model loads."""
+    """Check every flag and build the server's settings, before a model loads."""
     from mlx_cache.chat.requests.options import Defaults
     from mlx_cache.engine.core import Limits
     from mlx_cache.engine.memory import default_total_nbytes
@@ -126,7 +126,7 @@ def _store_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def warn_of_removal(cache_dir: str, limit_nbytes: int) -> None:
-    """Opening the folder logs this too, but at a level that may be hidden, and with no pause."""
+    """Warn that a low --disk-limit will evict, and give a user at a terminal time to stop."""
     is_watched = sys.stderr.isatty()
     is_logged = logging.getLogger("mlx_cache").isEnabledFor(logging.WARNING)
     if (is_watched or not is_logged) and (warning := limit_warning(cache_dir, limit_nbytes)):

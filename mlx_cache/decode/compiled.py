@@ -26,7 +26,7 @@ def compiled_decoding(
     fingerprint: str | None = None,
     policy: CapacityPolicy | None = None,
 ) -> Iterator[tuple[Callable[..., mx.array], list[Any]]]:
-    """Stand-ins for mlx-lm's ``model`` and ``prompt_cache``.
+    """Give stand-ins for mlx-lm's ``model`` and ``prompt_cache`` that take the compiled step.
 
     ``cache`` means nothing inside the context; afterwards it holds every token that was fed.
     """

@@ -14,7 +14,7 @@ _MAX_HEADROOM = 128  # decode steps between two compressions
 
 
 class CompressedLayer(Observer):
-    """``offset`` counts the tokens seen, and is the next position; ``num_rows`` are those held.
+    """A layer that has seen ``offset`` tokens, and holds ``num_rows`` of them.
 
     Keys stay rotated for their own positions. An attribute named ``bits`` would select mlx-lm's
     quantized attention.
@@ -91,7 +91,7 @@ class CompressedLayer(Observer):
         self._buffers, self.num_rows = [result.keys, result.values], result.keys.shape[2]
 
     def rows(self) -> list[mx.array]:
-        """The keys and the values that are held, without the spare rows."""
+        """Return the keys and the values that are held, without the spare rows."""
         return [buffer[:, :, : self.num_rows] for buffer in self._buffers]
 
     def _last_queries(self) -> mx.array:

@@ -40,7 +40,7 @@ def check_compressible(model: Any, cache: Sequence[Any], compressor: object) -> 
 def compressing(
     model: Any, cache: list[Any], compressor: KVCompressor, prompt: mx.array | None = None
 ) -> Iterator[tuple[Any, list[Any]]]:
-    """Stand-ins for mlx-lm's ``model`` and ``prompt_cache``. They use ``cache`` up.
+    """Give compressing stand-ins for ``model`` and ``prompt_cache``. They use ``cache`` up.
 
     ``prompt`` is what will be fed before the reply, if that is known. Its end guides every step.
     """
@@ -79,8 +79,8 @@ class _CompressingModel:
         return logits
 
     def _run_ahead(self, ending: mx.array, cache: list[Any]) -> list[CompressedLayer]:
-        """The layers of a copy of the cache that has gone on with the prompt's end (after FINCH).
-        MLX copies an array only when it is written to."""
+        """Return the layers of a copy of the cache that has gone on with the prompt's end (after
+        FINCH). MLX copies an array only when it is written to."""
         scratch = copy.deepcopy(cache, {id(self._compressor): self._compressor})
         self._run(ending[None], scratch)
         return _compressed_layers(scratch)

@@ -17,7 +17,7 @@ _DEFAULT_SCORER = RedundancyScorer(importance=AttentionScorer(kernel_size=3, dec
 
 
 class Compressed(NamedTuple):
-    """``kept`` is ``(batch, kv_heads, rows)``: where each row was before, in rising order.
+    """A compressor's result. ``kept``, ``(batch, kv_heads, rows)``, has each row's old index.
 
     ``spans`` has each chunk's new rows, the finished ones first. Every head keeps its own share
     of each finished chunk, so once rows have gone, those chunks all have the same, merged span.
@@ -56,13 +56,13 @@ class KVCompressor(CacheStrategy):
 
     @abstractmethod
     def select(self, keys: mx.array, queries: mx.array, count: int) -> mx.array:
-        """Indices ``(batch, kv_heads, count)`` of the ``keys`` that stay, in any order.
+        """Return indices ``(batch, kv_heads, count)`` of the ``keys`` that stay, in any order.
 
         Unless ``reads_queries``, it gets those keys' values in place of the queries.
         """
 
     def reset(self) -> None:
-        """There is nothing to forget, so one compressor can serve many requests at once."""
+        """Do nothing: a compressor keeps no state, so it can serve many requests at once."""
 
     def should_compress(self, num_rows: int, capacity: int | None = None) -> bool:
         """Whether this many finished rows exceed ``capacity``, which is the budget by default."""
@@ -156,7 +156,7 @@ class ImportanceCompressor(KVCompressor):
 
 
 def _take(rows: mx.array, kept: mx.array) -> mx.array:
-    """Gathers whole rows, where ``take_along_axis`` would look up each element."""
+    """Gather whole rows, where ``take_along_axis`` would look up each element."""
     batch, heads, _ = kept.shape
     return rows[mx.arange(batch)[:, None, None], mx.arange(heads)[:, None], kept]
 

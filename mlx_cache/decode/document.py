@@ -26,7 +26,7 @@ def compress_prompt(
     *,
     prefill_step_size: int = 2048,
 ) -> list[Any]:
-    """A ``prompt_cache`` that has seen the tokens, and holds no more of them than the budget.
+    """Return a ``prompt_cache`` that has seen the tokens, and holds at most the budget's rows.
 
     Its layers are of mlx-lm's own classes, so it can be copied and saved. It keeps every token
     that is added later.

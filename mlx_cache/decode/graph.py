@@ -67,7 +67,7 @@ class FixedLayer:
 
 
 def make_graph(model: Any, cache: Sequence[Any], fixed: type[FixedLayer] = FixedLayer) -> Graph:
-    """``(token, position, state) → (logits, state)``. It keeps neither argument alive."""
+    """Build ``(token, position, state) → (logits, state)``, which keeps no argument alive."""
     model_ref = weakref.ref(model)
     layout = stock.map_leaves(stock.empty_like, cache)
 

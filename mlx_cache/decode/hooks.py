@@ -14,11 +14,11 @@ from mlx_cache.models.compat import wrapping_attention
 class Observer(ABC):
     @abstractmethod
     def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> mx.array:
-        """Called with the arguments of each attention over this layer. Gives its queries back."""
+        """See the arguments of an attention over this layer, and return its queries."""
 
 
 def observing(modules: Sequence[Any]) -> AbstractContextManager[None]:
-    """The hook keeps no state, and does nothing for a cache that is not an ``Observer``."""
+    """Hook these modules' attention. The hook ignores a cache that is no ``Observer``."""
     return wrapping_attention(modules, _observed)
 
 

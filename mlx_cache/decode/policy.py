@@ -9,7 +9,7 @@ from mlx_cache.errors import InputError
 
 class CapacityPolicy(Protocol):
     def capacity(self, num_tokens: int, /) -> int:
-        """The rows to allocate for this many tokens: no fewer. Each new answer costs a trace."""
+        """Return at least that many rows to allocate. Each new answer costs a trace."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class CachedDecodeRuntime:
 
     @property
     def position(self) -> int:
-        """That of the next token."""
+        """The position of the next token."""
         return self._position
 
     @property
@@ -137,7 +137,7 @@ class CachedDecodeRuntime:
         self._position += num_tokens
 
     def next_step(self) -> DecodeStep:
-        """Where the next token goes, after growing if there was no room for it."""
+        """Return where the next token goes, after growing if there was no room for it."""
         self.grow_for_next_step()
         position, ring = self._position, self._ring
         num_valid = min(position, self._capacity)
@@ -152,7 +152,7 @@ class CachedDecodeRuntime:
         )
 
     def step(self, tokens: mx.array) -> mx.array:
-        """The logits ``(batch, count, vocabulary)`` after ``tokens``, which is ``(batch, count)``.
+        """Return the logits ``(batch, count, vocabulary)`` after ``tokens``, ``(batch, count)``.
 
         One token takes the compiled step, importing and growing as needed. Several, or the very
         first, take the ordinary step, which leaves the state in the cache.
@@ -203,7 +203,7 @@ class CachedDecodeRuntime:
 
 
 def _widest_ring(layers: Sequence[Any]) -> Ring | None:
-    """None unless every layer with rows has a window, which then bounds the capacity."""
+    """Return the widest window if every layer with rows has one, since it bounds capacity."""
     rings = [ring_of(layer) for layer in layers if is_attention(layer)]
     if None in rings:
         return None

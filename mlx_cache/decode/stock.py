@@ -15,14 +15,14 @@ def handler_of(layer: Any) -> CacheTypeHandler:
 
 
 def leaves(cache: Sequence[Any]) -> Iterator[Any]:
-    """Every layer in order, with a container's members in its place."""
+    """Yield every layer in order, with a container's members in its place."""
     for layer in cache:
         members = _members(layer)
         yield from (layer,) if members is None else leaves(members)
 
 
 def map_leaves(change: Callable[[Any], Any], cache: Sequence[Any]) -> list[Any]:
-    """A cache of the same form, with ``change`` applied to each of its ``leaves``."""
+    """Return a cache of the same form, with ``change`` applied to each of its ``leaves``."""
     return [
         change(layer)
         if (members := _members(layer)) is None

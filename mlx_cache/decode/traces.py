@@ -44,7 +44,7 @@ def _compile(model: Any, cache: Sequence[Any]) -> Graph | str:
 
 
 class _CompiledGraph(threading.local):
-    """``mx.compile``, which traces once for each capacity, of a function of each thread's own.
+    """A compiled graph of which each thread has its own. MLX traces it once for each capacity.
 
     MLX keeps traces by thread and by the function's address, and when a function dies it forgets
     them on one thread only. Those of a shared function would stay, with their weights.

@@ -17,7 +17,7 @@ def is_empty(layers: Sequence[Any]) -> bool:
 
 
 def count_tokens(layers: Sequence[Any]) -> int | None:
-    """None if there is only recurrent state, which keeps no count. Unused layers have no say."""
+    """Count the tokens in the layers that are in use. Recurrent state alone gives None."""
     counts = {stock.handler_of(x).num_tokens(x) for x in layers if not is_empty([x])} or {0}
     if len(known := sorted(n for n in counts if n is not None)) > 1:
         raise InputError(f"the cache's layers hold unequal numbers of tokens: {known}")
@@ -25,7 +25,7 @@ def count_tokens(layers: Sequence[Any]) -> int | None:
 
 
 def to_fixed(layers: Sequence[Any], position: int, capacity: int) -> State:
-    """The state of layers that hold ``position`` tokens. They are not changed."""
+    """Return the state of layers that hold ``position`` tokens. They are not changed."""
     states = [stock.handler_of(layer).capture(layer) for layer in layers]
     return [
         _fixed(state, position, capacity, ring_of(layer))
@@ -45,7 +45,7 @@ def to_stock(layers: Sequence[Any], state: State, position: int) -> None:
 def _fixed(
     state: LayerState, position: int, capacity: int, ring: Ring | None
 ) -> dict[str, mx.array]:
-    """A stock layer's rows, padded to the capacity or turned to where ``Ring.slot`` has them."""
+    """Pad a stock layer's rows to the capacity, or turn them to where ``Ring.slot`` has them."""
 
     def arrange(rows: mx.array) -> mx.array:
         if ring and position >= ring.window:

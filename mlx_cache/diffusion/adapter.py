@@ -18,24 +18,24 @@ class LayerAdapter(Protocol):
     """
 
     def project(self, x: mx.array, positions: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-        """Queries, keys and values ``(B, H, N, D)`` of rows ``(B, N, W)`` at ``(B, N)``."""
+        """Project rows ``(B, N, W)`` at ``(B, N)`` to queries, keys, values ``(B, H, N, D)``."""
 
     def values(self, x: mx.array) -> mx.array:
-        """The values of ``project``, without the cost of the queries and keys."""
+        """Return the values of ``project``, without the cost of the queries and keys."""
 
     def attend(
         self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None
     ) -> mx.array:
-        """Attention and its output projection, ``(B, N, W)``. ``mask`` is true where allowed."""
+        """Return projected attention ``(B, N, W)``. ``mask`` is true where it is allowed."""
 
     def add_attention(self, x: mx.array, attention: mx.array) -> mx.array:
-        """The first residual connection."""
+        """Apply the first residual connection."""
 
     def mlp(self, h: mx.array) -> mx.array:
-        """The feed-forward output, ``(B, N, W)``."""
+        """Return the feed-forward output, ``(B, N, W)``."""
 
     def add_mlp(self, h: mx.array, mlp: mx.array) -> mx.array:
-        """The second residual connection."""
+        """Apply the second residual connection."""
 
 
 @runtime_checkable
@@ -53,7 +53,7 @@ class ModelAdapter(Protocol):
     def layers(self) -> Sequence[LayerAdapter]: ...
 
     def embed(self, tokens: mx.array, positions: mx.array) -> mx.array:
-        """The first layer's input ``(B, N, W)``. Positions count from 0 and skip padding."""
+        """Return the first layer's input ``(B, N, W)``. Positions count from 0 and skip padding."""
 
     def head(self, hidden: mx.array) -> mx.array:
-        """Logits ``(B, N, vocab_size)`` from the last layer's output."""
+        """Return logits ``(B, N, vocab_size)`` from the last layer's output."""

@@ -67,7 +67,7 @@ class Branch:
         return x[:, -self._num_response :]
 
     def _plan(self, step: int) -> tuple[int, int]:
-        """The first column to run, and how many of the response's rows to recompute."""
+        """Return the first column to run, and how many of the response's rows to recompute."""
         cache, num_rows = self._cache, self._num_response
         steps = range(self._next_step, step + 1)  # a branch that sat out a refresh makes up for it
         self._next_step = step + 1
@@ -146,5 +146,5 @@ class Branch:
         return layer.add_mlp(h, mlp)
 
     def _keep(self, output: mx.array) -> mx.array:
-        """The response's rows, in a buffer that does not hold the prompt's alive."""
+        """Return the response's rows, in a buffer that does not hold the prompt's alive."""
         return mx.contiguous(output[:, -self._num_response :])

@@ -60,7 +60,7 @@ _END_OF_TURN = {"llada": "<|eot_id|>", "dream": "<|im_end|>"}
 
 
 def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
-    """A LLaDA or Dream model and its tokenizer, from a folder or the Hugging Face Hub.
+    """Load a LLaDA or Dream model and its tokenizer, from a folder or the Hugging Face Hub.
 
     The checkpoint may be quantized. None of its Python files is run.
     """
@@ -81,7 +81,7 @@ def load(name: str | Path) -> tuple[LlamaAdapter, Any]:
 
 
 def is_diffusion_model(name: str, *, must_exist: bool) -> bool:
-    """Whether ``name`` is LLaDA or Dream."""
+    """Tell whether ``name`` is LLaDA or Dream."""
     model_folder(name)  # a missing folder is an error for any kind of model
     try:
         with naming_failures(name):
@@ -122,7 +122,7 @@ class _LLaDA(llama.Model):
 
 
 def _llama_name(name: str) -> str:
-    """For the name of a weight or of a module."""
+    """Translate the name of one of LLaDA's weights or modules to Llama's."""
     for published, ours in _LLADA_PREFIXES.items():
         if name.startswith(published):
             name = ours + name.removeprefix(published)

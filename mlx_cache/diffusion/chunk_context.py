@@ -27,7 +27,7 @@ class ChunkContext:
         self._queries: dict[int, mx.array] = {}  # by layer, of the last pass
 
     def attention(self, chunk: int) -> Attend:
-        """For one pass of the model over ``chunk``, whose rows replace those of its last pass."""
+        """Return the ``attend`` for a pass over ``chunk``, whose rows replace its last pass's."""
         own = self._active[chunk] = {}
         seen = [self._finished, *(rows for other, rows in self._active.items() if other <= chunk)]
 

@@ -64,7 +64,7 @@ def sample_chunks(
 
 
 class _Branch:
-    """It is its own name in the cache, so that no other request can meet its outputs."""
+    """A guidance branch. It is its own key in the cache, so no other request gets its outputs."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class _Branch:
             self._cache.forget((chunk.index, self))
 
     def finish(self, chunk: "_Chunk", time: float) -> None:
-        """One more pass, so that later chunks see the result and not the last step's input."""
+        """Run one more pass, so that later chunks see the result and not the last step's input."""
         self._run(chunk.x, time, chunk.index)
         self._context.finish(chunk.index)
 

@@ -54,7 +54,7 @@ class _Layer(PreNormLayer):
         return mx.unflatten(x, -1, (-1, self._attention.head_dim))
 
     def _rotate(self, x: mx.array, positions: mx.array) -> mx.array:
-        """RoPE takes one offset a sequence, so each row of ``(B, N, H, D)`` poses as a sequence."""
+        """Apply RoPE with each row of ``(B, N, H, D)`` as a sequence, so each has its offset."""
         if self._attention.rope_dim <= 0:
             return x
         return mx.fast.rope(
@@ -68,7 +68,7 @@ class _Layer(PreNormLayer):
 
 
 def _last_outputs(linear: Any, width: int) -> Module:
-    """A layer for only the last ``width`` outputs of ``linear``, on views of its weights."""
+    """Return a layer for only the last ``width`` outputs of ``linear``, on views of its weights."""
     if type(linear) not in (nn.Linear, nn.QuantizedLinear):  # LoRA, say: right, but not cheaper
         return lambda x: linear(x)[..., -width:]
     part = copy.copy(linear)

@@ -8,7 +8,7 @@ from mlx_cache.diffusion.prenorm import Module, PreNormLayer
 
 
 class LlamaAdapter:
-    """``network`` holds the weights. Called directly, it would attend causally."""
+    """Adapts ``network``, which holds the weights and by itself would attend causally."""
 
     block_causal = False
 
@@ -47,7 +47,7 @@ class _Layer(PreNormLayer):
         return mx.unflatten(values, -1, (self._attention.n_kv_heads, -1)).swapaxes(1, 2)
 
     def _rotate(self, x: mx.array, num_heads: int, positions: mx.array) -> mx.array:
-        """RoPE takes one offset a sequence, so each row of ``(B, N, H·D)`` poses as a sequence."""
+        """Apply RoPE with each row of ``(B, N, H·D)`` as a sequence, so each has its offset."""
         rows = x.reshape(positions.size, num_heads, 1, -1)
         rotated: mx.array = self._attention.rope(rows, offset=positions.flatten())
         return rotated.reshape(*positions.shape, num_heads, -1).swapaxes(1, 2)

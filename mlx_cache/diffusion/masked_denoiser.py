@@ -32,7 +32,7 @@ def adapt(model: Any) -> ModelAdapter:
 
 
 def token_rows(name: str, batch: Any, vocab_size: int) -> list[list[int]]:
-    """A batch as fresh lists. MLX does not check indices, so a stray id would read garbage."""
+    """Copy a batch to lists, and check its ids: MLX would read garbage for a stray one."""
     try:
         rows = [row.tolist() if hasattr(row, "tolist") else row for row in batch]
         rows = [[checks.whole(f"a token in {name}", token, 0) for token in row] for row in rows]
@@ -81,7 +81,7 @@ class MaskedDenoiser:
         self._step = 0
 
     def __call__(self, response: Batch, rows: mx.array | None = None) -> mx.array:
-        """Logits ``(B, G, vocabulary)`` for a response ``(B, G)``, or only for ``rows (B, N)``.
+        """Return logits ``(B, G, vocabulary)`` for a response ``(B, G)``, or ``rows (B, N)``.
 
         Given ``rows``, a block-causal model runs only their blocks, and keeps those before them.
         If a token in one of those has changed, it starts again from the first.

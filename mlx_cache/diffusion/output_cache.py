@@ -27,7 +27,7 @@ class OutputCache(CacheStrategy):
 
     @abstractmethod
     def get_residual(self, chunk_id: Hashable) -> mx.array | None:
-        """The output to reuse at the step last asked about, or None if none was kept."""
+        """Return the output to reuse at the step last asked about, or None if none was kept."""
 
     @abstractmethod
     def forget(self, chunk_id: Hashable) -> None:

@@ -29,7 +29,7 @@ def generate(
     threshold: float | None = None,
     stop_tokens: Iterable[int] = (),
 ) -> list[list[int]]:
-    """Each prompt's response: ``max_tokens`` new tokens, or its template with the masks filled.
+    """Generate ``max_tokens`` new tokens for each prompt, or fill its template's masks.
 
     Blocks are finished from the left. Each step commits a block's ``tokens_per_step`` most
     confident predictions, and any others more probable than ``threshold``. They are greedy without
@@ -87,7 +87,7 @@ def _masks_by_block(response: list[int], mask_id: int, offset: int, length: int)
 
 
 def _predict(logits: mx.array, mask_id: int, sampler: Sampler | None) -> tuple[Any, Any]:
-    """A token other than the mask for each row, and its log-probability, as nested lists."""
+    """Return a token other than the mask for each row, and its log-probability, as nested lists."""
     logprobs = logits.astype(mx.float32).flatten(0, 1)
     logprobs[:, mask_id] = -mx.inf
     logprobs -= mx.logsumexp(logprobs, axis=-1, keepdims=True)

@@ -25,7 +25,7 @@ class LayerCacheConfig:
     members: tuple["LayerCacheConfig", ...] = ()
 
     def leaves(self) -> Iterator["LayerCacheConfig"]:
-        """This layer, or the caches inside it."""
+        """Yield this layer, or the caches inside it."""
         if not self.members:
             yield self
         for member in self.members:
@@ -52,7 +52,7 @@ class ModelCacheConfig:
 
     @classmethod
     def from_type_list(cls, class_names: Sequence[str], model_name: str = "") -> Self:
-        """From names alone, which tell neither a window's size nor a ``CacheList``'s members."""
+        """Build a config from class names, with no window's size and no ``CacheList`` members."""
         handlers = map(CacheTypeRegistry.get_handler_by_class_name, class_names)
         layers = [
             LayerCacheConfig(idx, h.cache_type, h.supports_block_slicing, h.cache_class.__name__, h)
@@ -92,7 +92,7 @@ class ModelCacheConfig:
         return [c.class_name for c in self.layer_configs]
 
     def get_meta_states(self, cache: Sequence[Any]) -> list[Any]:
-        """Each layer's state other than arrays: a dict, or a list of them for a ``CacheList``."""
+        """Return each layer's state other than arrays: a dict, or a list for a ``CacheList``."""
         if len(cache) != self.num_layers:
             raise InputError(f"the cache has {len(cache)} layers, and the model {self.num_layers}")
         return [_meta_state(layer) for layer in cache]
@@ -104,7 +104,7 @@ class ModelCacheConfig:
         return any(leaf.cache_type is CacheType.ROTATING_KVCACHE for leaf in self._leaves())
 
     def get_max_window_size(self) -> int:
-        """The widest window of any layer that forgets old tokens; 0 if none does."""
+        """Return the widest window of any layer that forgets old tokens; 0 if none does."""
         return max((leaf.window_size or 0 for leaf in self._leaves()), default=0)
 
     def _leaves(self) -> list[LayerCacheConfig]:
@@ -117,7 +117,7 @@ class ModelCacheConfig:
 
 
 def create_default_kvcache_config(num_layers: int, model_name: str = "") -> ModelCacheConfig:
-    """The config of a plain transformer."""
+    """Return the config of a plain transformer."""
     if num_layers < 0:
         raise InputError(f"num_layers cannot be negative: {num_layers}")
     return ModelCacheConfig.from_type_list([CacheType.KVCACHE] * num_layers, model_name)

@@ -9,7 +9,7 @@ from mlx_cache.layers.handler import CacheType, CacheTypeHandler, LayerState
 
 
 class CacheListHandler(CacheTypeHandler):
-    """All of its state is its members', each of which is sliced or checkpointed on its own."""
+    """Handles a ``CacheList``, whose members are each sliced or checkpointed on their own."""
 
     cache_class = CacheList
     cache_type = CacheType.CACHE_LIST

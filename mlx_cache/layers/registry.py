@@ -40,7 +40,7 @@ class CacheTypeRegistry:
 
     @classmethod
     def find_handler(cls, layer: Any) -> CacheTypeHandler | None:
-        """The handler for this cache object, if there is one."""
+        """Return the handler for this cache object, if there is one."""
         if type(layer) not in cls._handlers:
             cls._load_models_own(type(layer).__name__)
         return cls._handlers.get(type(layer))

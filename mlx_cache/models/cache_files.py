@@ -31,7 +31,7 @@ def save(path: Path, cache: state.Cache, metadata: dict[str, str]) -> None:
 
 
 def load(path: Path) -> tuple[state.Cache, dict[str, str]]:
-    """The evaluated cache and its metadata. mlx-lm trusts a file, so it is vetted first."""
+    """Return the evaluated cache and its metadata. mlx-lm trusts a file, so vet it first."""
     try:
         _vet(path)
         # MLX goes by the name's ending, and a user's file may have any.

@@ -40,13 +40,13 @@ class Options:
 
     @property
     def of_state(self) -> str:
-        """Those that change the state, or the passes that make it."""
+        """A text of the options that change the state, or the passes that make it."""
         quantization = self.kv_bits, self.kv_group_size, self.quantized_kv_start
         return repr([self.prefill_step_size, self.max_kv_size, *quantization])
 
     @classmethod
     def split(cls, given: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        """A caller's options as these, and as the keywords for mlx-lm, with mlx-lm's defaults."""
+        """Split a caller's options into ours, with mlx-lm's defaults, and mlx-lm's keywords."""
         if unknown := given.keys() - _ACCEPTED:
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = checks.plain_integers(given)

@@ -63,7 +63,7 @@ class Layout:
     needs_equal_graphs: bool = False  # on every rank, or MLX might order their collectives apart
 
     def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
-        """How a caller's cache differs from this layout, if it does."""
+        """Return how a caller's cache differs from this layout, if it does."""
         expected, found = self.config, ModelCacheConfig.from_cache_list(cache)
         if found.num_layers != expected.num_layers:
             return Misfit(f"it has {found.num_layers} layers, and the model {expected.num_layers}")
@@ -91,7 +91,7 @@ class Layout:
 
 
 def probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
-    """It runs no collective, so one rank of a shared model may call it without the others."""
+    """Learn the model's layout. This runs no collective, so one rank may call it alone."""
     require_text_model(model)
     try:
         group = shards.group_of(model)
@@ -205,7 +205,7 @@ def _with_storage(model: Any, layout: Layout, layers: list[state.Leaf], specs: S
 
 
 def checkpoint_nbytes(model: Any, max_kv_size: int | None, layout: Layout) -> int:
-    """The size of a checkpoint once every window is full, whatever the layers' classes."""
+    """Return the size of a checkpoint once every window is full, whatever the layers' classes."""
     if not layout.needs_checkpoint or layout.rows is None:
         return 0
     cache = make_prompt_cache(model, max_kv_size)
@@ -225,7 +225,7 @@ def _model_limits(model: Any, graph: str, masks_by_hand: bool) -> Iterator[Split
 
 
 def _rounds_activations(graph: str) -> bool:
-    """Whether the graph rounds anything that depends on the tokens. Rounding a position or a
+    """Tell whether the graph rounds anything that depends on the tokens. Rounding a position or a
     weight gives the same result in every pass."""
     if not _ROUNDING.search(graph):
         return False
@@ -241,7 +241,7 @@ def _rounds_activations(graph: str) -> bool:
 
 
 def _sees_ahead(model: Any) -> bool:
-    """The only probe that computes anything: two passes over two tokens."""
+    """Tell whether a token's logits depend on the next. No other probe computes anything."""
     a, b = (
         model(mx.array([[1, second]]), cache=make_prompt_cache(model))[0, 0].astype(mx.float32)
         for second in (2, 3)
@@ -283,6 +283,6 @@ def _fields(layer: Any) -> set[str]:
 
 
 def _blur(spec: Spec, growing: Iterable[bool]) -> Spec:
-    """The spec with -1 for each axis that grows."""
+    """Return the spec with -1 for each axis that grows."""
     flags = chain(growing, repeat(False))
     return Spec(spec.dtype, tuple(-1 if next(flags) else size for size in spec.shape))

@@ -44,7 +44,7 @@ class MLXRanks(Ranks):
         return [json.loads(f[_LENGTH_NBYTES:end]) for f, end in zip(frames, lengths, strict=True)]
 
     def of_first(self, array: mx.array) -> mx.array:
-        """Rank 0's array, lazily. Each rank gives one of that shape, which the result waits for."""
+        """Return rank 0's array, lazily. Every rank must give one of that shape."""
         return mx.distributed.all_sum(array if self.rank == 0 else array * 0, group=self.group)
 
     def _exchange(self, message: bytes, nbytes: int) -> list[bytes]:
@@ -55,13 +55,13 @@ class MLXRanks(Ranks):
 
 
 def launched_ranks() -> Ranks:
-    """The processes that ``mlx.launch`` has started, or just this one."""
+    """Return the processes that ``mlx.launch`` has started, or just this one."""
     group = mx.distributed.init()
     return MLXRanks(group) if group.size() > 1 else Ranks()
 
 
 def joint_snapshot(ranks: Ranks, own: Snapshot, library: str, options: str) -> Snapshot:
-    """A rank's state depends on every rank's weights, so its digest covers them all. What limits
+    """Join the ranks' snapshots, since a rank's state depends on every rank's weights. What limits
     one rank limits each of them."""
     layout = own.layout
     cuts_to_capture = layout.needs_checkpoint and not layout.window and layout.segmented is None

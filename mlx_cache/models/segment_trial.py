@@ -30,7 +30,7 @@ _BATCH_LENGTHS = (9, 3, 5)  # the padding begins after the last cut, at a cut, a
 
 
 def segmented_modules(model: Any) -> list[ModulePath] | None:
-    """The modules to run in segments, or None if that would not give the same state."""
+    """Return the modules to run in segments, or None if that would not give the same state."""
     try:
         paths = recurrent_modules(model, make_prompt_cache(model), mx.array([_TOKENS]))
         return paths if _agrees(model, paths, _BATCH_LENGTHS[:1]) else None
@@ -81,7 +81,7 @@ def _new_cache(model: Any, lengths: Sequence[int]) -> state.Cache:
 def _run(
     model: Any, paths: Sequence[ModulePath], cache: state.Cache, lengths: Sequence[int], hook: Hook
 ) -> dict[tuple[type, int], mx.array]:
-    """The outputs of the first recurrent module of each class."""
+    """Run the model, and return the outputs of the first recurrent module of each class."""
     outputs: dict[tuple[type, int], mx.array] = {}
 
     def record(path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,7 +111,7 @@ def _state_of(cache: state.Cache, row: int, batch_size: int) -> dict[str, mx.arr
 
 
 def _recurrent_state(cache: state.Cache) -> list[dict[str, mx.array]]:
-    """The arrays of each recurrent layer."""
+    """Return the arrays of each recurrent layer."""
     layers = []
     for name, layer, handler in state.leaves(cache):
         if handler.cache_type is CacheType.ARRAYS_CACHE:

@@ -18,7 +18,7 @@ _COLLECTIVE = re.compile(r'"\w* ?(AllReduce|AllGather|ReduceScatter|Send|Recv)"'
 
 
 def group_of(model: Any) -> Any:
-    """The ``mx.distributed.Group`` that shares the model, or None if it is whole."""
+    """Return the ``mx.distributed.Group`` that shares the model, or None if it is whole."""
     groups = [group for module in model.modules() for group in _groups(module).values()]
     sizes = {group.size() for group in groups} | _pipeline_sizes(model)
     if not sizes:
@@ -36,7 +36,7 @@ def is_pipeline(model: Any) -> bool:
 
 
 def on_its_own(model: Any) -> Any:
-    """A shallow copy of this rank's part that takes itself for the whole model.
+    """Return a shallow copy of this rank's part that takes itself for the whole model.
 
     Its results mean nothing, but it has the same caches and kernels, and runs no collective. So a
     rank can make trials on it while the others do something else.
@@ -59,8 +59,8 @@ def on_its_own(model: Any) -> Any:
 
 
 def operations(graph: str) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Of ``mx.export_to_dot``'s text: each one's quoted label, its inputs and its outputs. Each
-    comes after those that it needs."""
+    """Yield each operation's quoted label, inputs and outputs from ``mx.export_to_dot``'s text. An
+    operation comes after those that it needs."""
     for text in graph.split("[label =")[1:]:
         inputs = re.findall(r'^"(\w+)" ->', text, re.MULTILINE)
         yield text.partition(",")[0], inputs, re.findall(r'-> "(\w+)"$', text, re.MULTILINE)
@@ -71,7 +71,7 @@ def has_collectives(graph: str) -> bool:
 
 
 def has_ordered_collectives(logits: mx.array) -> bool:
-    """Whether each collective behind these lazy logits needs the one before it.
+    """Tell whether each collective behind these lazy logits needs the one before it.
 
     MLX orders any others by the shape of the whole graph. That shape differs between ranks, as
     when only one has to grow its cache, and they would then pair the wrong collectives.

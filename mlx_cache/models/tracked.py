@@ -120,7 +120,7 @@ class TrackedModel:
         return not (behaviour and self._examined) or self._examined[1].behaviour == behaviour
 
     def identity(self, snapshot: Snapshot) -> tuple[str, bool]:
-        """With whether it is the ``model_id``, which stands for the base model without adapters."""
+        """Return the identity, and whether it is the ``model_id``, which covers no adapter."""
         if self._claimed and not snapshot.layout.has_adapter:
             group = snapshot.layout.group
             return self._claimed + (f"\0{group.rank()}/{group.size()}" if group else ""), True
@@ -133,7 +133,7 @@ class TrackedModel:
         return tracked.snapshot()
 
     def batch_trial(self, snapshot: Snapshot) -> BatchTrial:
-        """Made at the first batch, since it computes a little."""
+        """Try the model in a padded batch, at the first batch, since that computes a little."""
         if self._batch_trial is None or self._batch_trial[0] != snapshot.digest:
             model, paths = snapshot.model, snapshot.layout.segmented
             model = on_its_own(model) if snapshot.layout.group else model

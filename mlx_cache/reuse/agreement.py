@@ -34,8 +34,8 @@ def agree_on_position(
     ceiling: int,
     why: Callable[[Restored], str],
 ) -> Agreed | None:
-    """The deepest position up to the ceiling at which every rank can resume, or None if the ranks
-    have different prompts. It takes one collective, and a second if their stores differ."""
+    """Return the deepest position up to the ceiling at which every rank can resume, or None if the
+    ranks have different prompts. It takes one collective, and a second if their stores differ."""
     _, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)
     own = digest_of(keys.prompt), found.match.cached_tokens
     digests, deepest = zip(*ranks.gather(own), strict=True)
@@ -49,8 +49,8 @@ def agree_on_position(
 
 
 def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | Reason:
-    """After the restore: a plan with every rank's cuts and checkpoints. If a rank could not read
-    what it had found, the result says which, and ``why`` it could not."""
+    """Return a plan with every rank's cuts and checkpoints, after the restore. If a rank could not
+    read what it had found, the result says which, and ``why`` it could not."""
     own = [
         sorted(each) for each in (plan.cuts, plan.checkpoints, plan.cheap_checkpoints, plan.forks)
     ]
@@ -68,14 +68,14 @@ def agree_on_plan(ranks: Ranks, plan: Plan, position: int, why: str) -> Plan | R
 
 
 def deepest_in_all(by_rank: Sequence[Sequence[Run]]) -> int:
-    """The deepest position that lies in a run of every rank, or 0."""
+    """Return the deepest position that lies in a run of every rank, or 0."""
     ends = sorted({last for runs in by_rank for _, last in runs}, reverse=True)
     common = (at for at in ends if all(any(a <= at <= b for a, b in runs) for runs in by_rank))
     return next(common, 0)
 
 
 def _resumable(keys: PromptKeys, store: PrefixStore, ceiling: int) -> list[Run]:
-    """Rows resume anywhere, windows along their blocks, and recurrent layers at points."""
+    """Return the runs of positions at which this rank can resume, the deepest first."""
     runs = []
     while ceiling > 0:
         span, found = keys.deepest(store, lambda _, query: store.peek(query), ceiling)

@@ -45,8 +45,8 @@ class ChatMarkers:
         return replace(found, user_end=self._user_end(tokens))
 
     def _user_end(self, tokens: Tokens) -> int | None:
-        """Where the reply to the last user message begins. Many templates make a tool's result
-        look like a user message, so a reply to one of those does not count."""
+        """Return where the reply to the last user message begins. Many templates make a tool's
+        result look like a user message, so a reply to one of those does not count."""
         if not self._to_reply:
             return None
         ends = {at + len(self._to_reply) for at in _occurrences(tokens, self._to_reply)}
@@ -56,7 +56,7 @@ class ChatMarkers:
 
 
 def _render(tokenizer: Any) -> tuple[str, list[str]]:
-    """A short chat's text up to its first question, and the texts between its messages."""
+    """Return a short chat's text up to its first question, and the texts between its messages."""
     for roles in (["system", "user", "assistant", "user"], ["user", "assistant", "user"]):
         messages = [{"role": role, "content": PROBE} for role in roles]
         if text := probe(tokenizer, messages):
@@ -89,7 +89,7 @@ def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _marker(tokenizer: Any, separator: str) -> tuple[int, ...]:
-    """The part of a separator that is tokenized alike whatever text lies around it."""
+    """Return the part of a separator that is tokenized alike whatever text lies around it."""
     tokens = encode_as_is(separator, tokenizer)
     special = {
         *getattr(tokenizer, "added_tokens_decoder", ()),

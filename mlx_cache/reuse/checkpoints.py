@@ -38,8 +38,8 @@ class Boundaries:
 
 
 def has_cheap_checkpoints(token_nbytes: int, checkpoint_nbytes: int) -> bool:
-    """Whether a checkpoint costs at most an eighth of the rows that it makes usable. Then there
-    are some inside each pass too, and a prompt that is partly evicted still resumes."""
+    """Tell whether a checkpoint costs at most an eighth of the rows that it makes usable. Then
+    there are some inside each pass too, and a prompt that is partly evicted still resumes."""
     return 8 * checkpoint_nbytes <= _GAP_TOKENS * token_nbytes
 
 
@@ -72,8 +72,8 @@ def plan_request(
     in_one_pass: bool = True,
     is_cheap: bool = False,
 ) -> Plan:
-    """For a model with layers that cannot be sliced. ``fork`` is where the prompt parted from
-    another conversation's, and ``fitting`` where it stops fitting within a limit."""
+    """Plan for layers that cannot be sliced. ``fork`` is where the prompt parted from another
+    conversation's, and ``fitting`` where it stops fitting within a limit."""
     steps, rewrite = plan_passes(num_tokens, resumed, schedule).steps, num_tokens - REWRITE_TOKENS
     forks = {*found.system_ends, *(at for at in fitting if 0 < at < rewrite)}
     memory_only, is_turn = set(found.think_starts), resumed > 0
@@ -114,8 +114,8 @@ def plan_request(
 def plan_checkpoints(
     num_tokens: int, resumed: int, exactly: Iterable[int], about: Iterable[int] = ()
 ) -> list[int]:
-    """Positions at which a later prompt is likely to part from this one. One that is wanted only
-    ``about`` there is left out if there is another just before it."""
+    """Return the positions at which a later prompt is likely to part from this one. One that is
+    wanted only ``about`` there is left out if there is another just before it."""
     cuts = {resumed, *exactly, num_tokens - REWRITE_TOKENS}
     for position in sorted(about):
         if not any(0 <= position - cut <= REWRITE_TOKENS for cut in cuts):
@@ -132,8 +132,8 @@ def with_marks(
     *,
     in_one_pass: bool = True,
 ) -> Plan:
-    """The plan with a checkpoint at, or just before, each position where the client expects to
-    resume. A mark is no fork: its checkpoint stays for as long as each turn sends it again."""
+    """Return the plan with a checkpoint at, or just before, each position where the client expects
+    to resume. A mark is no fork: its checkpoint stays for as long as each turn sends it again."""
     marks = sorted(int(at) for at in marks if 0 < at <= num_tokens)
     free = _free_to_cut(marks, num_tokens, schedule)
     known = {resumed, *plan.checkpoints, *plan.cheap_checkpoints}
@@ -153,9 +153,9 @@ def with_marks(
 
 
 def ending_marks(num_tokens: int, stored_tokens: int) -> list[int]:
-    """For a prompt whose ending, of unknown length, the next prompt will replace. With checkpoints
-    there, that prompt loses at most as many tokens as the ending has, or 32. Only the first such
-    prompt, which is mostly new, has to guess where the others will part."""
+    """Return marks for a prompt whose ending, of unknown length, the next will replace. With
+    checkpoints there, that prompt loses at most as many tokens as the ending has, or 32. Only the
+    first such prompt, which is mostly new, has to guess where the others will part."""
     if 2 * stored_tokens >= num_tokens:
         return []
     distances = (2 * REWRITE_TOKENS << doublings for doublings in range(_ENDING_MARKS))
@@ -165,8 +165,8 @@ def ending_marks(num_tokens: int, stored_tokens: int) -> list[int]:
 
 
 def as_one_question(plan: Plan, num_tokens: int, parted_at: int) -> Plan:
-    """For one of many short endings behind a stored prefix, as in an evaluation. Its own
-    checkpoints serve only a repeat, and thousands of them must not push other prompts out."""
+    """Adapt a plan to one of many short endings behind a stored prefix, as in an evaluation. Its
+    own checkpoints serve only a repeat, and thousands of them must not push other prompts out."""
     if num_tokens - parted_at > min(_GAP_TOKENS, parted_at):
         return plan
     own = frozenset(at for at in plan.checkpoints - plan.forks if at > parted_at)
@@ -184,8 +184,8 @@ def fitting_position(
 
 
 def window_ranges(plan: Plan, position: int, window: int, block_size: int) -> list[tuple[int, int]]:
-    """The window rows to hold when the prefill is at that position, in whole blocks: those behind
-    it and behind each planned checkpoint, and those of the prompt's end."""
+    """Return the window rows to hold when the prefill is at that position, in whole blocks: those
+    behind it and behind each planned checkpoint, and those of the prompt's end."""
     behind = [(at - window, at) for at in (*plan.checkpoints, position)]
     merged: list[tuple[int, int]] = []
     for start, end in sorted([*behind, (plan.window_start, UNBOUNDED)]):
@@ -197,12 +197,12 @@ def window_ranges(plan: Plan, position: int, window: int, block_size: int) -> li
 
 
 def pinned_variations(num_tokens: int, found: Boundaries) -> list[int]:
-    """At or before where a pin also holds a checkpoint, for prompts that differ a little."""
+    """Return positions at or before which a pin also holds a checkpoint, for similar prompts."""
     return [at for at in (*found.system_ends, num_tokens - REWRITE_TOKENS) if at > 0]
 
 
 def _free_to_cut(positions: Iterable[int], num_tokens: int, schedule: Schedule) -> set[int]:
-    """Those at which a cut would not change the state."""
+    """Return the positions at which a cut would not change the state."""
     free = [span for span in plan_spans(num_tokens, schedule) if not span.fixed_splits]
     return {at for at in positions if any(span.start < at <= span.end for span in free)}
 
@@ -215,13 +215,13 @@ def is_reply_checkpoint(position: int, schedule: Schedule) -> bool:
 
 
 def is_stride(position: int, schedule: Schedule) -> bool:
-    """Between its checkpoints, a reply holds the state at its latest strides, for a rewrite that
-    reaches into its last tokens."""
+    """Tell whether a reply keeps its state here for a while, between its checkpoints, for a rewrite
+    that reaches into its last tokens."""
     return position % _REPLY_STRIDE == 0 and not is_reply_checkpoint(position, schedule)
 
 
 def outdated_strides(strides: Sequence[int], end: int | None = None) -> set[int]:
-    """Two are held. Once the reply has ended, the earlier serves a rewrite of its last tokens."""
+    """Return the strides to drop. Two are held, and after the reply one that serves a rewrite."""
     near_the_end = [at for at in strides[-1:] if end and end - _REPLY_STRIDE <= at < end]
     return {*strides[:-2], *near_the_end}
 
@@ -230,18 +230,18 @@ def outdated_strides(strides: Sequence[int], end: int | None = None) -> set[int]
 
 
 def is_next_turn_after_restart(shared: int, user_end: int) -> bool:
-    """The earlier turn's prompt is then no longer known, but only the branch that it stored. A
-    prompt goes on from it if they part after that branch's last user message."""
+    """Tell whether a prompt goes on from a turn of which only the stored branch is known. It does
+    if they part after that branch's last user message."""
     return user_end <= shared
 
 
 def stored_on_purpose(end: int) -> Retention:
-    """A cache that a caller commits is never dropped by a conversation."""
+    """Return the retention for a cache that a caller commits, which no conversation drops."""
     return Retention(forks=[end])
 
 
 def during_turn(plan: Plan, resumed: int, *, is_cheap: bool) -> Retention:
-    """Nothing is dropped yet."""
+    """Return the retention for a commit in mid-turn, which drops nothing."""
     cheap = plan.cheap_checkpoints if is_cheap else None
     return Retention(
         plan.forks,
@@ -263,8 +263,8 @@ def after_turn(
     parts: bool,
     relation: TurnRelation,
 ) -> Retention:
-    """``taken`` are the turn's new checkpoints. If its prompt ``parts`` from a stored one that is
-    surely another conversation's, the checkpoint that it resumed from becomes a fork."""
+    """Return the retention at a turn's end. ``taken`` are its new checkpoints. If its prompt
+    ``parts`` from another conversation's, the checkpoint that it resumed from becomes a fork."""
     # Of a long reply's last checkpoints only the earliest is written. It serves a rewrite of
     # the reply's end too, and costs the next turn after a restart at most 16 tokens.
     tail = sorted(at for at in taken if at >= max(prompt_end + 1, end - REWRITE_TOKENS))

@@ -15,7 +15,7 @@ from mlx_cache.store.tiers.bundle_file import Bundle, write_bundle
 
 
 def export_bundle(store: PrefixStore, request: CachedRequest[Any], path: PathLike) -> None:
-    """The request has been warmed."""
+    """Write a warmed request's entries to one file."""
     if request.refusal:
         raise CacheError(f"cannot export the prompt: {request.refusal}")
     runner, keys = request.runner, request.keys

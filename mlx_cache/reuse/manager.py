@@ -77,8 +77,8 @@ class StoreManager:
         return self._store is None
 
     def fit_memory(self, weights_nbytes: int) -> None:
-        """Before a request: let the default limit follow the weights that it will use, loaded yet
-        or not, and give memory back if the system is short of it."""
+        """Call before a request. Let the default limit follow the weights that it will use, loaded
+        yet or not, and give memory back if the system is short of it."""
         store = self.store
         if self._follows_weights:
             self._limit_nbytes = self._default_limit(weights_nbytes)

@@ -19,7 +19,7 @@ def origin_of(runner: ModelRunner, salt_digits: str | None) -> Origin:
 def other_origin(
     store: PrefixStore, chains: Sequence[Chain], matched_tokens: int, model: str, ours: Origin
 ) -> Reason | None:
-    """``chains`` are the prompt in each namespace that the request reads.
+    """Say why a prompt that is stored in none of its ``chains`` but elsewhere cannot hit.
 
     Only prompts with the request's own salt are looked at. Version 0.1's files do not
     show theirs, so a request without a salt learns just that the model has some.

@@ -12,8 +12,8 @@ _MAX_PART_TOKENS = 3  # a character has at most four bytes
 def parting_texts(
     tokenizer: Any, shared: list[int], prompt_after: list[int], stored_after: list[int]
 ) -> dict[str, str | None]:
-    """Tokens can end inside a character, so each side is decoded together with the shared ones.
-    A character here is what a reader sees as one: a letter with its accents, or a whole emoji."""
+    """Decode each side together with the shared tokens, since tokens can end inside a character. A
+    character here is what a reader sees as one: a letter with its accents, or a whole emoji."""
     head, ours, theirs = (
         _characters(tokenizer, shared + after) for after in ([], prompt_after, stored_after)
     )
@@ -32,7 +32,7 @@ def parting_texts(
 
 
 def _characters(tokenizer: Any, tokens: list[int]) -> list[str]:
-    """Without pictures, and without the parts of characters at either end."""
+    """Decode to characters, without pictures and without the broken characters at either end."""
     ids = [token for token in tokens if token >= 0]
     text = tokenizer.decode(ids)
     if _BROKEN in text:  # with SentencePiece, one stray byte spoils all the bytes beside it
@@ -43,7 +43,7 @@ def _characters(tokenizer: Any, tokens: list[int]) -> list[str]:
 
 
 def _hidden_difference(ours: list[str], theirs: list[str]) -> str | None:
-    """Any character beyond ASCII may look like another, so all of those get their code points."""
+    """Describe a difference that the eye may miss, such as the code points of look-alikes."""
     pair = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), None)
     if pair is None:
         return "the same text, in other tokens" if ours and theirs else None

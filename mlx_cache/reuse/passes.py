@@ -21,7 +21,7 @@ class Schedule:
     lookahead: int = 0  # how many tokens a draft model runs ahead
 
     def quantization_cut(self, num_tokens: int, resumed: int = 0) -> int | None:
-        """Where a prefill that counts its steps from ``resumed`` quantizes, if it does."""
+        """Return where a prefill that counts its steps from ``resumed`` quantizes, if it does."""
         if self.quantize_from is None or num_tokens - 1 < max(self.quantize_from, 1):
             return None
         num_steps = max(1, -(-(self.quantize_from - resumed) // self.step))
@@ -62,7 +62,7 @@ class Plan:
 
 
 def plan_spans(num_tokens: int, schedule: Schedule, *, sees_prefill: bool = True) -> list[Span]:
-    """The spans of a prompt. The last one reaches as far into the reply as may be stored.
+    """Return the spans of a prompt. The last one reaches as far into the reply as may be stored.
 
     Rows that are quantized at the prompt's last cut are stored as they were just before, which
     serves more prompts. A caller that runs the prefill itself hands over only quantized ones.
@@ -89,13 +89,13 @@ def plan_spans(num_tokens: int, schedule: Schedule, *, sees_prefill: bool = True
 
 
 def plan_steps(num_tokens: int, resumed: int, step: int) -> list[int]:
-    """A cold run's own cuts, from where the request resumes."""
+    """Return a cold run's own cuts, from where the request resumes."""
     last = num_tokens - 1
     return [*range((resumed // step + 1) * step, last, step), last] if resumed < last else []
 
 
 def plan_passes(num_tokens: int, resumed: int, schedule: Schedule) -> Plan:
-    """For a request that captures nothing. Its steps count from where it resumes, as mlx-lm's
+    """Plan a request that captures nothing. Its steps count from where it resumes, as mlx-lm's
     would, unless the state depends on where they fall."""
     origin = resumed if schedule.split_limit is None and schedule.quantize_from is None else 0
     shifted = plan_steps(num_tokens - origin, resumed - origin, schedule.step)

@@ -17,7 +17,7 @@ class Ranks:
     rank, size = 0, 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, in the order of the ranks. It must be what JSON can hold."""
+        """Return each rank's value, in the order of the ranks. It must be what JSON can hold."""
         return [value]
 
     @contextlib.contextmanager

@@ -31,7 +31,7 @@ class Reuse:
 
 @dataclass(frozen=True)
 class Hit:
-    """``cache`` holds ``reuse.cached_tokens`` tokens, and is the caller's to change or drop.
+    """What ``fetch`` found. ``cache`` holds ``reuse.cached_tokens`` tokens, and is the caller's.
     ``stops`` are the later positions at which to commit it, for other prompts to resume there."""
 
     cache: Any
@@ -49,13 +49,13 @@ class Explanation:
     stored_after: list[int]  # of the stored prompt that is most like it
 
     def texts(self, tokenizer: Any) -> dict[str, str | None]:
-        """The three lists as text, cut between whole characters, and ``difference``: what differs
-        where the eye might not tell, such as the two sides' code points."""
+        """Return the three lists as text, cut between whole characters, and ``difference``: what
+        differs where the eye might not tell, such as the two sides' code points."""
         return parting_texts(tokenizer, self.shared, self.prompt_after, self.stored_after)
 
 
 def reasons_for(restored: Restored, prompt_tokens: int, limit: Reason | None) -> list[Reason]:
-    """``limit`` is what, if anything, keeps this request from using all that matches."""
+    """List why not more was reused. ``limit`` is what keeps it from all that matches."""
     match = restored.match
     matched, cached = match.matched_tokens, match.cached_tokens
     if cached >= max(prompt_tokens - 1, 1):

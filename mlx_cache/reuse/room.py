@@ -57,8 +57,8 @@ def can_begin(store: PrefixStore, request: CachedRequest[Any]) -> bool:
 
 
 def _last_commits_positions(manager: StoreManager, request: CachedRequest[Any]) -> list[int]:
-    """Where the last commit of a warming will let a request resume. The disk cannot evict one
-    entry of a commit for another, so it needs room for them all."""
+    """Return where the last commit of a warming will let a request resume. The disk cannot evict
+    one entry of a commit for another, so it needs room for them all."""
     runner, keys, store, length = request.runner, request.keys, manager.store, len(request.tokens)
     if not runner.needs_checkpoint:
         return []
@@ -81,7 +81,7 @@ def _as_files(request: CachedRequest[Any], entries: dict[Entry, int]) -> dict[En
 def _entry_nbytes(
     request: CachedRequest[Any], size: StateSize, positions: Iterable[int]
 ) -> dict[Entry, int]:
-    """The prompt's blocks, and what it takes to resume at those positions."""
+    """Return the prompt's blocks, and what it takes to resume at those positions."""
     runner, chain = request.runner, request.keys.prompt_chain()
     arrays = {block: block.num_tokens * size.token_nbytes for block in chain.blocks()}
     for position in (at for at in positions if at <= chain.num_tokens):

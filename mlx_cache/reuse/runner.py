@@ -50,19 +50,19 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def refusal(self, num_tokens: int) -> str | None:
-        """Why a prompt of that length must run without the cache, if it must."""
+        """Return why a prompt of that length must run without the cache, if it must."""
 
     @abstractmethod
     def is_current(self) -> bool:
-        """False if the model has changed since this runner was made."""
+        """Return False if the model has changed since this runner was made."""
 
     @abstractmethod
     def row_specs(self, span: Span) -> Specs | None:
-        """One token's rows, if they are known."""
+        """Return the specs of one token's rows, if they are known."""
 
     @abstractmethod
     def restore(self, restored: Restored, span: Span) -> Cache:
-        """A new cache that owns the restored arrays. It is empty if there are none."""
+        """Return a new cache that owns the restored arrays. It is empty if there are none."""
 
     @abstractmethod
     def feed(
@@ -76,12 +76,12 @@ class ModelRunner(ABC):
         """The cache's own arrays with one row a token, each (1, ..., tokens or more, width)."""
 
     def checkpoint(self, cache: Cache) -> Checkpoint:
-        """The state of all other layers, which later steps leave unchanged."""
+        """Return the state of all other layers, which later steps leave unchanged."""
         raise NotImplementedError
 
     def checkpoint_inside(self, cache: Cache, position: int, captured: Any) -> Checkpoint:
-        """The checkpoint at a cut of the pass that the cache has just been through. A model with
-        only windows has captured nothing."""
+        """Return the checkpoint at a cut of the pass that the cache has just been through. A model
+        with only windows has captured nothing."""
         raise NotImplementedError
 
     def window_rows(self, cache: Cache, start: int, end: int) -> WindowRows:
@@ -97,7 +97,7 @@ class ModelRunner(ABC):
         return StateSize(total_nbytes(self.row_specs(last_span) or {}))
 
     def conditions(self, span: Span, prompt: Tokens) -> dict[str, Any]:
-        """All that decides the state, besides the identity, the salt and the tokens."""
+        """Return all that decides the state, besides the identity, the salt and the tokens."""
         return {}
 
     def boundaries(self, prompt: Tokens) -> Boundaries:
@@ -116,5 +116,5 @@ class ModelRunner(ABC):
         return
 
     def settle(self, cache: Cache, tokens: Tokens) -> int:
-        """After a reply: how many of these tokens every layer holds."""
+        """Return how many of these tokens every layer holds, after a reply."""
         return len(tokens)

@@ -39,7 +39,7 @@ class Behaviour:
 
     @classmethod
     def of(cls, backend: Backend, state: Arrays, known: Self | None = None) -> Self:
-        """``known`` is returned if it has the same state, which saves making the sketch."""
+        """Sketch the probe's state. Return ``known`` at once if it has the same state."""
         bits, specs, digest = backend.to_host(state), backend.specs(state), xxhash.xxh3_128()
         for each in bits.values():
             digest.update(np.ascontiguousarray(each).reshape(-1).data)
@@ -119,7 +119,7 @@ def _sketch_of(name: str, values: Any) -> Any:
 
 
 def _signs(seed: str, count: int) -> Any:
-    """These are the same in every release, which NumPy's random numbers need not be."""
+    """Draw signs that are the same in every release, as NumPy's random numbers need not be."""
     noise = hashlib.shake_128(seed.encode()).digest(-(-count // 8))
     return np.unpackbits(np.frombuffer(noise, np.uint8), count=count) * 2.0 - 1
 

@@ -7,7 +7,7 @@ from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
 
 class Chain:
-    """Blocks are hashed as they are asked for, so a prompt that parts early costs little."""
+    """A prompt's blocks. They are hashed on demand, so one that parts early costs little."""
 
     def __init__(
         self, namespace: bytes, tokens: bytes, block_size: int, behaviour: Behaviour | None = None
@@ -39,20 +39,20 @@ class Chain:
         return map(self.block, range(first, self.num_blocks))
 
     def window(self, idx: int) -> Entry:
-        """The address of the window layers' rows for that block."""
+        """Return the address of the window layers' rows for that block."""
         if idx not in self._windows:
             block = self.block(idx)
             self._windows[idx] = Entry(Kind.WINDOW, block.parent, block.tokens, block.start)
         return self._windows[idx]
 
     def windows_behind(self, position: int, window: int) -> list[Entry]:
-        """The window blocks that hold the ``window`` rows before that position."""
+        """Return the window blocks that hold the ``window`` rows before that position."""
         first, last = max(0, position - window), position - 1
         indices = range(first // self.block_size, last // self.block_size + 1)
         return list(map(self.window, indices)) if window and position > 0 else []
 
     def checkpoint(self, position: int) -> Entry:
-        """The address of the state after the first ``position`` tokens."""
+        """Return the address of the state after the first ``position`` tokens."""
         block = self.block((position - 1) // self.block_size)
         tokens = block.tokens[: (position - block.start) * TOKEN_NBYTES]
         return Entry(Kind.CHECKPOINT, block.parent, tokens, block.start)

@@ -92,7 +92,7 @@ class Committer:
             memory.admit(self._resident())
 
     def _require_finite_end(self) -> None:
-        """An overflow anywhere reaches the last token's state, so such a request stores nothing.
+        """Raise if the last token's state is not finite, which an overflow anywhere would cause.
         Each entry is checked again as it is copied."""
         commit, backend, end = self._commit, self._backend, self._commit.chain.num_tokens
         last_rows = backend.to_host(commit.rows, slice(end - 1, end))
@@ -102,7 +102,7 @@ class Committer:
             _require_finite(backend.specs(last.arrays), bits, is_checkpoint=True)
 
     def _lease_path(self, entries: list[Entry]) -> list[Entry]:
-        """The entries, with a longer block in place of the last if memory has one."""
+        """Lease the entries and return them, with a longer last block if memory has one."""
         with self._memory.lock:
             if entries and (longer := entries[-1].covered_by(self._memory.neighbours(entries[-1]))):
                 entries[-1] = longer
@@ -157,7 +157,7 @@ class Committer:
         return width * entry.num_tokens + len(entry.tokens)
 
     def _added_nbytes(self, entry: Entry) -> int:
-        """How much of the memory's room the entry would take."""
+        """Return how much of the memory's room the entry would take."""
         return 0 if entry.key in self._lease.nodes else self._nbytes(entry)
 
     def _insert(self, entry: Entry) -> bool:
@@ -225,7 +225,7 @@ class Committer:
         return {entry.key for entry in path} - held
 
     def _copy(self, entry: Entry) -> Payload | None:
-        """None if its state was stored when the commit began, and has gone since."""
+        """Copy the entry's state. Return None if it was stored before, and has gone since."""
         if self._copied_nbytes >= BATCH_NBYTES:
             await_budget(self._memory, self._all_writers)
             self._copied_nbytes = 0
@@ -266,7 +266,7 @@ def _usable_prefix(
     nbytes: Callable[[Entry], int],
     room: int,
 ) -> tuple[int, list[Entry]]:
-    """The deepest resume point that fits with its blocks, and those entries. Without resume
+    """Return the deepest resume point that fits with its blocks, and those entries. Without resume
     points, every prefix of the blocks is usable."""
     if not points:
         return blocks[-1].end, blocks

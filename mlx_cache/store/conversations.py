@@ -38,8 +38,8 @@ class Conversations:
         self._lock = threading.Lock()
 
     def predecessor(self, prompt: Chain) -> Predecessor | None:
-        """The turn that this longer prompt continues, even if it has rewritten that turn's end,
-        or all that followed its last user message."""
+        """Return the turn that this longer prompt continues, even if it has rewritten that turn's
+        end, or all that followed its last user message."""
         with self._lock:
             turns = [
                 (common_prefix(turn.tokens, prompt.tokens), turn)
@@ -56,7 +56,7 @@ class Conversations:
         return None if relation is TurnRelation.OTHER else Predecessor(turn, shared, relation)
 
     def knows(self, prompt: Chain, num_tokens: int) -> bool:
-        """Whether a recent turn began with that many of the prompt's tokens."""
+        """Tell whether a recent turn began with that many of the prompt's tokens."""
         prefix = prompt.tokens[: num_tokens * TOKEN_NBYTES]
         with self._lock:
             return any(

@@ -40,7 +40,7 @@ def in_parallel(work: Callable[[T], None], items: Sequence[T], nbytes: int) -> N
 
 
 def new_payload(specs: Specs, meta: Mapping[str, Any]) -> Payload:
-    """To be filled through its ``views``."""
+    """Allocate a payload, which the caller fills through its ``views``."""
     specs = dict(sorted(specs.items(), key=lambda item: -item[1].itemsize))  # keeps each aligned
     return Payload(specs, np.empty(total_nbytes(specs), np.uint8), meta)
 
@@ -58,7 +58,7 @@ def filled_payload(
 def pack(
     backend: Backend, arrays: Arrays, meta: Mapping[str, Any], rows: slice | None = None
 ) -> Payload:
-    """A compact copy of the arrays, or of those rows of each."""
+    """Return a compact copy of the arrays, or of those rows of each."""
     specs = backend.specs(arrays)
     if rows is not None:
         specs = with_rows(specs, rows.stop - rows.start)

@@ -42,7 +42,7 @@ class GuardedTier(Catalog):
         return self.attempt(lambda: self.tier.fits(file_nbytes), False)
 
     def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
-        """Empty if the tier cannot be reached."""
+        """Open the entries' files. Return none if the tier cannot be reached."""
         return self.attempt(lambda: self.tier.open(entries, token_nbytes), [])
 
     def discard(self, entry: Entry, *, keep_file: bool) -> None:

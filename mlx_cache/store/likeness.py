@@ -17,8 +17,8 @@ _AFTER_ALL = b"\xff" * (4 * TOKEN_NBYTES)  # it sorts after any tokens that foll
 
 
 def branches(prefix: Entry, place: Catalog, num_probes: int) -> list[bytes]:
-    """The tokens of the place's blocks that begin like ``prefix``. If there are too many for that
-    many lookups, those that part from each other earliest, so that one large family of prompts
+    """Return the tokens of the place's blocks that begin like ``prefix``. If there are too many for
+    that many lookups, those that part from each other earliest, so that one large family of prompts
     does not crowd out the others."""
 
     def around(tokens: bytes) -> list[bytes]:
@@ -47,7 +47,7 @@ def branches(prefix: Entry, place: Catalog, num_probes: int) -> list[bytes]:
 
 
 def most_like(tokens: bytes, candidates: Iterable[bytes]) -> bytes:
-    """The first of those that hold most of its runs of three tokens, at any position."""
+    """Return the first candidate that shares the most runs of three tokens with ``tokens``."""
     runs = set(_runs(tokens))
     return max(candidates, key=lambda other: len(runs.intersection(_runs(other))))
 

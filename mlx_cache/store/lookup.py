@@ -43,8 +43,8 @@ class Match:
 
 
 def lookup(query: Query, places: Sequence[Catalog]) -> Match:
-    """``places`` begin with memory. A slower one is asked only if it might add enough: for the
-    disk, a token; for a remote, whose round trips cost more than a few tokens, over a block."""
+    """Find the longest match. ``places`` begin with memory, and a slower one is asked only if it
+    might add enough: a token for the disk, and over a block for a remote's round trips."""
     places = [places[0], *(place for place in places[1:] if place.is_local or query.asks_remote)]
     for count in range(1, len(places)):
         match = _lookup(query, places[:count])
@@ -55,7 +55,7 @@ def lookup(query: Query, places: Sequence[Catalog]) -> Match:
 
 
 def checkpoints_on(chain: Chain, place: Catalog, start: int, end: int) -> list[Entry]:
-    """The place's checkpoints on this chain at positions in ``(start, end]``, in order."""
+    """Return the place's checkpoints on this chain at positions in ``(start, end]``, in order."""
     size = chain.block_size
     blocks = [chain.block(idx) for idx in range(start // size, -(-end // size))]
     lengths = place.checkpoint_lengths(blocks) if end > start else {}
@@ -72,8 +72,8 @@ def checkpoints_on(chain: Chain, place: Catalog, start: int, end: int) -> list[E
 def longest_sibling(
     block: Entry, places: Sequence[Catalog], enough: int
 ) -> tuple[int, Found] | None:
-    """The stored block that holds most of this one's rows, and the position up to which it does.
-    No slower place is asked once one reaches the position ``enough``."""
+    """Return the stored block that holds most of this one's rows, and the position up to which it
+    does. No slower place is asked once one reaches the position ``enough``."""
     best = None
     for place in places:
         for sibling in _siblings(block, place, MAX_BLOCK_TOKENS):
@@ -93,7 +93,7 @@ def _siblings(block: Entry, place: Catalog, block_size: int) -> list[tuple[int, 
 
 
 def _deepest_window(query: Query, reach: int, places: Sequence[Catalog]) -> tuple[int, list[Found]]:
-    """The deepest position up to ``reach`` with a whole window behind it, and its blocks."""
+    """Return the deepest position up to ``reach`` with a whole window behind it, and its blocks."""
     chain, size = query.chain, query.chain.block_size
     last = (reach - 1) // size
     stored: dict[int, tuple[int, Found]] = {}  # by index: up to where a block serves, and which

@@ -48,8 +48,8 @@ def _locked(method: F) -> F:
 
 
 def _releasing(method: F) -> F:
-    """An evicted resident's buffers only go to the array library's pool. Empty that afterwards,
-    without the lock."""
+    """Wrap a method so that, if it evicts a resident, the array library's pool of buffers is
+    emptied afterwards, without the lock."""
 
     @functools.wraps(method)
     def releasing(self: "Memory", *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +87,7 @@ class Memory(Tree):
 
     @_locked
     def room_nbytes(self) -> int:
-        """How much would fit after every possible eviction."""
+        """Return how many bytes would fit after every possible eviction."""
         return self.limit - self._tree_nbytes + self._evictable_nbytes
 
     def share_nbytes(self) -> int:
@@ -95,7 +95,7 @@ class Memory(Tree):
         return max(self.free_nbytes(), self.room_nbytes() - self.limit // 4)
 
     def free_nbytes(self) -> int:
-        """How much would fit with no eviction but of residents."""
+        """Return how many bytes would fit if only residents were evicted."""
         return self.limit - self._tree_nbytes
 
     @_locked
@@ -182,7 +182,7 @@ class Memory(Tree):
 
     @_locked
     def take_evicted(self) -> list[bytes]:
-        """The keys of the nodes that have been evicted since the last call."""
+        """Return the keys of the nodes that have been evicted since the last call."""
         evicted, self._evicted = self._evicted, []
         return evicted
 

@@ -42,7 +42,7 @@ def prompt_records(
 
 
 def require_room_for(bundle: Bundle, tier: Tier) -> None:
-    """It changes nothing, and raises ``TierError`` if the tier cannot be used."""
+    """Raise ``CacheError`` if the bundle cannot fit, or ``TierError``. This changes nothing."""
     files = {_as_stored(entry, tier): nbytes for entry, nbytes in bundle.file_nbytes.items()}
     usage = tier.usage()
     stays = _holds_all(tier, list(files)) and usage.get("bytes", 0) <= usage.get("limit", 0)
@@ -53,7 +53,7 @@ def require_room_for(bundle: Bundle, tier: Tier) -> None:
 
 
 def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
-    """It raises ``TierError`` if the tier cannot be used."""
+    """Write the bundle's entries to the tier. Raise ``TierError`` if it cannot be used."""
     entries, used = [header.entry for header in bundle.headers], time.time_ns()
     tier.touch([_as_stored(entry, tier) for entry in entries], used)
     for reader in bundle.readers():
@@ -73,7 +73,7 @@ def _holds_all(tier: Tier, entries: list[Entry]) -> bool:
 
 
 def _as_stored(entry: Entry, tier: Tier) -> Entry:
-    """The tier keeps a longer block in place of one that it begins with."""
+    """Return the entry, or the longer block that the tier keeps in its place."""
     longer = entry.kind is not Kind.CHECKPOINT and entry.covered_by(tier.neighbours(entry))
     return longer or entry
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Cause(Enum):
-    """Each value is the wording, with a place for each detail."""
+    """A cause of a miss. Each value is the wording, with a place for each detail."""
 
     NOTHING_STORED = "nothing stored begins like this prompt"
     OTHER_ORIGIN = "its first {} tokens are stored, but {}"

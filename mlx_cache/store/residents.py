@@ -63,8 +63,8 @@ class Residents:
         return taken
 
     def find(self, chain: Chain, num_tokens: int) -> Resident | None:
-        """The shortest that holds those tokens, unless they are the lesser part of it: its own
-        conversation would then lose more than this one gains."""
+        """Return the shortest resident that holds those tokens, unless they are the lesser part of
+        it: its own conversation would then lose more than this one gains."""
         wanted = chain.tokens[: num_tokens * TOKEN_NBYTES]
         fitting = [
             resident

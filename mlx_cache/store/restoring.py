@@ -96,7 +96,7 @@ class Restorer:
         return None
 
     def payload(self, part: Found) -> Payload | None:
-        """The entry's bytes as they are stored, or None if they cannot be had."""
+        """Return the entry's bytes as they are stored, or None if they cannot be had."""
         if isinstance(part.place, Memory):
             node = self._lease.nodes.get(part.entry.key) or part.place.nodes.get(part.entry.key)
             return node.payload if node else None

@@ -20,7 +20,7 @@ class TurnRelation(Enum):
 def turn_relation(
     shared: int, prompt_end: int, user_end: int | None, *, is_alone: bool
 ) -> TurnRelation:
-    """The ends are the earlier turn's. ``is_alone`` says that no other turn shares as much."""
+    """Relate a prompt to a turn with those ends. ``is_alone``: no other turn shares as much."""
     after_user = shared - user_end if user_end is not None else -1
     is_near_the_end = shared >= prompt_end - REWRITE_TOKENS
     is_rewrite = 0 <= after_user <= 2 * REWRITE_TOKENS or (is_near_the_end and after_user > 0)
@@ -34,7 +34,7 @@ def turn_relation(
 def sparser_further_back(
     positions: Sequence[int], end: int, gap_tokens: int, kept: Collection[int] = ()
 ) -> list[int]:
-    """As few of the ascending positions as let an edit anywhere before ``end`` lose at most
+    """Choose as few of the ascending positions as let an edit anywhere before ``end`` lose at most
     ``gap_tokens``, or half as many tokens as follow it, if that is more."""
     chosen, above = [], end
     for below, position in reversed(list(zip([0, *positions], positions, strict=False))):
@@ -58,8 +58,8 @@ class Retention:
     cheap_checkpoints: Collection[int] | None = None
 
     def sort_out(self, positions: Sequence[int], end: int) -> tuple[set[int], set[int]]:
-        """Of a path's checkpoints, in order: those that stay, and those that stay only to bound
-        what an edit loses. The others are dropped."""
+        """Sort a path's ascending checkpoints into those that stay, and those that stay only to
+        bound what an edit loses. The others are dropped."""
         kept = {at for at in positions if at >= self.passed or at in self.forks}
         for position in self.keep:
             kept.update(positions[: bisect.bisect_right(positions, position)][-1:])
@@ -71,5 +71,5 @@ class Retention:
         return position in self.forks or position not in self.memory_only
 
     def likely_partings(self, end: int) -> set[int]:
-        """Window rows that lie behind none of these are the first to be evicted."""
+        """Return where prompts may part. Window rows behind none of these are evicted first."""
         return {at for at in (end, end - REWRITE_TOKENS, *self.keep, *self.forks) if at <= end}

@@ -66,13 +66,13 @@ class PrefixStore:
         return [self.memory, *self.writers]
 
     def peek(self, query: Query) -> Restored:
-        """What ``restore`` would find, without reading or touching it."""
+        """Return what ``restore`` would find, without reading or touching it."""
         match = lookup(query, self.places)
         return Restored(match, tier=self._slowest(match.parts) if match.parts else None)
 
     def prefetch(self, query: Query) -> Restored:
-        """As ``peek``, and copy into memory what lies below it, as far as half of the room goes.
-        What cannot be read is left for ``restore`` to report."""
+        """Peek, and copy into memory what lies below it, as far as half of the room goes. What
+        cannot be read is left for ``restore`` to report."""
         found, memory = self.peek(query), self.memory
         parts = sorted(found.match.parts, key=lambda part: path_order(part.entry))
         if not (below := [part for part in parts if part.place is not memory]):
@@ -94,7 +94,7 @@ class PrefixStore:
         return found
 
     def has_earlier(self, namespace: bytes, asks_remote: bool = True) -> bool:
-        """Whether a tier has anything in a namespace to which only an earlier release wrote.
+        """Tell whether a tier has anything in a namespace to which only an earlier release wrote.
         Nothing new arrives there, so the tiers are asked only until they have none."""
         if namespace in self._empty_namespaces:
             return False
@@ -113,7 +113,7 @@ class PrefixStore:
         return self._variants.choose(namespace, behaviour, self._stored_meta)
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
-        """A few of the namespaces that a model of that name has on disk under that salt."""
+        """Return a few of the namespaces that a model of that name has on disk under that salt."""
         found: dict[bytes, Origin] = {}
         for writer in self.writers:
             ask = functools.partial(writer.tier.origins, model, salt_hash)
@@ -121,7 +121,7 @@ class PrefixStore:
         return found
 
     def continuation(self, query: Query, match: Match, num_tokens: int) -> bytes:
-        """How the nearest stored prompt goes on after the match, across a block's end too."""
+        """Return the tokens with which the nearest stored prompt goes on after the match."""
         if not match.departure:
             return b""
         places = [self.memory, *(w for w in self.writers if w.is_local or query.asks_remote)]
@@ -130,9 +130,9 @@ class PrefixStore:
     def likest_continuation(
         self, query: Query, match: Match, num_tokens: int, num_probes: int
     ) -> bytes:
-        """The same, but of the stored prompts that match equally far, it takes the one that goes on
-        most like the query. It looks at the newest in memory and at a spread of the others, and
-        its work is in proportion to ``num_probes``, however much is stored."""
+        """Return how the stored prompt that is most like the query goes on, among those that match
+        equally far. It looks at the newest in memory and at a spread of the others, and its work is
+        in proportion to ``num_probes``, however much is stored."""
         rest = query.chain.tokens[match.matched_tokens * TOKEN_NBYTES :]
         if not (rest and match.departure):
             return self.continuation(query, match, num_tokens)
@@ -186,14 +186,14 @@ class PrefixStore:
         return Restored(Match(), fault=fault)
 
     def misfit(self, query: Query, specs: Specs | None) -> Reason | None:
-        """How the first stored block of the match differs from those specs, if it does."""
+        """Return how the first stored block of the match differs from those specs, if it does."""
         blocks = lookup(query, self.places).blocks[:1]
         payload = Restorer(self.backend, Lease(0)).payload(blocks[0]) if blocks and specs else None
         found = payload and difference(with_rows(payload.specs, 1), specs or {})
         return Cause.REFUSED.of("what is stored", found) if found else None
 
     def capacities(self) -> list[int]:
-        """For memory and each limited tier, the bytes to plan for a prompt that is too long."""
+        """Return the bytes that a long prompt may plan for, in memory and each limited tier."""
         limits = [writer.tier.capacity_nbytes for writer in self.writers]
         return [self.memory.share_nbytes(), *(limit * 3 // 4 for limit in limits if limit)]
 
@@ -265,7 +265,7 @@ class PrefixStore:
         return list(found.values())
 
     def pinned_on_disk(self) -> list[tuple[Chain, Label]]:
-        """Each pinned prompt of which the disk has every block."""
+        """Return each pinned prompt of which the disk has every block."""
         found = []
         for writer in self.writers:
             for blocks, label in writer.attempt(writer.tier.pinned_prompts, list[PinnedPrompt]()):
@@ -291,7 +291,7 @@ class PrefixStore:
         await_budget(self.memory, self.writers)
 
     def set_disk_limit(self, nbytes: int) -> None:
-        """Nothing is evicted for it until the first write, or ``enforce_disk_limit``."""
+        """Set the limit. Nothing is evicted until the first write, or ``enforce_disk_limit``."""
         for writer in self.writers:
             writer.tier.set_limit(nbytes)
 
@@ -437,13 +437,13 @@ class PrefixStore:
 
 
 def _matched_part(chain: Chain, match: Match) -> Entry:
-    """Of the block in which the match ends."""
+    """Return the matched part of the block in which the match ends."""
     block = chain.block(min(match.matched_tokens // chain.block_size, chain.num_blocks - 1))
     return block.sibling(block.tokens[: (match.matched_tokens - block.start) * TOKEN_NBYTES])
 
 
 def _follow(shared: Entry, tokens: bytes, places: Sequence[Catalog], num_tokens: int) -> bytes:
-    """``tokens`` are the rest of a stored block that begins with ``shared``. Add those below it."""
+    """Extend ``tokens``, the rest of a block that begins with ``shared``, by its children's."""
     block = shared.sibling(shared.tokens + tokens)
     while len(tokens) < num_tokens * TOKEN_NBYTES:
         probe = Entry(Kind.BLOCK, block.key, b"", block.end)

@@ -15,8 +15,8 @@ from mlx_cache.store.writer import TierWriter
 
 
 class Thinner:
-    """Memory changes at once. The disk follows when its deferred writes are done, so that it
-    never loses a checkpoint before it has the one that replaces it. A remote evicts for itself."""
+    """Thins a path: in memory at once, and on disk after its deferred writes, so that it never
+    loses a checkpoint before it has the one that replaces it. A remote evicts for itself."""
 
     def __init__(self, memory: Memory, writers: Sequence[TierWriter], used: int) -> None:
         self._memory, self._used = memory, used
@@ -44,7 +44,7 @@ class Thinner:
             self._abandon(commit.predecessor, commit)
 
     def _abandon(self, earlier: Predecessor, commit: Commit) -> None:
-        """The conversation has rewritten its previous turn's end, which is now a dead branch."""
+        """Give up the end of the previous turn, which the conversation has rewritten."""
         old = Chain(commit.chain.namespace, earlier.turn.tokens, commit.chain.block_size)
         if earlier.shared_tokens >= old.num_tokens:
             return
@@ -58,7 +58,7 @@ class Thinner:
         self._apply("supersede", [entry_at(idx) for entry_at in kinds for idx in indices])
 
     def _checkpoints(self, chain: Chain, start: int) -> dict[int, Entry]:
-        """By position, less those that only wait to be dropped."""
+        """Return the chain's checkpoints by position, but for those that wait to be dropped."""
         found = checkpoints_on(chain, self._memory, start, chain.num_tokens)
         for disk in self._disks:
             found += disk.undropped(checkpoints_on(chain, disk, start, chain.num_tokens))

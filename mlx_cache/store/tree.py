@@ -36,7 +36,7 @@ class Node:
 
 
 class Tree(Catalog):
-    """Each node is found by its key, and each parent's children are kept sorted by their tokens.
+    """A tree that finds a node by its key, and keeps a parent's children sorted by tokens.
 
     A node's parent may lie in another tier. Hold ``lock`` to change the tree.
     """
@@ -60,7 +60,7 @@ class Tree(Catalog):
             return siblings[max(0, at - 1) : at + 1]
 
     def newest_blocks(self, prefix: Entry) -> list[bytes]:
-        """The tokens of the blocks that begin like it and were added lately, the newest first."""
+        """Return the tokens of recent blocks that begin like ``prefix``, the newest first."""
         with self.lock:
             recent = itertools.islice(reversed(self.nodes.values()), _RECENT_NODES)
             siblings = [node.entry for node in recent if node.entry.parent == prefix.parent]

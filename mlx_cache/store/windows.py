@@ -39,7 +39,7 @@ class WindowBlocks:
         self._earlier: dict[Entry, Found | None] = {}
 
     def available(self, window: int) -> list[Entry]:
-        """The blocks that can be had, among those with new rows and those behind the end."""
+        """Return the blocks that can be had, among those with new rows and those behind the end."""
         chain, size = self._chain, self._chain.block_size
         indices = {entry.start // size for entry in chain.windows_behind(chain.num_tokens, window)}
         for piece in self._pieces:
@@ -52,11 +52,11 @@ class WindowBlocks:
         return list(self._earlier)
 
     def stored_parts(self) -> list[Entry]:
-        """The stored blocks that ``build`` will read."""
+        """Return the stored blocks that ``build`` will read."""
         return [found.entry for found in self._earlier.values() if found]
 
     def build(self, entry: Entry) -> Payload | None:
-        """None if the stored rows that it needs can no longer be read."""
+        """Put the window block together. Return None if its stored rows can no longer be read."""
         first, specs, sources = self._first_new_row(entry), self._specs, []
         if earlier := self._earlier[entry]:
             if (stored := self._read(earlier)) is None or earlier.entry == entry:
@@ -75,7 +75,7 @@ class WindowBlocks:
         return payload
 
     def _first_new_row(self, entry: Entry) -> int:
-        """From where on the pieces reach the entry's end without a gap."""
+        """Return the position from which the pieces reach the entry's end without a gap."""
         first = entry.end
         for piece in reversed(self._pieces):
             if piece.start < first <= piece.end:

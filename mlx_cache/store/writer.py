@@ -84,7 +84,7 @@ class TierWriter(GuardedTier):
             self._start_delay()
 
     def keep(self, entries: Iterable[Entry]) -> None:
-        """They are wanted again, so a drop that is still waiting is called off."""
+        """Call off any drop of these entries that is still waiting."""
         with self._changed:
             for entry in entries:
                 self._drops.pop(entry.key, None)
@@ -121,7 +121,7 @@ class TierWriter(GuardedTier):
             self.wait()
 
     def close(self) -> None:
-        """After a flush, only what the tier has refused is left."""
+        """Stop and close the tier. After a flush, this gives up only what the tier has refused."""
         with self._changed:
             self._deferred, self._due = {}, None
             self._changed.notify_all()
@@ -158,7 +158,7 @@ class TierWriter(GuardedTier):
         (self.tier.drop if is_replaced else self.tier.supersede)(entries)
 
     def _queue(self, items: list[tuple[Record, int]]) -> None:
-        """The latest first, since a block was last used no earlier than what depends on it."""
+        """Queue the records, the latest used first, so that a block precedes what depends on it."""
         items.sort(key=lambda item: (-item[1], path_order(item[0].entry)))
         for used, group in itertools.groupby(items, key=lambda item: item[1]):
             self._jobs.append(self._save_job([record for record, _ in group], used))
@@ -213,7 +213,7 @@ class TierWriter(GuardedTier):
             self._run(self._jobs[0])
 
     def _await_job(self) -> bool:
-        """False when there is no work left, and the thread is to end."""
+        """Wait for a job. Return False when there is no work left, and the thread is to end."""
         with self._changed:
             while not self._jobs and self._due is not None:
                 is_ending = self._memory() is None or not threading.main_thread().is_alive()

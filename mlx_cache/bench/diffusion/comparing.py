@@ -18,7 +18,7 @@ class Sample(NamedTuple):
 def compare_samplers(
     methods: Mapping[str, Callable[[_Case], Sample]], cases: Sequence[_Case], progress: Progress
 ) -> tuple[list[dict[str, Cell]], list[list[int]]]:
-    """For each method, its figures relative to the first's, and its tokens for all the cases."""
+    """Return each method's figures relative to the first's, and its tokens for all cases."""
     tokens: dict[str, list[int]] = {name: [] for name in methods}
     seconds: dict[str, list[float]] = {name: [] for name in methods}
     num_rows, first = dict.fromkeys(methods, 0), next(iter(methods))
@@ -48,7 +48,7 @@ def percent_equal(tokens: Sequence[int], others: Sequence[int]) -> float:
 
 
 def over_seeds(runs: Sequence[Figures]) -> list[dict[str, Cell]]:
-    """A row for each method, with the spread of each figure that some seed gave it."""
+    """Return a row for each method, with the spread of each figure that some seed gave it."""
     columns = dict.fromkeys(column for run in runs for own in run.values() for column in own)
 
     def spread(method: str, column: str) -> Spread | None:

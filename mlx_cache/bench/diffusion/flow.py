@@ -57,7 +57,7 @@ def _compare(model: WaveModel, threshold: float) -> Figures:
 def _sample(
     model: WaveModel, noise: list[mx.array], steps: int, **options: Any
 ) -> tuple[mx.array, int]:
-    """The sample, and how often the model really ran."""
+    """Return the sample, and how often the model really ran."""
     evaluations = 0
 
     def counted(*args: Any) -> mx.array:

@@ -22,7 +22,7 @@ Sample = tuple[np.ndarray, int]  # (height, width, 3) from 0 to 1, and the netwo
 
 
 def load() -> tuple[Any, dict[str, Any]]:
-    """The network and its noise schedule."""
+    """Return the network and its noise schedule."""
     network = UNet2DModel.from_pretrained(NAME, low_cpu_mem_usage=False)
     return network.requires_grad_(False), DPMSolverMultistepScheduler.load_config(NAME)
 
@@ -87,7 +87,7 @@ def _sample(
     order: int = 1,
     cache: ChunkOutputCache | None = None,
 ) -> Sample:
-    """DPM-Solver++, which at first order is DDIM. Any number of steps starts at the same time."""
+    """Sample with DPM-Solver++, which at first order is DDIM, from one starting time."""
     solver = DPMSolverMultistepScheduler.from_config(
         schedule, solver_order=order, timestep_spacing="trailing"
     )

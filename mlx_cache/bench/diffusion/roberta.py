@@ -59,7 +59,7 @@ class _Layer(_Weights):
 
 
 class Roberta(_Weights):
-    """``RobertaForMaskedLM``, written as its own ``ModelAdapter``."""
+    """An implementation of ``RobertaForMaskedLM`` that is its own ``ModelAdapter``."""
 
     block_causal = False
 
@@ -86,7 +86,7 @@ class Roberta(_Weights):
 
 
 def load_roberta() -> tuple[Roberta, Any]:
-    """The model and its tokenizer, from the Hugging Face Hub (500 MB) or its local cache."""
+    """Load the model and its tokenizer, from the Hugging Face Hub (500 MB) or its cache."""
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 

@@ -86,7 +86,7 @@ def measure_blocks(progress: Progress) -> Table:
 
 
 def _randomized(model: Any) -> Any:
-    """Weights that keep activations at unit scale, so that a prediction depends on its context."""
+    """Draw weights that keep activations at unit scale, so that the context matters."""
     mx.random.seed(0)
 
     def draw(weight: mx.array) -> mx.array:
@@ -109,7 +109,7 @@ def _sample(model: Any, **options: Any) -> list[int]:
 
 
 def _count_rows(model: Any) -> list[int]:
-    """A list that gains the number of rows whenever one of the model's MLPs is called."""
+    """Return a list that gains the number of rows whenever one of the model's MLPs is called."""
     rows_seen: list[int] = []
 
     def counted(mlp: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:

@@ -53,7 +53,7 @@ class _Layer(nn.Module):
 
 
 def waves(batch_size: int) -> mx.array:
-    """``(batch, rows, channels)``: a sine wave over the channels, moving from row to row."""
+    """Draw ``(batch, rows, channels)`` of sine waves that move from row to row."""
     speed, pitch, phase = mx.random.uniform(shape=(3, batch_size, 1, 1))
     rows, channels = mx.arange(NUM_CHUNKS * CHUNK_ROWS)[:, None], mx.arange(CHANNELS)
     angle = (0.1 + 0.4 * speed) * rows + (0.3 + 0.6 * pitch) * channels + 2 * math.pi * phase
@@ -61,7 +61,7 @@ def waves(batch_size: int) -> mx.array:
 
 
 def loss(model: WaveModel, data: mx.array) -> mx.array:
-    """Flow matching, with later chunks noisier than earlier ones, as they are when sampling."""
+    """Return the flow-matching loss, with later chunks noisier, as they are when sampling."""
     chunks = mx.arange(data.shape[1]) // CHUNK_ROWS
 
     def attend(layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:

@@ -113,7 +113,7 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
 
 
 def _tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
-    """Room for the live caches of two of the three interleaved conversations."""
+    """Return the bytes of the live caches of two of the three interleaved conversations."""
     import mlx.core as mx
     from mlx_lm.models.cache import make_prompt_cache
 
@@ -124,7 +124,7 @@ def _tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
 
 
 def _system_prompt(scale: int, round_idx: int, sentences: int, seed: int) -> str:
-    """Each round has texts of its own."""
+    """Return a system prompt that no other round uses."""
     return f"{round_idx}{prose(sentences * scale, seed)}"
 
 
@@ -149,7 +149,7 @@ def _replay(servers: tuple[ServerProcess, ...], name: str, scale: int) -> list[_
 
 
 def _concurrent(servers: tuple[ServerProcess, ...], scale: int) -> list[_Run]:
-    """Four clients at once, each with a question on a document that the server has seen."""
+    """Send four questions at once, on a document that the server has seen."""
     runs: list[_Run] = [([], []) for _ in servers]
     for burst in range(_BURSTS):
         chats = [_chat(prose(12 * scale, 20 + burst), idx) for idx in range(5)]

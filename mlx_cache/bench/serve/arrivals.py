@@ -35,7 +35,7 @@ class Client:
         return self.layout.chat(num_tokens, next(self._seeds))
 
     def cached_chat(self, num_tokens: int) -> Messages:
-        """The second turn of a chat whose first turn the server has answered."""
+        """Return the second turn of a chat whose first turn the server has answered."""
         return self.next_turn(self.ask(self.new_chat(num_tokens), 4))
 
     def next_turn(self, answer: Answer) -> Messages:
@@ -50,7 +50,7 @@ class Client:
 
     @contextlib.contextmanager
     def streaming(self, messages: Messages) -> Iterator[Future[Answer]]:
-        """A reply that is coming when the block starts, and is cut off when the block ends.
+        """Keep a reply streaming from the start of the block, and cut it off at the end.
 
         A reply of a fixed length could end before the server has looked at other requests.
         """
@@ -105,7 +105,7 @@ def _mixed(client: Client) -> Figures:
 
 
 def _memory(client: Client) -> Figures:
-    """The short chats join the long one, since a server that ran them apart would not pad them."""
+    """Measure the memory added when short chats join a long one that is decoding."""
     long, short = client.cached_chat(6000), [client.new_chat(150) for _ in range(4)]
     with rss_growth(client.server) as growth, client.streaming(long) as stream:
         joined = client.together(short, 16)
@@ -116,7 +116,7 @@ def _memory(client: Client) -> Figures:
 
 
 def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float | None:
-    """The milliseconds to the hit's first token, or None if it came after the prefill."""
+    """Return the milliseconds to the hit's first token, or None if it came after the prefill."""
     with ThreadPoolExecutor(1) as pool:
         prefill = pool.submit(client.ask, cold, 4)
         time.sleep(_HIT_DELAY_S / client.layout.shrink)

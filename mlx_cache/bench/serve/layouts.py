@@ -25,7 +25,7 @@ class LayoutModel:
         return self.folder / "model"
 
     def chat(self, num_tokens: int, seed: int, question: str = "Why?") -> Messages:
-        """A system prompt and a question, of that length together, before ``--shrink``."""
+        """Return a system prompt and a question, of that length together, before ``--shrink``."""
         system = {"role": "system", "content": ""}
         messages = [system, {"role": "user", "content": question}]
         room = max(num_tokens // self.shrink - len(self.tokens(messages)), 8)
@@ -34,14 +34,14 @@ class LayoutModel:
         return messages
 
     def reply_tokens(self, num_tokens: int) -> int:
-        """That length after ``--shrink``, which leaves enough tokens to time."""
+        """Divide a reply's length by ``--shrink``, but leave enough tokens to time."""
         return max(num_tokens // self.shrink, min(num_tokens, 24))
 
     def tokens(self, messages: Messages) -> list[int]:
         return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
 
     def cold_text(self, answer: Answer) -> str:
-        """What stock mlx-lm replies to that answer's request, alone and with no cache."""
+        """Return what stock mlx-lm replies to that answer's request, alone and with no cache."""
         from mlx_lm import generate
 
         prompt = self.tokens(answer.messages)
@@ -63,7 +63,7 @@ def layouts(args: argparse.Namespace, folder: Path) -> Iterator[LayoutModel]:
 
 
 def _save_byte_tokenizer(folder: Path) -> str:
-    """One token a byte, in the form of BPE, which transformers forces on a saved Qwen3.5."""
+    """Save a tokenizer of bytes as BPE, the form that transformers forces on Qwen3.5."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -30,7 +30,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 @contextlib.contextmanager
 def rss_growth(server: ServerProcess) -> Iterator[list[int]]:
-    """Samples of the bytes that the server's processes hold over their idle level."""
+    """Sample how many bytes the server's processes hold over their idle level."""
     server.await_idle()
     processes, before = server.processes(), server.rss_nbytes()
     samples, done = [0], threading.Event()

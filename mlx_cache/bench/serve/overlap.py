@@ -31,7 +31,7 @@ class _Result:
         return Spread.of(values) if values and not self.failure else None
 
     def cached_tokens(self) -> int | None:
-        """In a mean run, which shows whether what was meant as a hit was one."""
+        """Return the mean of a run's cached tokens, which shows whether a hit was one."""
         counts = [a.cached_tokens for a in self.answers.values() if a.cached_tokens is not None]
         return sum(counts) // len(self.figures) if counts else None
 
@@ -103,7 +103,7 @@ def _run(workload: Workload, client: Client, result: _Result) -> None:
 
 
 def _check_lengths(answer: Answer, layout: LayoutModel) -> None:
-    """Figures compare only if every server has done the same work."""
+    """Raise unless the prompt and the reply had the lengths that every server is given."""
     if answer.is_cut:
         return
     if answer.prompt_tokens != (num_tokens := len(layout.tokens(answer.messages))):
@@ -123,7 +123,7 @@ def _start_anew(server: ServerProcess, workload: Workload) -> None:
 
 
 def _agree(answer: Answer, text: str) -> bool:
-    """Streams that were cut off have different lengths, and agree as far as both go."""
+    """Compare an answer with a text. A stream that was cut off is compared as far as it got."""
     length = min(len(answer.text), len(text)) if answer.is_cut else None
     return answer.text[:length] == text[:length]
 
@@ -134,7 +134,7 @@ def _rows(
     stock, ours = results[:2]
 
     def is_right(request: str, answer: Answer) -> bool:
-        """A text that ours and mlx_lm.server both give is right. Else a cold run decides."""
+        """Accept a text that ours and mlx_lm.server both give, or else a cold run's."""
         both = (result.answers.get(request) for result in (stock, ours))
         if all(other and _agree(answer, other.text) for other in both):
             return True

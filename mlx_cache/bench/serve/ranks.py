@@ -71,7 +71,7 @@ def _chat(server: ServerProcess, layout: LayoutModel, seed: int) -> list[Answer]
 
 @contextlib.contextmanager
 def _serving(layout: LayoutModel, cache_dirs: list[Path | None]) -> Iterator[ServerProcess]:
-    """One process for each folder. Each has one BLAS thread, so that the ranks share the cores."""
+    """Start a rank for each folder, with one BLAS thread each, so that they share the cores."""
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in cache_dirs]
         addresses = [[f"127.0.0.1:{probe.getsockname()[1]}"] for probe in probes]

@@ -66,7 +66,7 @@ def _tokens_per_s(server: ServerProcess, num_tokens: int, response_format: Any) 
 
 
 def _reply(server: ServerProcess, max_tokens: int, response_format: Any) -> tuple[int, float]:
-    """Its tokens and its seconds."""
+    """Ask for a reply, and return its count of tokens and its seconds."""
     question = {"role": "user", "content": "List twenty cities, with the history of each."}
     body = {"messages": [question], "max_tokens": max_tokens, "response_format": response_format}
     started = time.perf_counter()

@@ -70,7 +70,7 @@ def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, 
 
 
 class ServerProcess:
-    """``mlx-cache serve`` on that cache folder, or ``mlx_lm.server`` if there is none."""
+    """A child process: ``mlx-cache serve`` on that folder, or without one ``mlx_lm.server``."""
 
     _process: psutil.Popen | None = None
 
@@ -144,7 +144,7 @@ class ServerProcess:
         self.await_idle()
 
     def processes(self) -> list[psutil.Process]:
-        """The server's own process, and all that it has started."""
+        """Return the server's own process, and all that it has started."""
         if self._process is None or not self.is_running:
             return []
         return [self._process, *self._process.children(recursive=True)]
@@ -152,7 +152,7 @@ class ServerProcess:
     def chat(
         self, messages: Any, max_tokens: int, hangs_up: Callable[[int], bool] | None = None
     ) -> Answer:
-        """A streamed reply. ``hangs_up`` is asked after each chunk, with the count of chunks."""
+        """Stream a reply. ``hangs_up`` is asked after each chunk, with the count of chunks."""
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         sent_s, lines, is_cut = time.perf_counter(), [], False
         with self._request("POST", _CHAT, _body(messages, max_tokens) | stream) as response:
@@ -232,7 +232,7 @@ def _counts(usage: Any) -> tuple[int, int, int | None]:
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
-    """Every server loads this copy, and so runs in the same dtype."""
+    """Save a copy for every server to load, so that all run in the same dtype."""
     tokenizer.save_pretrained(folder)
     model.save_weights(str(folder / "model.safetensors"))
     config = dataclasses.asdict(model.args)

@@ -123,7 +123,7 @@ class _Hits:
             self._compare("a restore from disk", restore, **peers)
 
     def from_remote(self, url: str) -> None:
-        """Others may be using the server, so it reads and removes only its own entries."""
+        """Time a restore from Redis. Others may use it, so touch only this run's entries."""
         model, model_id = self._synthetic.model, uuid.uuid4().hex
         with CacheEngine(model, remote=url, memory_limit=0, model_id=model_id) as engine:
             tier = RemoteTier(url)

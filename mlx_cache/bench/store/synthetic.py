@@ -25,7 +25,7 @@ class Synthetic:
         return self.append(make_prompt_cache(self.model), num_tokens)
 
     def append(self, cache: Cache, num_tokens: int = 1) -> Cache:
-        """What a model does to its cache, evaluated."""
+        """Append rows to every layer as a model would, and evaluate them."""
         rows = mx.repeat(self._row, num_tokens, axis=2) if num_tokens > 1 else self._row
         for layer in cache:
             layer.update_and_fetch(rows, rows)

@@ -82,7 +82,7 @@ def _timing_cells(timing: "Timing") -> dict[str, str]:
 
 
 def _plain(finding: Finding) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Turn a finding into JSON's types, which have no NaN or infinity."""
     is_finite = math.isfinite(finding.difference or 0)
     return asdict(finding) | ({} if is_finite else {"difference": None})
 

@@ -40,7 +40,7 @@ class BatchingChecks:
         self.ways = [way for way in Batching if new_decode_batch(runner, way).batching is way]
 
     def check(self, way: Batching) -> Finding:
-        """At lengths beyond those of the engine's own trial."""
+        """Compare that way with each sequence alone, at lengths beyond the engine's trial."""
         batch, alone = (self._batch(each, self._unequal) for each in (way, Batching.SEPARATE))
         steps = [[each.step(self._tokens) for _ in range(_STEPS)] for each in (batch, alone)]
         gap = replies.difference(*(mx.concatenate(each).astype(mx.float32) for each in steps))
@@ -49,7 +49,7 @@ class BatchingChecks:
         return Finding(Result.FAIL, "it differs from each sequence alone", difference=gap)
 
     def timings(self, ways: Sequence[Batching]) -> list[Timing]:
-        """The ways take turns, so that a device that warms up slows them alike."""
+        """Time the ways in turns, so that a device that warms up slows them alike."""
         timings = []
         for lengths in (self._equal, self._unequal):
             batches = {way: self._batch(way, lengths) for way in ways}
@@ -59,7 +59,7 @@ class BatchingChecks:
         return timings
 
     def _step_ms(self, batch: DecodeBatch) -> float:
-        """As in generation, Python prepares one step while the device runs the one before."""
+        """Time a step as generation runs it: Python prepares one while the device runs another."""
         started, running = time.perf_counter(), None
         for _ in range(_STEPS):
             logits = batch.step(self._tokens)
@@ -82,7 +82,7 @@ class BatchingChecks:
 
 
 def advice(timings: Sequence[Mapping[Batching, float]], default: Batching) -> str:
-    """The value for ``serve --batching``. Equal and unequal lengths count alike."""
+    """Return the value for ``serve --batching``. Equal and unequal lengths count alike."""
     costs = {way: math.prod(each[way] for each in timings) for way in timings[0]}
     best = min(costs, key=costs.__getitem__)
     is_clear = costs[best] < costs.get(default, math.inf) * _CLEAR_GAIN ** len(timings)

@@ -16,7 +16,7 @@ _SHAPE = (1, 8, 1031, 128)  # large enough to be filled in parallel, and no mult
 
 
 def _host_writes_reach_the_device() -> Finding:
-    """Into buffers that MLX has used before, and from other threads, as a restore writes."""
+    """Write as a restore does: from other threads, into buffers that MLX has used before."""
     backend, draw = MLXBackend(), np.random.default_rng(0)
     specs = {dtype: Spec(dtype, _SHAPE) for dtype in ("float32", "float16", "bfloat16", "uint32")}
     agreements = []
@@ -35,7 +35,7 @@ def _host_writes_reach_the_device() -> Finding:
 
 
 def _device_writes_reach_the_host() -> Finding:
-    """Of work that is still running, and of an array whose rows are not adjacent."""
+    """Read an array that is still being computed, and whose rows are not adjacent."""
     numbers = np.arange(np.prod(_SHAPE), dtype=np.uint32).reshape(_SHAPE)
     array = (mx.array(numbers) * 3).swapaxes(1, 2)
     mx.async_eval(array)
@@ -53,7 +53,7 @@ def _shared_buffers_are_copied_on_write() -> Finding:
 
 
 def _buffer_sizes_are_true() -> Finding:
-    """A slice keeps its whole parent alive, two handles share one, and a copy lets go of it."""
+    """Check that a slice counts as its parent, two handles as one, and a copy as itself."""
     backend, whole = MLXBackend(), mx.contiguous(mx.ones(_SHAPE))
     part = whole[:, :1]
     sliced = backend.retain({"part": part})[1]
@@ -71,7 +71,7 @@ def _changed_weights_are_noticed() -> Finding:
 
 
 def _arrays_cross_threads() -> Finding:
-    """One thread's request takes over what another's has left."""
+    """Check that a thread can use the arrays that another thread has left."""
     with ThreadPoolExecutor(1) as pool:
         kept, _ = pool.submit(lambda: MLXBackend().retain({"rows": mx.arange(9) * 2})).result()
     return Finding.of(kept["rows"].sum().item() == 72)
@@ -84,7 +84,7 @@ def _the_working_set_is_known() -> Finding:
 
 
 def _restored_arrays_are_never_copied() -> Finding:
-    """Neither when they are handed to MLX, nor when the model appends a row."""
+    """Check that neither handing an array to MLX nor appending a row to it copies it."""
     backend = MLXBackend()
     staging = backend.allocate({"rows": Spec("float16", _SHAPE)})
     address = staging.views["rows"].ctypes.data

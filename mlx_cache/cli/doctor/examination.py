@@ -68,7 +68,7 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
 
 
 def _setting(runner: MLXRunner) -> dict[str, str]:
-    """It holds no path, since people paste it in public."""
+    """Describe the machine and the model, with no path, since people paste this in public."""
     model, layout = runner.target.model, runner.target.layout
     versions = [f"{name} {metadata.version(name)}" for name in ("mlx-lm", "mlx", "numpy")]
     weights: Any = tree_flatten(model.parameters())

@@ -29,7 +29,7 @@ class Finding:
 
 
 def attempt(check: Callable[[], Finding]) -> Finding:
-    """A check that raises has failed, and the others still run."""
+    """Run a check. One that raises has failed, and the others still run."""
     try:
         return check()
     except Exception as error:

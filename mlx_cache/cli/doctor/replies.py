@@ -37,7 +37,7 @@ class Replies:
         return self
 
     def logits(self, prompt: list[int]) -> mx.array:
-        """One row for each token of that prompt's reply."""
+        """Return one row of logits for each token of that prompt's reply."""
         after = {tuple(context.tolist()): logits for context, logits in self._steps}  # type: ignore[arg-type]
         contexts = [(*prompt, *[self._token] * count) for count in range(REPLY_TOKENS)]
         return mx.concatenate([after[context] for context in contexts]).astype(mx.float32)
@@ -48,14 +48,14 @@ class Replies:
 
 
 def difference(ours: mx.array, theirs: mx.array) -> float:
-    """The largest between two sets of logits, as log-probabilities. NaN if either holds one."""
+    """Return the largest gap between the log-probabilities, or NaN if either has a NaN."""
     ours, theirs = (each - mx.logsumexp(each, -1, keepdims=True) for each in (ours, theirs))
     gaps = mx.where(ours == theirs, 0, mx.abs(ours - theirs))  # some are minus infinity in both
     return float("nan") if mx.isnan(gaps).any() else float(gaps.max())
 
 
 def tolerance(model: Any, logits: mx.array, noise: float) -> float:
-    """``noise`` is how far stock mlx-lm is from itself when the prefill is split elsewhere."""
+    """Return the allowed gap. ``noise`` is mlx-lm's from itself under another split."""
     dtypes = {array.dtype for _, array in tree_flatten(model.parameters())}  # type: ignore[str-unpack, union-attr]
     epsilon = max(mx.finfo(each).eps for each in dtypes if mx.issubdtype(each, mx.floating))
     largest = float(mx.where(mx.isfinite(logits), mx.abs(logits), 0).max())

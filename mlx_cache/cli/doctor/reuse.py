@@ -73,8 +73,8 @@ class ReuseChecks:
             return self._ask(restarted, self.prompt, len(self.prompt) - REWRITE_TOKENS)
 
     def _batch(self) -> Finding:
-        """Two batches: of two short prompts, which are padded if the model allows it, and of a
-        long one that resumes beside a short one."""
+        """Check two batches: two short prompts, which are padded if the model allows it, and a long
+        one that resumes beside a short one."""
         like = [self._short, self._text(9, is_start=True)]
         unlike = [self._turn + self._text(60), self._text(9, is_start=True)]
         ours = Replies(self._token)
@@ -87,7 +87,7 @@ class ReuseChecks:
         return self._ask(self.engine, branch, _SHORT - REWRITE_TOKENS - 1)
 
     def _round_trip(self) -> Finding:
-        """It needs no tolerance, so it sees a fault that 16-bit rounding would hide."""
+        """Compare restored state bit for bit, which shows faults that rounding would hide."""
         if self._minds_splits:
             return Finding(Result.SKIPPED, self.runner.split_cause)
         cache = make_prompt_cache(self._model)
@@ -110,7 +110,7 @@ class ReuseChecks:
         return replace(finding, speedup=speedup if finding.cached_tokens else None)
 
     def _judge(self, ours: Replies, prompts: list[list[int]], reuse: Reuse, due: int) -> Finding:
-        """``due`` is how many tokens must have been skipped: a miss would prove nothing."""
+        """Compare with a cold run, and require that at least ``due`` tokens were skipped."""
         pairs = [(ours.logits(prompt), self._cold(prompt).logits(prompt)) for prompt in prompts]
         gap = replies.difference(*(mx.concatenate(list(side)) for side in zip(*pairs, strict=True)))
         result, note = Result.PASS, ""
@@ -137,7 +137,7 @@ class ReuseChecks:
         return {name: bits.tobytes() for name, bits in (rows | others).items()}
 
     def _text(self, num_tokens: int, *, is_start: bool = False) -> list[int]:
-        """Made-up sentences, which part from any others within a few tokens."""
+        """Make up sentences, which part from any others within a few tokens."""
         number = functools.partial(self._draw.randrange, 10, 1000)
         lines = (f"{number()} boats left pier {number()} at dawn. " for _ in range(num_tokens))
         tokens = self._tokenizer.encode("".join(lines), add_special_tokens=is_start)

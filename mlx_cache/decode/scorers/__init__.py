@@ -22,7 +22,7 @@ __all__ = [
 
 class Scorer(Protocol):
     def __call__(self, keys: mx.array, queries: mx.array, /) -> mx.array:
-        """Scores ``(batch, kv_heads, rows)``, of which the highest stay.
+        """Return scores ``(batch, kv_heads, rows)``, of which the highest stay.
 
         ``keys`` is ``(batch, kv_heads, rows, width)``, oldest first, and has only the rows that
         may go. ``queries`` is ``(batch, heads, recent, width)``. Both are float32.

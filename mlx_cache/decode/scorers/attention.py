@@ -40,7 +40,7 @@ class AttentionScorer:
 
 
 def _carried_forward(scores: mx.array, decay: float) -> mx.array:
-    """Each pass doubles the distance that a score has been carried."""
+    """Carry each score to later rows, doubling the distance at each pass."""
     distance = 1
     while distance < scores.shape[-1] and decay**distance > _NEGLIGIBLE:
         earlier = mx.pad(scores[..., :-distance], [(0, 0), (0, 0), (distance, 0)])

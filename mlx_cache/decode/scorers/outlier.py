@@ -11,7 +11,7 @@ _KEY_WEIGHT = 0.5
 
 @dataclass(frozen=True)
 class OutlierScorer:
-    """For a text that is compressed before its question is known. It reads no queries.
+    """Scores a text that is compressed before its question is known. It reads no queries.
 
     A value near the mean adds little that the other rows do not, and a key unlike the rest can be
     singled out by a query (after KeyDiff). The score adds the two, each in standard deviations.

@@ -5,7 +5,7 @@ import numpy as np
 
 
 class RandomScorer:
-    """It draws from a generator of its own, so that it does not change what a sampler draws."""
+    """Scores at random, with a generator of its own, so that a sampler's draws do not change."""
 
     def __init__(self, seed: int = 0) -> None:
         self._generator = np.random.default_rng(seed)

@@ -10,7 +10,7 @@ from mlx_cache.errors import InputError
 
 @dataclass(frozen=True)
 class RedundancyScorer:
-    """``weight · importance − (1 − weight) · redundancy``. R-KV weighs 0.1, and FlowCache 0.07."""
+    """Scores ``weight · importance − (1 − weight) · redundancy``. R-KV has 0.1, FlowCache 0.07."""
 
     weight: float = 0.1
     importance: AttentionScorer = field(default_factory=AttentionScorer)
@@ -26,11 +26,11 @@ class RedundancyScorer:
 
 
 def redundancy(keys: mx.array) -> mx.array:
-    """The softmax of each key's mean cosine with the others."""
+    """Return the softmax of each key's mean cosine with the others."""
     return mx.softmax(summed_cosines(keys) / keys.shape[2], axis=-1)
 
 
 def summed_cosines(keys: mx.array) -> mx.array:
-    """The sum of each key's cosines with the others, without the rows × rows matrix."""
+    """Return the sum of each key's cosines with the others, without the rows × rows matrix."""
     unit = keys / mx.maximum(mx.linalg.norm(keys, axis=-1, keepdims=True), 1e-8)
     return (unit @ unit.sum(axis=2)[..., None]).squeeze(-1) - 1

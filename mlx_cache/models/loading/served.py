@@ -41,7 +41,7 @@ _LENGTH_KEYS = (
 
 @dataclass(frozen=True)
 class ModelKey:
-    """Two keys are equal if they lead to the same folders, however those were named."""
+    """Names a model's folders. Keys with the same folders are equal, however those were named."""
 
     name: str = field(compare=False)  # for people
     folder: Path
@@ -163,7 +163,7 @@ def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "Vision
 def _open_vision(
     key: ModelKey, settings: LoadSettings, text: tuple[Any, Any] | None = None
 ) -> "VisionModel":
-    """``text`` is mlx-lm's model and tokenizer, if it has them."""
+    """Open mlx-vlm's model. ``text`` is mlx-lm's model and tokenizer, if it has them."""
     if key.draft:
         raise InputError("a draft model cannot see pictures")
     if key.adapter and text:
@@ -183,7 +183,7 @@ def _open_vision(
 def _make_room_for(
     vision: "VisionModel | None", text_nbytes: int, key: ModelKey, make_room: Callable[[int], None]
 ) -> "VisionModel | None":
-    """None if there is room only for mlx-lm's model."""
+    """Make room for both models and return ``vision``, or None if only mlx-lm's fits."""
     if vision:
         with _optional_vision(key, is_optional=text_nbytes > 0):
             make_room(text_nbytes + vision.added_nbytes())
@@ -203,7 +203,7 @@ def _optional_vision(key: ModelKey, *, is_optional: bool = True) -> Iterator[Non
 
 
 def context_length(config: Mapping[str, Any]) -> int | None:
-    """How many tokens the model was made for, or None if its config does not say."""
+    """Return how many tokens the model was made for, or None if its config does not say."""
     length = _whole(config, *_LENGTH_KEYS)
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if length is None or not isinstance(scaling, dict):

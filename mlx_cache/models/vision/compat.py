@@ -56,12 +56,12 @@ _stream_body = stream_generate.__wrapped__
 
 
 def generate_over(stream: Callable[..., Iterator[Any]]) -> Callable[..., Any]:
-    """A copy of mlx-vlm's ``generate`` that calls this in place of ``stream_generate``."""
+    """Return a copy of mlx-vlm's ``generate`` that calls this in place of ``stream_generate``."""
     return _calling(generate, stream_generate=stream)
 
 
 def stock_stream(*args: Any, **keywords: Any) -> Any:
-    """mlx-vlm's ``stream_generate`` over its own ``generate_step``, which a program may have
+    """Call mlx-vlm's ``stream_generate`` over its own ``generate_step``, which a program may have
     replaced by ours."""
     stream = on_generation_stream(_calling(_stream_body, generate_step=generate_step))
     return stream(*args, **keywords)
@@ -77,7 +77,7 @@ def _calling(function: Any, **names: Any) -> Callable[..., Any]:
 def prepare(
     model: Any, processor: Any, prompt: Any, image: Any, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """The options, with what the processor makes of the prompt and its pictures.
+    """Return the options, with what the processor makes of the prompt and its pictures.
     ``stream_generate`` takes the result in their place, and does not run the processor again."""
     options = dict(options)
     ids, pixels, mask, _ = dispatch._prepare_generation_inputs(
@@ -87,7 +87,7 @@ def prepare(
 
 
 def forget_positions(language_model: Any) -> None:
-    """The Qwen family keeps its latest prompt's positions on the module."""
+    """Clear the latest prompt's positions, which the Qwen family keeps on the module."""
     for name in _POSITIONS:
         if hasattr(language_model, name):
             delattr(language_model, name)  # so that the fields' order tells nothing either
@@ -95,8 +95,8 @@ def forget_positions(language_model: Any) -> None:
 
 
 def let_pictures_follow_a_prefix(language_model: Any) -> None:
-    """Gemma 4 lets a picture's tokens see each other only in a pass that begins with an empty
-    cache. Make this copy of its language model do so in any pass."""
+    """Make this copy of Gemma 4's language model let a picture's tokens see each other in any pass.
+    By itself it does so only in a pass that begins with an empty cache."""
     language_model.model = inner = shallow_copy(language_model.model)
     overlay = inner._apply_blockwise_bidirectional_overlay
 

@@ -39,25 +39,25 @@ class Family:
         return int(self.config.image_token_index)
 
     def mark(self, processor: Any) -> str:
-        """The text that the processor expands into a picture's tokens."""
+        """Return the text that the processor expands into a picture's tokens."""
         return str(processor.image_token)
 
     def reserved_ids(self) -> set[Any]:
-        """The tokens that the text of a prompt with pictures must not hold."""
+        """Return the tokens that the text of a prompt with pictures must not hold."""
         names = ("audio_token_id", "video_token_id", "vision_start_token_id")
         return {self.image_token, *(getattr(self.config, name, None) for name in names)}
 
     def pictures(self, prepared: Inputs) -> list[Picture]:
-        """Those in what the processor has made."""
+        """Return the pictures in the processor's output."""
         inputs = {n: prepared[n] for n in self.picture_inputs if prepared.get(n) is not None}
         return self._split(inputs) if "pixel_values" in inputs else []
 
     def as_keywords(self, inputs: Inputs) -> Inputs:
-        """One picture's inputs, as the model takes them."""
+        """Return one picture's inputs, as the model takes them."""
         return {name: mx.asarray(array) for name, array in inputs.items()}
 
     def scratch_nbytes(self, picture: Picture) -> int:
-        """A bound on what the tower holds while it embeds that picture."""
+        """Return a bound on what the tower holds while it embeds that picture."""
         tower, patches = self.config.vision_config, picture.num_patches
         width = getattr(tower, "embed_dim", tower.hidden_size)
         heads = getattr(tower, "num_attention_heads", None) or tower.num_heads
@@ -71,7 +71,7 @@ class Family:
         return int(_FLOAT32_NBYTES * patches * by_patch)
 
     def embedding_nbytes(self) -> int:
-        """A bound on what the model makes of one token of a picture."""
+        """Return a bound on what the model makes of one token of a picture."""
         text, tower = self.config.text_config, self.config.vision_config
         depths = 1 + len(getattr(tower, "deepstack_visual_indexes", None) or ())
         by_layer = getattr(text, "hidden_size_per_layer_input", None) or 0
@@ -92,7 +92,7 @@ class Family:
         return Picture(inputs, self.count_tokens(num_patches), num_patches)
 
     def count_tokens(self, num_patches: int) -> int:
-        """How many embeddings the model makes of one picture. Here, one for each patch."""
+        """Return how many embeddings the model makes of one picture. Here, one for each patch."""
         return num_patches
 
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
@@ -100,18 +100,18 @@ class Family:
         return None
 
     def token_types(self, prepared: Inputs) -> mx.array | None:
-        """The processor's marks on the pictures' tokens, if the model reads them."""
+        """Return the processor's marks on the pictures' tokens, if the model reads them."""
         return None
 
     def is_bidirectional(self, has_token_types: bool) -> bool:
-        """Whether a picture's tokens see the later ones too."""
+        """Tell whether a picture's tokens see the later ones too."""
         return False
 
     def adapt(self, language_model: Any) -> None:
         """Change a request's own copy of the language model, so that it can resume."""
 
     def positions(self, language_model: Any, ids: mx.array, pictures: list[Picture]) -> Inputs:
-        """The language model's keywords that only the whole prompt decides."""
+        """Return the language model's keywords that only the whole prompt decides."""
         return {}
 
 
@@ -244,7 +244,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(model: Any) -> Family | None:
-    """By the exact class, since a subclass may embed its pictures in another way."""
+    """Find the family by the exact class, since a subclass may embed pictures in another way."""
     for name, family in FAMILIES.items():
         if type(model).__module__ == f"mlx_vlm.models.{name}.{name}":
             return family(model) if type(model).__name__ == "Model" else None

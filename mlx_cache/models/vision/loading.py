@@ -29,14 +29,14 @@ _TEXT_AS_PARTS = (
 
 
 class VisionProcessor(NamedTuple):
-    """All that it takes to make a prompt of a chat with pictures. It keeps no weight alive."""
+    """What it takes to make a prompt of a chat with pictures. It keeps no weight alive."""
 
     tokenizer: Any  # mlx-lm's, with the template that has a place for pictures
     reader: PictureReader
 
 
 class VisionModel:
-    """Making one reads no weight. ``text`` is mlx-lm's model and tokenizer, if it has them."""
+    """mlx-vlm's model, unread until ``start``. ``text`` is mlx-lm's model and tokenizer."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class VisionModel:
         self.vision_processor = VisionProcessor(own, PictureReader(family, processor))
 
     def added_nbytes(self) -> int:
-        """Of the weights that cannot be expected among those of mlx-lm's model."""
+        """Return the bytes of the weights that mlx-lm's model is not expected to share."""
         own, theirs = _weights(self._model), _weights(self._text_model)
         return sum(
             {id(w): w.nbytes for p, w in own.items() if not _counterparts(p, w, theirs)}.values()
@@ -91,7 +91,7 @@ class VisionModel:
 
 
 def _taking_text(template: str, tokenizer: Any) -> str:
-    """That chat template, changed if need be so that a message's content may be plain text."""
+    """Return the chat template, changed if need be so that content may be plain text."""
     messages = [{"role": "user", "content": PROBE}]
     for each in (template, _TEXT_AS_PARTS + template):
         if PROBE in probe(tokenizer, messages, chat_template=each):
@@ -118,7 +118,7 @@ def _weights(model: Any) -> dict[str, mx.array]:
 
 
 def _counterparts(path: str, weight: mx.array, theirs: dict[str, mx.array]) -> list[mx.array]:
-    """The weights that may equal this one. A library may tie the head to the embedding."""
+    """Return the weights that may equal this one. A library may tie the head to the embedding."""
     paths = dict.fromkeys([path, path.replace(".lm_head.", ".model.embed_tokens.")])
     found = (theirs[each] for each in paths if each in theirs)
     return [each for each in found if (each.shape, each.dtype) == (weight.shape, weight.dtype)]

@@ -41,7 +41,7 @@ def our_options(given: dict[str, Any]) -> Options:
 
 
 def state_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The fields of ``Options`` that mlx-vlm's options set, with mlx-vlm's defaults."""
+    """Return the fields of ``Options`` that mlx-vlm's options set, with mlx-vlm's defaults."""
     given = _STOCK | checks.plain_integers(given)
     return {
         "prefill_step_size": given["prefill_step_size"] or ONE_PASS,
@@ -52,7 +52,7 @@ def state_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def refusal(given: dict[str, Any], inputs: Collection[str]) -> str | None:
-    """Why these options keep a request from the cache. ``inputs`` are the model's own."""
+    """Return why these options keep a request from the cache. ``inputs`` are the model's own."""
     in_use = {name for name, value in given.items() if value is not None}
     if own := in_use.intersection(_OWN_CACHES):
         return f"the caller gave a cache of their own, as {min(own)}"

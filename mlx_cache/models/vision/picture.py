@@ -13,7 +13,7 @@ Inputs = dict[str, Any]  # the keywords of a model's ``get_input_embeddings``
 
 
 class Picture:
-    """Its inputs are MLX's or NumPy's arrays. With NumPy's, any thread may use it."""
+    """One picture's inputs, as MLX's or NumPy's arrays. With NumPy's, any thread may use it."""
 
     def __init__(self, inputs: Inputs, num_tokens: int, num_patches: int) -> None:
         self.num_tokens, self.num_patches = num_tokens, num_patches
@@ -26,8 +26,8 @@ class Picture:
     def without_pixels(
         self, read: "Callable[[], Future[list[Picture]]] | None" = None, index: int = 0
     ) -> "Picture":
-        """A small copy that shares this one's keys. If it needs its pixels, it takes those of the
-        picture at that index of what ``read`` gives."""
+        """Return a small copy that shares this one's keys. If it needs its pixels, it takes those
+        of the picture at that index of what ``read`` gives."""
         other = copy.copy(self)
         other._inputs, other._read, other._index = {}, read, index
         return other
@@ -41,8 +41,8 @@ class Picture:
             self._read()
 
     def key(self, start: int, is_bidirectional: bool) -> int:
-        """The negative id that stands for its tokens in the store. It covers the position, so that
-        a request can resume between two equal pictures."""
+        """Return the negative id that stands for its tokens in the store. It covers the position,
+        so that a request can resume between two equal pictures."""
         place = start, start + self.num_tokens, is_bidirectional
         if place not in self._keys:
             digest = hashlib.sha256(repr(place).encode())

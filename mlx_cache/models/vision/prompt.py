@@ -23,7 +23,7 @@ class PictureSpan(NamedTuple):
 
 
 class VisionPrompt:
-    """``ids`` are the model's. ``keys`` have a picture's own negative id for each of its tokens."""
+    """A prompt. ``ids`` are the model's, and ``keys`` have each picture's own negative id."""
 
     def __init__(
         self, family: Family, ids: Tokens, pictures: list[Picture], *, has_token_types: bool
@@ -40,7 +40,7 @@ class VisionPrompt:
 
     @classmethod
     def of(cls, family: Family, prepared: Inputs) -> Self:
-        """From what the processor made of the prompt."""
+        """Build the prompt from the processor's output."""
         ids, mask = prepared["input_ids"], prepared["mask"]
         if ids.ndim != 2 or len(ids) != 1 or (mask is not None and not np.all(np.equal(mask, 1))):
             raise NoKeyError("the prompt is a batch, or is masked")
@@ -51,7 +51,7 @@ class VisionPrompt:
         return prompt
 
     def spans_in(self, start: int, end: int) -> list[PictureSpan]:
-        """Those that have a token in ``[start, end)``."""
+        """Return the pictures that have a token in ``[start, end)``."""
         return [span for span in self.spans if span.start < end and start < span.end]
 
     def prefetch(self, start: int) -> None:
@@ -60,8 +60,8 @@ class VisionPrompt:
             span.picture.prefetch()
 
     def scratch_nbytes(self, start: int, step_tokens: int) -> int:
-        """A bound on what the pictures from that position on need beside the cache: the tower's
-        work on one, and the embeddings of those that one step reaches."""
+        """Return a bound on what the pictures from that position on need beside the cache: the
+        tower's work on one, and the embeddings of those that one step reaches."""
         family, pictures = self.family, [s.picture for s in self.spans_in(start, len(self.ids))]
         sizes = [each.num_tokens for each in pictures]
         num_embedded = min(sum(sizes), step_tokens + 2 * max(sizes, default=0))
@@ -116,7 +116,7 @@ class Embedded:
         return True
 
     def step(self, start: int, end: int) -> Inputs:
-        """The language model's keywords for the tokens in ``[start, end)``."""
+        """Return the language model's keywords for the tokens in ``[start, end)``."""
         while self.see_next(start, end):
             pass
         prompt, spans = self._prompt, self._prompt.spans_in(start, end)
@@ -151,7 +151,7 @@ class Embedded:
         return inputs
 
     def _pieces(self, start: int, end: int, spans: list[PictureSpan]) -> list[tuple[Any, slice]]:
-        """For each picture and each stretch of text, its features and the step's share of them."""
+        """Return each picture's or stretch of text's features, with the step's slice of them."""
         edges = sorted({start, end, *(at for s in spans for at in s[:2] if start < at < end)})
         pieces = []
         for first, last in pairwise(edges):

@@ -39,7 +39,7 @@ class Reading(NamedTuple):
 
 
 class PictureReader:
-    """For one model, which it does not keep alive. Any thread may call it."""
+    """Reads pictures for one model, which it does not keep alive. Any thread may call it."""
 
     def __init__(self, family: Family, processor: Any) -> None:
         self._family, self._processor = family, processor
@@ -55,7 +55,7 @@ class PictureReader:
         self._pixels: OrderedDict[bytes, Future[list[Picture]]] = OrderedDict()
 
     def read(self, file: bytes, decode: Callable[[bytes], Any], salt: str | None) -> Reading:
-        """``decode`` makes a PIL image of the file. Requests with other salts share nothing."""
+        """Process a file, which ``decode`` makes a PIL image of. Other salts share nothing."""
         digest = hashlib.sha256(repr(salt).encode())
         digest.update(file)
         name = digest.digest()
@@ -70,7 +70,7 @@ class PictureReader:
         return known._replace(pictures=pictures)
 
     def prompt(self, text: str, readings: Sequence[Reading]) -> VisionPrompt:
-        """``text`` has one mark for each reading."""
+        """Build the prompt from a text that has one mark for each reading."""
         first, *rest = text.split(self.mark)
         text = first + "".join(r.text + after for r, after in zip(readings, rest, strict=True))
         encoded = self._processor.tokenizer([text], **readings[0].tokenizer_options)
@@ -143,7 +143,7 @@ class _Listener:
 
 
 def _on_host(value: Any) -> Any:
-    """The processor has filled MLX's arrays from NumPy's, so this computes nothing."""
+    """Convert to NumPy. The processor filled MLX's arrays from NumPy's, so nothing is run."""
     return list(map(np.array, value)) if isinstance(value, list) else np.array(value)
 
 

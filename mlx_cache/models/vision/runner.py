@@ -18,14 +18,14 @@ from mlx_cache.tokens import Tokens
 
 
 class VLMRunner(MLXRunner):
-    """For prompts of text alone. It keeps the model alive."""
+    """Runs prompts of text alone. It keeps the model alive."""
 
     def __init__(self, tracked: TrackedVLM, options: Options, tokenizer: Any = None) -> None:
         super().__init__(tracked, options, tokenizer)
         self.original = tracked.original()
 
     def with_prompt(self, prompt: VisionPrompt) -> "PictureRunner":
-        """Made without another look at the model, and so on any thread."""
+        """Return a runner for that prompt, on any thread, since the model is not looked at."""
         return PictureRunner(self, prompt)
 
     def refusal(self, num_tokens: int) -> str | None:
@@ -45,7 +45,7 @@ class VLMRunner(MLXRunner):
 
 
 class PictureRunner(VLMRunner):
-    """Unlike other runners it serves one prompt, and the text that follows that prompt."""
+    """Runs one prompt with pictures, and the text that follows. Other runners serve many."""
 
     def __init__(self, shared: VLMRunner, prompt: VisionPrompt) -> None:
         vars(self).update(vars(shared))
@@ -68,7 +68,7 @@ class PictureRunner(VLMRunner):
         vars(self).pop("embedded", None)
 
     def boundaries(self, prompt: Tokens) -> Boundaries:
-        """Other questions will part after the last picture, and other pictures before one."""
+        """Add the pictures' edges, where other questions and other pictures will part."""
         found, spans = super().boundaries(prompt), self.prompt.spans
         if spans:
             found.system_ends.update({spans[0].start, spans[-1].start, spans[-1].end} - {0})
@@ -79,8 +79,8 @@ class PictureRunner(VLMRunner):
         return max((s.start for s in self.prompt.spans_in(0, position)), default=position)
 
     def step_end(self, start: int, wanted: int) -> int:
-        """Where a step that was to end at ``wanted`` must end instead: not inside a picture whose
-        tokens see each other, and not past the prompt's end if it begins before that."""
+        """Return where a step that was to end at ``wanted`` must end instead: not inside a picture
+        whose tokens see each other, and not past the prompt's end if it begins before that."""
         prompt = self.prompt
         for span in prompt.spans_in(wanted, wanted) if prompt.is_bidirectional else ():
             return span.start if span.start > start else span.end
@@ -101,11 +101,11 @@ class PictureRunner(VLMRunner):
         return {cut: state for (cut, _), state in states.items()}
 
     def shifted(self, cache: state.Cache) -> state.Cache:
-        """The same layers, for the text after the pictures to go through any view of the model."""
+        """Wrap the layers with their shift of positions, so that any view can run later text."""
         return ShiftedCache(cache, self.embedded.positions.get("rope_deltas", 0))
 
     def run_last_token(self, cache: state.Cache) -> Any:
-        """The language model's output for the prompt's last token."""
+        """Return the language model's output for the prompt's last token."""
         length = len(self.prompt.ids)
         inputs: Inputs = self.embedded.step(length - 1, length)
         token = as_array(self.prompt.ids[-1:])[None]

@@ -58,7 +58,7 @@ class View(nn.Module):
 
 
 class TrackedVLM(TrackedModel):
-    """Its snapshots hold a ``View``. Their digest covers the vision tower too."""
+    """Follows an mlx-vlm model. Its snapshots hold a ``View``, and cover the vision tower."""
 
     joins_ranks = False
 
@@ -93,7 +93,7 @@ class TrackedVLM(TrackedModel):
         return replace(taken, model=View(model), is_current=is_current)  # one that has not run
 
     def refusal(self) -> str | None:
-        """Why no request to this model is cached, if none is."""
+        """Return why no request to this model is cached, if none is."""
         model = self.original()
         if family_of(model) is None:
             name = f"{type(model).__module__}.{type(model).__name__}"

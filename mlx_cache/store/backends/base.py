@@ -21,7 +21,7 @@ class Staging:
     _finish: Callable[[], dict[str, Array]]
 
     def finish(self) -> dict[str, Array]:
-        """The arrays, which are the caller's alone."""
+        """Return the arrays, which are the caller's alone."""
         self.views.clear()  # a view would count as a second owner, and force a copy on write
         return self._finish()
 
@@ -31,19 +31,19 @@ class Backend(ABC):
 
     @abstractmethod
     def spec(self, array: Array) -> Spec:
-        """The array's dtype and shape, without computing it."""
+        """Return the array's dtype and shape, without computing it."""
 
     @abstractmethod
     def to_host(self, arrays: Arrays, rows: slice | None = None) -> dict[str, Bits]:
-        """The bits of the arrays, or of those rows of each. They may alias: do not write."""
+        """Return the bits of the arrays, or of those rows of each. They may alias: do not write."""
 
     @abstractmethod
     def allocate(self, specs: Specs) -> Staging:
-        """New arrays with undefined contents."""
+        """Allocate new arrays with undefined contents."""
 
     @abstractmethod
     def retain(self, arrays: Arrays) -> tuple[dict[str, Array], int]:
-        """The arrays, uncopied, and the bytes that they keep alive. Their owner may write to
+        """Return the arrays, uncopied, and the bytes that they keep alive. Their owner may write to
         them again only in a library that copies on write, as MLX does and torch does not."""
 
     def release_freed_memory(self) -> None:
@@ -55,7 +55,7 @@ class Backend(ABC):
         return ""
 
     def working_set_nbytes(self) -> int:
-        """How much of the host's memory the device may use, weights included."""
+        """Return how much of the host's memory the device may use, weights included."""
         return sys.maxsize
 
     def specs(self, arrays: Arrays) -> dict[str, Spec]:
@@ -63,7 +63,7 @@ class Backend(ABC):
 
 
 class NoArrays(Backend):
-    """For a store that only counts requests, since no array library can be used."""
+    """The backend of a store that only counts requests, since no array library can be used."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError("this store has no array library")

@@ -68,7 +68,7 @@ class MLXBackend(Backend):
 
 
 def _new_bytes(sizes: list[int]) -> list[mx.array]:
-    """A GPU fills an array in no time. On a CPU that would take longer than the copy into it."""
+    """Allocate byte arrays. A large one on a CPU is not zeroed, which would outlast the copy."""
     is_cpu = mx.default_device() == mx.Device(mx.cpu)
     shapes = [(size // (row := math.gcd(size, 4096)), row) for size in sizes]  # an axis is 32-bit
     arrays = [
@@ -88,7 +88,7 @@ class _HeaderOnly(io.BytesIO):
 
 
 def _unfilled(shape: tuple[int, int]) -> mx.array:
-    """``mx.empty`` writes zeros. Loading a .npy file that has no data writes nothing."""
+    """Allocate without writing, by loading a .npy file with no data. ``mx.empty`` writes."""
     file = _HeaderOnly()
     npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
     file.seek(0)
@@ -96,7 +96,7 @@ def _unfilled(shape: tuple[int, int]) -> mx.array:
 
 
 def _typed(raw: Iterable[mx.array], specs: Specs) -> dict[str, Array]:
-    """The same buffers, as the arrays that the specs describe."""
+    """View the buffers as the arrays that the specs describe."""
     arrays = {
         name: array.view(_dtype(spec)).reshape(spec.shape)
         if array.size

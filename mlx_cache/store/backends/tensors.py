@@ -83,7 +83,7 @@ def as_floats(dtype: str, bits: Bits) -> Bits:
 
 
 def is_poisoned(dtype: str, bits: Bits, *, is_checkpoint: bool) -> bool:
-    """Whether a tensor holds NaN or infinity, which attention spreads to the state of earlier
+    """Tell whether a tensor holds NaN or infinity, which attention spreads to the state of earlier
     tokens. A checkpoint may hold minus infinity: some layers mark empty slots with it."""
     if dtype == "complex64":
         dtype, bits = "float32", np.ascontiguousarray(bits).reshape(-1).view("u4")
@@ -105,7 +105,7 @@ class Misfit(NamedTuple):
 
 
 def difference(found: Specs, expected: Specs) -> Misfit | None:
-    """The first way in which some state differs from the model's."""
+    """Return the first way in which some state differs from the model's."""
     if found == expected:
         return None
     layers, model_layers = ({name.partition(".")[0] for name in s} for s in (found, expected))

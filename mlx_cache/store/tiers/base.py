@@ -58,7 +58,7 @@ class PinnedPrompt(NamedTuple):
 
 
 def prompt_id(key: bytes) -> str:
-    """What people call the prompt whose last block has this key."""
+    """Return what people call the prompt whose last block has this key."""
     return key.hex()[:12]
 
 
@@ -72,7 +72,7 @@ class Record:
 
 
 def file_overhead_nbytes(entry: Entry) -> int:
-    """What the disk's index takes for an entry: its tokens twice, and again in the log."""
+    """Return what the disk's index takes for an entry: its tokens twice, and again in the log."""
     return 4 * len(entry.tokens) + 2048
 
 
@@ -85,19 +85,19 @@ class Catalog(ABC):
 
     @abstractmethod
     def holds(self, keys: Sequence[bytes]) -> set[bytes]:
-        """Those of the keys that are here."""
+        """Return the keys, among these, whose entries are here."""
 
     @abstractmethod
     def neighbours(self, block: Entry) -> list[bytes]:
-        """The tokens of the blocks of its kind under the same parent that sort just before, and at
-        or just after, this one's. No other block shares a longer prefix with it."""
+        """Return the tokens of the blocks of its kind under the same parent that sort just before,
+        and at or just after, this one's. No other block shares a longer prefix with it."""
 
     @abstractmethod
     def checkpoint_lengths(self, blocks: Sequence[Entry]) -> dict[bytes, Iterable[int]]:
-        """By each block's parent: after how many of the block's tokens a checkpoint may lie."""
+        """Return, by each block's parent, the lengths within it at which a checkpoint may lie."""
 
     def evicted(self, traces: Sequence[bytes]) -> bool:
-        """Whether a block with one of these traces was evicted lately."""
+        """Tell whether a block with one of these traces was evicted lately."""
         return False
 
 
@@ -112,8 +112,8 @@ class Tier(Catalog):
 
     @abstractmethod
     def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
-        """For each entry, a call that opens its file, or raises ``OSError``. ``token_nbytes`` is
-        about what a block takes for each token."""
+        """Return a call for each entry that opens its file, or raises ``OSError``. ``token_nbytes``
+        is about what a block takes for each token."""
 
     @abstractmethod
     def put(self, records: Sequence[Record], used: int) -> int:
@@ -132,12 +132,12 @@ class Tier(Catalog):
         """Let go of files and connections."""
 
     def fits(self, file_nbytes: Mapping[Entry, int]) -> bool:
-        """Whether files of these sizes would fit after every possible eviction, as far as that is
-        known. It changes nothing, and may be called before ``start``."""
+        """Tell whether files of these sizes would fit after every possible eviction, as far as that
+        is known. It changes nothing, and may be called before ``start``."""
         return True
 
     def set_limit(self, nbytes: int) -> None:
-        """Nothing is evicted for a new limit until the first write, or ``enforce_limit``."""
+        """Set the limit. Nothing is evicted for it until the first write, or ``enforce_limit``."""
         return
 
     def enforce_limit(self) -> None:
@@ -145,7 +145,7 @@ class Tier(Catalog):
         return
 
     def start(self) -> None:
-        """Called once, before anything is written."""
+        """Prepare the tier. This is called once, before anything is written."""
         return
 
     def supersede(self, entries: Sequence[Entry]) -> None:
@@ -157,11 +157,11 @@ class Tier(Catalog):
         return
 
     def mark_transient(self, entries: Sequence[Entry]) -> None:
-        """A turn made these checkpoints for the next one, so a later turn may drop them."""
+        """Mark checkpoints that one turn made for the next, so that a later one may drop them."""
         return
 
     def mark_forks(self, entries: Sequence[Entry]) -> None:
-        """Several conversations resume from these, so that none of them may drop them."""
+        """Mark entries from which several conversations resume, so that none may drop them."""
         return
 
     def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
@@ -170,18 +170,18 @@ class Tier(Catalog):
         return False
 
     def unpin(self, pin: bytes) -> bool:
-        """Whether there was such a pin."""
+        """Release the pin, and return whether there was one."""
         return False
 
     def pins(self) -> list[Pin]:
         return []
 
     def pinned_prompts(self) -> list[PinnedPrompt]:
-        """The pins that have all their blocks."""
+        """Return the pins that have all their blocks."""
         return []
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
-        """A few of the namespaces that a model of that name has here under that salt."""
+        """Return a few of the namespaces that a model of that name has here under that salt."""
         return {}
 
     def clear(self) -> None:
@@ -189,9 +189,9 @@ class Tier(Catalog):
         return
 
     def check(self, *, repair: bool = False) -> list[str]:
-        """What is wrong in the tier, a line each."""
+        """Return what is wrong in the tier, a line each."""
         return []
 
     def usage(self) -> dict[str, int]:
-        """Figures for ``stats``."""
+        """Return the tier's figures for ``stats``."""
         return {}

@@ -34,7 +34,7 @@ def write_bundle(path: Path, records: Iterable[Record], identity: str) -> None:
 
 
 class Bundle:
-    """Opening one reads and verifies all of it."""
+    """A bundle's file. Opening one reads and verifies all of it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -93,7 +93,7 @@ def _reader(archive: zipfile.ZipFile, key: Any) -> Reader:
 
 
 def _require_one_path(entries: list[Entry]) -> None:
-    """The blocks form one chain from the first token, and all else lies on them."""
+    """Raise unless the blocks form one chain from the first token, and all else lies on them."""
     block = None
     for entry in entries:
         if entry.kind is Kind.BLOCK:

@@ -44,20 +44,20 @@ class Entry:
         return self.start + self.num_tokens
 
     def sibling(self, tokens: bytes) -> "Entry":
-        """The block with other tokens in the same place."""
+        """Return the block with other tokens in the same place."""
         return Entry(self.kind, self.parent, tokens, self.start)
 
     def covered_by(self, neighbours: Iterable[bytes]) -> "Entry | None":
-        """A block among these siblings that begins with all of this one's tokens."""
+        """Return a block among these siblings that begins with all of this one's tokens."""
         return next((self.sibling(t) for t in neighbours if t.startswith(self.tokens)), None)
 
     def replaces(self, neighbours: Iterable[bytes]) -> list["Entry"]:
-        """The shorter blocks among these siblings that this one extends."""
+        """Return the shorter blocks among these siblings that this one extends."""
         return [self.sibling(t) for t in neighbours if self.tokens[:-1].startswith(t)]
 
     def traces(self, beyond: int = 0) -> list[bytes]:
-        """Short digests of this block's beginnings that are longer than ``beyond`` tokens. By them
-        a tier remembers that it has evicted a block that began like this one."""
+        """Return short digests of this block's beginnings beyond that many tokens. By them a tier
+        remembers that it has evicted a block that began like this one."""
         digest, traces, start = hashlib.sha256(self.parent), [], 0
         for end in (*range(_FIRST_TRACE_TOKENS, self.num_tokens, _TRACE_STRIDE), self.num_tokens):
             digest.update(self.tokens[start * TOKEN_NBYTES : end * TOKEN_NBYTES])
@@ -68,14 +68,14 @@ class Entry:
 
 
 def path_order(entry: Entry) -> tuple[int, ...]:
-    """Sorts the entries of one path so that each comes after all that it depends on."""
+    """Return a key that sorts a path's entries so that each follows all that it depends on."""
     return entry.start, entry.kind, entry.num_tokens
 
 
 def stored_prefixes(tokens: bytes, at_or_before: Callable[[bytes], bytes | None]) -> list[int]:
-    """The lengths of the stored sequences that ``tokens`` begins with. ``at_or_before`` gives the
-    last stored one that sorts no later than its argument, and is called once for each of those
-    and for each place where the stored ones branch, however many there are."""
+    """Return the lengths of the stored sequences that ``tokens`` begins with. ``at_or_before``
+    gives the last stored one that sorts no later than its argument, and is called once for each of
+    those and for each place where the stored ones branch, however many there are."""
     lengths = []
     while tokens and (found := at_or_before(tokens)):
         shared = common_prefix(found, tokens)
@@ -87,7 +87,7 @@ def stored_prefixes(tokens: bytes, at_or_before: Callable[[bytes], bytes | None]
 
 
 def common_prefix(a: bytes, b: bytes) -> int:
-    """How many leading tokens two sequences share."""
+    """Return how many leading tokens two sequences share."""
     count = min(len(a), len(b)) // TOKEN_NBYTES
     if a.startswith(b) or b.startswith(a):
         return count

@@ -40,5 +40,5 @@ class Evictable(Protocol):
 
 
 def eviction_rank(item: Evictable) -> tuple[int, ...]:
-    """The item with the lowest rank is evicted first."""
+    """Return the item's rank. The lowest is evicted first."""
     return tuple(-value(item) if down else value(item) for _, value, down in _TERMS)

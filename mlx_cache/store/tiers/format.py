@@ -50,7 +50,7 @@ class Header:
 
 
 def encode(record: Record) -> tuple[bytes, memoryview]:
-    """The record's file, in two pieces, the second of which is the payload's own buffer."""
+    """Return the record's file, in two pieces, the second of which is the payload's own buffer."""
     entry, payload = record.entry, record.payload
     header: dict[str, Any] = {
         "__metadata__": {
@@ -100,7 +100,7 @@ class Reader:
             raise DamagedError("it holds another entry")
 
     def tensors(self, *, thorough: bool = False) -> Iterator[tuple[str, Bits]]:
-        """Each tensor, valid until the next. Trust none before the iteration has ended.
+        """Yield each tensor, valid until the next. Trust none before the iteration has ended.
 
         They pass through one small buffer, which stays in the CPU's cache while it is
         hashed and copied on. A token's NaN stays in its residual stream, so in a block only the
@@ -191,6 +191,6 @@ def _parse_spec(field: dict[str, Any]) -> Spec:
 
 
 def _start_checksum(text: bytes) -> "xxhash.xxh3_128":
-    """A hash of the file up to the end of its header, less the checksum's own digits."""
+    """Return a hash of the file up to the end of its header, less the checksum's own digits."""
     length = len(text).to_bytes(8, "little")
     return xxhash.xxh3_128(length + text[: _CHECKSUM.start] + text[_CHECKSUM.stop :])

@@ -16,7 +16,7 @@ class RawHeader(NamedTuple):
 
 
 def read_header(stream: BinaryIO) -> RawHeader:
-    """Leaves the stream at the first tensor. Raises ``ValueError`` if there is no valid header."""
+    """Read up to the first tensor. Raise ``ValueError`` if there is no valid header."""
     file_nbytes = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     length = int.from_bytes(stream.read(8), "little")
@@ -34,7 +34,7 @@ def read_header(stream: BinaryIO) -> RawHeader:
 
 
 def load_json(text: bytes) -> Any:
-    """``json.loads``, but too deep a nesting is a ``ValueError`` like any other fault."""
+    """Parse JSON. Too deep a nesting is a ``ValueError``, like any other fault."""
     try:
         value = json.loads(text)
     except RecursionError:

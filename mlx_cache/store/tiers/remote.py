@@ -28,7 +28,7 @@ _MAX_VALUE_NBYTES = 512 << 20  # the server's own default limit
 
 
 class RemoteTier(Tier):
-    """Each call is one pipelined round trip. After a failure, none is made for a while.
+    """A tier that makes one pipelined round trip a call, and none for a while after a failure.
 
     Beside each file lie, by parent, sorted sets of its blocks' and its window blocks' tokens, and
     a set of its checkpoints' lengths: with them a match is token-exact.
@@ -90,8 +90,8 @@ class RemoteTier(Tier):
         }
 
     def open(self, entries: Sequence[Entry], token_nbytes: int) -> list[Callable[[], BinaryIO]]:
-        """Replies that wait to be sent count towards the server's ``maxmemory``, so too many at
-        once would evict the very keys that are being read."""
+        """Fetch the files a few at a time. Replies that wait to be sent count towards the server's
+        ``maxmemory``, so too many at once would evict the very keys that are being read."""
         count = max(1, _IN_FLIGHT_NBYTES // max(1, token_nbytes * entries[0].num_tokens))
         files = []
         for first in range(0, len(entries), count):
@@ -134,7 +134,7 @@ class RemoteTier(Tier):
     def _round_trip(
         self, sent_nbytes: int = 0, *, writes: bool = False
     ) -> Iterator[tuple[Any, list[Any]]]:
-        """Gives a pipeline to fill, and a list that holds its replies after the block."""
+        """Give a pipeline to fill, and a list that holds its replies after the block."""
         if time.monotonic() < self._paused_until:
             raise TierError(f"{self._address} failed a moment ago")
         if writes and time.monotonic() < self._read_only_until:
@@ -178,7 +178,7 @@ def _paced(connection_class: Any) -> type:
 
 
 def file_name(key: bytes) -> bytes:
-    """The Redis key under which an entry's file lies."""
+    """Return the Redis key under which an entry's file lies."""
     return _name(_FILE, key)
 
 

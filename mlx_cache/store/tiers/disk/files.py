@@ -56,7 +56,7 @@ class Files:
         self._write(self.path(key, suffix), pieces)
 
     def stamp(self, key: bytes) -> tuple[int, ...] | None:
-        """Changes when the entry's file does. None unless there is a regular file."""
+        """Return a value that changes when the entry's file does, or None if there is no file."""
         try:
             status = os.lstat(self.path(key))
         except FileNotFoundError:
@@ -65,7 +65,7 @@ class Files:
         return (status.st_ino, status.st_size, status.st_mtime_ns) if is_file else None
 
     def pins(self, key: bytes) -> set[bytes]:
-        """The pinned prompts that need the entry."""
+        """Return the pinned prompts that need the entry."""
         try:
             with self.open(key, PIN) as file:
                 return set(_split_keys(file.read(_MAX_PINS * _KEY_NBYTES) or b""))
@@ -88,7 +88,7 @@ class Files:
         return {bytes.fromhex(name[1]) for name in names if name and name[2] == suffix}
 
     def index_identity(self) -> int | None:
-        """A number that changes when the index is replaced; None if there is no index."""
+        """Return a number that changes when the index is replaced; None if there is no index."""
         try:
             status = os.lstat(self.index)
         except (FileNotFoundError, NotADirectoryError):
@@ -96,7 +96,7 @@ class Files:
         return status.st_ino if stat.S_ISREG(status.st_mode) else None
 
     def overhead_nbytes(self) -> int:
-        """The index and the tag."""
+        """Return the bytes of the index and the tag."""
         nbytes = len(backups.TAG)
         for path in self._index_files():
             with contextlib.suppress(FileNotFoundError):
@@ -146,13 +146,13 @@ class Files:
         return _split_keys(os.pread(self._lock_fd, os.fstat(self._lock_fd).st_size, 0))
 
     def settle(self) -> None:
-        """Files and index agree again on all that was announced."""
+        """Note that the files and the index agree again on all that was announced."""
         assert self._lock_fd is not None
         os.ftruncate(self._lock_fd, 0)
         os.lseek(self._lock_fd, 0, os.SEEK_SET)
 
     def _write(self, path: str | Path, pieces: Iterable[bytes | memoryview]) -> None:
-        """The file appears whole or not at all. Needs the lock.
+        """Write a file, which appears whole or not at all. The caller holds the lock.
 
         There is no fsync: on a Mac it does not reach the drive anyway, and the checksum
         catches what a power cut leaves.
@@ -166,7 +166,7 @@ class Files:
             raise
 
     def _keep_out_of_backups(self) -> None:
-        """Only ``root`` is marked: ``cache_dir`` may hold the user's own files too."""
+        """Mark ``root`` for backups to skip. ``cache_dir`` may hold the user's own files too."""
         is_tagged = os.path.lexists(self._tag)
         if _IS_MAC and not (is_tagged and self._is_marked):
             backups.exclude_from_time_machine(self.root)
@@ -180,8 +180,8 @@ class Files:
 
 
 def _root_in(cache_dir: Path) -> Path:
-    """Spotlight skips a folder for its name alone: it honours ``.metadata_never_index`` only at
-    the top of a volume. A folder that exists keeps its name, since a process may be using it."""
+    """Choose the folder's name. On a Mac a new one ends in .noindex, which is the only mark that
+    Spotlight honours there. One that exists keeps its name, since a process may be using it."""
     plain = cache_dir / f"blocks-v{LAYOUT_VERSION}"
     unindexed = plain.with_suffix(".noindex")
     is_new_on_mac = _IS_MAC and not os.path.lexists(plain)

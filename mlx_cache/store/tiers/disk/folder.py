@@ -25,7 +25,7 @@ _BATCH_SIZE = 128
 
 
 class Folder:
-    """All access goes through ``read`` and ``change``, which raise only ``TierError``."""
+    """A cache folder. All access is by ``read`` and ``change``, which raise only ``TierError``."""
 
     def __init__(self, cache_dir: str | os.PathLike[str]) -> None:
         self.files = Files(cache_dir)
@@ -36,7 +36,7 @@ class Folder:
         self._changing, self._opening = threading.Lock(), threading.Lock()
 
     def read(self, query: Callable[[Index], T]) -> T:
-        """Takes the folder's lock only if the index has to be rebuilt."""
+        """Run a query on the index. It takes the folder's lock only to rebuild the index."""
         with contextlib.suppress(OSError, sqlite3.Error):
             if (index := self._current()) is not None:
                 return query(index)
@@ -77,7 +77,7 @@ class Folder:
         return results
 
     def give_way(self) -> None:
-        """``flock`` has no queue, so whoever waits for it must be given time to try again."""
+        """Pause, since ``flock`` has no queue, and whoever waits must have time to try again."""
         time.sleep(2 * LOCK_POLL_S)
 
     def rebuild(self, *, quiet: bool = False, known: Mapping[bytes, Row] | None = None) -> Index:
@@ -112,7 +112,7 @@ class Folder:
         return index
 
     def label(self, key: bytes) -> Label | None:
-        """From the file's header, if that can be read."""
+        """Return the label in the entry's header, if that can be read."""
         try:
             with self.files.open(key) as stream:
                 return Reader(stream, key).header.label
@@ -129,7 +129,7 @@ class Folder:
             self.files.remove(key, ENTRY, PIN)
 
     def row_of(self, entry: Entry, label: Label, used: int | None = None) -> Row:
-        """The index row for a file that exists."""
+        """Return the index row for a file that exists."""
         key, status = entry.key, os.lstat(self.files.path(entry.key))
         pinned = int(os.path.lexists(self.files.path(key, PIN)))
         place = (key, int(entry.kind), entry.parent, entry.start, status.st_size)
@@ -159,7 +159,7 @@ class Folder:
         return result
 
     def _current(self) -> Index | None:
-        """The index that the folder has now, if it has a complete one."""
+        """Return the index that the folder has now, if it has a complete one."""
         with self._opening:
             identity = self.files.index_identity()
             if identity is None:
@@ -180,7 +180,7 @@ class Folder:
                 self._index = Index(self.files.index, read_only=True)
 
     def _rows_of(self, keys: Sequence[bytes]) -> Iterator[Row]:
-        """A row for each key whose file has a sound header. Files with another are removed."""
+        """Yield a row for each file with a sound header, and remove those with a damaged one."""
         for key in keys:
             try:
                 with self.files.open(key) as stream:

@@ -87,7 +87,7 @@ class Index:
         self._run("PRAGMA user_version = 1")
 
     def is_complete(self) -> bool:
-        """An index of version 0.1 has no ``origins``, so it is rebuilt like an unfinished one."""
+        """Tell whether the index was finished. Version 0.1's has no ``origins``, so is not."""
         has_origins = self._run("SELECT 1 FROM sqlite_master WHERE name = 'origins'")
         return bool(has_origins) and self._run("PRAGMA user_version") == [(1,)]
 
@@ -97,7 +97,7 @@ class Index:
         return self._run("PRAGMA integrity_check") == [("ok",)] and self._run(miscount) == [(0, 0)]
 
     def total(self) -> tuple[int, int]:
-        """How many files there are, and their bytes."""
+        """Return how many files there are, and their bytes."""
         rows = self._run("SELECT count, nbytes FROM total")
         _expect(len(rows) == 1 and all(type(value) is int for value in rows[0]))
         return rows[0][0], rows[0][1]
@@ -146,7 +146,7 @@ class Index:
         return self._run(query, *libraries) if libraries else []
 
     def roots(self) -> list[Row]:
-        """One first block of each namespace."""
+        """Return one first block of each namespace."""
         query = "SELECT * FROM entries WHERE start = 0 AND kind = 0 GROUP BY +parent"
         return _typed(self._run(query))
 
@@ -169,7 +169,7 @@ class Index:
         return int(self._run("SELECT total(nbytes) FROM entries WHERE pinned")[0][0])
 
     def victims(self, used_before: int) -> list[Row]:
-        """The next few entries to evict, in order."""
+        """Return the next few entries to evict, in order."""
         query = f"SELECT * FROM entries WHERE NOT pinned AND used < ? ORDER BY {ORDER_BY} LIMIT 64"
         return _typed(self._run(query, used_before))
 
@@ -249,7 +249,7 @@ class Index:
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    """Whether the index itself is at fault, and not the disk under it or a busy neighbour."""
+    """Tell whether the index itself is at fault, and not the disk under it or a busy neighbour."""
     outside = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "PROTOCOL")
     return not getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(outside)
 

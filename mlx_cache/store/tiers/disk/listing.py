@@ -42,7 +42,7 @@ def pinned_paths(folder: Folder, index: Index) -> PinnedPaths:
 
 
 def describe_pin(pin: bytes, path: Sequence[Row], folder: Folder | None = None) -> Pin:
-    """With the folder, it reads one file's header for the text."""
+    """Describe a pin. Given the folder, read one file's header for its text."""
     last = _last_block(path)
     label = folder.label(last.key) if folder else None
     text = label.public_text if label else None
@@ -51,7 +51,7 @@ def describe_pin(pin: bytes, path: Sequence[Row], folder: Folder | None = None) 
 
 
 def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedPrompt | None:
-    """None if one of its blocks is lost."""
+    """Return the pinned prompt's blocks and label, or None if one of its blocks is lost."""
     stored = {row.key: row.entry for row in path if row.kind == Kind.BLOCK}
     last = _last_block(path)
     blocks = [_own_tail(pin, last.entry)]
@@ -63,7 +63,7 @@ def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedProm
 
 
 def stored_prompts(rows: Sequence[Row], pins: PinnedPaths) -> list[StoredPrompt]:
-    """The most recently used first."""
+    """List the folder's prompts, the most recently used first."""
     blocks = sorted((row for row in rows if row.kind == Kind.BLOCK), key=lambda row: row.start)
     own_nbytes, path_nbytes = _with_attached_nbytes(rows), dict[bytes, int]()
     for row in blocks:
@@ -81,7 +81,7 @@ def stored_prompts(rows: Sequence[Row], pins: PinnedPaths) -> list[StoredPrompt]
 
 
 def own_keys(prompt: StoredPrompt, rows: Sequence[Row], pins: PinnedPaths) -> set[bytes]:
-    """The entries that no other prompt needs."""
+    """Return the entries that no other prompt needs."""
     blocks = {row.key: row for row in rows if row.kind == Kind.BLOCK}
     children = Counter(row.parent for row in blocks.values())
     pinned = {row.key for pin, path in pins.items() if pin != prompt.key for row in path}
@@ -95,7 +95,7 @@ def own_keys(prompt: StoredPrompt, rows: Sequence[Row], pins: PinnedPaths) -> se
 
 
 def origins(folder: Folder, rows: Sequence[Row]) -> dict[bytes, Origin]:
-    """By each entry's key. It reads a file or two for each namespace, not the index's copy."""
+    """Return each entry's origin by its key, from a file or two of each namespace."""
     namespaces: dict[bytes, bytes] = {}
     members: dict[bytes, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.start):
@@ -106,7 +106,7 @@ def origins(folder: Folder, rows: Sequence[Row]) -> dict[bytes, Origin]:
 
 
 def unreachable(rows: Sequence[Row]) -> list[Row]:
-    """Entries below a block that is gone. No fault: they serve again if that block heals."""
+    """Return the entries below a block that is gone. They serve again if that block heals."""
     children: dict[bytes, list[bytes]] = {}  # the tokens of each parent's blocks, in order
     reached, lost = set(), []
     for row in sorted(rows, key=lambda row: (row.start, row.kind, row.tokens)):
@@ -128,14 +128,14 @@ def _last_block(path: Sequence[Row]) -> Row:
 
 
 def _own_tail(pin: bytes, block: Entry) -> Entry:
-    """The pinned prompt's last block, which may have given way to this longer one."""
+    """Return the pinned prompt's last block, which may have given way to this longer one."""
     shorter = (block.tokens[:end] for end in range(len(block.tokens), 0, -TOKEN_NBYTES))
     return next((tail for tail in map(block.sibling, shorter) if tail.key == pin), block)
 
 
 def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:
-    """The latest file may record what version 0.1's do not. The blocks of a model without
-    attention have no tensors, so its dtype shows only in a checkpoint."""
+    """Read the origin from a few files. The latest may record what version 0.1's do not, and the
+    dtype of a model without attention shows only in a checkpoint."""
     checkpoints = [row for row in rows if row.kind == Kind.CHECKPOINT][:1]
     samples = dict.fromkeys([max(rows, key=lambda row: row.used), rows[0], *checkpoints])
     found = [label.origin for row in samples if (label := folder.label(row.key))]
@@ -143,7 +143,7 @@ def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:
 
 
 def _with_attached_nbytes(rows: Sequence[Row]) -> dict[bytes, int]:
-    """Each block's bytes, with those of the checkpoints and window blocks on its tokens."""
+    """Return each block's bytes, with those of the checkpoints and window blocks on its tokens."""
     nbytes: dict[bytes, int] = {}
     # In this order an entry comes before those that begin with it, so they form a stack.
     prefixes: list[tuple[Row, int]] = []  # each with its bytes and those of the ones under it

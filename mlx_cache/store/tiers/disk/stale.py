@@ -12,7 +12,7 @@ _LOOK_INTERVAL_S = 60.0
 
 
 def is_stale(library: str) -> bool:
-    """Whether a package that the state is keyed by is installed here in another version."""
+    """Tell whether a package that the state is keyed by is installed here in another version."""
     for name, version in re.findall(r"(\w[\w.-]*) (\d[^\s,]*)", library):
         if any(each.version != version for each in list(metadata.distributions(name=name))[:1]):
             return True
@@ -20,7 +20,7 @@ def is_stale(library: str) -> bool:
 
 
 def stale_entries(index: Index) -> list[tuple[bytes, int]]:
-    """Each one's key and time of last use, in the order of eviction."""
+    """Return each stale entry's key and time of last use, in the order of eviction."""
     return index.made_with([library for library in index.libraries() if is_stale(library)])
 
 
@@ -40,7 +40,7 @@ class StaleQueue:
         self._next_look = 0.0
 
     def victims(self, index: Index, used_before: int) -> list[Row]:
-        """The next few to evict, in order. Only inside ``Folder.change``."""
+        """Return the next few entries to evict, in order. Only inside ``Folder.change``."""
         if time.monotonic() >= self._next_look:
             self._waiting = deque(stale_entries(index))
             self._next_look = time.monotonic() + _LOOK_INTERVAL_S

@@ -62,7 +62,7 @@ class DiskTier(Tier):
         self._come_down_to_new_limit(time.time_ns())
 
     def limit_warning(self) -> str | None:
-        """What ``start`` would remove, if the folder is more than a tenth over the limit."""
+        """Return what ``start`` would remove, if the folder is more than a tenth over the limit."""
         folder, limit = self.folder, self._limit
         if limit is None or not folder.files.root.is_dir():
             return None
@@ -229,7 +229,7 @@ class DiskTier(Tier):
         return sum(row.nbytes for row in rows)
 
     def _replace_shorter(self, index: Index, row: Row) -> None:
-        """Only once the longer block is indexed, so that a kill never loses both."""
+        """Remove the blocks that this one extends. Index it first, so a kill never loses both."""
         entry = row.entry
         for old in index.rows(_keys(entry.replaces(index.neighbours(entry)))):
             if old.pinned:
@@ -265,8 +265,8 @@ class DiskTier(Tier):
 
 
 def limit_warning(cache_dir: str | os.PathLike[str], limit: int | None) -> str | None:
-    """The warning that opening the folder with this limit would log. It removes nothing, creates
-    no folder, and reads one row of the index unless there is something to say."""
+    """Return the warning that opening the folder with this limit would log. It removes nothing,
+    creates no folder, and reads one row of the index unless there is something to say."""
     tier = DiskTier(cache_dir, limit)
     try:
         return tier.limit_warning()
@@ -281,7 +281,7 @@ def _room_for_entries(limit: int) -> int:
 
 
 def _headroom(limit: int) -> int:
-    """Room for the index's log between two writes."""
+    """Return the bytes to leave for the index's log between two writes."""
     return min(16384 + limit // 64, 4 << 20)
 
 

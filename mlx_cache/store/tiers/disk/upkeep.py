@@ -25,7 +25,7 @@ def evict(folder: Folder, index: Index, target_nbytes: int, used_before: int) ->
 
 
 def shrink(folder: Folder, target_nbytes: int, used_before: int) -> None:
-    """The same, for a caller that does not hold the lock."""
+    """Evict down to the target a batch at a time, for a caller that does not hold the lock."""
     while folder.change(lambda index: _evict_some(folder, index, target_nbytes, used_before)):
         folder.give_way()
 
@@ -90,7 +90,7 @@ def clear(folder: Folder) -> list[Row]:
 
 
 def unpin(folder: Folder, pin: bytes) -> bool:
-    """Whether there was such a pin."""
+    """Release the pin, and return whether there was one."""
     files = folder.files
     # A marker outlasts a damaged entry, so the index does not know them all.
     marked = folder.read(lambda _: {key for key in files.scan(PIN) if pin in files.pins(key)})
@@ -123,7 +123,7 @@ def is_newer(files: Files, key: bytes) -> bool:
 
 
 def _evict_some(folder: Folder, index: Index, target_nbytes: int, used_before: int) -> bool:
-    """False if nothing has to go, or nothing can."""
+    """Evict one batch. Return False if nothing has to go, or nothing can."""
     excess, victims = folder.nbytes(index) - target_nbytes, []
     if excess <= 0:
         return False

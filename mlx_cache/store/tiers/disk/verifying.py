@@ -83,7 +83,7 @@ class _Verifier:
         return f"{key.hex()}{ENTRY} is damaged: {found}" if is_damaged else None
 
     def _settle(self, index: Index, keys: Sequence[bytes]) -> list[str]:
-        """What is really wrong with these entries, now that nobody is changing them."""
+        """Return what is really wrong with these entries, now that nobody is changing them."""
         rows, problems = {row.key: row for row in index.rows(keys)}, []
         for key in keys:
             row, true, name = rows.get(key), self._true_row(key), f"{key.hex()}{ENTRY}"
@@ -117,5 +117,5 @@ class _Verifier:
 
 
 def _agree(row: Row, true: Row) -> bool:
-    """In all that a file can tell."""
+    """Tell whether two rows agree in all that a file can tell."""
     return row._replace(used=true.used, hits=true.hits, superseded=true.superseded) == true
