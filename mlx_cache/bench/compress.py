@@ -21,7 +21,7 @@ from mlx_cache.models.loading.models import load_model
 
 _NUM_STEPS = 4
 _REPLY_TOKENS = 24
-_LATE_TOKENS = 16  # of a text for perplexity, which play the question's part
+_LATE_TOKENS = 16  # a text's last tokens, which play the question's part for perplexity
 
 # From a text, a question and mlx-lm's options to the reply's tokens, each with its logprobs.
 Method = Callable[..., Generator[tuple[int, Any], None, None]]

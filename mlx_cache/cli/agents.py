@@ -38,7 +38,7 @@ class Invocation(NamedTuple):
 
 def _claude(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     """Configure Claude Code. See code.claude.com/docs/en/env-vars and /model-config."""
-    # It disregards the context length for a name that it takes for one of its vendor's.
+    # Claude Code ignores the context length for a name that it takes for one of its vendor's.
     is_mistaken = re.search(r"claude|\[1m]", endpoint.model, re.IGNORECASE)
     roles = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU")]
     roles = ["ANTHROPIC_MODEL", *roles, "CLAUDE_CODE_SUBAGENT_MODEL"]

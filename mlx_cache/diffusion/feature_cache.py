@@ -33,7 +33,7 @@ class FeatureCache(CacheStrategy):
 
     def reset(self) -> None:
         self.rows_computed = 0  # through attention and the MLP, summed over layers and steps
-        self.rows_total = 0  # the same without a cache
+        self.rows_total = 0  # rows that a run without a cache would compute
 
     def refresh_prompt(self, step: int) -> bool:
         return step % self.prompt_interval == 0

@@ -8,7 +8,7 @@ from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import containers, recurrent, rows, windows
 from mlx_cache.layers.handler import CacheType, CacheTypeHandler
 
-# For a cache class that only one model has: the module with its handler. That is
+# The module with the handler for each cache class that only one model has. It is
 # imported when the class is met, since another release of mlx-lm may not have the model.
 _MODELS_OWN = {"LayerCache": "mlx_cache.layers.deepseek"}
 

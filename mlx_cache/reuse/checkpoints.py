@@ -17,11 +17,11 @@ from mlx_cache.store.tiers.entry import TOKEN_NBYTES
 _REPLY_STRIDE = REWRITE_TOKENS // 2
 _DRIFT_TOKENS = 24  # a clock or a counter makes prompts part a few tokens earlier next time
 _GAP_TOKENS = 512  # between checkpoints near the end
-_KEPT_WINDOW_TOKENS = 2048  # of a longer prefill, earlier window rows are kept only where planned
+_KEPT_WINDOW_TOKENS = 2048  # window rows before a prompt's last so many stay only where planned
 _ENDING_MARKS = 5  # the last lies 512 tokens before the end
 _SHARED_TOKENS = 64  # fewer are not worth a checkpoint that is only a guess
-RECENT_MESSAGES = 2  # of each kind, whose starts get a checkpoint
-SYSTEM_PARAGRAPHS = 6  # likewise, where only a blank line follows the system prompt
+RECENT_MESSAGES = 2  # this many of the last messages of each kind start at a checkpoint
+SYSTEM_PARAGRAPHS = 6  # paragraphs that get one, where only a blank line ends the system prompt
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,11 @@ class Plan:
     """What one request does between the position that it resumes at and its last token."""
 
     steps: tuple[int, ...]  # the passes that stock mlx-lm would make, by where each ends
-    cuts: tuple[int, ...]  # those, and a pass for each checkpoint that cannot be taken inside one
+    cuts: tuple[int, ...]  # the steps, and a pass for each checkpoint not taken inside one
     checkpoints: frozenset[int] = frozenset()  # where a later request should be able to resume
-    forks: frozenset[int] = frozenset()  # those at which other conversations may part
-    memory_only: frozenset[int] = frozenset()  # those that are not worth a write
-    expendable: frozenset[int] = frozenset()  # those that are the first to be evicted
+    forks: frozenset[int] = frozenset()  # checkpoints at which other conversations may part
+    memory_only: frozenset[int] = frozenset()  # checkpoints that are not worth a write
+    expendable: frozenset[int] = frozenset()  # checkpoints that are the first to be evicted
     keep: frozenset[int] = frozenset()  # positions, earlier ones too, that must stay resumable
     cheap_checkpoints: frozenset[int] = frozenset()  # inside passes, if they cost little
     user_end: int | None = None

@@ -11,8 +11,8 @@ from mlx_cache.store import Cause, Reason, Restored
 @dataclass(frozen=True)
 class Reuse:
     prompt_tokens: int
-    matched_tokens: int = 0  # those that the store knows
-    cached_tokens: int = 0  # those really skipped; the last token is always run
+    matched_tokens: int = 0  # leading tokens that the store knows
+    cached_tokens: int = 0  # tokens really skipped; the last token is always run
     tier: str | None = None  # "memory", "disk" or "remote": the slowest that was read
     reason: str | None = None  # why the others were not skipped
 
@@ -46,7 +46,7 @@ class Explanation:
     reuse: Reuse
     shared: list[int]
     prompt_after: list[int]
-    stored_after: list[int]  # of the stored prompt that is most like it
+    stored_after: list[int]  # how the stored prompt that is most like it goes on
 
     def texts(self, tokenizer: Any) -> dict[str, str | None]:
         """Return the three lists as text, cut between whole characters, and ``difference``: what

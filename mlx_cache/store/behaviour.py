@@ -24,7 +24,7 @@ from mlx_cache.store.backends.tensors import as_floats, rounding_of
 PROBE_TOKENS = (11, 5)  # the fewest that involve attention, positions and a mask
 META_KEY = "behaviour"
 _SKETCH_SIZE = 29  # with one number for the scales, a sketch has 160 characters
-_MOST_VALUES = 1 << 14  # of one array that enter the sketch
+_MOST_VALUES = 1 << 14  # the most values of one array that enter the sketch
 _SAME_MACHINE_TOLERANCE = 1e-4  # two CPUs of one kind may still have different BLAS libraries
 _MAX_OWNERS = 4096
 # Gives the ``meta`` of some entry of a namespace, if it has any.
@@ -84,7 +84,7 @@ class Variants:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._owners: dict[bytes, str] = {}  # of plain namespaces, in this process
+        self._owners: dict[bytes, str] = {}  # the behaviour that owns each plain namespace here
         self._chosen: dict[tuple[bytes, str], str] = {}
 
     def choose(self, plain: bytes, behaviour: Behaviour, stored_meta: _StoredMeta) -> str:

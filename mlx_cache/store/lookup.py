@@ -31,7 +31,7 @@ class Found(NamedTuple):
 class Match:
     matched_tokens: int = 0
     cached_tokens: int = 0
-    blocks: list[Found] = field(default_factory=list)  # those that hold the cached tokens
+    blocks: list[Found] = field(default_factory=list)  # these hold the cached tokens
     checkpoint: Found | None = None
     windows: list[Found] = field(default_factory=list)  # in place of a checkpoint
     departure: bytes = b""  # how a stored prompt goes on after the matched tokens, if one does

@@ -17,7 +17,7 @@ from mlx_cache.store.tiers.entry import Entry, Kind, path_order
 
 logger = logging.getLogger("mlx_cache")
 
-BATCH_NBYTES = 16 << 20  # of one write, during which other processes wait for the folder
+BATCH_NBYTES = 16 << 20  # the size of one write, during which other processes wait for the folder
 # The longest that a deferred write waits. A running request commits at least as often, so a crash
 # loses at most twice this much work.
 WRITE_DELAY_S = 30.0

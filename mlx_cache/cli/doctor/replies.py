@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 
 REPLY_TOKENS = 6
 _NOISE_FACTOR = 4  # one other split is a small sample of what rounding can do
-_ROUNDINGS = 8  # of the largest logit, for a device on which the split changes nothing
+_ROUNDINGS = 8  # the gap allowed in roundings of the largest logit, if a split changes nothing
 _LEAST_TOLERANCE = 1e-3
 
 

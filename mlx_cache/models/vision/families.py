@@ -20,7 +20,7 @@ TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 _FLOAT32_NBYTES = 4
 _FUSED_HEAD_SIZES = (64, 80, 128)  # for these, Metal's attention never makes the matrix of scores
 _SCORE_COPIES = 3  # the scores, the masked scores and their softmax
-_WIDE_COPIES = 4  # of a layer's widest activation
+_WIDE_COPIES = 4  # copies of a layer's widest activation
 _HIDDEN_COPIES = 16  # of its hidden state: the residual, queries, keys, values and their rotations
 
 

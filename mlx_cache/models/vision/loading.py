@@ -19,7 +19,7 @@ from mlx_cache.models.vision.tracked import TrackedVLM
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.templates import PROBE, probe
 
-# It goes before a template that reads only lists of parts, and would drop plain text.
+# This text goes before a template that reads only lists of parts, and would drop plain text.
 _TEXT_AS_PARTS = (
     "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
     "{%- set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"

@@ -10,7 +10,7 @@ import numpy as np
 from mlx_cache.tokens import TOKEN_DTYPE
 
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
-LAYOUT_VERSION = 1  # of the names of folders and of Redis keys; each file has its own version
+LAYOUT_VERSION = 1  # in the names of folders and Redis keys; each file has its own version
 # Chats begin alike, so the first trace of a block cannot tell them apart, and more follow it.
 _FIRST_TRACE_TOKENS, _TRACE_STRIDE = 8, 32
 

@@ -27,7 +27,7 @@ from mlx_cache.errors import InputError
 from mlx_cache.models.batching.batches import Batching, MixedBatch, batching_verdict
 from mlx_cache.models.loading.models import LoadSettings
 from mlx_cache.models.loading.served import ModelKey, load_replacing
-from mlx_cache.models.vision import reader as vlm_reader
+from mlx_cache.models.vision import reader
 from mlx_cache.models.vision.prompt import Embedded
 from mlx_cache.reuse.ranks import Ranks
 from tests.models.vision import tiny
@@ -212,7 +212,7 @@ def screenshots(route, images):
 def test_each_turn_processes_and_embeds_only_the_new_screenshot(saved, monkeypatch):
     seen = record(monkeypatch, Embedded, "see_next", lambda has_seen, *_: has_seen)
     threads = record(monkeypatch, pictures, "decode", lambda *_: threading.current_thread().name)
-    monkeypatch.setattr(vlm_reader, "_MAX_PIXEL_NBYTES", 1)  # only the latest pixels are kept
+    monkeypatch.setattr(reader, "_MAX_PIXEL_NBYTES", 1)  # only the latest pixels are kept
     images = [A, B, C]
     with running(saved("qwen3_5")) as server:
         chat = server.openai.chat.completions.create(
@@ -382,7 +382,7 @@ def test_another_model_frees_both_models(saved, tmp_path):
 
 def test_without_the_extra_the_error_names_it(saved, monkeypatch, caplog):
     folders = saved("idefics3"), saved("qwen3_5")
-    for module in [name for name in sys.modules if name.startswith("mlx_cache.models.vlm_")]:
+    for module in [name for name in sys.modules if name.startswith("mlx_cache.models.vision.")]:
         monkeypatch.delitem(sys.modules, module)
         monkeypatch.delattr(module)
     monkeypatch.setitem(sys.modules, "mlx_vlm", None)
