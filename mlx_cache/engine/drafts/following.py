@@ -22,15 +22,16 @@ _MAX_WEIGHT = 100  # older outcomes fade, so that confidence can come back
 class FollowingDrafter(Drafter):
     """This drafter proposes a text from its start, and finds its place again after a difference."""
 
-    def __init__(self, expected: Tokens | Sequence[int]) -> None:
-        """The text ends before its first negative id, which stands for a picture."""
+    def __init__(self, expected: Tokens | Sequence[int], *, is_likely: bool = True) -> None:
+        """The text ends before its first negative id, which stands for a picture. One that is not
+        likely, such as another sample of this reply, has to match for a while to be trusted."""
         tokens = np.asarray(expected, np.int64)
         self._expected = tokens[np.logical_and.accumulate(tokens >= 0)]
         self._has_appeared = np.zeros(len(self._expected), bool)
         self._latest: deque[int] = deque(maxlen=_LONG_TOKENS)  # the newest first
         self._position = 0  # of the token that is expected next
         self._sure_position = 0  # where the last sure match ended
-        self._match_length = _LONG_TOKENS  # the start counts as a long match
+        self._match_length = _LONG_TOKENS if is_likely else 0
         self._chances, self._weights = list(_FIRST_CHANCES), list(_FIRST_WEIGHTS)
 
     @property

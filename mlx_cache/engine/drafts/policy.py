@@ -12,6 +12,7 @@ import numpy as np
 from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS, Drafter, Proposal
 
 WAIT_COST = 0.05  # in decode steps: the GPU idles while a token is read and the next pass is built
+_LEAST_GAIN = 2 * WAIT_COST  # on prose, waits that promised less than this lost 1% in all
 _SURPRISE_LEARNING_RATE = 0.05
 
 
@@ -90,7 +91,7 @@ class Drafts:
             chances[0] * self._gain(chances[1:]) + (1 - chances[0]) * otherwise
             for _, chances in proposals
         ]
-        return max(gains, default=otherwise) > WAIT_COST
+        return max(gains, default=otherwise) > _LEAST_GAIN
 
     def choose(self, max_tokens: int, least_rate: float = 1.0) -> list[int]:
         """Return the tokens to draft, once ``extend`` has been given all that were drawn. There
@@ -124,4 +125,6 @@ class Drafts:
         return Proposal(tokens[:end], chances[:end])
 
     def _gain(self, chances: Sequence[float]) -> float:
-        return best_draft_size(chances, self.costs).rate - 1
+        """Return the decode steps that the best draft is expected to save."""
+        num_tokens, rate = best_draft_size(chances, self.costs)
+        return (rate - 1) * self.costs.of_drafts[num_tokens - 1] if num_tokens else 0.0

@@ -19,6 +19,14 @@ def test_it_is_confident_from_the_first_token():
     assert min(chances) > 0.95
 
 
+def test_an_unlikely_text_is_trusted_once_it_has_matched():
+    drafter = FollowingDrafter(TEXT, is_likely=False)
+    assert drafter.propose(1).chances[0] < 0.5
+    for token in TEXT[:8]:
+        drafter.extend(token)
+    assert min(drafter.propose(31).chances) > 0.95
+
+
 @pytest.mark.parametrize(
     ("difference", "resumes_at"),
     [
