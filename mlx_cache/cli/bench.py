@@ -27,6 +27,7 @@ _BENCHMARKS = (
     "serve",
     "torch",
     "decode",
+    "drafts",
     "compress",
     "diffusion",
     "vlm",
