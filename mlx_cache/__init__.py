@@ -8,6 +8,7 @@ from mlx_cache.errors import CacheError, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from mlx_cache.api.cache_engine import CacheEngine
+    from mlx_cache.api.chat_reply import ChatChunk, ChatReply
     from mlx_cache.api.dropin import batch_generate, generate, generate_step, stream_generate
     from mlx_cache.api.installing import install
     from mlx_cache.api.scoring import Score
@@ -33,6 +34,8 @@ __all__ = [
     "CacheType",
     "CacheTypeHandler",
     "CacheTypeRegistry",
+    "ChatChunk",
+    "ChatReply",
     "Explanation",
     "Hit",
     "InputError",
@@ -62,6 +65,8 @@ _WITHOUT_MLX = {
 _DROP_INS = ("generate", "generate_step", "stream_generate", "batch_generate")
 _ENGINE = {
     "CacheEngine": "api.cache_engine",
+    "ChatChunk": "api.chat_reply",
+    "ChatReply": "api.chat_reply",
     "Score": "api.scoring",
     **dict.fromkeys(_DROP_INS, "api.dropin"),
 }

@@ -9,8 +9,9 @@ import mlx.core as mx
 
 from mlx_cache import checks
 from mlx_cache.api import exchange, generation, scoring
-from mlx_cache.api.base import Engine
 from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
+from mlx_cache.api.chat_model import ChatModel
+from mlx_cache.api.chats import ChatEngine
 from mlx_cache.api.prompts import open_prompt, warm
 from mlx_cache.chat.prompts import without_chat
 from mlx_cache.errors import InputError
@@ -23,24 +24,24 @@ from mlx_cache.reuse.manager import PathLike, StoreManager
 from mlx_cache.reuse.passes import UNBOUNDED
 from mlx_cache.reuse.report import Explanation, Hit, Reuse
 from mlx_cache.reuse.request import CachedRequest
-from mlx_cache.sizes import Size
+from mlx_cache.sizes import Size, format_size, parse_size
 from mlx_cache.store.backends.mlx import MLXBackend
 
 logger = logging.getLogger("mlx_cache")
 
 PromptLike = str | Sequence[int] | mx.array
-ChatLike = (
-    Sequence[dict[str, Any]] | dict[str, Any] | Path
-)  # messages, a request, or a file of either
+# A chat is a list of messages, the body of a request, or a file that holds either.
+ChatLike = Sequence[dict[str, Any]] | dict[str, Any] | Path
 
 
-class CacheEngine(Engine):
+class CacheEngine(ChatEngine):
     """Generates as mlx-lm does, without computing again what it has computed before.
 
     It keeps state in memory, and also in ``cache_dir`` and on the ``remote`` server if they are
-    given. Limits are bytes, or text such as "4GB". ``model_id`` stands for the model's content, on
-    the caller's word. ``options`` are mlx-lm's, and ``salt``, ``store``, ``compiled`` and
-    ``compressor``. Threads may share an engine.
+    given. Limits are bytes, or text such as "4GB". ``total_memory`` bounds the weights, the running
+    chats and the cache together. ``model_id`` stands for the model's content, on the caller's word.
+    ``options`` are mlx-lm's, and ``salt``, ``store``, ``compiled`` and ``compressor``. Threads may
+    share an engine.
 
     An engine for one of mlx-vlm's models takes its processor for a tokenizer, and generates through
     ``mlx_cache.vlm``. Its ``prefill``, ``unpin`` and ``explain`` take ``image=``.
@@ -52,6 +53,7 @@ class CacheEngine(Engine):
         tokenizer: Any = None,
         *,
         cache_dir: PathLike | None = None,
+        total_memory: Size | None = None,
         memory_limit: Size | None = None,
         disk_limit: Size | None = None,
         remote: str | None = None,
@@ -65,6 +67,11 @@ class CacheEngine(Engine):
 
             track = TrackedVLM
         self._tracked = track(model, MLXBackend(), tokenizer, model_id)
+        total_nbytes = None if total_memory is None else parse_size(total_memory, "total_memory")
+        weights_nbytes = self._tracked.snapshot().nbytes if total_nbytes is not None else 0
+        if total_nbytes is not None and total_nbytes <= weights_nbytes:
+            weights, total = format_size(weights_nbytes), format_size(total_nbytes)
+            raise InputError(f"the model's weights take {weights}, and total_memory is {total}")
         self._manager = StoreManager(  # last, since opening a folder evicts down to the limit
             self._tracked.backend,
             cache_dir=cache_dir,
@@ -73,6 +80,10 @@ class CacheEngine(Engine):
             remote=remote,
             block_size=block_size,
         )
+        if total_nbytes is not None:
+            self._manager.total_nbytes = total_nbytes
+            self._manager.cap_memory(self, total_nbytes - weights_nbytes)
+        self._chat_model = ChatModel(model, self._tracked, self._manager)
 
     @property
     def config(self) -> ModelCacheConfig:

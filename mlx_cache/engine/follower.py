@@ -9,7 +9,7 @@ from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
 from mlx_cache.engine.rank_channel import job_from_data
 from mlx_cache.engine.sequence import LiveSequence
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.errors import CacheError
 from mlx_cache.models.loading.models import LoadSettings
 from mlx_cache.models.loading.served import ModelKey
@@ -18,14 +18,20 @@ from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.tokens import as_tokens
 
 
-class Follower(EngineThread):
-    """``stop`` asks rank 0 to stop every rank."""
+class Follower(ServedEngine):
+    """The engine of a rank that obeys rank 0. Its ``stop`` asks rank 0 to stop every rank."""
 
     def __init__(
-        self, settings: LoadSettings, limits: Limits, ranks: Ranks, store_options: dict[str, Any]
+        self,
+        settings: LoadSettings,
+        limits: Limits,
+        ranks: Ranks,
+        store_options: dict[str, Any],
+        *,
+        wires_memory: bool,
     ) -> None:
         self._store_options = store_options
-        super().__init__(settings, limits, ranks)
+        super().__init__(settings, limits, ranks, wires_memory=wires_memory)
 
     def _work(self) -> None:
         while True:

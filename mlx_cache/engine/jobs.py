@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class StoppingError(CacheError):
     def __init__(self) -> None:
-        super().__init__("the server is stopping")
+        super().__init__("the engine is stopping")
 
 
 class PixelInput(NamedTuple):

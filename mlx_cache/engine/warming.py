@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from mlx_cache.engine.jobs import Job, Output, Prompt, Started, StoppingError, Stored
 from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.prompt_actions import PromptAction
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.errors import CacheError
 from mlx_cache.reuse.repinning import outdated_pins, unproven_pins
 
@@ -38,7 +38,7 @@ class Warming:
 
 
 def start_warming(
-    scheduler: EngineThread, prompt: Prompt, salt: str | None, priority: Priority, *, pin: bool
+    scheduler: ServedEngine, prompt: Prompt, salt: str | None, priority: Priority, *, pin: bool
 ) -> Warming:
     """Submit the prompt, unless it is to be pinned and cannot be. This waits for the engine."""
     if pin:
@@ -48,7 +48,7 @@ def start_warming(
     return warming
 
 
-def finish_warming(scheduler: EngineThread, warming: Warming, *, pin: bool) -> int:
+def finish_warming(scheduler: ServedEngine, warming: Warming, *, pin: bool) -> int:
     """Wait for the prefill, pin the prompt if asked, and return how many tokens are stored."""
     warming.done.result()
     prompt, salt = warming.job.prompt, warming.job.salt
@@ -57,11 +57,11 @@ def finish_warming(scheduler: EngineThread, warming: Warming, *, pin: bool) -> i
     return int(scheduler.on_prompt(PromptAction.EXPLAIN, prompt, salt).reuse.matched_tokens)
 
 
-def warm_and_pin(scheduler: EngineThread, prompt: Prompt, priority: Priority) -> None:
+def warm_and_pin(scheduler: ServedEngine, prompt: Prompt, priority: Priority) -> None:
     finish_warming(scheduler, start_warming(scheduler, prompt, None, priority, pin=True), pin=True)
 
 
-def renew_pins(scheduler: EngineThread) -> None:
+def renew_pins(scheduler: ServedEngine) -> None:
     """Pin again, whenever the model is idle, what was pinned under another version of mlx-lm."""
     try:
         info, manager = scheduler.info, scheduler.manager

@@ -10,7 +10,7 @@ from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.jobs import Job
 from mlx_cache.engine.policy import Priority
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.engine.warming import Warming
 from mlx_cache.store.retention import REWRITE_TOKENS
 
@@ -28,7 +28,7 @@ class _Waiting(NamedTuple):
 class PrefillAhead:
     """Its methods render, so they are not for the event loop."""
 
-    def __init__(self, scheduler: EngineThread) -> None:
+    def __init__(self, scheduler: ServedEngine) -> None:
         self._scheduler, self._lock = scheduler, threading.Lock()
         self._waiting: list[_Waiting] = []
 

@@ -13,12 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import uvicorn
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.engine.follower import Follower
 from mlx_cache.engine.policy import Priority
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.engine.warming import renew_pins, warm_and_pin
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.reuse.ranks import Ranks
@@ -61,14 +60,12 @@ class Server:
                 settings.draft_model,
                 fetches_weights=self._ranks.size == 1,
             )
-            scheduler = self.scheduler = EngineThread(
-                settings.loading, settings.limits, self._ranks
+            scheduler = self.scheduler = ServedEngine(
+                settings.loading, settings.limits, self._ranks, wires_memory=settings.wires_memory
             )
             if self._peers:
                 self._peers.watch(scheduler)
             stack.callback(scheduler.close)
-            if settings.wires_memory:
-                scheduler.call(maybe_set_recommended_wired_limit)
             if names.served:
                 scheduler.load(names.served)
             self.service = Service(settings, scheduler, names)
@@ -122,10 +119,12 @@ class _Following:
 
     def __enter__(self) -> Self:
         settings, peers = self._settings, Peers()
-        if settings.wires_memory:
-            maybe_set_recommended_wired_limit()
         self.scheduler = Follower(
-            settings.loading, settings.limits, self._ranks, settings.store_options
+            settings.loading,
+            settings.limits,
+            self._ranks,
+            settings.store_options,
+            wires_memory=settings.wires_memory,
         )
         peers.watch(self.scheduler)
         return self

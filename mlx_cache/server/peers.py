@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 
 _LOOK_INTERVAL_S = 1.0
 _REPLY_S = 0.5  # for the 503s to go out
@@ -24,10 +24,10 @@ class Peers:
     def __init__(self) -> None:
         self._connections = _established()
 
-    def watch(self, scheduler: EngineThread) -> None:
+    def watch(self, scheduler: ServedEngine) -> None:
         threading.Thread(target=self._watch, args=[scheduler], daemon=True).start()
 
-    def _watch(self, scheduler: EngineThread) -> None:
+    def _watch(self, scheduler: ServedEngine) -> None:
         while self._connections <= _established():
             time.sleep(_LOOK_INTERVAL_S)
         time.sleep(_LOOK_INTERVAL_S)  # the scheduler may have had the order to stop just now
@@ -35,7 +35,7 @@ class Peers:
             exit_without_ranks(scheduler, scheduler.failure or "another rank has gone")
 
 
-def exit_without_ranks(scheduler: EngineThread, cause: str) -> NoReturn:
+def exit_without_ranks(scheduler: ServedEngine, cause: str) -> NoReturn:
     """An ordinary exit would wait for MLX's threads, which may never end."""
     scheduler.stop()
     scheduler.flush()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from mlx_cache.chat.requests.recent_items import RecentItems
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.server.activity import Activity
 from mlx_cache.server.ahead import PrefillAhead
 from mlx_cache.server.model_names import ModelNames
@@ -20,7 +20,7 @@ _HEAVY_WORKERS = 2
 
 
 class Service:
-    def __init__(self, settings: Settings, scheduler: EngineThread, names: ModelNames) -> None:
+    def __init__(self, settings: Settings, scheduler: ServedEngine, names: ModelNames) -> None:
         self.settings, self.scheduler = settings, scheduler
         self.models = Models(scheduler, names, settings.context_length)
         self.activity, self.ahead = Activity(), PrefillAhead(scheduler)

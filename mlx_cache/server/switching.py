@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.chat.templates.tool_order import ToolOrders
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
 
@@ -16,7 +16,7 @@ class Models:
     """A request for another model waits for those that are running, and later ones wait for it."""
 
     def __init__(
-        self, scheduler: EngineThread, names: ModelNames, context_length: int | None
+        self, scheduler: ServedEngine, names: ModelNames, context_length: int | None
     ) -> None:
         self.names, self.tool_orders = names, ToolOrders()
         self._scheduler, self._context_length = scheduler, context_length

@@ -18,7 +18,7 @@ from mlx_cache.cli import serve_flags
 from mlx_cache.cli.serve import read_settings
 from mlx_cache.engine.jobs import Job, Prompt, Started, Token
 from mlx_cache.engine.sampling import Sampling
-from mlx_cache.engine.thread import EngineThread
+from mlx_cache.engine.served import ServedEngine
 from mlx_cache.integrations import PromptCache
 from mlx_cache.server.model_names import ModelNames
 from mlx_cache.tokens import as_tokens
@@ -143,7 +143,7 @@ class Server(Steps):
 
     def __init__(self, folder, *flags, **options):
         settings = server_settings(folder, *flags, **options)
-        self.scheduler = EngineThread(settings.loading, settings.limits)
+        self.scheduler = ServedEngine(settings.loading, settings.limits)
         try:
             info = self.scheduler.load(
                 ModelNames(settings.model, None, settings.draft_model).served

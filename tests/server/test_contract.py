@@ -191,7 +191,7 @@ def test_a_stop_fails_each_request_with_a_503_or_an_error_event(connect, scripte
             until(server.service.activity.latest)
             server.scheduler.stop()
             for outcome in (reply.result, api.ask):
-                with pytest.raises(ERRORS, match="the server is stopping") as raised:
+                with pytest.raises(ERRORS, match="the engine is stopping") as raised:
                     outcome()
         assert (raised.value.status_code, raised.value.response.headers["retry-after"]) == (
             503,

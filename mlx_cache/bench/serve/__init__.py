@@ -62,8 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     parts = {"workloads": _workloads, "ahead": agents.prefill_ahead, "load": _load}
-    if args.peer and args.only != "overlap":
-        raise InputError("--peer needs --only overlap")
+    if (args.peer or args.library) and args.only != "overlap":
+        raise InputError(f"{'--peer' if args.peer else '--library'} needs --only overlap")
     with tempfile.TemporaryDirectory() as folder:
         if args.trace:
             return [agents.replay_trace(args, Path(folder), progress)]

@@ -99,6 +99,12 @@ def _shared(client: Client) -> Figures:
     }
 
 
+def _shared_memory(client: Client) -> Figures:
+    with rss_growth(client.server) as growth:
+        _shared(client)
+    return {"added RSS, MB": max(growth) / 1e6}
+
+
 def _mixed(client: Client) -> Figures:
     chats = [client.cached_chat(4000), *(client.new_chat(150) for _ in range(3))]
     return {"seconds": _seconds(*client.together(chats, 48))}
@@ -199,6 +205,9 @@ WORKLOADS = {
     "equal": Workload("four chats of 150 tokens decode 64 tokens", _equal),
     "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
     "streaming": Workload("one short chat decodes 128 tokens", _streaming),
+    "shared-memory": Workload(
+        "the six requests of shared", _shared_memory, needs_new_server=True, is_timed=False
+    ),
     "memory": Workload(
         "four chats of 150 tokens join a cached one of 6,000 that is decoding",
         _memory,

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -40,6 +41,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--repeats", type=positive, default=3, help="default: %(default)s")
     add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="of: %(choices)s")
+    add("--library", action="store_true", help="add a small app on CacheEngine's chats")
     add(
         "--peer",
         type=_peer,
@@ -64,11 +66,13 @@ def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -
         ServerProcess(layout.saved, None),
         ServerProcess(layout.saved, layout.folder / "cache"),
     ]
-    for idx, (name, command) in enumerate(args.peer):
+    app = [sys.executable, "-m", "mlx_cache.bench.serve.app", "{model}", "{folder}", "{port}"]
+    library = [("mlx-cache library", app)] * args.library
+    for idx, (name, command) in enumerate(library + args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
     notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
     notes += [f"--shrink has divided these lengths by up to {layout.shrink}."] * (layout.shrink > 1)
-    notes += [f"Memory is measured once. {RSS_NOTE}"] * ("memory" in chosen)
+    notes += [f"Memory is measured once. {RSS_NOTE}"] * any("memory" in n for n in chosen)
     table = Table(f"Overlapping requests on {layout.name}", note="\n".join(notes))
     seeds = itertools.count(1)
     with contextlib.ExitStack() as stack:

@@ -173,3 +173,9 @@ _REPLY_FIELDS: dict[str, type[ReplyFields]] = {
     "messages": _Message,
     "responses": _Response,
 }
+# All that ``read_turn`` reads of a chat completion, but for its messages.
+CHAT_FIELDS = {
+    *PromptFields.model_fields,
+    *_ChatCompletion.model_fields,
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format"),
+}

@@ -90,7 +90,7 @@ def load_replacing(
         model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
         tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
         runner = MLXRunner(tracked, Options(**settings.options))
-        return _described(key, runner, config, load_processor(model, config))
+        return described(key, runner, config, load_processor(model, config))
     with naming_failures(key.name):
         model, tokenizer, config, vision = _open(key, settings)
         tokenizer = _with_template(tokenizer, settings)
@@ -117,7 +117,7 @@ def load_replacing(
     if seeing:
         both = arrays_in([*models, seeing.original])
         runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
-    loaded = _described(key, runner, config, processor)
+    loaded = described(key, runner, config, processor)
     if vision and seeing:
         return replace(
             loaded,
@@ -133,7 +133,7 @@ def _with_template(tokenizer: Any, settings: LoadSettings) -> Any:
     return tokenizer
 
 
-def _described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
+def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
     text_config = config | (config.get("text_config") or {})
     info = ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),

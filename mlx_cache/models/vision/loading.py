@@ -7,10 +7,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import load_tokenizer
 
-from mlx_cache.errors import UnsupportedError
+from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.models.batching.batches import batching_verdict
 from mlx_cache.models.loading.models import cast_lazily
 from mlx_cache.models.options import Options
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.models.vision import compat
 from mlx_cache.models.vision.families import FAMILIES, family_of
 from mlx_cache.models.vision.reader import PictureReader
@@ -56,9 +57,7 @@ class VisionModel:
         if (family := family_of(model)) is None:
             known = ", ".join(FAMILIES)
             raise UnsupportedError(f"of mlx-vlm's models, only these are served: {known}")
-        template = chat_template or processor.chat_template or processor.tokenizer.chat_template
-        if not isinstance(template, str):
-            raise UnsupportedError("it has no chat template: give one with --chat-template")
+        template = _template_of(processor, chat_template)
         usable = _taking_text(template, processor.tokenizer)
         self._model, self._text_model = model, text[0] if text else None
         tokenizer = text[1] if text else None
@@ -66,8 +65,7 @@ class VisionModel:
             tokenizer.chat_template = usable
             own = tokenizer
         else:
-            ends = processor.tokenizer.stopping_criteria.eos_token_ids
-            own = load_tokenizer(folder, trust | {"chat_template": usable}, eos_token_ids=ends)
+            own = _own_tokenizer(folder, processor, usable, trust_remote_code)
         self.tokenizer = own if tokenizer is None else tokenizer  # for text
         self.vision_processor = VisionProcessor(own, PictureReader(family, processor))
 
@@ -83,11 +81,44 @@ class VisionModel:
         _share_weights(self._model, self._text_model)
         mx.eval(self._model)
         tracked = TrackedVLM(self._model, MLXBackend(), self.vision_processor.tokenizer)
-        if why := tracked.refusal():
-            raise UnsupportedError(why)
-        runner = VLMRunner(tracked, options, self.vision_processor.tokenizer)
-        batching_verdict(runner)  # now, so that no request waits for the trial
-        return runner
+        return _runner_of(tracked, options, self.vision_processor.tokenizer)
+
+
+def as_given(tracked: TrackedModel) -> tuple[VLMRunner, VisionProcessor]:
+    """Return what it takes to run chats on a model that the caller has from ``mlx_vlm.load``."""
+    assert isinstance(tracked, TrackedVLM)
+    model, processor = tracked.original(), tracked.processor
+    if (family := family_of(model)) is None:
+        raise UnsupportedError(tracked.refusal())
+    if not hasattr(processor, "tokenizer"):
+        raise InputError("a chat with one of mlx-vlm's models needs its processor")
+    template = _taking_text(_template_of(processor, ""), processor.tokenizer)
+    folder = Path(getattr(model, "model_path", None) or processor.tokenizer.name_or_path)
+    tokenizer = _own_tokenizer(folder, processor, template, trust_remote_code=False)
+    runner = _runner_of(tracked, Options(), tokenizer)
+    return runner, VisionProcessor(tokenizer, PictureReader(family, processor))
+
+
+def _runner_of(tracked: TrackedVLM, options: Options, tokenizer: Any) -> VLMRunner:
+    if why := tracked.refusal():
+        raise UnsupportedError(why)
+    runner = VLMRunner(tracked, options, tokenizer)
+    batching_verdict(runner)  # now, so that no request waits for the trial
+    return runner
+
+
+def _template_of(processor: Any, given: str) -> str:
+    template = given or processor.chat_template or processor.tokenizer.chat_template
+    if not isinstance(template, str):
+        raise UnsupportedError("it has no chat template: give one with --chat-template")
+    return template
+
+
+def _own_tokenizer(folder: Path, processor: Any, template: str, trust_remote_code: bool) -> Any:
+    """Load mlx-lm's form of the processor's tokenizer, which knows thinking and tool calls."""
+    settings = {"trust_remote_code": trust_remote_code, "chat_template": template}
+    ends = processor.tokenizer.stopping_criteria.eos_token_ids
+    return load_tokenizer(folder, settings, eos_token_ids=ends)
 
 
 def _taking_text(template: str, tokenizer: Any) -> str:

@@ -1,5 +1,6 @@
 """The server gives stock mlx-vlm's logprobs for pictures, and stock mlx-lm's for text."""
 
+import asyncio
 import contextlib
 import functools
 import gc
@@ -94,7 +95,7 @@ def test_a_family_is_served_beside_other_requests_and_hits_after_a_restart(
     with running(folder, "--max-stall", 0.001, cache_dir=tmp_path, block_size=8) as server:
         replies = together(server, monkeypatch, [body(*each, max_tokens=12) for each in asked])
         shared_tokens = server.scheduler.stats()["shared_tokens"]
-        runner, vision = server.scheduler.runner, server.scheduler._model.vision
+        runner, vision = server.scheduler.runner, server.scheduler._parts.vision
         assert (runner is vision) == (name in ONLY_MLX_VLM)
         assert {batching_verdict(each).batching for each in (runner, vision)} == {Batching.UNPADDED}
     assert max(widths) == len(asked)
@@ -373,7 +374,7 @@ def test_another_model_frees_both_models(saved, tmp_path):
     with running(saved("qwen3_5")) as server:
         ask(server, A, "?")
         renderer = server.service.models.loaded()  # as a request that is being rendered holds it
-        tower = weakref.ref(server.scheduler._model.vision.original.vision_tower)
+        tower = weakref.ref(server.scheduler._parts.vision.original.vision_tower)
         server.chat([user("Hi.")], max_tokens=1, model=str(save_model("llama", tmp_path)))
         gc.collect()
         assert tower() is None
@@ -391,3 +392,19 @@ def test_without_the_extra_the_error_names_it(saved, monkeypatch, caplog):
     with running(folders[1]) as server:
         assert server.chat([user("Hi.")], max_tokens=1)
     assert "pip install '.[vlm]'" in caplog.text
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_librarys_chats_see_pictures(name, saved):
+    async def cell(*items):
+        """As in a notebook, whose loop is running."""
+        return engine.chat(**body(*items))
+
+    oracle, asked = stock(saved(name)), [(TEXT, A, "What?"), (TEXT, A, "Why, then?"), ("Hi.",)]
+    with CacheEngine(oracle.model, oracle.processor) as engine:
+        replies = [asyncio.run(cell(*asked[0]))]
+        replies += [asyncio.run(engine.achat(**body(*items))) for items in asked[1:]]
+    for reply, items in zip(replies, asked, strict=True):
+        choice = {"logprobs": {"content": list(map(vars, reply.logprobs))}}
+        oracle.check({"choices": [choice], "usage": vars(reply.reuse)}, *items)
+    assert replies[1].reuse.cached_tokens > len(TEXT)
