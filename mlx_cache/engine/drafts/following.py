@@ -14,8 +14,9 @@ _BITS_PER_TOKEN = 4  # one equal token finds a place within 16 tokens, and two w
 _MAX_PLACES = 256  # the nearest ones on each side are compared, to bound a token's cost
 
 # The chance that a match goes on, by its length, until this reply's own record outweighs it.
-_FIRST_CHANCES = (0.4, 0.4, 0.6, 0.7, 0.8, 0.85, 0.9, 0.9, 0.97)
-_FIRST_WEIGHTS = (2, 2, 2, 2, 3, 3, 3, 3, 10)  # as so many tokens
+_FIRST_CHANCES = (0.3, 0.3, 0.4, 0.5, 0.65, 0.8, 0.85, 0.9)
+_FIRST_WEIGHTS = (2, 2, 2, 2, 3, 3, 3, 3)  # as so many tokens
+_LIKELY_LONG, _UNLIKELY_LONG = (0.97, 10), (0.8, 3)  # a long match's chance and weight
 _MAX_WEIGHT = 100  # older outcomes fade, so that confidence can come back
 
 
@@ -32,7 +33,8 @@ class FollowingDrafter(Drafter):
         self._position = 0  # of the token that is expected next
         self._sure_position = 0  # where the last sure match ended
         self._match_length = _LONG_TOKENS if is_likely else 0
-        self._chances, self._weights = list(_FIRST_CHANCES), list(_FIRST_WEIGHTS)
+        chance, weight = _LIKELY_LONG if is_likely else _UNLIKELY_LONG
+        self._chances, self._weights = [*_FIRST_CHANCES, chance], [*_FIRST_WEIGHTS, weight]
 
     @property
     def num_accepted(self) -> int:

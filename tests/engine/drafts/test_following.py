@@ -21,8 +21,10 @@ def test_it_is_confident_from_the_first_token():
 
 def test_an_unlikely_text_is_trusted_once_it_has_matched():
     drafter = FollowingDrafter(TEXT, is_likely=False)
-    assert drafter.propose(1).chances[0] < 0.5
-    for token in TEXT[:8]:
+    for token in TEXT[:3]:
+        drafter.extend(token)
+    assert np.cumprod(drafter.propose(31).chances).sum() < 3
+    for token in TEXT[3:30]:
         drafter.extend(token)
     assert min(drafter.propose(31).chances) > 0.95
 
