@@ -16,13 +16,13 @@ from mlx_cache.sizes import format_size, parse_disk_size
 from mlx_cache.store.tiers.base import Origin, TierError
 from mlx_cache.store.tiers.disk import listing, stale, upkeep, verifying
 from mlx_cache.store.tiers.disk.folder import Folder
-from mlx_cache.store.tiers.disk.index import Row
+from mlx_cache.store.tiers.disk.index import IndexRow
 from mlx_cache.store.tiers.entry import Kind
 from mlx_cache.store.tiers.eviction import eviction_rank
 
 T = TypeVar("T")
 _Lines = list[dict[str, Any]]
-_Contents = tuple[list[Row], listing.PinnedPaths]
+_Contents = tuple[list[IndexRow], listing.PinnedPaths]
 
 _NOTHING: _Contents = [], {}
 _MIN_ID_DIGITS = 4
@@ -118,7 +118,7 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     max_nbytes = None if args.max_size is None else parse_disk_size(args.max_size, "--max-size")
     max_age_s = None if args.older_than is None else _parse_age(args.older_than)
 
-    def prune(folder: Folder) -> list[Row]:
+    def prune(folder: Folder) -> list[IndexRow]:
         return upkeep.prune(
             folder,
             max_nbytes=max_nbytes,
@@ -179,7 +179,7 @@ def _list(folder: Folder) -> tuple[_Lines, _Lines]:
     rows, pins = _contents(folder)
     origins, is_stale = listing.origins(folder, rows), functools.cache(stale.is_stale)
 
-    def owner(row: Row) -> tuple[str, str, str]:
+    def owner(row: IndexRow) -> tuple[str, str, str]:
         return row.model, *origins.get(row.key, Origin())[:2]
 
     models: dict[tuple[str, str, str], dict[str, Any]] = {}
@@ -216,7 +216,7 @@ def _keys_by_origin(folder: Folder, args: argparse.Namespace) -> set[bytes]:
 
 def _prompt_by_id(
     args: argparse.Namespace,
-) -> tuple[listing.StoredPrompt, list[Row], listing.PinnedPaths]:
+) -> tuple[listing.StoredPrompt, list[IndexRow], listing.PinnedPaths]:
     """Return the prompt that ``--id`` names, and all of the folder's rows and pins."""
     digits = args.id.strip().lower()
     if not re.fullmatch(f"[0-9a-f]{{{_MIN_ID_DIGITS},64}}", digits):
@@ -239,7 +239,7 @@ def _prune_prompt(args: argparse.Namespace) -> None:
         raise InputError(f"the prompt {prompt.id} is pinned: add --pinned to remove it")
     keys = listing.own_keys(prompt, rows, pins)
 
-    def prune(folder: Folder) -> list[Row]:
+    def prune(folder: Folder) -> list[IndexRow]:
         own = sorted((row for row in rows if row.key in keys), key=eviction_rank)
         if args.dry_run:
             return own
@@ -274,7 +274,7 @@ def _parse_age(text: str) -> float:
     )
 
 
-def _report_removal(args: argparse.Namespace, removed: list[Row]) -> None:
+def _report_removal(args: argparse.Namespace, removed: list[IndexRow]) -> None:
     nbytes = sum(row.nbytes for row in removed)
     if args.json:
         print_json({"removed_files": len(removed), "removed_bytes": nbytes})

@@ -84,7 +84,7 @@ def test_a_wrong_answer_of_ours_fails_the_run(tmp_path, monkeypatch):
         ("store --remote notaurl", "must be a URL"),
         ("--json trace/out.json", "cannot write"),
         ("--json same.png --plot same.png", "the same file"),
-        ("--tiny llama --trace trace", "line 2, is no request: tools must be a list"),
+        ("--tiny llama --trace trace", "line 2, is no request: tools must be a valid list"),
         ("--tiny llama --trace indented", "one whole request on each line"),
         ("--tiny llama --trace chats --chat-template refusing", "request 2"),
     ],

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from mlx_cache.store.tiers.base import Label, TierError
 from mlx_cache.store.tiers.disk.files import ENTRY, LOCK_POLL_S, PIN, Files
-from mlx_cache.store.tiers.disk.index import Index, Row, is_damage
+from mlx_cache.store.tiers.disk.index import Index, IndexRow, is_damage
 from mlx_cache.store.tiers.disk.stale import StaleQueue
 from mlx_cache.store.tiers.entry import Entry, Kind
 from mlx_cache.store.tiers.format import DamagedError, NewerFormatError, Reader
@@ -80,7 +80,9 @@ class Folder:
         """Pause, since ``flock`` has no queue, and whoever waits must have time to try again."""
         time.sleep(2 * LOCK_POLL_S)
 
-    def rebuild(self, *, quiet: bool = False, known: Mapping[bytes, Row] | None = None) -> Index:
+    def rebuild(
+        self, *, quiet: bool = False, known: Mapping[bytes, IndexRow] | None = None
+    ) -> Index:
         """Index the files anew, from their headers unless their rows are ``known``. Only inside
         ``change``."""
         was_open = self._index is not None
@@ -119,7 +121,7 @@ class Folder:
         except (DamagedError, OSError):
             return None
 
-    def remove(self, index: Index, rows: Sequence[Row], *, evicted: bool = False) -> None:
+    def remove(self, index: Index, rows: Sequence[IndexRow], *, evicted: bool = False) -> None:
         """Remove entries for good. Only inside ``change``."""
         keys = [row.key for row in rows]
         self.files.announce(keys)
@@ -128,13 +130,13 @@ class Folder:
         for key in keys:
             self.files.remove(key, ENTRY, PIN)
 
-    def row_of(self, entry: Entry, label: Label, used: int | None = None) -> Row:
+    def row_of(self, entry: Entry, label: Label, used: int | None = None) -> IndexRow:
         """Return the index row for a file that exists."""
         key, status = entry.key, os.lstat(self.files.path(entry.key))
         pinned = int(os.path.lexists(self.files.path(key, PIN)))
         place = (key, int(entry.kind), entry.parent, entry.start, status.st_size)
         use = (used or status.st_mtime_ns, 0, pinned, 0)
-        return Row(*place, *use, label.model, label.preview, entry.tokens)
+        return IndexRow(*place, *use, label.model, label.preview, entry.tokens)
 
     def nbytes(self, index: Index) -> int:
         return index.total()[1] + self.files.overhead_nbytes()
@@ -179,7 +181,7 @@ class Folder:
                 self._identity = self.files.index_identity()
                 self._index = Index(self.files.index, read_only=True)
 
-    def _rows_of(self, keys: Sequence[bytes]) -> Iterator[Row]:
+    def _rows_of(self, keys: Sequence[bytes]) -> Iterator[IndexRow]:
         """Yield a row for each file with a sound header, and remove those with a damaged one."""
         for key in keys:
             try:

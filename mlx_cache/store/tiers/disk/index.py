@@ -46,7 +46,7 @@ CREATE TRIGGER emptied AFTER DELETE ON entries
 """
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     key: bytes
     kind: int
     parent: bytes
@@ -65,7 +65,7 @@ class Row(NamedTuple):
         return Entry(Kind(self.kind), self.parent, self.tokens, self.start)
 
 
-_ROW_TYPES = tuple(Row.__annotations__.values())
+_ROW_TYPES = tuple(IndexRow.__annotations__.values())
 
 
 class Index:
@@ -80,7 +80,7 @@ class Index:
         self._lock = threading.RLock()
         self._run("PRAGMA synchronous = OFF")  # it can be rebuilt
 
-    def fill(self, rows: Iterable[Row]) -> None:
+    def fill(self, rows: Iterable[IndexRow]) -> None:
         """Turn an empty database into an index, which counts as complete only at the very end."""
         self._db.executescript(_SCHEMA)
         self.add(rows)
@@ -145,7 +145,7 @@ class Index:
             ) SELECT key, used FROM entries WHERE key IN below ORDER BY {ORDER_BY}"""
         return self._run(query, *libraries) if libraries else []
 
-    def roots(self) -> list[Row]:
+    def roots(self) -> list[IndexRow]:
         """Return one first block of each namespace."""
         query = "SELECT * FROM entries WHERE start = 0 AND kind = 0 GROUP BY +parent"
         return _typed(self._run(query))
@@ -157,23 +157,23 @@ class Index:
     def has_any_trace(self, traces: Sequence[bytes]) -> bool:
         return bool(self._run_in("SELECT 1 FROM traces WHERE trace IN ({})", traces))
 
-    def rows(self, keys: Sequence[bytes] | None = None) -> list[Row]:
+    def rows(self, keys: Sequence[bytes] | None = None) -> list[IndexRow]:
         if keys is None:
             return _typed(self._run("SELECT * FROM entries"))
         return _typed(self._run_in("SELECT * FROM entries WHERE key IN ({})", keys))
 
-    def pinned_rows(self) -> list[Row]:
+    def pinned_rows(self) -> list[IndexRow]:
         return _typed(self._run("SELECT * FROM entries WHERE pinned"))
 
     def pinned_nbytes(self) -> int:
         return int(self._run("SELECT total(nbytes) FROM entries WHERE pinned")[0][0])
 
-    def victims(self, used_before: int) -> list[Row]:
+    def victims(self, used_before: int) -> list[IndexRow]:
         """Return the next few entries to evict, in order."""
         query = f"SELECT * FROM entries WHERE NOT pinned AND used < ? ORDER BY {ORDER_BY} LIMIT 64"
         return _typed(self._run(query, used_before))
 
-    def add(self, rows: Iterable[Row]) -> None:
+    def add(self, rows: Iterable[IndexRow]) -> None:
         with self._transaction():
             for row in rows:
                 self._run("DELETE FROM entries WHERE key = ?", row.key)
@@ -254,9 +254,9 @@ def is_damage(error: sqlite3.Error) -> bool:
     return not getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(outside)
 
 
-def _typed(rows: list[Any]) -> list[Row]:
+def _typed(rows: list[Any]) -> list[IndexRow]:
     _expect(all(tuple(map(type, row)) == _ROW_TYPES and row[1] in tuple(Kind) for row in rows))
-    return [Row(*row) for row in rows]
+    return [IndexRow(*row) for row in rows]
 
 
 def _expect(condition: bool) -> None:

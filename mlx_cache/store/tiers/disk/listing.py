@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from mlx_cache.store.tiers.base import UNKNOWN, Label, Origin, Pin, PinnedPrompt, prompt_id
 from mlx_cache.store.tiers.disk.folder import Folder
-from mlx_cache.store.tiers.disk.index import Index, Row
+from mlx_cache.store.tiers.disk.index import Index, IndexRow
 from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind
 
-PinnedPaths = Mapping[bytes, Sequence[Row]]  # by pin, the entries that it keeps
+PinnedPaths = Mapping[bytes, Sequence[IndexRow]]  # by pin, the entries that it keeps
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class StoredPrompt:
     """A path from a root to a leaf, or a pinned one, which longer prompts may go on from."""
 
     key: bytes  # of its own last block; for a pin, that may have given way to a longer one
-    last: Row  # the block that holds its last token
+    last: IndexRow  # the block that holds its last token
     tokens: int
     nbytes: int  # with what it shares with others
     pinned: bool
@@ -34,14 +34,14 @@ class StoredPrompt:
 
 
 def pinned_paths(folder: Folder, index: Index) -> PinnedPaths:
-    paths: dict[bytes, list[Row]] = {}
+    paths: dict[bytes, list[IndexRow]] = {}
     for row in index.pinned_rows():
         for pin in folder.files.pins(row.key):
             paths.setdefault(pin, []).append(row)
     return paths
 
 
-def describe_pin(pin: bytes, path: Sequence[Row], folder: Folder | None = None) -> Pin:
+def describe_pin(pin: bytes, path: Sequence[IndexRow], folder: Folder | None = None) -> Pin:
     """Describe a pin. Given the folder, read one file's header for its text."""
     last = _last_block(path)
     label = folder.label(last.key) if folder else None
@@ -50,7 +50,7 @@ def describe_pin(pin: bytes, path: Sequence[Row], folder: Folder | None = None) 
     return Pin(prompt_id(pin), last.model, _own_tail(pin, last.entry).end, nbytes, text)
 
 
-def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedPrompt | None:
+def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[IndexRow]) -> PinnedPrompt | None:
     """Return the pinned prompt's blocks and label, or None if one of its blocks is lost."""
     stored = {row.key: row.entry for row in path if row.kind == Kind.BLOCK}
     last = _last_block(path)
@@ -62,7 +62,7 @@ def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[Row]) -> PinnedProm
     return PinnedPrompt(blocks[::-1], Label(last.model, origin=_origin(folder, path)))
 
 
-def stored_prompts(rows: Sequence[Row], pins: PinnedPaths) -> list[StoredPrompt]:
+def stored_prompts(rows: Sequence[IndexRow], pins: PinnedPaths) -> list[StoredPrompt]:
     """List the folder's prompts, the most recently used first."""
     blocks = sorted((row for row in rows if row.kind == Kind.BLOCK), key=lambda row: row.start)
     own_nbytes, path_nbytes = _with_attached_nbytes(rows), dict[bytes, int]()
@@ -80,7 +80,7 @@ def stored_prompts(rows: Sequence[Row], pins: PinnedPaths) -> list[StoredPrompt]
     return sorted(prompts, key=lambda prompt: -prompt.last.used)
 
 
-def own_keys(prompt: StoredPrompt, rows: Sequence[Row], pins: PinnedPaths) -> set[bytes]:
+def own_keys(prompt: StoredPrompt, rows: Sequence[IndexRow], pins: PinnedPaths) -> set[bytes]:
     """Return the entries that no other prompt needs."""
     blocks = {row.key: row for row in rows if row.kind == Kind.BLOCK}
     children = Counter(row.parent for row in blocks.values())
@@ -94,10 +94,10 @@ def own_keys(prompt: StoredPrompt, rows: Sequence[Row], pins: PinnedPaths) -> se
     return (own | {row.key for row in lost}) - pinned
 
 
-def origins(folder: Folder, rows: Sequence[Row]) -> dict[bytes, Origin]:
+def origins(folder: Folder, rows: Sequence[IndexRow]) -> dict[bytes, Origin]:
     """Return each entry's origin by its key, from a file or two of each namespace."""
     namespaces: dict[bytes, bytes] = {}
-    members: dict[bytes, list[Row]] = {}
+    members: dict[bytes, list[IndexRow]] = {}
     for row in sorted(rows, key=lambda row: row.start):
         namespaces[row.key] = namespaces.get(row.parent, row.parent)
         members.setdefault(namespaces[row.key], []).append(row)
@@ -105,7 +105,7 @@ def origins(folder: Folder, rows: Sequence[Row]) -> dict[bytes, Origin]:
     return {key: found[namespace] for key, namespace in namespaces.items()}
 
 
-def unreachable(rows: Sequence[Row]) -> list[Row]:
+def unreachable(rows: Sequence[IndexRow]) -> list[IndexRow]:
     """Return the entries below a block that is gone. They serve again if that block heals."""
     children: dict[bytes, list[bytes]] = {}  # the tokens of each parent's blocks, in order
     reached, lost = set(), []
@@ -123,7 +123,7 @@ def unreachable(rows: Sequence[Row]) -> list[Row]:
     return lost
 
 
-def _last_block(path: Sequence[Row]) -> Row:
+def _last_block(path: Sequence[IndexRow]) -> IndexRow:
     return max(path, key=lambda row: (row.kind == Kind.BLOCK, row.start))
 
 
@@ -133,7 +133,7 @@ def _own_tail(pin: bytes, block: Entry) -> Entry:
     return next((tail for tail in map(block.sibling, shorter) if tail.key == pin), block)
 
 
-def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:
+def _origin(folder: Folder, rows: Sequence[IndexRow]) -> Origin:
     """Read the origin from a few files. The latest may record what version 0.1's do not, and the
     dtype of a model without attention shows only in a checkpoint."""
     checkpoints = [row for row in rows if row.kind == Kind.CHECKPOINT][:1]
@@ -142,11 +142,11 @@ def _origin(folder: Folder, rows: Sequence[Row]) -> Origin:
     return max(found, key=lambda o: (o.library != UNKNOWN, bool(o.dtype)), default=Origin())
 
 
-def _with_attached_nbytes(rows: Sequence[Row]) -> dict[bytes, int]:
+def _with_attached_nbytes(rows: Sequence[IndexRow]) -> dict[bytes, int]:
     """Return each block's bytes, with those of the checkpoints and window blocks on its tokens."""
     nbytes: dict[bytes, int] = {}
     # In this order an entry comes before those that begin with it, so they form a stack.
-    prefixes: list[tuple[Row, int]] = []  # each with its bytes and those of the ones under it
+    prefixes: list[tuple[IndexRow, int]] = []  # each with its bytes and those of the ones under it
     for row in sorted(rows, key=lambda row: (row.parent, row.tokens, -row.kind)):
         while prefixes and not _begins_with(row, prefixes[-1][0]):
             prefixes.pop()
@@ -158,5 +158,5 @@ def _with_attached_nbytes(rows: Sequence[Row]) -> dict[bytes, int]:
     return nbytes
 
 
-def _begins_with(row: Row, other: Row) -> bool:
+def _begins_with(row: IndexRow, other: IndexRow) -> bool:
     return row.parent == other.parent and row.tokens.startswith(other.tokens)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from importlib import metadata
 
-from mlx_cache.store.tiers.disk.index import Index, Row
+from mlx_cache.store.tiers.disk.index import Index, IndexRow
 
 _BATCH_SIZE = 64
 _LOOK_INTERVAL_S = 60.0
@@ -39,7 +39,7 @@ class StaleQueue:
         """Call when a pin has been released, since its entries were passed over."""
         self._next_look = 0.0
 
-    def victims(self, index: Index, used_before: int) -> list[Row]:
+    def victims(self, index: Index, used_before: int) -> list[IndexRow]:
         """Return the next few entries to evict, in order. Only inside ``Folder.change``."""
         if time.monotonic() >= self._next_look:
             self._waiting = deque(stale_entries(index))

@@ -22,7 +22,7 @@ from mlx_cache.store.tiers.base import (
 from mlx_cache.store.tiers.disk import listing, upkeep, verifying
 from mlx_cache.store.tiers.disk.files import ENTRY
 from mlx_cache.store.tiers.disk.folder import Folder
-from mlx_cache.store.tiers.disk.index import Index, Row
+from mlx_cache.store.tiers.disk.index import Index, IndexRow
 from mlx_cache.store.tiers.entry import Entry, Kind
 from mlx_cache.store.tiers.eviction import TRANSIENT_HITS
 from mlx_cache.store.tiers.format import encode
@@ -201,7 +201,7 @@ class DiskTier(Tier):
     def _put(self, index: Index, records: Sequence[Record], used: int) -> int:
         files = self.folder.files
         held = index.holds([key for r in records for key in (r.entry.key, r.entry.parent)])
-        rows: list[Row] = []
+        rows: list[IndexRow] = []
         unindexed_nbytes = 0
         for record in records:
             entry = record.entry
@@ -228,7 +228,7 @@ class DiskTier(Tier):
                 self._replace_shorter(index, row)
         return sum(row.nbytes for row in rows)
 
-    def _replace_shorter(self, index: Index, row: Row) -> None:
+    def _replace_shorter(self, index: Index, row: IndexRow) -> None:
         """Remove the blocks that this one extends. Index it first, so a kill never loses both."""
         entry = row.entry
         for old in index.rows(_keys(entry.replaces(index.neighbours(entry)))):

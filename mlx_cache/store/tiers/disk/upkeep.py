@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from mlx_cache.store.tiers.disk.files import ENTRY, PIN, Files
 from mlx_cache.store.tiers.disk.folder import Folder
-from mlx_cache.store.tiers.disk.index import Index, Row
+from mlx_cache.store.tiers.disk.index import Index, IndexRow
 from mlx_cache.store.tiers.disk.stale import stale_entries
 from mlx_cache.store.tiers.eviction import eviction_rank
 from mlx_cache.store.tiers.format import DamagedError, NewerFormatError, Reader
@@ -39,7 +39,7 @@ def prune(
     among: Collection[bytes] | None = None,
     pinned_too: bool = False,
     dry_run: bool = False,
-) -> list[Row]:
+) -> list[IndexRow]:
     """Remove the entries that are of that model, over that age and among those keys, and then
     evict down to that size."""
     rows, nbytes = folder.read(lambda index: (index.rows(), folder.nbytes(index)))
@@ -62,10 +62,12 @@ def prune(
     return rows if dry_run else remove_unused(folder, rows, evicted=max_nbytes is not None)
 
 
-def remove_unused(folder: Folder, rows: Sequence[Row], *, evicted: bool = False) -> list[Row]:
+def remove_unused(
+    folder: Folder, rows: Sequence[IndexRow], *, evicted: bool = False
+) -> list[IndexRow]:
     """Remove those of the entries that nobody has used or pinned since their rows were read."""
 
-    def remove(index: Index, batch: Sequence[Row]) -> list[Row]:
+    def remove(index: Index, batch: Sequence[IndexRow]) -> list[IndexRow]:
         now = {row.key: (row.used, row.pinned) for row in index.rows([row.key for row in batch])}
         unused = [row for row in batch if now.get(row.key) == (row.used, row.pinned)]
         folder.remove(index, unused, evicted=evicted)
@@ -74,10 +76,10 @@ def remove_unused(folder: Folder, rows: Sequence[Row], *, evicted: bool = False)
     return folder.change_in_batches(rows, remove)
 
 
-def clear(folder: Folder) -> list[Row]:
+def clear(folder: Folder) -> list[IndexRow]:
     """Remove every entry, pinned or not, and leave no token in the index's free pages."""
 
-    def clear_the_rest(index: Index) -> list[Row]:
+    def clear_the_rest(index: Index) -> list[IndexRow]:
         rows, files = index.rows(), folder.files
         folder.remove(index, rows)
         for key in files.scan(ENTRY) | files.scan(PIN):

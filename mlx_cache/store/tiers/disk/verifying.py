@@ -10,7 +10,7 @@ from mlx_cache.store.tiers.base import Label
 from mlx_cache.store.tiers.disk import listing, upkeep
 from mlx_cache.store.tiers.disk.files import ENTRY, PIN
 from mlx_cache.store.tiers.disk.folder import Folder
-from mlx_cache.store.tiers.disk.index import Index, Row
+from mlx_cache.store.tiers.disk.index import Index, IndexRow
 from mlx_cache.store.tiers.entry import Entry
 from mlx_cache.store.tiers.format import DamagedError, NewerFormatError, Reader
 
@@ -34,7 +34,7 @@ class _Verifier:
         folder, files, problems = self._folder, self._files, []
         folder.change(lambda _: None)  # which clears up after a writer that died
         keys = folder.read(lambda _: files.scan(ENTRY))
-        true_rows = {key: row for key in keys if isinstance(row := self._true_row(key), Row)}
+        true_rows = {key: row for key in keys if isinstance(row := self._true_row(key), IndexRow)}
         is_sound = folder.read(Index.is_sound)
         if not is_sound:
             problems.append("the index is damaged")
@@ -55,7 +55,7 @@ class _Verifier:
             folder.change_in_batches([k for k in markers if not files.stamp(k)], self._drop_markers)
         return problems
 
-    def _true_row(self, key: bytes) -> Row | Exception | None:
+    def _true_row(self, key: bytes) -> IndexRow | Exception | None:
         """The row that the file calls for, or what is wrong with it. None if it is not there."""
         try:
             if (stamp := self._files.stamp(key)) is None:
@@ -89,7 +89,7 @@ class _Verifier:
             row, true, name = rows.get(key), self._true_row(key), f"{key.hex()}{ENTRY}"
             if damage := self._damage(key):
                 problems.append(damage + ". A pin needed it" * bool(row and row.pinned))
-            elif not isinstance(true, Row):
+            elif not isinstance(true, IndexRow):
                 if row is None:
                     continue
                 problems.append(f"{name} is in the index, but missing")
@@ -105,7 +105,7 @@ class _Verifier:
                 if damage:
                     self._files.remove(key, ENTRY)
                 index.remove([key])
-                index.add([true] if isinstance(true, Row) else [])
+                index.add([true] if isinstance(true, IndexRow) else [])
         return problems
 
     def _drop_markers(self, _: Index, keys: Sequence[bytes]) -> list[bytes]:
@@ -116,6 +116,6 @@ class _Verifier:
         return gone
 
 
-def _agree(row: Row, true: Row) -> bool:
+def _agree(row: IndexRow, true: IndexRow) -> bool:
     """Tell whether two rows agree in all that a file can tell."""
     return row._replace(used=true.used, hits=true.hits, superseded=true.superseded) == true
