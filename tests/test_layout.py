@@ -1,6 +1,8 @@
 """Rules about the layout of the package and its tests that no linter checks."""
 
 import ast
+import subprocess
+import sys
 from collections import defaultdict
 
 from tests.support import ROOT
@@ -29,3 +31,17 @@ def test_no_two_public_classes_share_a_name():
         if node.col_offset == 0 and not node.name.startswith("_"):
             places[node.name].append(str(path))
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_no_command_or_benchmark_imports_mlx_before_it_can_load_openblas():
+    code = """
+import importlib, sys
+sys.modules["mlx"] = None
+from mlx_cache.cli import COMMANDS, bench
+for module, _ in COMMANDS.values():
+    importlib.import_module(f"mlx_cache.cli.{module}")
+for name in bench._BENCHMARKS:
+    importlib.import_module(f"mlx_cache.bench.{name}")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr

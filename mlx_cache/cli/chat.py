@@ -8,7 +8,6 @@ import platformdirs
 from rich.markup import escape
 
 from mlx_cache import outfile
-from mlx_cache.chat.prompts import chat_tokens, read_chat
 from mlx_cache.chat.requests.chat import standard_role
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
@@ -82,6 +81,7 @@ def _converse(
     from mlx_lm.cli_ui import ChatUI
 
     from mlx_cache.api.generation import responses
+    from mlx_cache.chat.prompts import chat_tokens, read_chat
 
     tokenizer = tracked.tokenizer
     if args.system_prompt is not None:

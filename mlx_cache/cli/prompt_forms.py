@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlx_cache.chat.prompts import chat_tokens, read_chat, read_json
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
@@ -31,6 +30,8 @@ def is_given(args: argparse.Namespace) -> bool:
 def read_prompt(args: argparse.Namespace, *, open_ended: bool) -> Callable[[Any], list[int]]:
     """Read the files now, before a model loads. The result turns a tokenizer into the tokens. An
     ``open_ended`` prompt stops inside the user's message, so that a question can follow."""
+    from mlx_cache.chat.prompts import chat_tokens, read_chat, read_json
+
     if args.system_prompt_file is not None:
         if args.system_prompt is not None:
             raise InputError("--system-prompt cannot be combined with --system-prompt-file")
@@ -72,6 +73,8 @@ def _user_tokens(
     args: argparse.Namespace, text: str, tools: Any, tokenizer: Any, open_ended: bool
 ) -> list[int]:
     """Tokenize as mlx_lm.generate and cache_prompt do, unless the template would lose a part."""
+    from mlx_cache.chat.prompts import read_chat
+
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         if tools is not None:
             raise InputError("--tools needs a chat template")

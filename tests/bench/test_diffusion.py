@@ -1,7 +1,5 @@
 import argparse
 import math
-import subprocess
-import sys
 
 import mlx.core as mx
 import pytest
@@ -151,8 +149,3 @@ def test_the_image_table_gives_the_baselines_the_same_work(monkeypatch, tmp_path
 def test_a_bad_flag_is_named(arguments):
     with pytest.raises(InputError, match=f"{arguments.partition('=')[0]} must be"):
         run(arguments)
-
-
-def test_the_flags_can_be_read_before_mlx_loads():
-    code = "import sys, mlx_cache.bench.diffusion; print('mlx.core' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
