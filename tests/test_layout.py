@@ -35,13 +35,14 @@ def test_no_two_public_classes_share_a_name():
 
 def test_no_command_or_benchmark_imports_mlx_before_it_can_load_openblas():
     code = """
-import importlib, sys
+import contextlib, sys
 sys.modules["mlx"] = None
-from mlx_cache.cli import COMMANDS, bench
-for module, _ in COMMANDS.values():
-    importlib.import_module(f"mlx_cache.cli.{module}")
-for name in bench._BENCHMARKS:
-    importlib.import_module(f"mlx_cache.bench.{name}")
+from mlx_cache.cli import COMMANDS, bench, main
+from mlx_cache.models.loading import models
+models.load_openblas = sys.exit
+for words in [*COMMANDS, *(f"bench {name}" for name in bench._BENCHMARKS)]:
+    with contextlib.suppress(SystemExit):
+        main([*words.split(), "--help"])
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr

@@ -14,9 +14,15 @@ from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
 
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+
+from mlx_cache import CacheEngine, decode
 from mlx_cache.bench.needles import FORMS, Needle, filler_text, needles
 from mlx_cache.bench.report import Cell, Progress, Table
 from mlx_cache.bench.subject import add_model_arguments, at_least, positive
+from mlx_cache.decode.compression import check_compressible
 from mlx_cache.models.loading.models import load_model
 
 _NUM_STEPS = 4
@@ -80,13 +86,6 @@ def measure(
 
 def _methods(model: Any, length: int) -> dict[tuple[str, int], Method]:
     """Return each method, keyed by its name and the percentage of the cache that it keeps."""
-    import mlx.core as mx
-    from mlx_lm.generate import generate_step
-    from mlx_lm.models.cache import KVCache, make_prompt_cache
-
-    from mlx_cache import CacheEngine, decode
-    from mlx_cache.decode.compression import check_compressible
-
     check_compressible(model, make_prompt_cache(model), decode.ImportanceCompressor(length))
     engine, stepped = CacheEngine(model), {"prefill_step_size": -(-length // _NUM_STEPS)}
 
@@ -137,8 +136,6 @@ def _methods(model: Any, length: int) -> dict[tuple[str, int], Method]:
 
 def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float]:
     """Ask the question. Return whether the answer came, and the peak in bytes."""
-    import mlx.core as mx
-
     mx.synchronize()
     mx.reset_peak_memory()
     before, reply = mx.get_active_memory(), []
@@ -154,8 +151,6 @@ def _ask(method: Method, needle: Needle, tokenizer: Any) -> tuple[bool, float]:
 
 def _loss(method: Method, prompt: list[int], sequel: list[int]) -> float:
     """Return the mean loss of the tokens that really follow, in nats."""
-    import mlx.core as mx
-
     forced = iter([*sequel, 0])  # mlx-lm samples one ahead
     steps = method(
         prompt[:-_LATE_TOKENS],

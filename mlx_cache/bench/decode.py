@@ -10,9 +10,14 @@ import copy
 from functools import partial
 from typing import Any
 
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
+
 from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.bench.tiny import tiny_model
+from mlx_cache.decode.compiled import compiled_decoding
 from mlx_cache.models.loading.models import load_model
 
 TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
@@ -42,12 +47,6 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 
 
 def measure(model: Any, prompt_tokens: int, num_tokens: int, repeats: int) -> dict[str, Cell]:
-    import mlx.core as mx
-    from mlx_lm.generate import generate_step
-    from mlx_lm.models.cache import make_prompt_cache
-
-    from mlx_cache.decode.compiled import compiled_decoding
-
     prompt = mx.arange(prompt_tokens) % 256
     prefilled = make_prompt_cache(model)
     if prompt_tokens > 1:

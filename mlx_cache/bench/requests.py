@@ -2,6 +2,10 @@
 
 import argparse
 
+from mlx_cache.bench.chats import ChatRaces
+from mlx_cache.bench.long_chat import long_chat
+from mlx_cache.bench.racing import warm_up
+from mlx_cache.bench.replay import replay
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import (
     DEFAULT_MODEL,
@@ -36,11 +40,6 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     model, tokenizer = load_subject(args)
     if not tokenizer.has_chat_template and not (trace and all(turn.tokens for turn in trace)):
         raise InputError("the workloads are chats, and this model has no chat template")
-    from mlx_cache.bench.chats import ChatRaces
-    from mlx_cache.bench.long_chat import long_chat
-    from mlx_cache.bench.racing import warm_up
-    from mlx_cache.bench.replay import replay
-
     warm_up(model)
     if trace:
         return [replay(args, trace, model, tokenizer, progress)]

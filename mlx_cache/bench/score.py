@@ -8,12 +8,17 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
+from mlx_cache.api.cache_engine import CacheEngine
+from mlx_cache.api.installing import Installation
 from mlx_cache.bench.report import Progress, Table, distinct_tokens, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.dependencies import require
+from mlx_cache.models.compat import counting_passes, replaced, wrapping_evaluation
 
 _SHOTS = 5
 _HYBRID, _DENSE = "qwen3_5+life", "llama+life"
@@ -80,8 +85,6 @@ def _evaluation(model: Any, tokenizer: Any) -> Callable[[Sequence[Question]], An
     """Return a function that scores questions with mlx_lm.evaluate. It gives a row for each."""
     from mlx_lm import evaluate
 
-    from mlx_cache.models.compat import replaced
-
     with replaced(evaluate, "load", lambda *_, **__: (model, tokenizer)):
         harness = evaluate.MLXLM("", use_chat_template=False)
 
@@ -103,9 +106,6 @@ class _ChargedPrefix:
         self.prefill_s = self.spared_s = 0.0
 
     def wrap(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        import mlx.core as mx
-        import mlx.nn as nn
-
         def process(model: Any, tokenizer: Any, tokens: Any, step_tokens: int) -> Any:
             if list(tokens[: len(self._prefix)]) != self._prefix:  # cut to the context's length
                 return stock(model, tokenizer, tokens, step_tokens)
@@ -132,9 +132,6 @@ def _race(
     progress: Progress,
 ) -> Table:
     from mlx_lm import evaluate
-
-    from mlx_cache.api.installing import Installation
-    from mlx_cache.models.compat import wrapping_evaluation
 
     scores_of, found = _evaluation(model, tokenizer), []
     scores_of([questions[0]._replace(prompt="To warm up:")])
@@ -168,15 +165,10 @@ def _race(
 
 
 def _is_float32(model: Any) -> bool:
-    import mlx.core as mx
-
     return bool(model(mx.array([[0]])).dtype == mx.float32)
 
 
 def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
-    from mlx_cache.api.cache_engine import CacheEngine
-    from mlx_cache.models.compat import counting_passes
-
     texts = [tokenizer.encode(q.prompt + choice) for q in questions for choice in q.choices]
     model = tiny_model(_HYBRID, vocab_size=max(map(max, texts)) + 1)
     with CacheEngine(model, tokenizer) as engine, counting_passes(model) as widths:
@@ -191,10 +183,6 @@ def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
 
 
 def _memory(num_tokens: int) -> Table:
-    import mlx.core as mx
-
-    from mlx_cache.api.cache_engine import CacheEngine
-
     draw = np.random.default_rng(0)
     table = Table(f"Peak memory behind {num_tokens:,} stored tokens on {_DENSE}")
     with CacheEngine(tiny_model(_DENSE)) as engine:

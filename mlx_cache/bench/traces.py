@@ -6,8 +6,8 @@ from typing import Any
 
 from mlx_cache.bench.workloads import WorkloadTurn
 from mlx_cache.chat.requests.chat import Chat, Json, field, text_part
+from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import start_mlx
 from mlx_cache.textfile import read_text
 
 _FIRST_TOKEN, _NUM_TOKENS = 3, 253  # ordinary ids in every vocabulary, the tiny one included
@@ -17,9 +17,6 @@ _MAX_NBYTES = 1 << 30  # an agent sends its whole history in every request
 def read_trace(path: str, block_tokens: int = 2) -> list[WorkloadTurn]:
     """Read a JSONL file of requests. Each line is a chat request, a list of messages, or has
     ``hash_ids``, each of which then stands for ``block_tokens`` tokens."""
-    start_mlx()
-    from mlx_cache.chat.requests.reading import read_prompt_turn
-
     turns: list[WorkloadTurn] = []
     conversations: dict[str, int] = {}  # told apart by how they begin
     for number, line in enumerate(read_text(path, _MAX_NBYTES).split("\n"), 1):

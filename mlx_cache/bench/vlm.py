@@ -20,7 +20,7 @@ from mlx_cache.bench.serve import servers
 from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.chat.requests.parts import image_part, text_part
 from mlx_cache.dependencies import require
-from mlx_cache.models.loading.models import naming_failures, set_dtype, start_mlx
+from mlx_cache.models.loading.models import naming_failures, set_dtype
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # mlx-vlm's apc_manager reuses whole blocks of 16 tokens, so it needs shared text after a picture.
@@ -51,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    start_mlx()
     mlx_vlm = require("mlx_vlm", extra="vlm", purpose="this benchmark")
     progress(f"Loading {args.model}")
     with naming_failures(args.model):

@@ -1,4 +1,4 @@
-"""The ``mlx-cache`` command. Nothing here imports MLX before a command has loaded OpenBLAS."""
+"""The ``mlx-cache`` command. It loads OpenBLAS before a command imports MLX."""
 
 import argparse
 import importlib
@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from mlx_cache import __version__
 from mlx_cache.errors import CacheError
+from mlx_cache.models.loading.models import start_mlx
 
 # Each command is a function of that name, given its parser and its arguments.
 COMMANDS = {
@@ -34,6 +35,8 @@ COMMANDS = {
     "doctor": ("doctor.command", "check the cache against mlx-lm, on your model and device"),
     "bench": ("bench", "measure the cache beside its peers"),
 }
+# These modules start MLX themselves, if at all. Any other may import it at its top.
+_WITHOUT_MLX = ("run", "serve", "launch", "folder", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,7 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(arguments[:1] or ["--help"]).command
     module, summary = COMMANDS[name]
-    command = getattr(importlib.import_module(f"mlx_cache.cli.{module}"), f"run_{name}")
     own = _Parser(prog=f"mlx-cache {name}", description=f"{summary[0].upper()}{summary[1:]}.")
 
     if isinstance(sys.stdout, io.TextIOWrapper) and name != "run":
@@ -64,6 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name != "serve":  # which logs with times and levels
         logger.addHandler(handler)
     try:
+        if module not in _WITHOUT_MLX:
+            start_mlx()
+        command = getattr(importlib.import_module(f"mlx_cache.cli.{module}"), f"run_{name}")
         return int(command(own, arguments[1:]) or 0)
     except CacheError as error:
         print(f"mlx-cache: error: {error}", file=sys.stderr)

@@ -17,6 +17,7 @@ from mlx_cache.bench.report import Cell, Table, figure
 from mlx_cache.cli.output import print_table
 from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError
+from mlx_cache.models.loading.models import start_mlx
 
 # Each is a module of mlx_cache.bench with `add_arguments` and `run`. The first is the default.
 _BENCHMARKS = (
@@ -37,6 +38,8 @@ _BENCHMARKS = (
 def run_bench(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     named = bool(argv) and argv[0] in _BENCHMARKS
     name = argv[0] if named else _BENCHMARKS[0]
+    if name != "torch":
+        start_mlx()
     benchmark = importlib.import_module(f"mlx_cache.bench.{name}")
     parser.prog += f" {name}" if named else ""
     parser.description = (benchmark.__doc__ or "").partition("\n")[0]

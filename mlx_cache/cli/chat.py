@@ -2,31 +2,29 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import mlx.core as mx
 import platformdirs
+from huggingface_hub import try_to_load_from_cache
+from mlx_lm.chat import setup_arg_parser
+from mlx_lm.cli_ui import ChatUI
 from rich.markup import escape
 
 from mlx_cache import outfile
+from mlx_cache.api.generation import responses
+from mlx_cache.chat.prompts import chat_tokens, read_chat
 from mlx_cache.chat.requests.chat import standard_role
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
 from mlx_cache.cli.output import describe, printable
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import start_mlx
+from mlx_cache.models.ranks import launched_ranks
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.manager import StoreManager
-
-if TYPE_CHECKING:
-    from mlx_cache.models.tracked import TrackedModel
 
 
 def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    start_mlx()
-    import mlx.core as mx
-    from mlx_lm.chat import setup_arg_parser
-
-    from mlx_cache.models.ranks import launched_ranks
-
     flags.borrow(parser, setup_arg_parser())
     flags.add_cache(parser)
     add = parser.add_argument
@@ -61,8 +59,6 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
     """Return the flags that the conversation was held with. One that has replies but names no model
     can have been the default model's only if that has been downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
     fields = conversation.latest_model_fields(path, messages)
     is_unknown = not fields and any(standard_role(each["role"]) == "assistant" for each in messages)
     if is_unknown and not isinstance(try_to_load_from_cache(default, "config.json"), str):
@@ -73,16 +69,11 @@ def _own_model(path: Path, messages: Messages, default: str) -> dict[str, str]:
 def _converse(
     args: argparse.Namespace,
     manager: StoreManager,
-    tracked: "TrackedModel",
+    tracked: TrackedModel,
     messages: Messages,
     path: Path | None,
 ) -> None:
     """Run the chat. Ranks other than the first have no path, and show and save nothing."""
-    from mlx_lm.cli_ui import ChatUI
-
-    from mlx_cache.api.generation import responses
-    from mlx_cache.chat.prompts import chat_tokens, read_chat
-
     tokenizer = tracked.tokenizer
     if args.system_prompt is not None:
         messages = [{"role": "system", "content": args.system_prompt}, *_split(messages)[1]]

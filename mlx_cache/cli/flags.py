@@ -16,7 +16,6 @@ from mlx_cache.models.loading.models import (
     LoadSettings,
     hide_unwatched_progress,
     load_model,
-    start_mlx,
 )
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.sizes import parse_disk_size, parse_size
@@ -92,7 +91,6 @@ def borrow(
 
 def add_model(parser: argparse.ArgumentParser, wanted: set[str] | None = None) -> None:
     """Add mlx_lm.generate's flags (those ``wanted``, or all for text), and the cache's."""
-    start_mlx()
     from mlx_lm.generate import setup_arg_parser
 
     borrow(parser, setup_arg_parser(), wanted)

@@ -6,8 +6,13 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+import mlx.core as mx
+
+from mlx_cache.api.generation import responses
 from mlx_cache.cli import flags, generate_diffusion
 from mlx_cache.cli.output import describe, prefill_bar, print_json
+from mlx_cache.decode import ImportanceCompressor
+from mlx_cache.models.options import Options
 
 
 def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -22,12 +27,6 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.prompt is None and args.messages is None:
         args.prompt = default_prompt
-
-    import mlx.core as mx
-
-    from mlx_cache.api.generation import responses
-    from mlx_cache.decode import ImportanceCompressor
-    from mlx_cache.models.options import Options
 
     if args.seed is not None:
         mx.random.seed(args.seed)  # before loading, which draws numbers too, as in mlx-lm

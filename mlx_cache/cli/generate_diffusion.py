@@ -11,6 +11,8 @@ from rich.console import Console
 from mlx_cache.cli import prompt_forms
 from mlx_cache.cli.flags import flag
 from mlx_cache.cli.output import print_json
+from mlx_cache.diffusion import FeatureCache, generate, load
+from mlx_cache.diffusion.checkpoints import is_diffusion_model
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import hide_unwatched_progress, set_dtype
 
@@ -46,8 +48,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def is_for(args: argparse.Namespace) -> bool:
     """Whether the model is LLaDA or Dream. Any other would ignore these flags, so they raise."""
-    from mlx_cache.diffusion.checkpoints import is_diffusion_model
-
     hide_unwatched_progress()
     given = _given(args, ["feature_cache", *_CACHE_FLAGS, *_SAMPLER_FLAGS])
     if args.model and is_diffusion_model(args.model, must_exist=bool(given)):
@@ -59,8 +59,6 @@ def is_for(args: argparse.Namespace) -> bool:
 
 def run(args: argparse.Namespace, make_sampler: Callable[[Any], Any]) -> None:
     """Generate, and print the reply. ``make_sampler`` takes the tokenizer."""
-    from mlx_cache.diffusion import FeatureCache, generate, load
-
     for name in _given(args, _AUTOREGRESSIVE_FLAGS):
         raise InputError(f"{flag(name)} does not apply to a diffusion model")
     settings = _given(args, _CACHE_FLAGS)

@@ -5,18 +5,23 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlx_cache.api.prompts import open_prompt, warm
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.models.batching.batches import batching_verdict
 from mlx_cache.models.loading.models import DTYPE_CHOICES
+from mlx_cache.models.options import Options
+from mlx_cache.models.probe import Layout, checkpoint_nbytes
+from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.reuse.room import can_begin
 from mlx_cache.sizes import format_size
-
-if TYPE_CHECKING:
-    from mlx_cache.models.probe import Layout
+from mlx_cache.store.backends.mlx import MLXBackend
+from mlx_cache.store.backends.tensors import total_nbytes
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
@@ -32,8 +37,6 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         return
     if args.id is not None:
         raise InputError("--id names a pin for --repin")
-    from mlx_cache.api.prompts import open_prompt, warm
-
     model, tokenizer, tokens = flags.load_with_prompt(args)
     options = flags.state_options(args) | flags.draft_options(args, tokenizer)
     # What is only in memory would end with this command.
@@ -85,8 +88,6 @@ def _unpin_prompt(args: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _looking_up(args: argparse.Namespace) -> Iterator[CachedRequest[Any]]:
     """Open the prompt for a command that stores nothing, and so must evict nothing."""
-    from mlx_cache.api.prompts import open_prompt
-
     model, tokenizer, tokens = flags.load_with_prompt(args)
     with flags.open_cache(args, model, tokenizer, disk_limit=None) as (manager, tracked):
         options = flags.state_options(args) | flags.draft_options(args, tokenizer)
@@ -115,14 +116,6 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
     args = flags.parse_with_model(parser, argv, _MODEL_FLAGS)
-    from mlx_cache.models.batching.batches import batching_verdict
-    from mlx_cache.models.options import Options
-    from mlx_cache.models.probe import checkpoint_nbytes
-    from mlx_cache.models.runner import MLXRunner
-    from mlx_cache.models.tracked import TrackedModel
-    from mlx_cache.store.backends.mlx import MLXBackend
-    from mlx_cache.store.backends.tensors import total_nbytes
-
     model = flags.load(args)[0]
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options(max_kv_size=args.max_kv_size))
     layout, verdict = runner.target.layout, batching_verdict(runner)
@@ -155,7 +148,7 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     print(f"Batching is {verdict.describe()}")
 
 
-def _storage(layout: "Layout") -> str:
+def _storage(layout: Layout) -> str:
     if not layout.needs_checkpoint:
         return "rows"
     if layout.window:

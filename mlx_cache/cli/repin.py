@@ -1,17 +1,16 @@
 """``mlx-cache warm --repin``: pinning again what another version of mlx-lm pinned."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlx_cache.api.prompts import open_prompt, warm
 from mlx_cache.cli import flags, folder, prompt_forms
 from mlx_cache.cli.output import counted, prefill_bar, print_json
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.agreement import digest_of
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.repinning import OutdatedPin, outdated_pins, unproven_pins
-
-if TYPE_CHECKING:
-    from mlx_cache.models.tracked import TrackedModel
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +20,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from mlx_cache.api.prompts import open_prompt
-
     if prompt_forms.is_given(args):
         raise InputError("--repin takes its prompts from the pins, so give none")
     flags.cache_options(args)
@@ -52,11 +49,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _repin(
-    manager: StoreManager, tracked: "TrackedModel", pin: OutdatedPin, options: dict[str, Any]
+    manager: StoreManager, tracked: TrackedModel, pin: OutdatedPin, options: dict[str, Any]
 ) -> str | None:
     """Return what went wrong, if anything, so that one failure keeps no other from its pin."""
-    from mlx_cache.api.prompts import open_prompt, warm
-
     try:
         with prefill_bar() as on_step:
             warm(manager, open_prompt(manager, tracked, pin.tokens, options), on_step, pin=True)

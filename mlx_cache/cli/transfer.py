@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from mlx_cache.api import exchange
+from mlx_cache.api.prompts import open_prompt
 from mlx_cache.cli import flags, prompt_forms
 from mlx_cache.cli.output import prefill_bar, print_json, printable
 from mlx_cache.errors import CacheError, DtypeError, InputError
@@ -19,9 +21,6 @@ _IMPORT_FLAGS = flags.STATE_FLAGS - {
 
 def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv, flags.STATE_FLAGS)
-    from mlx_cache.api import exchange
-    from mlx_cache.api.prompts import open_prompt
-
     path = args.prompt_cache_file
     if path is not None and not path.endswith(".safetensors"):
         path += ".safetensors"  # mlx-lm reads no other, and adds it too
@@ -53,9 +52,6 @@ def _import_bundle(args: argparse.Namespace) -> int:
 
 
 def _import_file(args: argparse.Namespace) -> int:
-    from mlx_cache.api import exchange
-    from mlx_cache.api.prompts import open_prompt
-
     if args.pin:
         raise InputError("--pin is for a --bundle")
     model, tokenizer, tokens = flags.load_with_prompt(args, open_ended=True)

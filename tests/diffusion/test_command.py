@@ -81,6 +81,6 @@ def test_the_sampler_and_the_dtype_are_heeded(tmp_path, capsys, monkeypatch):
     save(tmp_path, LLADA)
     assert text("--temp 5 --seed 1") == text("--temp 5 --seed 1") != text("")
     loaded = load(tmp_path)
-    monkeypatch.setattr("mlx_cache.diffusion.load", lambda name: loaded)
+    monkeypatch.setattr("mlx_cache.cli.generate_diffusion.load", lambda name: loaded)
     text("--dtype float16")
     assert loaded[0].network.model.norm.weight.dtype == mx.float16

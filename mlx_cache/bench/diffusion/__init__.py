@@ -4,12 +4,13 @@ from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
 
+from mlx_cache import checks
+from mlx_cache.bench.diffusion import flow, language, roberta, shaped
 from mlx_cache.bench.needles import paragraphs
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import positive
 from mlx_cache.dependencies import require
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import start_mlx
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,10 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, progress: Progress) -> list[Table]:
-    start_mlx()
-    from mlx_cache import checks
-    from mlx_cache.bench.diffusion import flow, language, roberta, shaped
-
     if args.texts > len(texts := paragraphs()):
         raise InputError(f"--texts must be at most {len(texts)}, not {args.texts}")
     checks.non_negative("--threshold", args.threshold)

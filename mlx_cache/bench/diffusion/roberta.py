@@ -7,6 +7,8 @@ from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
+from huggingface_hub import hf_hub_download
+from transformers import AutoTokenizer
 
 from mlx_cache.models.loading.models import naming_failures
 
@@ -87,9 +89,6 @@ class Roberta(_Weights):
 
 def load_roberta() -> tuple[Roberta, Any]:
     """Load the model and its tokenizer, from the Hugging Face Hub (500 MB) or its cache."""
-    from huggingface_hub import hf_hub_download
-    from transformers import AutoTokenizer
-
     with naming_failures(NAME):
         tokenizer = AutoTokenizer.from_pretrained(NAME)
         config = json.loads(Path(hf_hub_download(NAME, "config.json")).read_text())

@@ -8,6 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
 from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.serve import agents, memory, overlap, ranks, schema
 from mlx_cache.bench.serve.layouts import layouts
@@ -114,9 +117,6 @@ def _workloads(args: argparse.Namespace, folder: Path, progress: Progress) -> Ta
 
 def _tight_budget(model: Any, tokenizer: Any, scale: int) -> int:
     """Return the bytes of the live caches of two of the three interleaved conversations."""
-    import mlx.core as mx
-    from mlx_lm.models.cache import make_prompt_cache
-
     cache, turn = make_prompt_cache(model), next(interleaved(partial(_system_prompt, scale, 0)))
     prompt = mx.array(tokenizer.apply_chat_template(turn.messages))
     model(prompt[None], cache=cache)  # not evaluated

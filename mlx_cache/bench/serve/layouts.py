@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
+from mlx_lm import generate
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
 from mlx_cache.bench.serve.servers import Answer, save_model
 from mlx_cache.bench.subject import load_subject
 from mlx_cache.bench.tiny import CHATML, CONFIGS
@@ -42,8 +47,6 @@ class LayoutModel:
 
     def cold_text(self, answer: Answer) -> str:
         """Return what stock mlx-lm replies to that answer's request, alone and with no cache."""
-        from mlx_lm import generate
-
         prompt = self.tokens(answer.messages)
         return str(generate(self.model, self.tokenizer, prompt, max_tokens=answer.max_tokens))
 
@@ -64,9 +67,6 @@ def layouts(args: argparse.Namespace, folder: Path) -> Iterator[LayoutModel]:
 
 def _save_byte_tokenizer(folder: Path) -> str:
     """Save a tokenizer of bytes as BPE, the form that transformers forces on Qwen3.5."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({piece: idx for idx, piece in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -86,8 +86,6 @@ def _make_talkative(model: Any, tokenizer: Any) -> None:
     no end token is chosen, nor anything that a server might strip or hold back. Attention gets
     more weight, since a model with tied embeddings would otherwise only repeat its last token.
     """
-    import mlx.core as mx
-
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer.get_vocab()))])
     unwanted = mx.array([token for token, text in enumerate(pieces) if not text.strip().isalnum()])
     for name, module in model.named_modules():

@@ -3,9 +3,9 @@
 import argparse
 
 from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.store import hits, identity, lookups
 from mlx_cache.bench.subject import at_least, positive
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import start_mlx
 from mlx_cache.store.tiers.base import TierError
 from mlx_cache.store.tiers.remote import RemoteTier
 
@@ -27,9 +27,6 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
             RemoteTier(args.remote).holds([bytes(32)])
         except TierError as error:
             raise InputError(f"cannot use --remote: {error}") from None
-    start_mlx()
-    from mlx_cache.bench.store import hits, identity, lookups
-
     if args.only == "identity":
         return [identity.time_hashing(args, progress)]
     parts = {"hits": hits.time_hits, "memory": hits.count_memory, "lookups": lookups.time_lookups}

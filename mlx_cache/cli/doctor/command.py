@@ -5,16 +5,15 @@ import contextlib
 import io
 import math
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlx_cache import checks
 from mlx_cache.cli import flags
+from mlx_cache.cli.doctor.decode_ways import Timing
+from mlx_cache.cli.doctor.examination import Report, examine
 from mlx_cache.cli.doctor.finding import Finding
 from mlx_cache.cli.output import print_json, print_table, printable
-
-if TYPE_CHECKING:
-    from mlx_cache.cli.doctor.decode_ways import Timing
-    from mlx_cache.cli.doctor.examination import Report
+from mlx_cache.models.ranks import launched_ranks
 
 _LEAST_TOKENS = 64
 
@@ -32,9 +31,6 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if args.prompt_tokens is not None:
         checks.whole("--prompt-tokens", args.prompt_tokens, _LEAST_TOKENS)
 
-    from mlx_cache.cli.doctor.examination import examine
-    from mlx_cache.models.ranks import launched_ranks
-
     report, ranks = examine(*flags.load(args), args.prompt_tokens), launched_ranks()
     if ranks.size > 1:
         report.setting["rank"] = f"{ranks.rank} of {ranks.size}"
@@ -51,7 +47,7 @@ def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return int(any(ranks.gather(bool(report.failures))))
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: Report) -> dict[str, Any]:
     return {
         **report.setting,
         "noise": report.noise,
@@ -63,7 +59,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
     }
 
 
-def _print(report: "Report") -> None:
+def _print(report: Report) -> None:
     for name, value in report.setting.items():
         print(f"{name:<13}{printable(value)}")
     print_table("", ({"check": name, **_cells(found)} for name, found in report.findings.items()))
@@ -76,7 +72,7 @@ def _print(report: "Report") -> None:
     print(f"FAIL: {'; '.join(report.failures)}." if report.failures else "PASS")
 
 
-def _timing_cells(timing: "Timing") -> dict[str, str]:
+def _timing_cells(timing: Timing) -> dict[str, str]:
     lengths = ", ".join(map(str, timing.lengths))
     return {"tokens": lengths} | {way: f"{ms:.1f} ms" for way, ms in timing.step_ms.items()}
 
