@@ -54,7 +54,7 @@ def _members(name, owner):
         members |= {field.name for field in dataclasses.fields(owner)}
     for member in sorted(m for m in members if not m.startswith("_") or m in _SPECIAL_METHODS):
         value = getattr(owner, member, None)
-        yield f"{name}.{member}", value if inspect.isroutine(value) else None
+        yield f"{name}.{member}", value if inspect.isroutine(value) and callable(value) else None
 
 
 def _public():
