@@ -112,7 +112,8 @@ def _is_same_origin(headers: Headers) -> bool:
 
 
 def _matches(text: str, patterns: Iterable[str]) -> bool:
-    """Only ``*`` is special in a pattern, since an IPv6 address stands in brackets."""
+    """Tell whether a pattern matches. Only ``*`` is special, since an IPv6 address stands in
+    brackets."""
     return any(fnmatchcase(text.lower(), each.replace("[", "[[]")) for each in patterns)
 
 
@@ -130,7 +131,7 @@ def _is_loopback(name: str) -> bool:
 
 
 def _given_key(headers: Headers) -> bytes:
-    """A browser asks for a password, and sends it in the Basic scheme."""
+    """Return the bearer token, or the password that a browser sends in the Basic scheme."""
     scheme, _, value = headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):

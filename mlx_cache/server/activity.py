@@ -68,7 +68,7 @@ class Activity:
         return round(self._seconds_saved, 4)
 
     def latest(self) -> list[Json]:
-        """The newest first."""
+        """Return the rows of the latest requests, the newest first."""
         with self._lock:
             return list(self._latest)
 
@@ -79,7 +79,7 @@ class Activity:
 
 
 def _excerpt(turn: Turn, model: ModelInfo) -> str | None:
-    """How a chat's last text begins, or a plain prompt. None for a request of several prompts."""
+    """Return the start of a chat's last text or of a plain prompt, or None for several prompts."""
     if turn.chat is not None:
         parts = (p for m in reversed(turn.chat.messages) for p in reversed(m["content"]))
         text = next((part["text"] for part in parts if part.get("text")), "")

@@ -26,7 +26,7 @@ class _Waiting(NamedTuple):
 
 
 class PrefillAhead:
-    """Its methods render, so they are not for the event loop."""
+    """Queues prefills of finished turns. Its methods render, so they are not for the event loop."""
 
     def __init__(self, scheduler: ServedEngine) -> None:
         self._scheduler, self._lock = scheduler, threading.Lock()
@@ -39,7 +39,8 @@ class PrefillAhead:
             logger.warning("could not prefill ahead: %s", error)
 
     def forget_earlier_turns(self, turn: Turn) -> None:
-        """The conversation has moved on, so a prefill for it would come too late."""
+        """Cancel the prefills for a conversation that has moved on, since they would come too
+        late."""
         for salt, before, job in self._waiting:
             is_candidate = salt == turn.salt and not job.is_over
             if is_candidate and turn.chat and turn.chat.messages[: len(before)] == before:

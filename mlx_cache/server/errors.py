@@ -29,7 +29,7 @@ class HttpError(Exception):
 
 
 def as_http_error(error: Exception) -> HttpError:
-    """Anything but the client's mistake and a stop is our own fault, and is logged."""
+    """Give an error its status. Any but a client's mistake or a stop is ours, and is logged."""
     match error:
         case HttpError():
             return error

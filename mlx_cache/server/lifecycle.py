@@ -41,7 +41,7 @@ _SWITCH_INTERVAL_S = 0.001  # the longest that a token waits for the interpreter
 
 
 class Server:
-    """It listens from the start of a ``with`` block to its end, on threads of its own."""
+    """A server that listens for the length of a ``with`` block, on threads of its own."""
 
     def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
         self._settings, self._ranks = settings, ranks or Ranks()
@@ -112,7 +112,7 @@ class Server:
 
 
 class _Following:
-    """Any rank but the first. It listens only to rank 0."""
+    """The server of any rank but the first, which listens only to rank 0."""
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self._settings, self._ranks = settings, ranks
@@ -139,8 +139,8 @@ def serve(settings: Settings, ranks: Ranks) -> None:
     caught: dict[int, float] = {}  # when each signal first came
 
     def interrupt(number: int, frame: object) -> None:
-        """A closing terminal or a launcher sends several at once, and the flush must go on. Only
-        a later Ctrl-C cuts it short."""
+        """Stop at the first signal. A closing terminal or a launcher sends several at once, and the
+        flush must go on. Only a later Ctrl-C cuts it short."""
         first_s = min(caught.values(), default=None)
         caught.setdefault(number, time.monotonic())
         if first_s is None or (number == signal.SIGINT and time.monotonic() > first_s + _ECHO_S):
@@ -164,7 +164,7 @@ def serve(settings: Settings, ranks: Ranks) -> None:
 
 
 def _bound_socket(host: str, port: int) -> socket.socket:
-    """It does not listen yet, but an address that cannot be had is known before a model loads."""
+    """Bind without listening, so that an address that cannot be had is known before a load."""
     try:
         found = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -183,7 +183,7 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 @contextlib.contextmanager
 def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
-    """Off the main thread, uvicorn leaves the signals alone."""
+    """Run uvicorn on a thread of its own, where it leaves the signals alone."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -225,5 +225,5 @@ def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:
 
 
 def _say(text: str) -> None:
-    """At any log level."""
+    """Print a line for the user, at any log level."""
     print(f"mlx-cache: {text}", file=sys.stderr, flush=True)

@@ -24,7 +24,8 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
-    """Without the ``serve`` extra it counts nothing, and ``render`` says what to install."""
+    """The counts for Prometheus. Without the ``serve`` extra it counts nothing, and ``render`` says
+    what to install."""
 
     def __init__(self) -> None:
         self._missing: UnsupportedError | None = None
@@ -66,7 +67,7 @@ class Metrics:
         self._first_token.observe(first_token_s)
 
     def render(self, stats: Mapping[str, int]) -> tuple[int, str, bytes]:
-        """An HTTP status, a content type and a body."""
+        """Return an HTTP status, a content type and a body."""
         if self._missing:
             return HTTPStatus.NOT_IMPLEMENTED, "text/plain", f"{self._missing}\n".encode()
         kinds, families = self._client.metrics_core, list(self._registry.collect())

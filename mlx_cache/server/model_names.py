@@ -49,8 +49,9 @@ class ModelNames:
         return _local_folder(name) or self._fetched[name]
 
     def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
-        """A folder or a downloaded model is itself. Any other name that is no path, such as an
-        agent's vendor's, means the served model, or without one the model that is loaded."""
+        """Return the model that a request means. A folder or a downloaded model is itself. Any
+        other name that is no path, such as an agent's vendor's, means the served model, or without
+        one the model that is loaded."""
         served = self.served
         is_named = served is not None and choice.name in (DEFAULT, served.name)
         folder = served.folder if served and is_named else _local_folder(choice.name)
@@ -68,13 +69,14 @@ class ModelNames:
         return ModelKey(base.name, base.folder, _resolved(choice.adapter) or base.adapter, draft)
 
     def folder_of(self, name: str | None) -> Path | None:
-        """None if the name is no model's."""
+        """Return the folder of the model with that name, or None if there is no such model."""
         if (served := self.served) and name in (DEFAULT, served.name):
             return served.folder
         return _local_folder(name)
 
     def listed(self, only: str | None = None) -> list[str]:
-        """The downloads that mlx-lm's server lists, or only that one, and the served model."""
+        """Return the downloads that mlx-lm's server lists, or only that one, and the served
+        model."""
         try:
             repositories = scan_cache_dir().repos
         except CacheNotFound:  # nothing was ever downloaded

@@ -36,7 +36,7 @@ class Peers:
 
 
 def exit_without_ranks(scheduler: ServedEngine, cause: str) -> NoReturn:
-    """An ordinary exit would wait for MLX's threads, which may never end."""
+    """Flush and end the process. An ordinary exit might wait for MLX's threads for ever."""
     scheduler.stop()
     scheduler.flush()
     time.sleep(_REPLY_S)

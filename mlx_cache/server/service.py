@@ -36,6 +36,6 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(pool, task)
 
     def stats(self) -> dict[str, int]:
-        """It may read the disk's index, so it is not for the event loop."""
+        """Return all counts. This may read the disk's index, so it is not for the event loop."""
         self.scheduler.await_commits()
         return self.scheduler.stats_with_store()

@@ -13,7 +13,8 @@ from mlx_cache.server.model_names import ModelNames
 
 
 class Models:
-    """A request for another model waits for those that are running, and later ones wait for it."""
+    """Lends out the loaded model. A request for another model waits for those that are running, and
+    later ones wait for it."""
 
     def __init__(
         self, scheduler: ServedEngine, names: ModelNames, context_length: int | None
@@ -46,7 +47,7 @@ class Models:
         return renderer
 
     async def whichever(self) -> Renderer:
-        """For a question about the loaded model. It waits only if there is none just now."""
+        """Return the loaded model's renderer, and wait only if no model is loaded just now."""
         if renderer := self.loaded():
             return renderer
         await self._await_load()
@@ -58,7 +59,7 @@ class Models:
 
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
-        """That model stays loaded until the block ends."""
+        """Load that model, and keep it loaded until the block ends."""
         renderer = await self._load(key)
         self._num_users += 1
         try:

@@ -13,7 +13,7 @@ logger = logging.getLogger("mlx_cache")
 
 
 class TraceFile:
-    """It adds to what the file holds already."""
+    """Records requests, after those that the file holds already."""
 
     def __init__(self, path: str) -> None:
         self._path, self._lock = Path(path).expanduser(), threading.Lock()

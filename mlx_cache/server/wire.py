@@ -44,7 +44,7 @@ def parse_json(body: bytearray) -> Json:
 
 
 def json_response(value: Json, status: int = HTTPStatus.OK) -> Response:
-    """In ASCII, since a model's or a client's text may hold half of a surrogate pair."""
+    """Answer in ASCII, since a model's or a client's text may hold half of a surrogate pair."""
     return Response(json.dumps(value), status, _ERROR_HEADERS.get(status), "application/json")
 
 

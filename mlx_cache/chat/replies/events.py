@@ -41,7 +41,7 @@ class CallEnd:
 
 @dataclass(frozen=True)
 class Logprob:
-    """Of one token. It comes before the events that the token gives rise to."""
+    """The log-probability of one token. It comes before the events that the token gives rise to."""
 
     id: int
     text: str
@@ -73,7 +73,8 @@ Event = Text | Thinking | ToolCall | Arguments | CallEnd | Logprob | End
 
 
 def joined(events: Iterable[Event]) -> list[Event]:
-    """With each run of pieces as one event, and a call's arguments in the call that they follow."""
+    """Return the events with each run of pieces as one event, and a call's arguments in the call
+    that they follow."""
     found: list[Event] = []
     for kind, run in itertools.groupby(events, type):
         if kind not in (Text, Thinking, Arguments):
@@ -88,7 +89,7 @@ def joined(events: Iterable[Event]) -> list[Event]:
 
 
 def whole_calls(events: Iterable[Event]) -> list[ToolCall]:
-    """Each call that begins in the events, with all its arguments."""
+    """Return each call that begins in the events, with all its arguments."""
     calls = joined(each for each in events if isinstance(each, ToolCall | Arguments))
     return [call for call in calls if isinstance(call, ToolCall)]
 

@@ -81,7 +81,7 @@ def _blocks(message: Any) -> tuple[str, list[Any]]:
 
 
 def _is_summary(block: Any) -> bool:
-    """A compaction block without content is one that failed."""
+    """Tell whether a block is a compaction with content. One without content has failed."""
     is_compaction = isinstance(block, dict) and block.get("type") == "compaction"
     return is_compaction and bool(block.get("content"))
 

@@ -33,7 +33,8 @@ LEGACY_CALL_ID = "function0"  # a function_call has none, and some templates wan
 
 @dataclass(frozen=True)
 class Chat:
-    """Each message's ``content`` is a list of parts, and each tool call's arguments are parsed."""
+    """A chat's messages and tools. Each message's ``content`` is a list of parts, and each tool
+    call's arguments are parsed."""
 
     messages: list[Json]
     tools: list[Json]
@@ -41,7 +42,7 @@ class Chat:
 
     @classmethod
     def of(cls, request: Json) -> Self:
-        """From the body of a chat completion request."""
+        """Read the chat in the body of a chat completion request."""
         tools = field(request, "tools", list) if request.get("tools") else []
         for idx, tool in enumerate(tools):
             if not isinstance(tool, dict):
@@ -57,12 +58,12 @@ class Chat:
 
     @property
     def callable_tools(self) -> list[Json]:
-        """The tools that the reply may call. ``tools`` are those that open the prompt."""
+        """Return the tools that the reply may call. ``tools`` are those that open the prompt."""
         return self.tools if self.changed_tools is None else self.changed_tools
 
     def without_images(self) -> "Chat":
-        """An agent sends a picture again with every later turn, so refusing it would end the
-        conversation. A model that takes only text gets a note in place of each picture."""
+        """Put a note in place of each picture, for a model that takes only text. An agent sends a
+        picture again with every later turn, so refusing it would end the conversation."""
         messages = [
             m | {"content": [p if p["type"] == "text" else omitted("image") for p in m["content"]]}
             for m in self.messages
@@ -70,14 +71,14 @@ class Chat:
         return replace(self, messages=messages)
 
     def request(self) -> Json:
-        """``messages`` and ``tools`` for a template: plain text where possible, and no marks."""
+        """Return ``messages`` and ``tools`` for a template, as plain text where possible."""
         messages = [message | {"content": _plain(message["content"])} for message in self.messages]
         return {"messages": messages, "tools": list(map(unmarked, self.tools)) or None}
 
 
 def standard_role(role: str) -> str:
-    """``user`` for ``"User "``, which many templates would leave out with no error. Most do not
-    know ``developer`` either. A role that is none of OpenAI's stays as it is."""
+    """Return ``user`` for ``"User "``, which many templates would leave out with no error. Most do
+    not know ``developer`` either. A role that is none of OpenAI's stays as it is."""
     return _ROLES.get(role.strip().casefold(), role)
 
 
@@ -91,8 +92,9 @@ def function_tool(name: str, description: str, parameters: Json) -> Json:
 
 
 def parsed_arguments(arguments: Any) -> Any:
-    """Parsed arguments render alike however the client has spaced or escaped them. Text that is
-    not JSON, as when a reply was cut short, becomes the one argument ``input``."""
+    """Parse a call's arguments, so that they render alike however the client has spaced or escaped
+    them. Text that is not JSON, as when a reply was cut short, becomes the one argument
+    ``input``."""
     parsed = arguments or {}
     for _ in range(2):  # some clients encode them twice
         if parsed and isinstance(parsed, str):

@@ -120,6 +120,6 @@ def _strict_names(tools: Iterable[Json]) -> frozenset[str]:
 
 
 def _flat(given: Json) -> Json:
-    """Chat completions put an object's fields under the name of its type. Responses do not."""
+    """Lift an object's fields from under the name of its type, where chat completions put them."""
     inner = given.get(str(given.get("type")))
     return given | inner | {"type": given["type"]} if isinstance(inner, dict) else given

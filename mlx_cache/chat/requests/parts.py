@@ -30,20 +30,20 @@ def omitted(kind: str) -> Json:
 
 
 def unknown_part(part: Json) -> Json:
-    """For a type that no reader knows: its text if it has one, and else a note."""
+    """Return the text of a part whose type no reader knows, or a note if it has none."""
     kind = part["type"]
     text = part.get("text") or (part.get("refusal") if kind == "refusal" else None)
     return text_part(text) if isinstance(text, str) else omitted(kind)
 
 
 def described(item: Json) -> Json:
-    """For what templates have no place for, such as a hosted tool's result: its fields as text."""
+    """Show as text an item that templates have no place for, such as a hosted tool's result."""
     shown = json.dumps(readable_fields(item), ensure_ascii=False, sort_keys=True)
     return text_part(f"[{item['type']:.100}: {shown}]")
 
 
 def readable_fields(item: Json) -> Json:
-    """Without its type, its ids, nulls, encrypted text and the bytes of files."""
+    """Return an item without its type, ids, nulls, encrypted text and the bytes of files."""
     return dict(_readable({name: v for name, v in item.items() if name not in _BOOKKEEPING}))
 
 
@@ -58,7 +58,7 @@ def _readable(value: Any) -> Any:
 
 
 def encodable(value: Any) -> Any:
-    """Text may have been cut inside an emoji, and no tokenizer takes the half that is left."""
+    """Replace each half of a surrogate pair, as in a cut emoji, since no tokenizer takes one."""
     if isinstance(value, dict):
         return {encodable(name): encodable(each) for name, each in value.items()}
     if isinstance(value, list):
@@ -67,14 +67,15 @@ def encodable(value: Any) -> Any:
 
 
 def content_list(content: str | list[Any]) -> list[Any]:
-    """Every protocol takes plain text in place of a list with one text part."""
+    """Return content as a list of parts. Every protocol also takes plain text for one."""
     return [text_part(content)] if isinstance(content, str) else content
 
 
 def result_parts(
     name: str, content: str | list[Any], read: Callable[[Any], list[Json]]
 ) -> list[Json]:
-    """The parts of a tool's result. The tool wrote them, so one that is malformed gets a note."""
+    """Read the parts of a tool's result. The tool wrote them, so one that is malformed gets a
+    note."""
 
     def parts(block: Any) -> list[Json]:
         kind = field(block, "type", str)

@@ -73,7 +73,8 @@ def with_updates(request: Json) -> Json:
 
 
 def encode_thinking(text: str) -> str:
-    """For ``encrypted_content``, the one field that every client hands back. It hides nothing."""
+    """Encode thinking for ``encrypted_content``, which every client hands back. This hides
+    nothing."""
     return _OUR_THINKING + base64.b64encode(text.encode()).decode()
 
 
@@ -200,7 +201,8 @@ def _tools(namespace: str | None, refuses_hosted: bool, declared: Any) -> list[D
 
 
 def _call(kind: str, item: Json) -> Json:
-    """A call of a built-in tool that the client runs, such as the shell, becomes a function's."""
+    """Read a tool call. That of a built-in tool that the client runs, such as the shell, becomes a
+    function's."""
     call_id = field(item, "call_id", str)
     if kind not in ("function_call", "custom_tool_call"):
         return tool_call(

@@ -8,9 +8,9 @@ from mlx_cache.chat.requests.parts import text_part, unmarked
 
 
 class ToolChanges:
-    """Templates put the tools first, so changing that list would change the whole prompt. Each
-    change is told to the model where it happens instead: the methods return the parts to show.
-    ``deferred`` tools are declared, but are not offered until they are added."""
+    """Tracks the tools on offer. Templates put the tools first, so changing that list would change
+    the whole prompt. Each change is told to the model where it happens instead: the methods return
+    the parts to show. ``deferred`` tools are declared, but are not offered until they are added."""
 
     def __init__(self, opening: list[Json], deferred: Iterable[Json] = ()) -> None:
         self._offered = {_name(tool): unmarked(tool) for tool in opening}
@@ -19,7 +19,7 @@ class ToolChanges:
         self._has_changed = False
 
     def offered(self) -> list[Json] | None:
-        """None if they are still the opening ones."""
+        """Return the tools that are on offer, or None if they are still the opening ones."""
         return list(self._offered.values()) if self._has_changed else None
 
     def is_deferred(self, name: str) -> bool:

@@ -9,8 +9,9 @@ _BREAK = text_part("\n")
 
 
 class Transcript:
-    """Pieces of one role that follow each other become one message, since templates want turns to
-    alternate. Adding a piece costs the same however long the chat is."""
+    """Collects a chat's messages. Pieces of one role that follow each other become one message,
+    since templates want turns to alternate. Adding a piece costs the same however long the chat
+    is."""
 
     def __init__(self) -> None:
         self._messages: list[Json] = []

@@ -20,7 +20,7 @@ _SEARCH_TOKENS = 128
 
 
 def with_probes(chat: Chat) -> tuple[Chat, list[str]]:
-    """The chat with a probe after each of its first few marks, and those probes."""
+    """Return the chat with a probe after each of its first few marks, and those probes."""
     probes: list[str] = []
 
     def probed(items: list[Json], make: Callable[[str], Json], ends_chat: bool) -> list[Json]:
@@ -45,7 +45,7 @@ def with_probes(chat: Chat) -> tuple[Chat, list[str]]:
 def locate(
     text: str, probes: list[str], prompt: list[int], encode: Callable[[str], list[int]]
 ) -> list[int]:
-    """The position in ``prompt`` of each probe that ``text`` shows, in ascending order."""
+    """Return the position in ``prompt`` of each probe that ``text`` shows, in ascending order."""
     spans = sorted((at, at + len(probe)) for probe in probes if (at := text.find(probe)) >= 0)
     positions: list[int] = []
     begin = 0
@@ -65,7 +65,7 @@ def shared_length(a: list[int], b: list[int]) -> int:
 
 
 def _end_of(stretch: list[int], prompt: list[int], start: int) -> int:
-    """Where the prompt stops agreeing with a stretch that begins at about ``start``."""
+    """Return where the prompt stops agreeing with a stretch that begins at about ``start``."""
     expected = start + len(stretch)
     if prompt[start:expected] == stretch:
         return expected

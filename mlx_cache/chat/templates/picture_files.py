@@ -58,7 +58,8 @@ class _Fetcher:
             raise InputError(f"cannot fetch an image: {why:.200}") from error
 
     async def _download(self, url: str) -> bytes:
-        """The client's own way with redirects and compression would read without a limit."""
+        """Download a file within the limits. The client's own way with redirects and compression
+        would read without a limit."""
         import httpx2  # it speaks only HTTP, wherever a redirect points
 
         plain = {"Accept-Encoding": "identity"}
@@ -87,7 +88,7 @@ def _tls() -> ssl.SSLContext:
 
 
 def decode(file: bytes) -> Any:
-    """A PIL image, turned upright as mlx-vlm turns it."""
+    """Return a file as a PIL image, turned upright as mlx-vlm turns it."""
     from PIL import Image, ImageOps, UnidentifiedImageError  # every picture processor needs it
 
     try:

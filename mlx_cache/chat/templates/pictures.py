@@ -33,7 +33,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 class Pictures(ABC):
-    """For one loaded model. It works on its callers' threads."""
+    """Makes one loaded model's prompts with pictures, on its callers' threads."""
 
     def __init__(self, tokenizer: Any, mark: str, reserved: Collection[str]) -> None:
         """``mark`` is what the template writes for a picture. No text may hold a reserved one."""
@@ -41,7 +41,7 @@ class Pictures(ABC):
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
 
     def prompt(self, turn: Turn) -> Prompt | Chat:
-        """If no picture is left of a chat's, that chat as text."""
+        """Return the prompt of a turn, or its chat as text if none of its pictures is left."""
         assert turn.chat is not None
         chat, readings = self._read_all(turn.chat, turn)
         if not readings:
@@ -60,8 +60,8 @@ class Pictures(ABC):
     def _prompt(self, text: str, readings: list[Any]) -> Prompt: ...
 
     def _read_all(self, chat: Chat, turn: Turn) -> tuple[Chat, list[Any]]:
-        """A tool's picture that cannot be read gets a note. It stays in the agent's history, so
-        refusing it would end the conversation."""
+        """Read the chat's pictures. A tool's picture that cannot be read gets a note. It stays in
+        the agent's history, so refusing it would end the conversation."""
         readings = []
 
         def read(part: Json, role: str) -> Json:
@@ -83,7 +83,8 @@ class Pictures(ABC):
         return replace(chat, messages=messages), readings
 
     def _escaped(self, value: Any) -> Any:
-        """Text that speaks of the model's own marks, as a file about it may, stays text."""
+        """Break up the model's own marks in a text, such as a file about it, so that they stay
+        text."""
         if isinstance(value, dict):
             return {self._escaped(name): self._escaped(each) for name, each in value.items()}
         if isinstance(value, list):
@@ -93,7 +94,7 @@ class Pictures(ABC):
         return value
 
     def _showing_pictures(self, message: Json) -> Json:
-        """Where the template would not show a picture, the message's text has the mark itself."""
+        """Write the mark into a message's text, where the template would not show a picture."""
         if message["role"] == "user" or (message["role"] == "tool" and self._shows_in_results):
             return message
         parts = [text_part(self._placeholder) if p == _PICTURE else p for p in message["content"]]
@@ -101,7 +102,7 @@ class Pictures(ABC):
 
     @functools.cached_property
     def _placeholder(self) -> str:
-        """The mark, with whatever the template puts around it in a user's message."""
+        """Return the mark, with whatever the template puts around it in a user's message."""
         parts = [text_part(PROBE), _PICTURE, text_part(PROBE)]
         pieces = self._try([{"role": "user", "content": parts}]).split(PROBE)
         return pieces[1] if len(pieces) == 3 and self._mark in pieces[1] else self._mark
@@ -141,7 +142,7 @@ class _ByMlxVlm(Pictures):
 
 
 class _ByMlxLm(Pictures):
-    """For the models to which mlx-lm itself gives a processor."""
+    """Reads pictures for the models to which mlx-lm itself gives a processor."""
 
     def __init__(self, info: ModelInfo, engine: EngineThread) -> None:
         mark = info.processor.image_token
@@ -174,7 +175,7 @@ class _ByMlxLm(Pictures):
 
 
 def pictures_of(info: ModelInfo, engine: EngineThread) -> Pictures | None:
-    """None if the model takes only text."""
+    """Return the model's way with pictures, or None if it takes only text."""
     if info.vision_processor:
         return _ByMlxVlm(info.vision_processor)
     if info.processor is not None and info.tokenizer.has_chat_template:
@@ -189,7 +190,7 @@ def addresses(chat: Chat) -> list[str]:
 
 
 def require_room(prompt: Prompt, engine: EngineThread) -> None:
-    """For the vision tower, beside the prompt's own state."""
+    """Refuse a prompt whose vision tower has no room beside the prompt's own state."""
     nbytes = prompt.vision.scratch_nbytes(0, MIN_STEP_TOKENS) if prompt.vision else 0
     if nbytes and len(prompt.tokens) >= engine.fitting_length(nbytes):
         total = format_size(engine.limits.total_nbytes)
@@ -205,7 +206,7 @@ def _address_of(part: Json) -> str:
 
 
 def _token_for(pixels: mx.array) -> int:
-    """The store knows each picture by its processed pixels, wherever they came from."""
+    """Return the id by which the store knows a picture: a hash of its processed pixels."""
     digest = xxhash.xxh3_64(str(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels.astype(mx.float32)).data)
     return -1 - (digest.intdigest() >> 1)

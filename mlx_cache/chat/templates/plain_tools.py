@@ -25,8 +25,8 @@ _AFTER_TOOLS = (
 
 
 def with_plain_tools(chat: Chat) -> Chat:
-    """The tools open the system prompt, since the rest of it changes more often than they do.
-    Results become the user's words."""
+    """Describe the tools in plain words. They open the system prompt, since the rest of it changes
+    more often than they do. Results become the user's words."""
     messages: list[Json] = []
     if chat.tools or chat.changed_tools:
         messages.append({"role": "system", "content": _description(chat.tools)})
@@ -80,7 +80,7 @@ def _result(message: Json, name: Any) -> Json:
 
 
 def _function(item: Json) -> Json:
-    """Of a tool or a call. Some clients leave out this wrapper."""
+    """Return the ``function`` of a tool or a call. Some clients leave out this wrapper."""
     return inner if isinstance(inner := item.get("function"), dict) else item
 
 

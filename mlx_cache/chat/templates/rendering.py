@@ -28,7 +28,7 @@ _PIECE_CHARACTERS = 1 << 17
 
 
 class Renderer:
-    """For one loaded model. It works on its callers' threads, and never on the model's."""
+    """Makes one loaded model's prompts, on its callers' threads and never on the model's."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Renderer:
 
     @property
     def context_length(self) -> int:
-        """Of a prompt and its reply together: the model's, or what fits in memory."""
+        """Return the most tokens of prompt and reply: the model's limit, or what fits in memory."""
         fitting = self.engine.fitting_length()
         return min(fitting, self._stated_length or fitting)
 
@@ -64,8 +64,8 @@ class Renderer:
         return dataclasses.replace(turn, downloads=files)
 
     def prepare(self, turn: Turn, *, remember: bool = False) -> Turn:
-        """With its chat as this model can take it. ``remember`` says whether later requests should
-        keep the order of its tools."""
+        """Return the turn with its chat as this model can take it. ``remember`` says whether later
+        requests should keep the order of its tools."""
         if turn.chat is None:
             return turn
         chat = turn.chat if self._pictures else turn.chat.without_images()
@@ -78,7 +78,7 @@ class Renderer:
         )
 
     def prompts(self, turn: Turn) -> list[Prompt]:
-        """Of a prepared turn. Each leaves room for a reply."""
+        """Return the prompts of a prepared turn, each of which leaves room for a reply."""
         limit = self.context_length
         if turn.chat is not None:
             self._refuse_huge_chat(turn)
@@ -94,20 +94,21 @@ class Renderer:
         return prompts
 
     def count(self, turn: Turn) -> int:
-        """The tokens of a prepared chat, unless they are many times too many."""
+        """Count the tokens of a prepared chat, unless they are many times too many."""
         self._refuse_huge_chat(turn)
         return len(self._chat_prompt(turn, with_marks=False).tokens)
 
     def opening(self, turn: Turn, *, must_fit: bool = False) -> Prompt:
-        """The prompt of a prepared chat that awaits a reply. Of any other, such as a system prompt
-        alone, the tokens with which every continuation begins."""
+        """Return the prompt of a prepared chat that awaits a reply. For any other chat, such as a
+        system prompt alone, return the tokens with which every continuation begins."""
         assert turn.chat is not None
         self._refuse_huge_chat(turn)
         prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
         return _within(prompt, self.context_length) if must_fit else prompt
 
     def ends_in_thinking(self, prompt: Prompt) -> bool:
-        """Whether the template has opened the thinking. A message may mention the marker too."""
+        """Tell whether the template has opened the thinking. A message may mention the marker
+        too."""
         if not self.tokenizer.has_thinking:
             return False
         end = self.tokenizer.decode(prompt.tokens[-len(self.tokenizer.think_start) - 8 :].tolist())
@@ -131,7 +132,8 @@ class Renderer:
         return Prompt(as_tokens(tokens), tuple(marks))
 
     def _refuse_huge_chat(self, turn: Turn) -> None:
-        """Only the template knows which fields it shows, so a large chat is rendered to see."""
+        """Refuse a chat that is far too long. It is rendered, since the template omits some
+        fields."""
         assert turn.chat is not None
         chat = turn.chat.without_images()
         fields = [chat.messages, chat.tools, turn.template_settings]
@@ -141,8 +143,8 @@ class Renderer:
             self._refuse_huge(text or "".join(_texts_of(chat)) + json.dumps(chat.tools))
 
     def _refuse_huge(self, text: str) -> None:
-        """Tokenizing all of a text that is many times too long would take seconds and gigabytes.
-        So it is tokenized in pieces until that is clear, and its length is then estimated."""
+        """Refuse a text that is many times too long. Tokenizing all of it would take seconds and
+        gigabytes, so it is tokenized in pieces until that is clear, and its length is estimated."""
         limit, count = self.context_length, 0
         starts = range(0, len(text), _PIECE_CHARACTERS) if len(text) > self._most_characters else ()
         for start in starts:
@@ -152,7 +154,7 @@ class Renderer:
 
     @property
     def _most_characters(self) -> int:
-        """The length of text that is tokenized without a first look."""
+        """Return the length of text that is tokenized without a first look."""
         return max(_PIECE_CHARACTERS, _CHARACTERS_A_TOKEN * self.context_length)
 
 

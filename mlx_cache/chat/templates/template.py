@@ -20,8 +20,9 @@ _ARGUMENTS = {"object": {"x": PROBE}, "list": [PROBE], "text": json.dumps({"x": 
 
 
 class ChatTemplate:
-    """It learns what the template accepts by rendering a few short chats. ``settings`` are the
-    template's variables, such as ``enable_thinking``. Several threads may call it at once."""
+    """Renders chats with a model's template, and learns what that accepts from a few short chats.
+    ``settings`` are the template's variables, such as ``enable_thinking``. Several threads may call
+    it at once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -36,7 +37,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def describes_tools(self) -> bool:
-        """Whether the template has no place for tools, so that ``adapt`` describes them in the
+        """Tell whether the template has no place for tools, so that ``adapt`` describes them in the
         system prompt, and asks for calls in the form of ``plain_tools``."""
         argument = {"type": "string", "description": "b"}
         schema = {"type": "object", "properties": {"x": argument}, "required": ["x"]}
@@ -47,7 +48,8 @@ class ChatTemplate:
         return self._shows_in_order("user") and PROBE not in self._try([question], tool)
 
     def adapt(self, chat: Chat) -> Chat:
-        """The same conversation, such that each turn's tokens begin with the previous turn's."""
+        """Reshape a chat for the template, so that each turn's tokens begin with the last
+        turn's."""
         if not self._shows_in_order("user"):  # there is no template
             return chat
         if self._needs_plain_tools(chat):
@@ -59,24 +61,24 @@ class ChatTemplate:
         return replace(chat, messages=self._place_system_messages(messages))
 
     def render(self, chat: Chat, settings: Json) -> str:
-        """The text of the prompt for a chat that has been adapted."""
+        """Return the text of the prompt for a chat that has been adapted."""
         return templates.render(self.tokenizer, **self._arguments(chat, settings))
 
     def probe(self, chat: Chat, settings: Json) -> str:
-        """The same for a trial chat. It is empty if the template refuses that."""
+        """Render a trial chat, or return no text if the template refuses it."""
         return templates.probe(self.tokenizer, **self._arguments(chat, settings))
 
     def prompt(self, chat: Chat, settings: Json, *, is_open: bool = False) -> list[int]:
-        """The tokens of the prompt for a chat that has been adapted. If it ``is_open``, they end
-        inside its last message."""
+        """Return the tokens of the prompt for a chat that has been adapted. If it ``is_open``, they
+        end inside its last message."""
         arguments = self._arguments(chat, settings)
         if is_open:
             arguments |= {"continue_final_message": True, "add_generation_prompt": False}
         return templates.tokenize(self.tokenizer, **arguments)
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
-        """The adapted prompt of a chat that awaits a reply. Of any other, such as a system prompt
-        alone, the tokens with which every continuation begins."""
+        """Return the adapted prompt of a chat that awaits a reply. For any other chat, such as a
+        system prompt alone, return the tokens with which every continuation begins."""
         last: Json = next((m for m in reversed(chat.messages) if m["role"] != "system"), {})
         if last.get("role") not in (None, "assistant"):
             return self.prompt(self.adapt(chat), settings)
@@ -94,8 +96,8 @@ class ChatTemplate:
         return one[: shared_length(one, continued("z"))]
 
     def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
-        """The positions in the chat's prompt of its first few marks. It renders the chat once, and
-        encodes no text twice."""
+        """Return the positions in the chat's prompt of its first few marks. It renders the chat
+        once, and encodes no text twice."""
         probed, probes = with_probes(self.adapt(chat))
         text = self.probe(probed, settings) if probes else ""
         return locate(text, probes, prompt, self._encode_stretch) if text else []
@@ -109,13 +111,13 @@ class ChatTemplate:
         )
 
     def _as_result(self, message: Json) -> Json:
-        """Few templates know ``function``, the older name of the role ``tool``."""
+        """Turn the older role ``function``, which few templates know, into ``tool``."""
         if message["role"] != "function" or self._shows_in_order("user", "assistant", "function"):
             return message
         return message | {"role": "tool", "tool_call_id": LEGACY_CALL_ID}
 
     def _as_generated(self, message: Json) -> Json:
-        """A reply that the client hands back, as the model had produced it."""
+        """Return a reply that the client hands back, as the model had produced it."""
         if message["role"] != "assistant":
             return message
         if message.get("tool_calls"):
@@ -132,8 +134,8 @@ class ChatTemplate:
         return message | {"content": parts} | dict.fromkeys([self._thinking_name, *given], thinking)
 
     def _as_readable(self, call: Json) -> Json:
-        """Most templates take a call's arguments as an object, some take any value, and DeepSeek's
-        take only text."""
+        """Give a call's arguments the form that the template reads. Most take them as an object,
+        some take any value, and DeepSeek's take only text."""
         if "function" not in call:
             return call
         arguments = call["function"]["arguments"]
@@ -145,7 +147,7 @@ class ChatTemplate:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _place_system_messages(self, messages: list[Json]) -> list[Json]:
-        """One that the template would refuse, drop or move to the top joins a neighbour."""
+        """Join to a neighbour each system message that the template would refuse, drop or move."""
         if self._shows_in_order("system", "user", "assistant", "system", "user"):
             return messages
         placed: list[Json] = []
@@ -172,15 +174,16 @@ class ChatTemplate:
 
     @functools.cached_property
     def _around_thinking(self) -> tuple[str, str]:
-        """The line breaks that the template puts there. The model wrote them too, and Gemma 4's
-        template would show them twice."""
+        """Return the line breaks that the template puts around thinking. The model wrote them too,
+        and Gemma 4's template would show them twice."""
         shown = self._with_calls([{}], {"content": [], str(self._thinking_name): PROBE})
         before, _, after = shown.partition(PROBE)
         return "\n" * before.endswith("\n"), "\n" * after.startswith("\n")
 
     @functools.cached_property
     def _takes_one_call(self) -> bool:
-        """Of two calls in a message, gpt-oss's template drops one, and Llama 3's refuses both."""
+        """Tell whether a message may have only one call. Of two, gpt-oss's template drops one, and
+        Llama 3's refuses both."""
         shown = self._with_calls([{}, _ARGUMENTS["object"]], {"content": []})
         return self._shows_arguments("object") and PROBE not in shown
 
@@ -188,12 +191,12 @@ class ChatTemplate:
         return PROBE in self._with_calls([_ARGUMENTS[form]], {"content": []})
 
     def _try_thinking(self, name: str, content: str) -> bool:
-        """Whether the template shows that field of a tool call's message. That of gpt-oss takes
-        it only if the message has no content."""
+        """Tell whether the template shows that field of a tool call's message. That of gpt-oss
+        takes it only if the message has no content."""
         return PROBE in self._with_calls([{}], {"content": [text_part(content)], name: PROBE})
 
     def _with_calls(self, arguments: list[Any], fields: Json) -> str:
-        """The text of a chat in which a reply with these fields makes a call for each item."""
+        """Render a chat in which a reply with these fields makes a call for each item."""
         calls = [tool_call(f"call0000{at}", "f", each) for at, each in enumerate(arguments, 1)]
         reply = {"role": "assistant", "tool_calls": calls, **fields}
         result = {"role": "tool", "content": [text_part("c")], "name": "f"}
@@ -201,7 +204,7 @@ class ChatTemplate:
         return self._try([{"role": "user", "content": [text_part("a")]}, reply, *results])
 
     def _try_roles(self, *roles: str) -> bool:
-        """Whether the template takes messages of these roles, and shows each in its place."""
+        """Tell whether the template takes messages of these roles, and shows each in its place."""
         texts = [f"{PROBE}{idx}" for idx in range(len(roles))]
         found = self._try(
             [{"role": r, "content": [text_part(t)]} for r, t in zip(roles, texts, strict=True)]
@@ -221,7 +224,7 @@ class ChatTemplate:
 
 
 def _without_space_before_calls(message: Json) -> Json:
-    """The template adds again what stood before the first call."""
+    """Drop the white space before a reply's first call, which the template adds again."""
     if not message.get("tool_calls"):
         return message
     parts = message["content"]
@@ -236,7 +239,7 @@ def _without_space_before_calls(message: Json) -> Json:
 
 
 def _one_call_each(messages: list[Json]) -> list[Json]:
-    """Each call of a reply becomes a reply of its own, followed by its result."""
+    """Make each call of a reply a reply of its own, followed by its result."""
     groups: list[list[Json]] = []
     unanswered: defaultdict[str, deque[list[Json]]] = defaultdict(deque)  # by the call's id
     for message in messages:

@@ -14,7 +14,7 @@ _MAX_SETS, _MAX_SET_CHARACTERS = 64, 1 << 20
 
 
 class ToolOrders:
-    """A set of tools keeps the order, and the order of keys, in which it first came. Sorting
+    """Keeps each set of tools in the order, and the order of keys, in which it first came. Sorting
     would need no memory, but would change the prompt of every client whose order is stable."""
 
     def __init__(self) -> None:

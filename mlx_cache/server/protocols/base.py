@@ -32,7 +32,7 @@ class Protocol(ABC):
 
     @staticmethod
     def error(error: HttpError) -> Json:
-        """The body of an error response. This is OpenAI's."""
+        """Return the body of an error response, by default in OpenAI's form."""
         message, kind = (
             str(error),
             "server_error" if error.status >= 500 else "invalid_request_error",
@@ -47,31 +47,31 @@ class Protocol(ABC):
         return {"error": about}
 
     def on_prompt(self, tokens: Tokens, tokenizer: Any) -> None:
-        """Called for each prompt of the turn, before any reply."""
+        """Take note of one of the turn's prompts, before any reply."""
         self.prompt_tokens += len(tokens)
 
     def begin(self) -> WireEvents:
-        """What opens a stream. It is called after the first events have been made."""
+        """Return what opens a stream. This is called after the first events have been made."""
         return ()
 
     @abstractmethod
     def keep_alive(self, progress: Progress | None) -> WireEvents:
-        """Sent while the model has nothing to show."""
+        """Return what to send while the model has nothing to show."""
 
     @abstractmethod
     def add(self, index: int, event: Event) -> WireEvents:
-        """``index`` is the reply's, among all the samples of all the prompts."""
+        """Write an event of the reply at ``index``, among all the samples of all the prompts."""
 
     @abstractmethod
     def end(self) -> WireEvents: ...
 
     def fail(self, error: HttpError) -> WireEvents:
-        """In place of ``end``, if the stream has begun."""
+        """End a stream that has begun with an error, in place of ``end``."""
         return [self.error(error)]
 
 
 def logprob_entry(found: Logprob, *, with_top: bool = True) -> Json:
-    """As OpenAI gives it, with mlx-lm's ``id``."""
+    """Return a log-probability as OpenAI gives it, with mlx-lm's ``id``."""
     entry = {"id": found.id, "token": found.text, "logprob": found.logprob, "bytes": [*found.bytes]}
     top = [logprob_entry(each, with_top=False) for each in found.top]
     return entry | {"top_logprobs": top} if with_top else entry

@@ -35,7 +35,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """Return the block's text, which for a call is its arguments."""
         return "".join(self.pieces)
 
 

@@ -66,7 +66,7 @@ class _Completions(Protocol):
 
     @abstractmethod
     def _content(self, index: int, unsent: _Unsent) -> Json:
-        """The fields of a choice that hold what it has said."""
+        """Return the fields of a choice that hold what it has said."""
 
     def keep_alive(self, progress: Progress | None) -> WireEvents:
         return [": keepalive" + (f" {progress.done}/{progress.total}" if progress else "")]

@@ -97,7 +97,7 @@ class Messages(BlockProtocol):
         ]
 
     def _usage(self, reply_tokens: int) -> Json:
-        """Here the three counts of input add up to the prompt."""
+        """Return the usage, in which the three counts of input add up to the prompt."""
         return {
             "input_tokens": self.prompt_tokens - self.cached_tokens,
             "cache_read_input_tokens": self.cached_tokens,
@@ -116,8 +116,8 @@ def _content(block: Block) -> Json:
 
 
 def _input(call: Block) -> Json:
-    """Clients take only an object, and a model may write anything. Of an unfinished call, it has
-    the values that are whole, which is what the SDK makes of the stream."""
+    """Return a call's arguments as an object, since clients take nothing else. For an unfinished
+    call, it has the values that are whole, which is what the SDK makes of the stream."""
     text = call.text or "{}"
     arguments = json.loads(text) if call.is_whole else from_json(text, allow_partial=True)
     return arguments if isinstance(arguments, dict) else {"input": arguments}

@@ -38,7 +38,7 @@ class _FreeText:
         self.is_streamed = self._is_over = False
 
     def more(self, arguments: str) -> str:
-        """The input in the next piece of the arguments, if they open with it."""
+        """Return the input in the next piece of the arguments, if they open with it."""
         if not (self.is_streamed or self._is_over):
             self.is_streamed = arguments.startswith(self._OPENING)
             self._is_over, arguments = not self.is_streamed, arguments[len(self._OPENING) :]
@@ -89,7 +89,7 @@ class Responses(BlockProtocol):
         return self._opening
 
     def keep_alive(self, progress: Progress | None) -> WireEvents:
-        """An event, since a comment does not reset every client's timer."""
+        """Send an event, since a comment does not reset every client's timer."""
         return [self._event("in_progress", response=self.result)]
 
     def opened(self, block: Block) -> Iterator[Json]:

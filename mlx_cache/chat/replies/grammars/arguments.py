@@ -26,7 +26,7 @@ _KEY = r'/[^\s<>:,{}\[\]"]+/'  # of an object whose schema lists none
 
 
 class PairsWriter:
-    """For one tool, whose schema llguidance has found valid."""
+    """Writes the grammar of one tool's arguments, whose schema llguidance has found valid."""
 
     def __init__(self, rules: Rules, pairs: Pairs, schema: Json) -> None:
         self._rules, self._pairs, self._root = rules, pairs, schema
@@ -43,7 +43,8 @@ class PairsWriter:
         return self._any([self._members(o, first, later, self._argument, last) for o in objects])
 
     def _argument(self, schema: Any, then: str) -> str:
-        """From the end of its key. ``then`` is the rest of the arguments."""
+        """Return the grammar of an argument from the end of its key. ``then`` is the rest of the
+        arguments."""
         rules, pairs, found = self._rules, self._pairs, []
         before, after = map(rules.markup, pairs.around_other)
         for choice in self._choices(schema):
@@ -74,7 +75,7 @@ class PairsWriter:
         return self._rules.json(with_separators(schema, ", ", ": "))
 
     def _nested(self, schema: Any) -> str:
-        """A value with bare keys, and the model's own quotes."""
+        """Return the grammar of a value with bare keys, and the model's own quotes."""
         key = json.dumps(schema)
         if key not in self._nested_rules:
             name = self._nested_rules[key] = self._rules.reserve()
@@ -162,7 +163,7 @@ class PairsWriter:
                 yield node | {"type": kind, "enum": values}
 
     def _only(self, schema: Any, depth: int) -> Json:
-        """One part of an ``allOf``, with a reference at its top followed."""
+        """Return one part of an ``allOf``, with a reference at its top followed."""
         while isinstance(schema, dict) and "$ref" in schema and (depth := depth + 1) <= 16:
             rest = {key: value for key, value in schema.items() if key != "$ref"}
             schema = _merged(self._resolved(schema["$ref"]), rest)
@@ -190,7 +191,7 @@ class PairsWriter:
 
 
 def _merged(one: Json, other: Json) -> Json:
-    """A schema for the values that fit both."""
+    """Return a schema for the values that fit both."""
     both = one | other
     if "required" in one and "required" in other:
         both["required"] = [*one["required"], *other["required"]]

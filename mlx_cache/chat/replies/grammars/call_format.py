@@ -18,7 +18,8 @@ _TAG = re.compile(r"\s*<[^<>]+>")
 
 @dataclass(frozen=True)
 class ValueTags:
-    """Without white space. Some formats have tags only before a key and after its value."""
+    """The tags around a value, without white space. Some formats have tags only before a key and
+    after its value."""
 
     before_name: tuple[str, ...]
     before_key: str
@@ -55,19 +56,20 @@ class CallTemplate:
 
 
 class Probe:
-    """For one model. Its methods render, so they are not for the event loop."""
+    """Learns a model's format of calls from its template. Its methods render, so they are not for
+    the event loop."""
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._template = ChatTemplate(tokenizer)
 
     def renders(self, markup: str) -> bool:
-        """Whether it is in a reply that thinks and then makes a call."""
+        """Tell whether that markup is in a reply that thinks and then makes a call."""
         return markup in self._reply([{}], thinking=_THOUGHT)
 
     def call_format(self) -> CallTemplate | None:
-        """None if calls are not shown, or in a form that is not understood, or one that the reply's
-        parser would give back as text."""
+        """Return the template's format of calls. It is None if calls are not shown, or are in a
+        form that is not understood, or one that the reply's parser would give back as text."""
         if not (has_own_calls(self._tokenizer) or self._template.describes_tools):
             return None
         try:
@@ -101,9 +103,9 @@ class Probe:
         return self._with_value_tags(form) if is_tagged else form
 
     def _with_value_tags(self, form: CallTemplate) -> CallTemplate:
-        """The same calls, cut into pieces at other places. A value may hold its closing tag, so
-        its end includes as much of the next tag as is the same in every case. The arguments take
-        all of the call's plain closing text."""
+        """Extend each value's terminator into the next tag, as far as that tag is always the same,
+        so that a value may contain its own closing tag. The arguments take all of the call's plain
+        closing text."""
         pairs, split = form.arguments, self._vocabulary.split
         assert isinstance(pairs, Pairs)
         first, later, last = pairs.before_first_key, pairs.before_later_key, split(form.closing)[0]
@@ -137,7 +139,8 @@ class Probe:
         )
 
     def _pairs(self, strings: dict[str, str], body: str) -> tuple[Pairs, str, str]:
-        """With the markup after a name, and the text with which the arguments end."""
+        """Return the format of key and value pairs, with the markup after a name, and the text with
+        which the arguments end."""
         is_sorted = body.index(_KEYS[1]) < body.index(_KEYS[0])
         keys = sorted(_KEYS) if is_sorted else _KEYS
         numbers = dict(zip(_KEYS, (7001, 7002), strict=True))
@@ -170,7 +173,7 @@ class Probe:
         return pairs, middle, strings[keys[1]] + (quote or end)
 
     def _opening(self, head: str) -> str:
-        """What stands before a name, without the prompt's end and any empty thinking."""
+        """Return what stands before a name, without the prompt's end and any empty thinking."""
         tokenizer, prompt = self._tokenizer, self._reply([])
         if tokenizer.has_thinking:
             if tokenizer.think_end in head:
@@ -181,7 +184,8 @@ class Probe:
         return head.removeprefix(prompt)
 
     def _closing(self, tail: str) -> str:
-        """Up to the token that ends the reply. A model's config may not list that token."""
+        """Return the text after a call, up to the token that ends the reply. A model's config may
+        not list that token."""
         tail = tail.partition(_RESULT)[0]
         if ends := [tail.index(end) for end in self._vocabulary.end_texts if end in tail]:
             return tail[: min(ends)]
@@ -193,7 +197,8 @@ class Probe:
         return body
 
     def _reply(self, calls: list[dict[str, Any]], thinking: str = "") -> str:
-        """All that follows the user's words, if the reply makes calls with these arguments."""
+        """Render all that follows the user's words, if the reply makes calls with these
+        arguments."""
         made = [tool_call(f"{_CALL_ID}{at}", _NAME, each) for at, each in enumerate(calls)]
         reply = {"role": "assistant", "content": [], "tool_calls": made}
         reply |= {"reasoning_content": thinking} if thinking else {}
@@ -207,7 +212,7 @@ class Probe:
 
 
 def _around(body: str, keys: Any, arguments: dict[str, Any]) -> list[str]:
-    """The five pieces of markup around two keys and their values."""
+    """Return the five pieces of markup around two keys and their values."""
     pieces = []
     for word in (str(each) for key in keys for each in (key, arguments[key])):
         before, body = body.split(word)

@@ -32,7 +32,7 @@ class _Tool(NamedTuple):
 
 
 class _Wanted(NamedTuple):
-    """All that decides a grammar, for one model."""
+    """Holds all that decides a grammar, for one model."""
 
     schema: str | None  # as JSON
     schema_param: str
@@ -110,7 +110,7 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
 
 
 class Compiler:
-    """For one model."""
+    """Compiles and remembers the grammars of one model."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._vocabulary = Vocabulary(tokenizer)
@@ -164,7 +164,8 @@ class Compiler:
         return Constraint(grammar, {name: replies.call_heads(markup, name) for name in strict})
 
     def _tool(self, rules: Rules, tool: _Tool, *, must_call: bool) -> replies.ToolRule:
-        """One that is not strict is held to as much of its schema as can be enforced."""
+        """Return a tool's rule. A tool that is not strict is held to as much of its schema as can
+        be enforced."""
         is_enforced = tool.is_strict
         try:
             given = json.loads(tool.schema)
@@ -183,7 +184,8 @@ class Compiler:
         return replies.ToolRule(tool.name, schema, self._arguments(rules, schema), is_enforced)
 
     def _arguments(self, rules: Rules, schema: Json) -> str:
-        """They are spaced as the template will show them, so that the next turn hits the cache."""
+        """Return the grammar of a call's arguments, spaced as the template will show them, so that
+        the next turn hits the cache."""
         style = self._markup.calls.arguments if self._markup.calls else (", ", ": ")
         if isinstance(style, Pairs):
             return PairsWriter(rules, style, schema).arguments()

@@ -34,7 +34,7 @@ CHANNELS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>
 
 @dataclass(frozen=True)
 class Markup:
-    """How one model lays out a reply."""
+    """Describes how one model lays out a reply."""
 
     calls: CallTemplate | None = None
     call_start: str | None = None  # as mlx-lm knows it, for calls whose format is not understood
@@ -80,7 +80,7 @@ def reply(rules: Rules, markup: Markup, shape: Shape) -> str:
 
 
 def call_heads(markup: Markup, name: str) -> tuple[str, ...]:
-    """The ways to begin a call of the tool, after which the grammar holds its arguments."""
+    """Return the ways to begin a call of the tool, after which the grammar holds its arguments."""
     if markup.has_channels or markup.calls is None:
         return (MESSAGE,)
     head = markup.calls.opening + _spelled(markup.calls, name) + markup.calls.middle
@@ -101,7 +101,7 @@ def _thinking(rules: Rules, markup: Markup, shape: Shape) -> str:
 
 
 def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
-    """The model writes what it likes, until it begins a call outside its thinking."""
+    """Let the model write what it likes, until it begins a call outside its thinking."""
     form, special = markup.calls, rules.vocabulary.special
     if form and _is_bare(form):
         return _text_or_bare_call(rules, form, shape)
@@ -159,8 +159,8 @@ def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
 
 
 def _follower(rest: str, names: Sequence[str]) -> str:
-    """A pattern for what tells a call's marker from a mention of it. ``rest`` is the markup between
-    the marker and a tool's name."""
+    """Return a pattern for what tells a call's marker from a mention of it. ``rest`` is the markup
+    between the marker and a tool's name."""
     if first := re.match(r"<?\w+:?|.", rest.lstrip()):
         return rf"(/[ \n]*/ {quoted(first[0])})"
     initials = (quoted(name[0]) for name in names if name)
@@ -168,7 +168,7 @@ def _follower(rest: str, names: Sequence[str]) -> str:
 
 
 def _triggers(markup: Markup) -> list[tuple[str, str]]:
-    """Each marker that begins a call, with the rest of the markup before the tool's name."""
+    """Return each marker that begins a call, with the rest of the markup before the tool's name."""
     if markup.calls is None:
         return [(markup.call_start, "")] if markup.call_start else []
     opening = markup.calls.opening
@@ -183,7 +183,7 @@ def _triggers(markup: Markup) -> list[tuple[str, str]]:
 def _prose(
     rules: Rules, markers: list[str], until: str | None = None, mentioned: Sequence[str] = ()
 ) -> str:
-    """Any text and special tokens but the markers, and then ``until``, which is one of them.
+    """Allow any text and special tokens but the markers, and then ``until``, which is one of them.
     The ``mentioned`` markers may come only after a space, a quote or a bracket."""
     rule, vocabulary = ANY_TEXT, rules.vocabulary
     if mentioned:
@@ -205,7 +205,7 @@ def _spelled(form: CallTemplate, name: str) -> str:
 
 
 def _calls(rules: Rules, form: CallTemplate, shape: Shape) -> str:
-    """From the first one's name."""
+    """Return the grammar of a reply's calls, from the name of the first."""
     middle = rules.markup(form.middle)
     call = rules.either(
         f"{plain(_spelled(form, tool.name))} {middle} {tool.arguments}" for tool in shape.tools
@@ -216,7 +216,7 @@ def _calls(rules: Rules, form: CallTemplate, shape: Shape) -> str:
 
 
 def _is_bare(form: CallTemplate) -> bool:
-    """A call is a JSON object with no tag around it, and is the whole reply."""
+    """Tell whether a call is a JSON object with no tag around it, and is the whole reply."""
     return form.opening.startswith("{") and form.closing == "}"
 
 
@@ -237,7 +237,8 @@ def _text_or_bare_call(rules: Rules, form: CallTemplate, shape: Shape) -> str:
 def _json_or_bare_call(
     rules: Rules, form: CallTemplate, answer: Json, tools: list[ToolRule]
 ) -> str:
-    """As one schema, since the lexer could not tell two that begin alike apart."""
+    """Allow an answer or a bare call as one schema, since the lexer could not tell two that begin
+    alike apart."""
     name_key, arguments_key = json.loads(f"{form.opening}{form.middle}0{form.closing}")
     schemas = [answer, *(tool.schema for tool in tools)]
     choices: list[Json] = [{"$ref": "#/$defs/0"}]

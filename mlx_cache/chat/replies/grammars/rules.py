@@ -16,7 +16,8 @@ EMPTY = '""'
 
 
 class Rules:
-    """Each method returns an expression, for use in further rules."""
+    """Collects the rules of one grammar. Each method returns an expression, for use in further
+    rules."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -27,7 +28,7 @@ class Rules:
         return "\n".join([f"start: {start}", *self._lines])
 
     def reserve(self) -> str:
-        """A name for a rule that refers to itself. ``define`` must follow."""
+        """Return a name for a rule that refers to itself. ``define`` must follow."""
         self._lines.append("")
         return f"r{len(self._lines)}"
 
@@ -50,7 +51,7 @@ class Rules:
         return self.rule(f"%json {json.dumps(schema)}")
 
     def markup(self, text: str) -> str:
-        """Text of the template's, in which special tokens stand for themselves."""
+        """Match text of the template's, in which special tokens stand for themselves."""
         pieces, special = self.vocabulary.split(text), self.vocabulary.special
         parts = (f"<[{special[p]}]>" if at % 2 else plain(p) for at, p in enumerate(pieces))
         return self.rule(" ".join(parts)) if text else ""
@@ -61,13 +62,13 @@ class Rules:
         return self._names[pattern, "terminal"]
 
     def until(self, pattern: str, end: str) -> str:
-        """Text that matches the pattern and does not hold ``end``, and then that markup."""
+        """Allow text that matches the pattern and does not hold ``end``, and then that markup."""
         before, *rest = self.vocabulary.split(end)
         text = self.terminal(f"({pattern} & {without([end])}) {quoted(before)}")
         return f"{text} {self.markup(''.join(rest))}" if rest else self.rule(text, "[lazy]")
 
     def special_except(self, markers: Iterable[str]) -> str | None:
-        """Any special token that neither ends the reply nor is in one of the markers."""
+        """Allow any special token that neither ends the reply nor is in one of the markers."""
         vocabulary = self.vocabulary
         taken = {piece for marker in markers for piece in vocabulary.split(marker)}
         tokens = {token for text, token in vocabulary.special.items() if text not in taken}
@@ -79,21 +80,21 @@ class Rules:
 
 
 def quoted(text: str) -> str:
-    """One terminal."""
+    """Return the text as one terminal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def plain(text: str) -> str:
-    """Text of the client's, which is never a special token."""
+    """Match text of the client's, which is never a special token."""
     return " ".join(map(quoted, text))
 
 
 def without(markers: Iterable[str]) -> str:
-    """A pattern for any text that holds none of them."""
+    """Return a pattern for any text that holds none of them."""
     choices = " | ".join(map(quoted, markers))
     return not_starting(f"{ANY_BYTES} ({choices})") if choices else ANY_TEXT
 
 
 def not_starting(pattern: str) -> str:
-    """A pattern for any text of which no beginning matches that one."""
+    """Return a pattern for any text of which no beginning matches that one."""
     return f"({ANY_TEXT} & ~({pattern} {ANY_BYTES}))"

@@ -46,13 +46,14 @@ def with_options(schema: Json, options: Json) -> Json:
 
 
 def with_separators(schema: Json, after_item: str, after_key: str) -> Json:
-    """And with no other white space."""
+    """Return the schema with those separators, and no other white space."""
     separators = {"item_separator": after_item, "key_separator": after_key}
     return with_options(schema, separators | {"whitespace_flexible": False})
 
 
 def moved(schema: Any, pointer: str) -> Any:
-    """With its references as they must be once its root lies at that JSON pointer."""
+    """Return the schema with its references as they must be once its root lies at that JSON
+    pointer."""
 
     def move(node: Json) -> Json:
         node.pop("$id", None)
@@ -63,7 +64,8 @@ def moved(schema: Any, pointer: str) -> Any:
 
 
 def _check_size(schema: Json) -> None:
-    """A reference can make a subschema of any object, wherever that lies."""
+    """Refuse a schema that is too large. A reference can make a subschema of any object, wherever
+    that lies."""
     num_parts, references = 0, set()
     values: list[Any] = [schema]
     for value in values:
@@ -103,7 +105,7 @@ def _mapped(schema: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def _rewritten(node: Json) -> Json:
-    """What pydantic and zod write in ways that llguidance does not know."""
+    """Rewrite what pydantic and zod write in ways that llguidance does not know."""
     if version := re.fullmatch(r"uuid([1-8])", str(node.get("format"))):
         node = {"pattern": f"^.{{14}}{version[1]}.{{4}}[89ab]"} | node | {"format": "uuid"}
     if node.get("format") not in _FORMATS:  # JSON Schema takes any other for a mere note
@@ -126,7 +128,8 @@ def _rewritten(node: Json) -> Json:
 
 
 def _possible(choices: list[Any]) -> list[Any]:
-    """A decimal is a number, or a string whose pattern looks ahead. The number is enough."""
+    """Drop the choices that cannot be enforced. A decimal is a number, or a string whose pattern
+    looks ahead. The number is enough."""
     choices = [each for each in choices if each != {"not": {}}] or choices
     kept = [
         each
@@ -148,7 +151,8 @@ def _with_names(node: Json, names: Json) -> Json:
 
 
 def _note_merge(node: Json, merges: list[Json]) -> Json:
-    """Where the properties of one object come from several subschemas, none may be closed."""
+    """Note the subschemas that together give one object its properties, since none of them may be
+    closed."""
     num_sources = len(node.keys() & {"properties", "$ref", "anyOf", "oneOf"})
     asks_for_more = "required" in node and not node.keys() & {"properties", "discriminator"}
     if num_sources + len(_list(node, "allOf")) + asks_for_more > 1:
@@ -167,5 +171,6 @@ def _closed(node: Json) -> Json:
 
 
 def _list(node: Json, key: str) -> list[Any]:
-    """A definition that nothing refers to is never checked, and may hold anything."""
+    """Return the list under a key, or an empty one. A definition that nothing refers to is never
+    checked, and may hold anything."""
     return found if isinstance(found := node.get(key), list) else []

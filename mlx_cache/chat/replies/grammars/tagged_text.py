@@ -33,9 +33,9 @@ class TaggedText:
         return rules.rule(f"{self._up_to_last_token()} {rules.until(last, self._end)}")
 
     def in_doubt(self) -> str | None:
-        """A string that opens a tag of its own or has a call's closing tags on one line, and all
-        that follows it. Only the rest of the reply shows where the string ends. So the model writes
-        what it likes from there, and the parser checks the call."""
+        """Allow a string that opens a tag of its own or has a call's closing tags on one line, and
+        all that follows it. Only the rest of the reply shows where the string ends. So the model
+        writes what it likes from there, and the parser checks the call."""
         rules, tags = self._rules, self._tags
         if not self._may_let_go():
             return None
@@ -58,8 +58,8 @@ class TaggedText:
         return any(tag in self._rules.vocabulary.special for tag in self._tags.after_last)
 
     def _token(self, but: str = "") -> str:
-        """Any special token, or nothing if there is none. llguidance reads a token as only one of
-        two ranges that overlap, so the format's own tokens are listed apart."""
+        """Allow any special token, or nothing if there is none. llguidance reads a token as only
+        one of two ranges that overlap, so the format's own tokens are listed apart."""
         rules, tags = self._rules, self._tags
         own = [*tags.before_name, tags.before_key, *tags.before_value, tags.after_value]
         own = [tag for tag in (*own, *tags.after_last) if tag in rules.vocabulary.special]
@@ -67,7 +67,7 @@ class TaggedText:
         return rules.either(filter(None, choices)) if any(choices) else ""
 
     def _run(self, first: str | None = None) -> str:
-        """Text and special tokens, without the closing token."""
+        """Allow text and special tokens, without the closing token."""
         rules = self._rules
         token, text = self._token(self._tags.after_value), rules.terminal(self._text)
         return rules.rule(f"{rules.terminal(first or self._text)} ({token} {text})*")

@@ -13,8 +13,8 @@ from mlx_cache.tokens import encode_as_is
 
 
 class Vocabulary:
-    """It takes a second or two to make. A special token matches no text in a grammar, only its id.
-    Every added token of the form <...> counts as special."""
+    """A model's tokens for llguidance, which take a second or two to read. A special token matches
+    no text in a grammar, only its id. Every added token of the form <...> counts as special."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.eos_token_ids:
@@ -56,7 +56,7 @@ class _Tokens:
         self._special, self._longest = special, max(map(len, self._ids))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of text that a grammar forces."""
+        """Return the tokens of text that a grammar forces."""
         if self._reading is not None:
             usual = self._reading.tokenize_bytes(text)
             if self._special.isdisjoint(usual) and self._reading.decode_bytes(usual) == text:
@@ -74,7 +74,7 @@ class _Tokens:
 
 
 def _decoded(tokenizer: Any) -> list[bytes]:
-    """Each token's bytes. One that gets none is never allowed."""
+    """Return each token's bytes. A token that gets none is never allowed."""
     # Some tokenizers drop the space that begins a text, so each token is decoded after another.
     anchor = encode_as_is("a", tokenizer)
     before = tokenizer.decode(anchor)

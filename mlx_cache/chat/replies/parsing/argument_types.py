@@ -32,13 +32,14 @@ def properties(parameters: Any) -> Json:
 
 
 def odd_keys(parameters: Any) -> set[str]:
-    """The keys in a schema, at any depth, whose ends only the schema can tell."""
+    """Return the keys in a schema, at any depth, whose ends only the schema can tell."""
     keys = (key for part in parts_of(parameters) for key in properties(part))
     return {key for key in keys if not re.fullmatch(r"[\w.-]{1,64}", key)}
 
 
 def types_of(parameters: Any, name: str) -> Types:
-    """Those that a tool's schema allows an argument. It is empty if the schema does not say."""
+    """Return the types that a tool's schema allows an argument, or none if the schema does not
+    say."""
     found: set[type] = set()
     for schema in _alternatives(_schemas_of(parameters, name), parameters):
         for given in map(str.lower, map(str, _as_list(schema.get("type")))):
@@ -50,8 +51,8 @@ def types_of(parameters: Any, name: str) -> Types:
 
 
 def typed_json(text: str, types: Types, parameters: Any, name: str) -> str:
-    """The JSON of the value that an argument's text spells. If it spells none of the types, it is
-    a string. If it may be a string or another value, the one that fits the schema is taken.
+    """Return the JSON of the value that an argument's text spells. If it spells none of the types,
+    it is a string. If it may be a string or another value, the one that fits the schema is taken.
     If both fit, it is a string unless it is spelled as JSON or Python would write the other."""
     value = scalar(text) if len(text) <= MAX_SCALAR_CHARACTERS else text
     if isinstance(value, float) and value.is_integer() and float not in types:
@@ -77,7 +78,7 @@ def typed_json(text: str, types: Types, parameters: Any, name: str) -> str:
 
 
 def _schemas_of(parameters: Any, name: str) -> list[Any]:
-    """An argument has several if the tool's schema is a union."""
+    """Return an argument's schemas, of which it has several if the tool's schema is a union."""
     objects = list(_alternatives([parameters], parameters))
     listed = [properties(each)[name] for each in objects if name in properties(each)]
     return listed or [s for o in objects if isinstance(s := o.get("additionalProperties"), dict)]

@@ -15,8 +15,9 @@ class UnreadableError(Exception):
 
 
 class Call:
-    """Its arguments are written to it as JSON, spaced as ``json.dumps`` spaces them. The first
-    ``HELD_CHARACTERS`` are held back, so that what turns out to be no call can still be text."""
+    """One tool call that is being read. Its arguments are written to it as JSON, spaced as
+    ``json.dumps`` spaces them. The first ``HELD_CHARACTERS`` are held back, so that what turns out
+    to be no call can still be text."""
 
     def __init__(
         self, source: Source, emit: Callable[[Event], None], may_stream: Callable[[str], bool]

@@ -124,7 +124,7 @@ _describes_tools: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictiona
 
 
 def call_formats(tokenizer: Any, tools: list[Json]) -> list[CallFormat]:
-    """Those to look for in a reply, in the order in which to try them."""
+    """Return the formats of calls to look for in a reply, in the order in which to try them."""
     if tools and tokenizer not in _describes_tools:
         _describes_tools[tokenizer] = ChatTemplate(tokenizer).describes_tools
     described = [_PLAIN] if tools and _describes_tools[tokenizer] else []
@@ -150,12 +150,12 @@ def call_formats(tokenizer: Any, tools: list[Json]) -> list[CallFormat]:
 
 
 def has_channels(tokenizer: Any) -> bool:
-    """Whether it writes gpt-oss's format, which is called Harmony."""
+    """Tell whether the model writes gpt-oss's format, which is called Harmony."""
     return _template_has(tokenizer, "<|channel|>", "<|message|>", "<|call|>")
 
 
 def has_own_calls(tokenizer: Any) -> bool:
-    """Whether the calls that the model's own template asks for can be read."""
+    """Tell whether the calls that the model's own template asks for can be read."""
     return bool(tokenizer.has_tool_calling) or has_channels(tokenizer) or _is_llama(tokenizer)
 
 

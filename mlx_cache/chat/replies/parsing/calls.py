@@ -17,7 +17,8 @@ _MAX_LAST_SPACE = 4  # characters between the last call and the model's end toke
 
 
 class Calls:
-    """For one reply. A method that finds no call leaves the source where it was."""
+    """Reads the tool calls of one reply. A method that finds no call leaves the source where it
+    was."""
 
     def __init__(
         self,
@@ -31,18 +32,19 @@ class Calls:
         self._count, self._is_trial = 0, False
 
     def trial(self) -> "Calls":
-        """One that only finds where whole calls end. It reports, counts and checks none."""
+        """Return a reader that only finds where whole calls end. It reports, counts and checks
+        none."""
         calls = Calls(self._source, lambda _: None, self._offered, 0 if self._limit == 0 else None)
         calls._is_trial = True
         return calls
 
     @property
     def are_complete(self) -> bool:
-        """The reply has all the calls that it may have."""
+        """Tell whether the reply has all the calls that it may have."""
         return 0 < self._count == self._limit
 
     def read(self, form: CallFormat) -> Reading[bool]:
-        """After the format's start."""
+        """Read the calls that follow the format's start."""
         if self._limit == 0:
             return False
         if (read := form.read) and (
@@ -58,9 +60,9 @@ class Calls:
         return False
 
     def stream(self, read: Callable[[Call], Reading[None]], start: str) -> Reading[bool]:
-        """After the marker ``start``. A call that breaks off or proves wrong after the client has
-        been told of it is left unfinished, so that it cannot pass for a whole one. The rest of it
-        is then read as text."""
+        """Read and report a call that follows the marker ``start``. A call that breaks off or
+        proves wrong after the client has been told of it is left unfinished, so that it cannot pass
+        for a whole one. The rest of it is then read as text."""
         if self._limit == 0:
             return False
         mark = self._source.mark()
@@ -85,8 +87,8 @@ class Calls:
         return True
 
     def await_end(self) -> Reading[None]:
-        """After the last call. If the model's end token comes next, it must be generated, since
-        the next turn's prompt has it."""
+        """Wait for the token after the last call. If the model's end token comes next, it must be
+        generated, since the next turn's prompt has it."""
         if space := (yield from self._source.span(r"\s", _MAX_LAST_SPACE)):
             self._emit(Text(space))
         yield from self._source.peek()
@@ -134,7 +136,7 @@ class Calls:
         return (yield from self._source.peek()) in ("{", "[")
 
     def _parsed(self, form: CallFormat, written: str) -> list[tuple[str, str, str]]:
-        """Each call's id, name and arguments."""
+        """Return each call's id, name and arguments."""
         assert form.parse is not None
         found = []
         try:

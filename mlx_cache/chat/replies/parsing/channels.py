@@ -51,7 +51,8 @@ class ChannelReader:
                 return
 
     def _header(self) -> Reading[list[str]]:
-        """Its words. If no header comes next, what does is text."""
+        """Read a message's header, and return its words. If no header comes next, what does is
+        text."""
         source, start = self._source, self._source.mark()
         yield from source.space()
         if not (yield from source.sees(*_STARTS, "to=")):

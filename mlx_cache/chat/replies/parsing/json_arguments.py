@@ -24,7 +24,7 @@ _MAX_DEPTH = 100
 
 
 def scalar(text: str) -> Any:
-    """The number, truth value or null that a short text spells, and else the text."""
+    """Return the number, truth value or null that a short text spells, and else the text."""
     word = text.strip().lower()
     if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
         return int(word) if word.lstrip("-+").isdigit() else float(word)
@@ -38,7 +38,7 @@ class JsonReader:
         self._source, self._call, self._end, self._keys = source, call, end, keys
 
     def open_object(self) -> Reading[None]:
-        """An object, of which the last brace is read but not written. Arguments must not look
+        """Read an object, of which the last brace is read but not written. Arguments must not look
         whole until the end of their call has been seen."""
         yield from self._source.space()
         require((yield from self._source.take("{")))
@@ -65,7 +65,7 @@ class JsonReader:
             call.write(as_json(word if _LOOKS_LIKE_TEXT.fullmatch(word) else scalar(word)))
 
     def word(self) -> Reading[str]:
-        """A key or a name, with or without quotes."""
+        """Read a key or a name, with or without quotes."""
         source = self._source
         pieces: list[str] = []
         yield from source.space()
@@ -121,7 +121,7 @@ class JsonReader:
             sink(found)
 
     def _ends_string(self, closer: str) -> Reading[bool]:
-        """Whether what follows a quote is what follows a string."""
+        """Tell whether what follows a quote is what follows a string."""
         mark = self._source.mark()
         is_end = yield from self._follows_value(closer)
         self._source.rewind(mark)
@@ -149,7 +149,8 @@ class JsonReader:
         return (yield from source.peek()) in ("", ":")
 
     def _escaped(self, quote: str) -> Reading[str]:
-        """After a backslash. One that escapes nothing stays, as in a regular expression."""
+        """Read what follows a backslash. A backslash that escapes nothing stays, as in a regular
+        expression."""
         source = self._source
         require((yield from source.peek()))
         if letter := (yield from source.take(quote, *_ESCAPES)):

@@ -20,7 +20,7 @@ class OfferedTools:
         self._is_typed = turn.output_format is not None
 
     def may_stream(self, name: str, written: str) -> bool:
-        """Whether the client may hear of a call that begins so, before it has been checked."""
+        """Tell whether the client may hear of a call that begins so, before it has been checked."""
         if not self._is_chosen(name) or self._may_be_answer(written):
             return False
         is_strict = name in self._choice.strict_names

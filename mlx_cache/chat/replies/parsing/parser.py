@@ -53,8 +53,9 @@ class StopWords:
 
 
 class ReplyParser:
-    """For one reply. A stop word is looked for in the text that the user sees, unless it holds one
-    of the model's own markers. The reply to a plain text is all text, markers included."""
+    """Turns the tokens of one reply into events. A stop word is looked for in the text that the
+    user sees, unless it holds one of the model's own markers. The reply to a plain text is all
+    text, markers included."""
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class ReplyParser:
         self._has_calls = self.has_ended = False
 
     def feed(self, token: Token) -> list[Event]:
-        """Nothing comes after the ``End``."""
+        """Return the events that a token gives rise to. Nothing comes after the ``End``."""
         if self.has_ended:
             return []
         self._num_tokens += 1
@@ -176,5 +177,5 @@ def _as_text(text: str) -> list[Event]:
 
 @functools.cache
 def _byte_of_character() -> dict[str, int]:
-    """Of a byte-level vocabulary."""
+    """Map each character of a byte-level vocabulary to its byte."""
     return {character: byte for byte, character in bytes_to_unicode().items()}

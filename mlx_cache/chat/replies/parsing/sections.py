@@ -54,15 +54,16 @@ class SectionReader:
         yield from self._calls.await_end()
 
     def _read_typed_answer(self) -> Reading[None]:
-        """If the JSON comes next, all the rest is text, since its strings may hold any marker."""
+        """Read all the rest as text if the JSON comes next, since its strings may hold any
+        marker."""
         if space := (yield from self._source.space()):
             self._write(space)
         if not (yield from self._source.sees(*self._moves[TEXT])):
             yield from self._source.until((), self._write)
 
     def _are_last_calls(self, marker: str) -> Reading[bool]:
-        """After a marker in the thinking: whether whole calls end the reply. If the thinking or
-        the reply goes on, they were drafts. They stay unread."""
+        """Tell whether whole calls end the reply, after a marker in the thinking. If the thinking
+        or the reply goes on, they were drafts. They stay unread."""
         source, mark, trial = self._source, self._source.mark(), self._calls.trial()
         if source.position < self._drafts_end or not source.may_look_far:
             return False
@@ -105,7 +106,7 @@ class SectionReader:
 
 
 def _moves(tokenizer: Any, formats: list[CallFormat]) -> dict[str, dict[str, str]]:
-    """For each state, the state that each marker leads to."""
+    """Return, for each state, the state that each marker leads to."""
     own = {state: dict(edges) for state, edges in tokenizer.response_transitions.items()}
     moves = {TEXT: dict.fromkeys(tokenizer.structural_markers, TEXT)}
     if not any(CALL in edges.values() for edges in own.values()):

@@ -29,7 +29,7 @@ class Source:
         self._text, self._at, self._is_whole = self._text[self._at :] + text, 0, is_last
 
     def mark(self) -> int:
-        """The present place, for ``since`` and ``rewind``."""
+        """Return the present place, for ``since`` and ``rewind``."""
         return len(self._read)
 
     def since(self, mark: int) -> str:
@@ -51,13 +51,13 @@ class Source:
         return self._num_reread <= _MAX_REREADS * self._furthest
 
     def peek(self) -> Reading[str]:
-        """The next character, which is empty at the end."""
+        """Return the next character, which is empty at the end."""
         while self._at == len(self._text) and not self._is_whole:
             yield
         return self._text[self._at : self._at + 1]
 
     def sees(self, *words: str) -> Reading[str]:
-        """The first of the words that comes next, if any. It stays unread."""
+        """Return the first of the words that comes next, if any. It stays unread."""
         for word in filter(None, words):
             while (ahead := self._text[self._at : self._at + len(word)]) != word:
                 if self._is_whole or not word.startswith(ahead):
@@ -71,7 +71,7 @@ class Source:
         return self._advance(len((yield from self.sees(*words))))
 
     def take_name(self, names: Iterable[str], follower: str) -> Reading[str]:
-        """The longest of the names that comes next, with a character after it that matches."""
+        """Read the longest of the names that comes next, with a character after it that matches."""
         mark = self.mark()
         for name in sorted(names, key=len, reverse=True):
             if (yield from self.take(name)) and re.match(follower, (yield from self.peek())):
@@ -80,7 +80,7 @@ class Source:
         return ""
 
     def span(self, characters: str, limit: int = sys.maxsize) -> Reading[str]:
-        """The run of characters that match a regular expression for one character."""
+        """Read the run of characters that match a regular expression for one character."""
         run, mark = re.compile(f"{characters}*"), self.mark()
         while True:
             found = run.match(self._text, self._at, min(self._at + limit, len(self._text)))
@@ -116,7 +116,8 @@ class Source:
 
 @functools.lru_cache(256)
 def _finder(markers: tuple[str, ...], is_whole: bool) -> re.Pattern[str]:
-    """It finds a marker, or the start of one at the end of a text that will go on."""
+    """Return a pattern that finds a marker, or the start of one at the end of a text that will go
+    on."""
     starts = () if is_whole else {m[:end] for m in markers for end in range(1, len(m))}
     choices = [*map(re.escape, filter(None, markers)), *(rf"{re.escape(s)}\Z" for s in starts)]
     return re.compile("|".join(choices) or "(?!)")

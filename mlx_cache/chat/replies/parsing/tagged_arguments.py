@@ -75,7 +75,7 @@ GLM = Tags(
 
 
 def read_name(source: Source, offered: Iterable[str] = ()) -> Reading[str]:
-    """That of an offered tool may hold any character."""
+    """Read a tool's name. The name of an offered tool may hold any character."""
     odd = [name for name in offered if re.search(_AFTER_NAME, name)]
     if name := (yield from source.take_name(odd, _AFTER_NAME)):
         return name
@@ -84,7 +84,7 @@ def read_name(source: Source, offered: Iterable[str] = ()) -> Reading[str]:
 
 
 class _Value:
-    """Its text is held until it is clear that the value is a string."""
+    """One argument's value, whose text is held until it is clear that the value is a string."""
 
     def __init__(self, call: Call, types: Types, *, may_be_json: bool) -> None:
         self._call, self._types, self._may_be_json = call, types, may_be_json
@@ -116,7 +116,7 @@ class TaggedReader:
         self._earliest_end = 0  # a position in the source that the call is known to reach
 
     def arguments(self) -> Reading[None]:
-        """All that follows the tool's name. The last brace of the arguments is not written."""
+        """Read all that follows the tool's name. The last brace of the arguments is not written."""
         source, call = self._source, self._call
         call.write("{")
         while not (yield from self._call_end()):
@@ -164,7 +164,7 @@ class TaggedReader:
         value.end(functools.partial(typed_json, types=types, parameters=self._parameters, name=key))
 
     def _text(self, sink: Sink) -> Reading[None]:
-        """A value's text, and the tag that really closes it."""
+        """Read a value's text, and the tag that really closes it."""
         source, tags = self._source, self._tags
         ends = (tags.padding + tags.value_end, tags.value_end)
         num_open, has_example = 0, False  # of the value's own tags, and of a call
@@ -179,7 +179,8 @@ class TaggedReader:
             sink(found)
 
     def _ends_value(self, is_nested: bool, has_example: bool) -> Reading[bool]:
-        """After a closing tag, which is nested if the value has an open tag of its own."""
+        """Tell whether the closing tag that was just read ends the value. The tag is nested if the
+        value has an open tag of its own."""
         sequel, is_early = (yield from self._sequel()), self._source.position < self._earliest_end
         if sequel in ("text", "nothing"):
             return sequel == "nothing"
@@ -208,7 +209,7 @@ class TaggedReader:
         return True
 
     def _opens_arguments(self) -> Reading[bool]:
-        """Whether a tool's name and a key come next. They stay unread."""
+        """Tell whether a tool's name and a key come next. They stay unread."""
         source, mark = self._source, self._source.mark()
         name = yield from read_name(source)
         yield from source.take(">")
@@ -218,7 +219,7 @@ class TaggedReader:
         return bool(name and key_start)
 
     def _sequel(self) -> Reading[_Sequel]:
-        """It stays unread."""
+        """Tell what comes after a closing tag, and leave it unread."""
         mark = self._source.mark()
         sequel = yield from self._read_sequel()
         self._source.rewind(mark)
@@ -238,7 +239,7 @@ class TaggedReader:
         return "text"
 
     def _ends_line(self) -> Reading[bool]:
-        """Whether the call's end comes next, and no prose on its line. It stays unread."""
+        """Tell whether the call's end comes next, and no prose on its line. It stays unread."""
         source, mark = self._source, self._source.mark()
         yield from self._call_end()
         yield from source.span(" ")
@@ -247,7 +248,7 @@ class TaggedReader:
         return bool(is_last)
 
     def _has_spare_end(self, *, is_in_call: bool) -> Reading[bool]:
-        """Whether more calls would end than begin in the rest of the reply, if the value ended
+        """Tell whether more calls would end than begin in the rest of the reply, if the value ended
         here. That text stays unread. An end in the middle of a line is taken for a mention."""
         source, tags, mark = self._source, self._tags, self._source.mark()
         padded_end = tags.padding + tags.value_end
