@@ -11,8 +11,9 @@ from mlx_lm.generate import generation_stream
 
 from mlx_cache.api import generation, scoring
 from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
-from mlx_cache.api.cache_engine import CacheEngine, PromptLike
+from mlx_cache.api.cache_engine import CacheEngine, ChatLike, PromptLike
 from mlx_cache.api.installing import installed_manager
+from mlx_cache.chat.prompts import without_chat
 from mlx_cache.errors import CacheError, InputError, UnsupportedError, first_line
 from mlx_cache.models.libraries import require_text_model
 from mlx_cache.models.tracked import TrackedModel
@@ -27,7 +28,7 @@ _lock = threading.Lock()
 
 
 def generate(
-    model: Any, tokenizer: Any, prompt: PromptLike, verbose: bool = False, **options: Any
+    model: Any, tokenizer: Any, prompt: PromptLike | ChatLike, verbose: bool = False, **options: Any
 ) -> str:
     """Call ``mlx_lm.generate``, cached in memory, and on disk if ``MLX_CACHE_DIR`` is set."""
     return generation.collect(stream_generate(model, tokenizer, prompt, **options), verbose)
@@ -36,7 +37,7 @@ def generate(
 def stream_generate(
     model: Any,
     tokenizer: Any,
-    prompt: PromptLike,
+    prompt: PromptLike | ChatLike,
     max_tokens: int = 256,
     draft_model: Any = None,
     stream: Any = generation_stream,
@@ -45,6 +46,7 @@ def stream_generate(
     **options: Any,
 ) -> Generator[generation.CachedResponse, None, None]:
     """Call ``mlx_lm.stream_generate`` through the cache. Each response has a ``reuse``."""
+    prompt, options = without_chat(prompt, options, tokenizer)
     options |= {"max_tokens": max_tokens, "draft_model": draft_model, "stream": stream}
     return generation.responses(
         *_engine_parts(model, tokenizer, engine), tokenizer, prompt, options

@@ -16,6 +16,7 @@ import pytest
 from mlx_lm.tuner.utils import load_adapters
 from starlette.concurrency import iterate_in_threadpool
 
+import mlx_cache
 from mlx_cache import CacheEngine, CacheError, InputError
 from mlx_cache.bench.serve.arrivals import distinct_tokens
 from mlx_cache.models.runner import MLXRunner
@@ -197,6 +198,7 @@ def test_generate_and_score_run_while_a_chat_does(engine):
     next(stream)
     expected = mlx_lm.generate(model, tokenizer(), prompt_of(CHATS[1]), max_tokens=4)
     assert engine.generate(CHATS[1], max_tokens=4) == expected
+    assert mlx_cache.generate(model, tokenizer(), CHATS[1], max_tokens=4, engine=engine) == expected
     assert_scores(engine, model, tokens(40), [[5, 6], [7]])
     assert [job.is_over for job in jobs(engine)] == [False]
     reply = engine.chat(CHATS[1], **FIELDS)

@@ -34,6 +34,15 @@ def test_both_servers_run_the_timed_workloads_though_a_peer_fails(tmp_path):
     assert mixed["× mlx_lm.server"] == pytest.approx(ratio)
 
 
+@pytest.mark.full
+def test_an_app_on_the_librarys_chats_runs_beside_the_server(tmp_path):
+    flags = ["--library", "--repeats", "1", "--workloads", "shared", "shared-memory", "streaming"]
+    rows = bench(tmp_path, "--only", "overlap", *flags)
+    own = {row["figure"]: row for row in rows if row["cache"] == "mlx-cache library"}
+    assert [row["same text"] for row in own.values()] == [True] * 4
+    assert own["prefilled / distinct tokens"]["median (range)"]["median"] <= 1.05
+
+
 def test_a_shared_prefix_counts_once_and_an_equal_tail_twice():
     assert distinct_tokens([[1, 2, 3, 9], [1, 2, 4, 9], [1, 2]]) == 6
 

@@ -196,6 +196,8 @@ def the_other_ways_in(folder):
     expected = cold(model, PROMPT, max_tokens=2)[0]
     if RANK == 0:  # making an engine needs no other rank
         assert CacheEngine(model).config.num_layers == 4
+        with CacheEngine(model, chat) as engine, pytest.raises(CacheError, match="several ranks"):
+            engine.chat([{"role": "user", "content": "Hi"}])
     for cached in (0, 69):
         responses = list(mlx_cache.stream_generate(model, chat, PROMPT, 2))
         assert (run(responses)[0], responses[-1].reuse.cached_tokens) == (expected, cached)
