@@ -6,6 +6,7 @@ import json
 import random
 import subprocess
 import sys
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -87,6 +88,17 @@ def prefilled(model, prompt, max_kv_size=None):
     model(mx.array(prompt)[None], cache=cache)
     mx.eval([layer.state for layer in cache])
     return cache
+
+
+def unseen(function):
+    """A patch that the identity takes for one of the cache's own, to count or to simulate with."""
+
+    def call(*args, **keywords):
+        return function(*args, **keywords)
+
+    return types.FunctionType(
+        call.__code__, {"__name__": "mlx_cache.spy"}, closure=call.__closure__
+    )
 
 
 def entry_files(folder):

@@ -87,8 +87,9 @@ def _prefill(
     if options.compiled:
         why = "the model is shared out among several processes" if runner.ranks.size > 1 else None
         if (why := why or why_not_compiled(model, request.cache, digest)) is None:
-            request.hide_cache()
-            return stack.enter_context(compiled_decoding(model, request.cache, fingerprint=digest))
+            step, cache = stack.enter_context(compiled_decoding(model, request.cache, digest))
+            request.hide_cache(step.runtime.export_state)
+            return step, cache
         runner.tracked.warn_once(f"decoding without compilation: {why}")
         request.report(*request.reasons, Cause.NOT_COMPILED.of(why))
     return model, request.cache

@@ -61,7 +61,7 @@ class TorchEngine(Engine):
     def generate(
         self, prompt: Any, *, salt: Salt = None, store: bool = True, **options: Any
     ) -> Any:
-        """What ``model.generate`` returns for tokens; for a text prompt, the reply as text."""
+        """Run ``model.generate`` and return its result, or the reply's text for a text prompt."""
         checks.boolean("store", store)
         if isinstance(prompt, str) and options.get("num_return_sequences", 1) != 1:
             raise InputError("a text prompt gives one reply: give tokens for num_return_sequences")
@@ -71,11 +71,12 @@ class TorchEngine(Engine):
         if not request.refusal:
             request.bypass_if(self._conflict(ids, options))
         request.restore()
-        if not request.is_bypassed:
-            options[self._tracked.cache_keyword] = request.cache
-        output = self._model.generate(ids, **options)
+        with request.ending_early_on_error():
+            if not request.is_bypassed:
+                options |= self._prefill_and_follow(request, options)
+            output = self._model.generate(ids, **options)
         reply = getattr(output, "sequences", output)[0][len(request.tokens) :].tolist()
-        for token in reply:
+        for token in reply[max(0, request.position - len(request.tokens)) :]:
             request.on_token(token)
         # Any output but a tensor hands the cache to the caller, who may then write to it.
         request.finish(resident=torch.is_tensor(output))
@@ -90,29 +91,45 @@ class TorchEngine(Engine):
         return request.reuse
 
     def unpin(self, prompt: Any, *, salt: Salt = None) -> bool:
-        """Let a pinned prompt be evicted again. False if it was not pinned."""
+        """Let a pinned prompt be evicted again, and tell whether it was pinned."""
         return self._open(prompt, salt).unpin()
 
     def fetch(self, tokens: Any, *, salt: Salt = None) -> Hit:
-        """A ``DynamicCache`` that holds the longest stored prefix, and is the caller's."""
+        """Return a ``DynamicCache`` with the longest stored prefix. The caller owns it."""
         request = self._open(tokens, salt)
         request.restore()
         return Hit(request.cache, request.reuse)
 
     def commit(self, tokens: Any, cache: Any, *, salt: Salt = None) -> None:
-        """Copy in a cache that holds exactly those tokens."""
+        """Store a copy of a cache that holds exactly those tokens."""
         request = self._open(tokens, salt)
         if not request.refusal:
             if misfit := request.runner.misfit(cache, len(request.tokens)):
                 raise InputError(f"the cache does not fit: {misfit}")
             request.commit_cache(request.tokens, cache, resident=False)
 
+    def _prefill_and_follow(
+        self, request: CachedRequest[TorchRunner], options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Prefill all steps but the last, and return the options with which ``generate`` goes on.
+        The request thus sees each step and each token, and can commit as it goes."""
+        request.prefill(max(request.remaining_cuts()[:-1], default=request.position))
+
+        def follow(fed_ids: Any, scores: Any) -> Any:
+            if fed_ids.shape[1] > len(request.tokens):
+                request.on_token(int(fed_ids[0, -1]))
+                request.before_step()
+            return scores
+
+        processors = [*(options.get("logits_processor") or ()), follow]
+        return {self._tracked.cache_keyword: request.cache, "logits_processor": processors}
+
     def _open(self, prompt: Any, salt: Salt, store: bool = True) -> CachedRequest[TorchRunner]:
         tokens, runner = as_tokens(prompt, self._tracked.tokenizer), TorchRunner(self._tracked)
         return CachedRequest(self._manager, runner, tokens, salt=salt, store=store)
 
     def _conflict(self, ids: Any, options: dict[str, Any]) -> str | None:
-        """Why these options of ``generate`` rule out the cache, if they do."""
+        """Return why these options of ``generate`` rule out the cache, or None if they do not."""
         defaults = self._model.generation_config.to_dict()
         given = options["generation_config"].to_dict() if options.get("generation_config") else {}
         settings = defaults | {k: v for k, v in given.items() if v is not None} | options

@@ -1,6 +1,6 @@
 """Handing the compiled step to stock mlx-lm."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,13 +19,23 @@ def why_not_compiled(
     return graph if isinstance(graph, str) else None
 
 
+class CompiledStep:
+    """Stands in for the model in mlx-lm's loop."""
+
+    def __init__(self, runtime: CachedDecodeRuntime) -> None:
+        self.runtime = runtime
+
+    def __call__(self, tokens: mx.array, cache: Any) -> mx.array:
+        return self.runtime.step(tokens)
+
+
 @contextmanager
 def compiled_decoding(
     model: Any,
     cache: list[Any],
     fingerprint: str | None = None,
     policy: CapacityPolicy | None = None,
-) -> Iterator[tuple[Callable[..., mx.array], list[Any]]]:
+) -> Iterator[tuple[CompiledStep, list[Any]]]:
     """Give stand-ins for mlx-lm's ``model`` and ``prompt_cache`` that take the compiled step.
 
     ``cache`` means nothing inside the context; afterwards it holds every token that was fed.
@@ -33,6 +43,6 @@ def compiled_decoding(
     runtime = CachedDecodeRuntime(model, cache, policy, fingerprint=fingerprint)
     runtime.prepare_for_prefill(runtime.position + 1)
     try:
-        yield (lambda tokens, cache: runtime.step(tokens)), cache
+        yield CompiledStep(runtime), cache
     finally:
         runtime.export_state()

@@ -85,6 +85,7 @@ def counting_passes(model: Any) -> Iterator[list[int]]:
     """For benchmarks: the number of tokens of each call of a model of this class."""
     widths, call = [], type(model).__call__
 
+    @functools.wraps(call)
     def counted(self: Any, tokens: mx.array, *args: Any, **kwargs: Any) -> Any:
         widths.append(tokens.shape[1])
         return call(self, tokens, *args, **kwargs)

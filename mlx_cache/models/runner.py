@@ -13,17 +13,17 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
-from mlx_cache.models.batching.padding import is_close
+from mlx_cache.models.identity.outline import Outline
 from mlx_cache.models.options import Options
 from mlx_cache.models.ranks import MLXRanks, joint_snapshot
 from mlx_cache.models.segments import Segmenter, hooked
 from mlx_cache.models.tracked import Snapshot, TrackedModel
 from mlx_cache.reuse.checkpoints import Boundaries
 from mlx_cache.reuse.passes import SPARE_TOKENS, Schedule, Span
-from mlx_cache.reuse.runner import ModelRunner, StateSize
+from mlx_cache.reuse.runner import ModelRunner, Sampled, StateSize
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 from mlx_cache.store.backends import Arrays
-from mlx_cache.store.backends.tensors import Misfit, Specs, rounding_of, total_nbytes, with_rows
+from mlx_cache.store.backends.tensors import Misfit, Specs, total_nbytes, with_rows
 from mlx_cache.store.tiers.format import state_dtype
 from mlx_cache.tokens import Tokens
 
@@ -221,26 +221,28 @@ class MLXRunner(ModelRunner):
         start, rows = state.capture_window_rows(cache, start, end)
         return WindowRows(start, end, _compact(LayerState(rows)).arrays)
 
-    def has_own_embeddings(self, cache: state.Cache, tokens: Tokens) -> bool:
-        """The first layer's rows depend on each token's embedding and on little else. MLX computes
-        only what is asked for, so they cost next to nothing."""
-        stored, again = state.capture_rows(cache[:1]), self.new_cache()
-        is_plain = self.options.kv_bits is None and self.schedule.split_limit is None
-        if not (stored and is_plain and self.ranks.size == 1 and tokens.min() >= 0):
-            return True
-        model, step = self.target.model, self.options.prefill_step_size
+    def sampled(self) -> Sampled:
+        return Sampled.NOTHING if self.is_claimed else Outline(self.target.model).sampled()
+
+    def ends_in_rows(self) -> bool:
+        layout = self.target.layout
+        last_row, last_other = (
+            max(map(_layer_of, names), default=-1)
+            for names in (layout.rows or {}, layout.checkpoint)
+        )
+        return last_row > last_other
+
+    def first_rows(self, tokens: Tokens, span: Span) -> Arrays | None:
+        """MLX computes only the layers that are asked for, which could leave a rank waiting."""
+        if not self.target.layout.rows or self.ranks.size > 1:
+            return None
+        first, step = min(map(_layer_of, self.target.layout.rows)), self.options.prefill_step_size
+        cache = self.new_cache(quantized=span.quantized_at is not None)
+        _, layers = next(self._parts(cache))
         for start in range(0, len(tokens), step):
-            model(as_array(tokens[start : start + step])[None], cache=again)
-            mx.eval(computed := state.capture_rows(again[:1]))
-        tolerance = rounding_of(self.tracked.backend.specs(stored))
-        by_token = [
-            [
-                rows[name][..., : len(tokens), :].swapaxes(0, -2).flatten(1)
-                for rows in (stored, computed)
-            ]
-            for name in stored
-        ]
-        return all(is_close(theirs, ours, tolerance, axis=1) for theirs, ours in by_token)
+            self.target.model(as_array(tokens[start : start + step])[None], cache=layers)
+            mx.eval([layer.state for layer in layers[: first + 1]])
+        return state.capture_rows(layers[: first + 1])
 
     def end_step(self, cache: state.Cache) -> None:
         self._quantize(cache, self.options.quantized_kv_start)
@@ -304,6 +306,10 @@ def finish_step(layers: state.Cache) -> None:
     """Evaluate what a prefill step has added, and give its scratch back."""
     mx.eval([layer.state for layer in layers])
     mx.clear_cache()
+
+
+def _layer_of(array_name: str) -> int:
+    return int(array_name.partition(".")[0])
 
 
 def _compact(captured: LayerState) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""Under which keys the states of one prompt and its reply lie in the store."""
+"""The keys under which the state of one prompt and its reply is stored."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ from mlx_cache.reuse.labels import label
 from mlx_cache.reuse.origins import origin_of
 from mlx_cache.reuse.passes import UNBOUNDED, Span, plan_spans
 from mlx_cache.reuse.runner import ModelRunner
-from mlx_cache.store import Chain, PrefixStore, Query, Restored
+from mlx_cache.store import Chain, Match, PrefixStore, Query, Restored
 from mlx_cache.store.behaviour import in_variant
 from mlx_cache.store.tiers.base import Label
 from mlx_cache.tokens import Tokens
@@ -30,6 +30,8 @@ class Images(Enum):
 
 
 class PromptKeys:
+    """Makes one prompt's chains and queries, for each of its spans and each digest of its model."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -47,19 +49,20 @@ class PromptKeys:
         self._runner, self.prompt, self._block_size = runner, tokens, block_size
         self._salt, self._sees_prefill = salt_digits(salt), sees_prefill
         self.origin = origin_of(runner, self._salt)
-        self.reads_earlier = True  # until what an earlier release stored has failed its check
+        self.earlier = range(len(runner.earlier_digests))
+        self.readable_earlier = list(self.earlier)  # a check narrows it to those that passed
         self._store, self._namespaces = store, dict[tuple[Span, int | None], bytes]()
 
     def label(self) -> Label:
         return label(self._runner.name, self._runner.tokenizer, self.prompt, self.origin)
 
     def span_at(self, position: int) -> Span | None:
-        """None if a cold run might not reach the state that this request has there."""
+        """Return the position's span, or None if a cold run might not reach the state there."""
         return next((span for span in self.spans if span.start < position <= span.end), None)
 
     def chain(self, span: Span, tokens: Tokens, earlier: int | None = None) -> Chain:
-        """``earlier`` picks one of the runner's ``earlier_digests``, under which nothing is
-        written any more."""
+        """Return the tokens' chain in the span's namespace. ``earlier`` picks one of the runner's
+        ``earlier_digests``, under which nothing is written any more."""
         behaviour = self._runner.behaviour if earlier is None else None
         if (span, earlier) not in self._namespaces:
             variant = self._variant if earlier is None else ""
@@ -67,13 +70,19 @@ class PromptKeys:
         return Chain(self._namespaces[span, earlier], tokens.tobytes(), self._block_size, behaviour)
 
     def prompt_chain(self, earlier: int | None = None) -> Chain:
-        """As much of the prompt as may be stored."""
+        """Return the chain for as much of the prompt as may be stored."""
         span = self.spans[-1]
         return self.chain(span, self.prompt[: max(1, span.end)], earlier)
 
     def readable_chains(self) -> list[Chain]:
-        """The prompt's chain, and then those that earlier releases had for it."""
-        return [self.prompt_chain(each) for each in (None, *self._earlier)]
+        """Return the prompt's chain, and then the chains that earlier releases had for it."""
+        return [self.prompt_chain(each) for each in (None, *self.earlier)]
+
+    def earlier_of(self, span: Span, match: Match) -> int | None:
+        """Return the earlier digest under which the match lies, or None if it is under today's."""
+        found = match.blocks[0].entry.parent if match.blocks else None
+        namespaces = {self.chain(span, self.prompt[:1], e).namespace: e for e in self.earlier}
+        return namespaces.get(found) if found else None
 
     def query(self, span: Span, ceiling: int = UNBOUNDED) -> Query:
         tokens, schedule, length = self.prompt, self._runner.schedule, len(self.prompt)
@@ -94,7 +103,8 @@ class PromptKeys:
     def deepest(
         self, store: PrefixStore, find: Callable[[Span, Query], Restored], ceiling: int = UNBOUNDED
     ) -> tuple[Span, Restored]:
-        """Later spans lie deeper, so the last one that has anything has the most."""
+        """Return the deepest hit that ``find`` gives in any span, or the most telling miss. Later
+        spans lie deeper, so the last one that has anything has the most."""
         misses, asks_remote = [], True
         if len(self.spans) > 1:  # a miss in a later span is no cause to ask the remote
             local = (self._best_query(store, span, ceiling, False) for span in self.spans)
@@ -109,9 +119,9 @@ class PromptKeys:
         return self.spans[0], max(misses, key=lambda r: (bool(r.fault), r.match.matched_tokens))
 
     def _best_query(self, store: PrefixStore, span: Span, ceiling: int, asks_remote: bool) -> Query:
-        """In an earlier release's namespace, if more can be resumed from there."""
+        """Return the span's query, in an earlier release's namespace if that has more to resume."""
         queries = [query := replace(self.query(span, ceiling), asks_remote=asks_remote)]
-        for earlier in self._earlier if self.reads_earlier else ():
+        for earlier in self.readable_earlier:
             if store.has_earlier(self.chain(span, self.prompt[:1], earlier).namespace, asks_remote):
                 queries.append(replace(query, chain=self.chain(span, self.prompt, earlier)))
         if len(queries) == 1:
@@ -123,10 +133,6 @@ class PromptKeys:
         if self._runner.behaviour is None or self._store is None:
             return ""
         return self._store.variant_for(self._namespace(self.spans[0], None), self._runner.behaviour)
-
-    @property
-    def _earlier(self) -> range:
-        return range(len(self._runner.earlier_digests))
 
     def _namespace(self, span: Span, earlier: int | None) -> bytes:
         runner = self._runner
@@ -150,7 +156,7 @@ def salt_digits(salt: Salt) -> str | None:
 
 
 def claimed_identity(model_id: str | None) -> str | None:
-    """What stands for the model and its library when the caller vouches for them."""
+    """Return the identity that a ``model_id`` gives the model, in place of a digest."""
     if model_id is not None and not (isinstance(model_id, str) and model_id.strip()):
         raise InputError(f"model_id must be text that is not empty, not {model_id!r}")
     return None if model_id is None else f"id:{model_id}"

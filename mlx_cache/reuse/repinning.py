@@ -1,4 +1,4 @@
-"""Carrying pins over to the installed version of the library, under which they no longer hit."""
+"""Carrying over the pins that no longer hit after an upgrade."""
 
 import copy
 import functools
@@ -10,6 +10,7 @@ import numpy as np
 from mlx_cache.reuse.keys import PromptKeys, Salt, salt_digits
 from mlx_cache.reuse.labels import label_name
 from mlx_cache.reuse.origins import origin_of
+from mlx_cache.reuse.replay import is_beyond_checking
 from mlx_cache.reuse.runner import ModelRunner
 from mlx_cache.store import Chain, PrefixStore
 from mlx_cache.store.tiers.base import UNKNOWN, Label, prompt_id
@@ -26,13 +27,12 @@ class OutdatedPin:
     def __init__(self, store: PrefixStore, old: Chain, keys: PromptKeys) -> None:
         self.id = prompt_id(old.key)
         self.tokens: Tokens = keys.prompt
-        self._store, self._old, self._new = store, old, keys.readable_chains()
+        self._store, self._old, self._new = store, old, keys.prompt_chain()
 
     def release(self) -> bool:
-        """Release the old pin if the disk has the new one. False if the old one has to stay."""
+        """Release the old pin if the disk has the new one, and tell whether it does."""
         self._store.flush()
-        on_disk = {chain.key for chain, _ in self._store.pinned_on_disk()}
-        if on_disk.isdisjoint(chain.key for chain in self._new):
+        if all(chain.key != self._new.key for chain, _ in self._store.pinned_on_disk()):
             return False
         self._store.unpin(self._old)
         return True
@@ -41,7 +41,8 @@ class OutdatedPin:
 def outdated_pins(
     store: PrefixStore, runner: ModelRunner, salt: Salt = None, *, block_size: int = 256
 ) -> list[OutdatedPin]:
-    """The pins on disk that this runner would hit under this salt, but for the library's version.
+    """Return the pins on disk that this runner would hit under this salt, but for the library's
+    version, or but for an earlier release's digest that no short replay can check.
 
     A name proves nothing. A pin is taken only if this runner, with the other version's number in
     its identity, works out the pin's very key. That key covers the weights, the options, the salt
@@ -58,7 +59,7 @@ def outdated_pins(
 def unproven_pins(
     store: PrefixStore, runner: ModelRunner, salt: Salt = None, *, block_size: int = 256
 ) -> list[OutdatedPin]:
-    """Another version's pins that have this runner's name, dtype and salt, but not its key.
+    """Return another version's pins that have this runner's name, dtype and salt but not its key.
 
     Either the upgrade has changed the model's own fields, or they were made with other weights or
     options. Only the user can tell, so nothing may take these unasked.
@@ -74,7 +75,8 @@ def unproven_pins(
 
 
 def _text_pins(store: PrefixStore, runner: ModelRunner) -> list[tuple[Chain, Label]]:
-    """No version is part of a ``model_id``, and a picture cannot be made from its tokens."""
+    """Return the pins that can be outdated and made again. A ``model_id`` holds no version, and a
+    picture cannot be made from its tokens."""
     pins = [] if runner.is_claimed else store.pinned_on_disk()
     return [(chain, label) for chain, label in pins if _tokens(chain).min() >= 0]
 
@@ -82,20 +84,22 @@ def _text_pins(store: PrefixStore, runner: ModelRunner) -> list[tuple[Chain, Lab
 def _proven_prompt(
     old: Chain, label: Label, runner: ModelRunner, salt: Salt, block_size: int
 ) -> Tokens | None:
-    """The prompt for which the runner had that chain under another version, if there is one."""
+    """Return the prompt for which the runner had that chain before an upgrade, if there is one."""
     stored = _tokens(old)
     # Some options store all but a prompt's last token, which is then in no key, so any will do.
     prompts = stored, np.append(stored, stored[-1:])
-    for former in _former_runners(runner, label.origin.library):
+    for former in (*_former_runners(runner, label.origin.library), runner):
         for tokens in prompts:
             chains = _keys(former, tokens, salt, block_size, None).readable_chains()
+            chains = chains[1:] if former is runner else chains  # today's is not outdated
             if any(each.namespace == old.namespace and each.key == old.key for each in chains):
-                return tokens
+                is_outdated = former is not runner or is_beyond_checking(runner, len(tokens) - 1)
+                return tokens if is_outdated else None
     return None
 
 
 def _former_runners(runner: ModelRunner, recorded: str) -> Iterator[ModelRunner]:
-    """Copies of the runner, each with the identity that it had under another version."""
+    """Yield copies of the runner, each with the identity that it had under another version."""
     for library in _UNRECORDED_LIBRARIES if recorded == UNKNOWN else [recorded]:
         former = copy.copy(runner)
         for package in re.finditer(r"(\w[\w.-]*) \d[\w.+!]*", library):

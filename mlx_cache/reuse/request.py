@@ -22,11 +22,11 @@ from mlx_cache.reuse.labels import label_name
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.origins import other_origin
 from mlx_cache.reuse.passes import UNBOUNDED, Plan, plan_passes
-from mlx_cache.reuse.replay import REPLAY_TOKENS, Excerpt
+from mlx_cache.reuse.replay import Replay, Verdict
 from mlx_cache.reuse.report import Explanation, Reuse, reasons_for
 from mlx_cache.reuse.runner import Cache, ModelRunner
 from mlx_cache.reuse.saver import StateSaver
-from mlx_cache.store import Cause, Match, Query, Reason, Restored
+from mlx_cache.store import Cause, Chain, Match, Query, Reason, Restored
 from mlx_cache.store.tiers.base import prompt_id
 from mlx_cache.tokens import Tokens, require_in_vocabulary
 
@@ -34,8 +34,11 @@ Runner = TypeVar("Runner", bound=ModelRunner)
 OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 
 _CONTEXT_TOKENS = 24
-_LONGEST_REPLAY_TOKENS = 256
 _AGREEMENT_TOKENS = 128  # how often the ranks ask each other, in a reply, whether to commit
+_UNVERIFIED = {
+    Verdict.OTHER_MODEL: "this model computes other state for them",
+    Verdict.UNKNOWN: "no short check can show that this model made them",
+}
 _PROBES, _URGENT_PROBES = 1024, 32
 
 
@@ -68,7 +71,8 @@ class CachedRequest(Generic[Runner]):
         self.runner, self.tokens, self.stores = runner, tokens, store
         self.inputs = tokens if inputs is None else inputs
         self._marks, self._max_skipped = marks, max_skipped
-        self._has_other_endings = self._is_from_earlier = False
+        self._has_other_endings = False
+        self._earlier: int | None = None  # the earlier digest that the restored state lay under
         self._embeddings: Any = None
         self.keys = PromptKeys(
             runner,
@@ -96,7 +100,7 @@ class CachedRequest(Generic[Runner]):
     # Restoring
 
     def bypass_if(self, why: str | None) -> None:
-        """Given a cause, the request will neither read nor store."""
+        """Make the request neither read nor store, unless ``why`` is None."""
         if why is not None:
             self.refusal = Cause.BYPASSED.of(why)
 
@@ -105,11 +109,11 @@ class CachedRequest(Generic[Runner]):
         return self.refusal is not None and self.refusal.cause is Cause.BYPASSED
 
     def require_feedable(self) -> None:
-        """Call before the prompt goes to the model. A key alone may hold any ids."""
+        """Raise if the model has no embedding for a token. A mere key may hold any ids."""
         require_in_vocabulary(self.inputs, self.runner.vocab_size)
 
     def stored_tokens(self) -> int:
-        """How many tokens memory and the disk would let it skip. It reads no state."""
+        """Return how many tokens memory and the disk would let the request skip, reading none."""
         if self.is_bypassed:
             return 0
         _, found = self.keys.deepest(
@@ -126,7 +130,7 @@ class CachedRequest(Generic[Runner]):
             self._marks = ending_marks(end, self.stored_tokens()) or self._marks
 
     def resident_nbytes(self) -> int:
-        """The bytes of the resident that ``restore`` would take over."""
+        """Return the bytes of the resident that ``restore`` would take over."""
         residents = self._store.memory.residents
         resident = self.stores and residents.find(self.keys.prompt_chain(), self.stored_tokens())
         return resident.nbytes if resident else 0
@@ -142,12 +146,23 @@ class CachedRequest(Generic[Runner]):
         """Make ``cache`` hold the longest usable prefix, and count the request."""
         self._manager.fit_memory(self.runner.weights_nbytes)
         self._restore(self._max_skipped)
-        gather = self.runner.ranks.gather
-        may_be_earlier = self.position and self.runner.earlier_digests
-        is_earlier = may_be_earlier and any(gather(self._is_from_earlier))
-        if is_earlier and not all(gather(self._restore_and_compare())):
-            self.keys.reads_earlier = False
-            self._restore(self._max_skipped)
+        if self.position and self.keys.earlier:
+            found = {*self.runner.ranks.gather(self._earlier)} - {None}
+            if found:
+                self._check_earlier(min(found))
+
+    def _check_earlier(self, earlier: int) -> None:
+        """Restore again once an earlier release's state has been checked. If it has not passed,
+        the request does without it, and so prefills those tokens like any others."""
+        position, self._cache = self.position, None
+        verdict = self._replay(earlier).verdict(position)
+        self.keys.readable_earlier = [earlier] if verdict is Verdict.SAME_MODEL else []
+        self._restore(position)
+        if verdict in _UNVERIFIED and self.position < position:
+            self.report(Cause.UNVERIFIED.of(position, _UNVERIFIED[verdict]))
+
+    def _replay(self, earlier: int) -> Replay:
+        return Replay(self._store, self.runner, self.keys, self.inputs, earlier)
 
     def _restore(self, ceiling: int) -> None:
         self._cache = None
@@ -156,30 +171,9 @@ class CachedRequest(Generic[Runner]):
         else:
             self._restore_up_to(ceiling)
 
-    def _restore_and_compare(self) -> bool:
-        """Check what an earlier release stored, since it hashed only a sample of each weight. The
-        last few tokens are computed again from the state before them."""
-        runner, backend, position = self.runner, self._store.backend, self.position
-        self._restore(max(0, min(position - REPLAY_TOKENS, runner.replay_start(position))))
-        self._saver.close()
-        # With no checkpoint near, the rows of a few tokens stand for the layers below them.
-        has_rows = all(runner.ranks.gather(runner.token_nbytes > 0))
-        is_far = position - self.position > _LONGEST_REPLAY_TOKENS
-        is_short = has_rows and is_far and runner.replay_start(position) == position
-        span = range(self.position, self.position + REPLAY_TOKENS if is_short else position)
-        self.prefill(span.stop)
-        computed = Excerpt(runner, backend, self._cache, span[-REPLAY_TOKENS:], is_end=not is_short)
-        self._restore(position)
-        if self.position < position:  # it has been evicted meanwhile
-            return False
-        stored = Excerpt(runner, backend, self._cache, span[-REPLAY_TOKENS:], is_end=not is_short)
-        return computed.agrees_with(stored) and runner.has_own_embeddings(
-            self._cache, self.tokens[:position]
-        )
-
     def _restore_on_all_ranks(self, deepest: int) -> None:
-        """A read can fail after its position was agreed. The ranks then agree once more, and after
-        a second failure they start from nothing."""
+        """Restore at a position that every rank can reach. If a read then fails, the ranks agree
+        once more, and after a second failure they start from nothing."""
         limit = None
         for ceiling in (deepest, deepest, 0):
             agreed = self._agree_on_position(ceiling)
@@ -194,8 +188,8 @@ class CachedRequest(Generic[Runner]):
             self.report(Cause.OTHER_RANK.of(rank, self.position, cause))
 
     def _agree_on_plan(self) -> Reason | None:
-        """Call after every ``_resume``, since a rank's own plan depends on its own store. If the
-        ranks have not resumed at one position, the result says why."""
+        """Give every rank the same plan, or return why they have not resumed at one position. Call
+        it after every ``_resume``, since a rank's own plan depends on its own store."""
         ranks, why = self.runner.ranks, self.reuse.reason or ""
         outcome = agreement.agree_on_plan(ranks, self._saver.plan, self.position, why)
         if not isinstance(outcome, Plan):
@@ -239,10 +233,8 @@ class CachedRequest(Generic[Runner]):
         if restored.fault and restored.fault.cause is Cause.REFUSED:
             self.refusal = restored.fault  # or our blocks would replace the other model's
         self._resume(restored.match, runner.restore(restored, span))
-        blocks = restored.match.blocks
-        namespace = self.keys.chain(span, self.tokens[:1]).namespace
-        self._is_from_earlier = bool(blocks) and blocks[0].entry.parent != namespace
-        is_worth_copying = (self._is_from_earlier and runner.needs_checkpoint) or (
+        self._earlier = self.keys.earlier_of(span, restored.match)
+        is_worth_copying = (self._earlier is not None and runner.needs_checkpoint) or (
             restored.match.checkpoint and (restored.tier != "memory" or runner.window)
         )
         if self._saver.is_on and is_worth_copying:
@@ -271,8 +263,8 @@ class CachedRequest(Generic[Runner]):
             self._manager.count(self.reuse, instead_of=earlier)
 
     def explain(self, *, is_urgent: bool = False) -> Explanation:
-        """What ``restore`` would find. It reads no state, and changes nothing. If a first token
-        waits for this, it compares fewer stored prompts, and fewest before a short prefill."""
+        """Return what ``restore`` would find, without reading state or changing anything. With
+        ``is_urgent`` it compares fewer stored prompts, and fewest before a short prefill."""
         if self.refusal:
             return Explanation(self.reuse.because([self.refusal]), [], [], [])
         span, found = self.keys.deepest(self._store, lambda _, query: self._store.peek(query))
@@ -288,7 +280,7 @@ class CachedRequest(Generic[Runner]):
         )
 
     def explain_on_all_ranks(self) -> Explanation:
-        """The same, with the position that the ranks would agree on. Every rank must call it."""
+        """Explain the prompt with the position that the ranks would agree on. All must call it."""
         is_shared = self.runner.ranks.size > 1 and not self.refusal
         agreed = self._agree_on_position(UNBOUNDED) if is_shared else None
         found = self.explain()
@@ -406,19 +398,25 @@ class CachedRequest(Generic[Runner]):
         """Whether the reader has had a token."""
         return bool(self._reply)
 
-    def hide_cache(self) -> None:
-        """Until the reply ends, the state will be inside a compiled step, and cannot be read."""
-        self._is_hidden = True
+    def hide_cache(self, export: Callable[[], None]) -> None:
+        """Until the reply ends, the state will be inside a compiled step. ``export`` puts it back
+        into ``cache`` until the next step, which is too slow to do for every token."""
+
+        def read() -> Cache:
+            export()
+            return self._cache
+
+        self._is_hidden, self._read_lent_cache = True, read
 
     def before_step(self, *, can_undo: bool = True) -> None:
         """Call before each decode step, once the last token has gone to the reader.
         ``can_undo`` says that the step will change ``cache`` itself, and not a batch."""
         saver = self._saver
-        if not self._reply or self._is_hidden:
+        if not self._reply:
             return
-        if len(self._reply) == 1:
+        if len(self._reply) == 1 and not self._is_hidden:
             saver.after_first_token(self.current_cache)
-        if saver.is_capturing:
+        if saver.is_capturing and not self._is_hidden:
             with saver.guard():
                 saver.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
         ranks = self.runner.ranks
@@ -521,7 +519,7 @@ class CachedRequest(Generic[Runner]):
         return True
 
     def resume_positions(self) -> tuple[list[int], list[int]]:
-        """Where this prompt needs a checkpoint, and at or before where a variation of it does."""
+        """Return where this prompt needs checkpoints, and at or before where its variations do."""
         if not self.runner.needs_checkpoint:
             return [], []
         found = self.runner.boundaries(self.tokens)
@@ -530,19 +528,19 @@ class CachedRequest(Generic[Runner]):
     def pin(self) -> None:
         """Pin the prompt, with the checkpoints that it or a variation of it would resume from.
         If one rank cannot, none keeps a new pin."""
-        ids = {prompt_id(chain.key) for chain in self.keys.readable_chains()}
-        is_new = self.runner.ranks.size > 1 and all(p.id not in ids for p in self._store.pins())
+        is_new = self.runner.ranks.size > 1 and not self._is_pinned(self.keys.prompt_chain())
         try:
             with self.runner.ranks.together():
                 self._pin()
         except CacheError:
             if is_new:
-                self.unpin()
+                self._store.unpin(self.keys.prompt_chain())
             raise
+        self._unpin_earlier()  # that pin would hold the same state twice
 
     def _pin(self) -> None:
         runner, length = self.runner, len(self.tokens)
-        chain, *earlier = self.keys.readable_chains()
+        chain = self.keys.prompt_chain()
         how = *self.resume_positions(), runner.window, self.keys.label()
         if self.refusal or not (self._storable_ends() and self._store.pin(chain, *how)):
             why = self.refusal or (
@@ -550,13 +548,25 @@ class CachedRequest(Generic[Runner]):
                 "beside what is pinned already"
             )
             raise CacheError(f"cannot pin the prompt: {why}")
-        for outdated in earlier:  # an earlier release's pin would hold the same state twice
-            if self.keys.reads_earlier and self._store.has_earlier(outdated.namespace):
-                self._store.unpin(outdated)
 
     def unpin(self) -> bool:
-        released = [self._store.unpin(chain) for chain in self.keys.readable_chains()]
-        return any(released)
+        """Release the prompt's pin, and tell whether it had one. Every rank must call it."""
+        return self._unpin_earlier() | self._store.unpin(self.keys.prompt_chain())
+
+    def _unpin_earlier(self) -> bool:
+        """Release an earlier release's pins of the prompt, unless a check shows that they are
+        another model's. A pin that cannot be checked serves no model."""
+        released = False
+        for earlier in self.keys.earlier:
+            chain = self.keys.prompt_chain(earlier)
+            is_pinned = self._store.has_earlier(chain.namespace) and self._is_pinned(chain)
+            if any(self.runner.ranks.gather(is_pinned)):
+                is_foreign = self._replay(earlier).verdict() is Verdict.OTHER_MODEL
+                released |= not is_foreign and self._store.unpin(chain)
+        return released
+
+    def _is_pinned(self, chain: Chain) -> bool:
+        return any(pin.id == prompt_id(chain.key) for pin in self._store.pins())
 
     def _storable_ends(self) -> list[int]:
         length = len(self.tokens)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from mlx_cache.reuse.checkpoints import Boundaries
@@ -21,6 +22,15 @@ class StateSize(NamedTuple):
 
     token_nbytes: int
     checkpoint_nbytes: int = 0
+
+
+class Sampled(IntEnum):
+    """Which weights earlier releases hashed only in part. Later members are harder to check."""
+
+    NOTHING = 0
+    DENSE = 1  # only weights that every token goes through
+    EMBEDDINGS = 2  # also the table of embeddings
+    EXPERTS = 3  # also weights in later layers that only some tokens reach
 
 
 class ModelRunner(ABC):
@@ -103,13 +113,18 @@ class ModelRunner(ABC):
     def boundaries(self, prompt: Tokens) -> Boundaries:
         return Boundaries()
 
-    def replay_start(self, position: int) -> int:
-        """Return from where to compute again, to see every part of the model act on that state."""
-        return position
+    def sampled(self) -> Sampled:
+        """Tell which weights the ``earlier_digests`` cover only in part."""
+        return Sampled.EXPERTS
 
-    def has_own_embeddings(self, cache: Cache, tokens: Tokens) -> bool:
-        """Return False if the cache's first layer shows that other embeddings made it."""
-        return True
+    def ends_in_rows(self) -> bool:
+        """Tell whether the cache's last layer has rows alone, which then show all earlier ones."""
+        return not self.needs_checkpoint
+
+    def first_rows(self, tokens: Tokens, span: Span) -> Arrays | None:
+        """Compute the rows of the first layer that has any, and run no later layer. They show each
+        token's embedding. Return None if that cannot be done."""
+        return None
 
     def end_step(self, cache: Cache) -> None:
         """Do what a cold run does at each of its cuts."""

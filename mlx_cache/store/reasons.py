@@ -10,6 +10,7 @@ class Cause(Enum):
     NOTHING_STORED = "nothing stored begins like this prompt"
     OTHER_ORIGIN = "its first {} tokens are stored, but {}"
     EARLIER_ORIGIN = "an earlier mlx-cache stored prompts for this model {}"
+    UNVERIFIED = "an earlier mlx-cache stored its first {} tokens, but {}"
     NOTHING_BEYOND = "nothing stored beyond token {}"
     PARTED = "parted at token {} from the nearest stored prompt"
     LAST_TOKEN = "the last token is always run"

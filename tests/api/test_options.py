@@ -11,7 +11,18 @@ import mlx_cache
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.decode import ImportanceCompressor
 from tests import zoo
-from tests.support import LAYOUTS, ask, assert_same, build, cold, run, shared, tokenizer, tokens
+from tests.support import (
+    LAYOUTS,
+    ask,
+    assert_same,
+    build,
+    cold,
+    run,
+    shared,
+    tokenizer,
+    tokens,
+    unseen,
+)
 
 PROMPT = tokens(70)
 
@@ -169,7 +180,7 @@ def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypa
             return call(self, *args, **kwargs)
 
         with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
-            patch.setattr(type(last), "__call__", failing)
+            patch.setattr(type(last), "__call__", unseen(failing))
             run(engine.generate_step(PROMPT, **options))
         reply, reuse = ask(engine, model, PROMPT)
         assert reuse.cached_tokens >= min(finished[-1], 69)

@@ -13,7 +13,7 @@ from mlx_lm.models.cache import BatchKVCache
 from mlx_cache import CacheEngine
 from mlx_cache.api import resuming
 from mlx_cache.bench.tiny import tiny_model
-from tests.support import shared, tokenizer, tokens
+from tests.support import shared, tokenizer, tokens, unseen
 
 WIDE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 512}
 
@@ -55,7 +55,7 @@ def test_a_resumed_batch_has_no_more_rows_than_a_cold_one(monkeypatch):
         sizes.append(layer.keys.shape[2])
         return fetched
 
-    monkeypatch.setattr(BatchKVCache, "update_and_fetch", followed)
+    monkeypatch.setattr(BatchKVCache, "update_and_fetch", unseen(followed))
     engine = CacheEngine(shared("llama"), tokenizer())
     for more in ([], [], [5, 6, 7]):
         batch = engine.batch_generate([tokens(240) + more, tokens(230, 1)], max_tokens=2)

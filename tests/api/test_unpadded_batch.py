@@ -10,7 +10,7 @@ from mlx_lm.sample_utils import make_logits_processors
 
 from mlx_cache import CacheEngine
 from tests.api.support import OPTIONS, assert_same_batch
-from tests.support import ask, build, cold, shared, tokenizer, tokens
+from tests.support import ask, build, cold, shared, tokenizer, tokens, unseen
 
 LONG = tokens(300)
 PROMPTS = [LONG + tokens(3, 1), tokens(9, 3), [7], LONG[:40] + tokens(5, 2)]
@@ -28,7 +28,9 @@ PROMPTS = [LONG + tokens(3, 1), tokens(9, 3), [7], LONG[:40] + tokens(5, 2)]
 def test_only_short_prompts_of_like_length_are_padded(name, lengths, is_padded, monkeypatch):
     engine, merged, merge = CacheEngine(shared(name), tokenizer()), [], BatchKVCache.merge
     engine.batch_generate([[5, 6]], max_tokens=1)  # which makes the trials
-    monkeypatch.setattr(BatchKVCache, "merge", lambda caches: merged.append(1) or merge(caches))
+    monkeypatch.setattr(
+        BatchKVCache, "merge", unseen(lambda caches: merged.append(1) or merge(caches))
+    )
     engine.batch_generate([tokens(n, seed) for seed, n in enumerate(lengths)], max_tokens=1)
     assert bool(merged) == is_padded
 

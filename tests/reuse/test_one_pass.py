@@ -10,7 +10,7 @@ from mlx_cache.models import segments
 from mlx_cache.models.compat import counting_passes
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
-from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens
+from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens, unseen
 
 PROBE = len(PROBE_TOKENS)  # the library's one pass more, which checks the model's behaviour
 HYBRIDS = [
@@ -71,8 +71,7 @@ def test_only_the_recurrent_modules_run_in_segments_and_the_model_is_untouched(m
             seen.extend([inputs.shape[1]] if self is layer[part] else [])
             return call(self, inputs, *args, **kwargs)
 
-        spy.__wrapped__ = call
-        monkeypatch.setattr(kind, "__call__", spy)
+        monkeypatch.setattr(kind, "__call__", unseen(spy))
     engine.prefill(tokens(50))
     assert widths == {"mlp": [PROBE, 49, 1], "linear_attn": [PROBE, 34, 15, 1]}
     assert [id(module) for module in model.modules()] == before

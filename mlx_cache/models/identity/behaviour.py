@@ -26,7 +26,7 @@ def examine(
     backend: Backend,
     known: Behaviour | None,
 ) -> Examination:
-    """Make one pass over a few tokens. It runs no collective, and computes no logits."""
+    """Run the probe, and sum the weights that it leaves unread. No collective or logits are run."""
     model = on_its_own(model) if layout.group else model
     cache = make_prompt_cache(model)
     model(mx.array([PROBE_TOKENS]) % (layout.vocab_size or 1), cache=cache)
@@ -38,7 +38,7 @@ def examine(
 
 
 def _sums(weight: mx.array) -> mx.array:
-    """One sum for each embedding or expert, on the device. The bits are summed in halves, since
+    """Sum the bits of each embedding or expert, on the device. They are summed in halves, since
     two changed signs would cancel in the top bit of a whole word."""
     rows = weight if weight.ndim > 1 else weight.reshape(1, -1)
     bits = rows.view(mx.uint16 if weight.itemsize > 1 else mx.uint8)

@@ -33,7 +33,10 @@ _BOOKKEEPING = re.compile(
 
 
 class Flattener:
-    """One walk through one model. A subclass adds its library's modules and arrays."""
+    """Flattens one model into ``settings`` and ``weights``.
+
+    A subclass adds its library's modules and arrays.
+    """
 
     libraries: frozenset[str] = frozenset({*sys.stdlib_module_names, "numpy", "mlx_cache"})
     weight_type: type | None = None  # values of this type go into ``weights``
@@ -47,7 +50,7 @@ class Flattener:
         self.seen: dict[int, tuple[Any, int | str]] = {}
 
     def flatten(self, model: Any) -> str | None:
-        """Add the model. Returns why it has no identity, if it has none."""
+        """Add the model, and return why it cannot be identified, or None if it can."""
         try:
             place = self.add(model)
         except RecursionError:
@@ -55,7 +58,8 @@ class Flattener:
         return unreadable(place) if place else None
 
     def add_items(self, items: Items) -> Place | None:
-        """It runs for each module before every request, so it builds no paths."""
+        """Add keys with their values, and return the place of the first unreadable value. This
+        runs for each module before every request, so it builds no other paths."""
         settings, weight_type, first = self.settings, self.weight_type, None
         for key, value in items:
             kind = type(value)
@@ -73,7 +77,7 @@ class Flattener:
         return first
 
     def add(self, value: Any) -> Place | None:
-        """Returns the place of the first unreadable value inside it, if there is one."""
+        """Add a value, and return the place of the first unreadable value inside it, if any."""
         if id(value) in self.seen:
             self.settings.append(self.seen[id(value)][1])
             return None
@@ -99,7 +103,7 @@ class Flattener:
         return str(module_name).partition(".")[0] in self.libraries
 
     def parts(self, value: Any) -> Items:
-        """All that an object consists of. It raises if that cannot be had."""
+        """Return an object's named parts, or raise if Python cannot show them."""
         kind = type(value)
         if kind is bytes:
             return [("hash", xxhash.xxh3_128_hexdigest(value))]
@@ -137,7 +141,7 @@ class Flattener:
         return [*fields_of(value).items(), ("__class__", kind), ("state", [*recipe[:3], *members])]
 
     def _function_parts(self, function: types.FunctionType) -> Items:
-        """All that it computes with."""
+        """Return a function's code, closure, defaults and globals, or a library function's name."""
         module = function.__globals__.get("__name__")  # functools.wraps copies __module__
         if is_foreign := not self.is_known(module):
             self.has_foreign_code = True
@@ -152,7 +156,7 @@ class Flattener:
         ]
 
     def _globals(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        """Those that its code names. Of a module of the user's, the attributes that it names."""
+        """Yield the globals that the function reads. A user's module yields the attributes read."""
         own, attributes = _names_in(function.__code__)
         waiting = [
             (name, function.__globals__[name]) for name in own if name in function.__globals__
@@ -184,7 +188,7 @@ def unreadable(place: Place) -> str:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """Those in its ``__dict__`` and in its slots."""
+    """Return the fields in an object's ``__dict__`` and in its slots."""
     state: Any = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
     return {**(in_dict or {}), **(in_slots or {})}
@@ -195,13 +199,13 @@ def _attributes(value: Any, *names: str) -> list[tuple[str, Any]]:
 
 
 def _is_used(name: str, attribute: Any) -> bool:
-    """Whether a class's attribute is more than Python's own bookkeeping."""
+    """Tell whether a class's attribute is more than Python's own bookkeeping."""
     return not (_BOOKKEEPING.fullmatch(name) or isinstance(attribute, types.GetSetDescriptorType))
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads, and all names that it uses, with those of the code inside it."""
+    """Return the globals that the code reads, and all names that it uses, nested code included."""
     reads = ("LOAD_GLOBAL", "LOAD_NAME")
     own = [step.argval for step in dis.get_instructions(code) if step.opname in reads]
     names = list(code.co_names)

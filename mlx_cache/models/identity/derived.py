@@ -19,7 +19,7 @@ _TOLERANCE = 1e-6  # relative: a few units in the last place of a float32
 
 
 class FreshModel:
-    """The model as its constructor makes it. Only mlx-lm's constructors are run."""
+    """Builds a second instance of one of mlx-lm's models, to compare the first one with."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -31,14 +31,14 @@ class FreshModel:
 
     @functools.cached_property
     def built(self) -> Any:
-        """None if the model was not built from its arguments alone."""
+        """Return the new instance, or None if the model's arguments alone do not build one."""
         if self.exists(self.model):
             with contextlib.suppress(Exception), _keeping_random_state():
                 return type(self.model)(copy.deepcopy(self.model.args))
         return None
 
     def changed(self, private: list[tuple[Any, str, Any]]) -> Iterator[tuple[str, Any]]:
-        """Those of the modules' private fields that the arguments do not explain, by path."""
+        """Yield the path and value of each private field that differs from the new instance's."""
         if not private or self.built is None:
             return
         paths = {id(module): path for path, module in self.model.named_modules()}
@@ -50,7 +50,7 @@ class FreshModel:
 
 
 def _differs(value: Any, original: Any) -> bool:
-    """A field that begins as None is a memo of other fields. An empty array holds no setting."""
+    """Tell whether a field has changed. Memos, which begin as None, and empty arrays never have."""
     if original is None or getattr(value, "size", None) == 0:
         return False
     if isinstance(value, mx.array) and isinstance(original, mx.array):
@@ -59,8 +59,8 @@ def _differs(value: Any, original: Any) -> bool:
 
 
 def frequencies_on_cpu(rope: Any) -> dict[int, mx.array]:
-    """By id, the CPU's version of the frequencies of a multimodal RoPE of mlx-vlm's, if it
-    differs from the module's own in the last bits, and only there."""
+    """Map the id of an mlx-vlm RoPE's frequencies to the CPU's version of them. The result is
+    empty unless the two differ, and only in their last bits."""
     from mlx_cache.models.vision.compat import compute_inv_freq
 
     ours = rope.inv_freq
@@ -72,7 +72,7 @@ def frequencies_on_cpu(rope: Any) -> dict[int, mx.array]:
 
 
 def derived_arrays(fresh: FreshModel, among: list[mx.array]) -> dict[int, str]:
-    """By id, what stands for each such array in a digest."""
+    """Map the id of each array that the constructor computes to its stand-in for a digest."""
     wanted = set(map(id, among))
     private = _private_arrays(fresh.model) if FreshModel.exists(fresh.model) else ()
     ours = {path: array for path, array in private if id(array) in wanted}
@@ -89,7 +89,7 @@ def derived_arrays(fresh: FreshModel, among: list[mx.array]) -> dict[int, str]:
 
 
 def _magnitude(array: mx.array) -> int:
-    """The mean logarithm, in hundredths. It tells a constructor that someone has patched from the
+    """Return the array's mean logarithm in hundredths, which tells a patched constructor from the
     stock one. As one coarse number, it lies at an edge for about one model in 100,000."""
     values = np.abs(np.array(array.astype(mx.float32), np.float64))
     logarithms = np.log(values[np.isfinite(values) & (values > 0)])
@@ -97,7 +97,7 @@ def _magnitude(array: mx.array) -> int:
 
 
 def _private_arrays(model: Any) -> Iterator[tuple[str, mx.array]]:
-    """No file of weights sets these."""
+    """Yield the path and value of each private array. No file of weights sets those."""
     for path, module in model.named_modules():
         for name, value in module.items():
             if name[0] == "_" and isinstance(value, mx.array):
@@ -106,7 +106,7 @@ def _private_arrays(model: Any) -> Iterator[tuple[str, mx.array]]:
 
 @contextlib.contextmanager
 def _keeping_random_state() -> Iterator[None]:
-    """A constructor draws initial weights, which would change what the caller's seed samples."""
+    """Restore MLX's random state afterwards, since a constructor draws initial weights from it."""
     high, low = mx.random.state[0].tolist()  # type: ignore[index]
     try:
         yield

@@ -50,12 +50,11 @@ class Identity:
         weights = outline.weights + [value for value in private if type(value) is mx.array]
         settings = outline.settings + [value for value in private if type(value) is not mx.array]
         settings += list(map(type, settings))  # 1, 1.0 and True are equal
-        settings.append(patches := outline.patches())
         mx.eval(weights)
         with self._lock:
             if settings != self._settings or not self._has_same(weights):
                 self._hashes = {id(w): self._hashes[id(w)] for w in weights if self._is_hashed(w)}
-                digests = self._hash(outline, patches)
+                digests = self._hash(outline)
                 self.changes += digests.whole != self._digests.whole
                 self._digests = digests
                 self._watch(settings, weights)
@@ -91,8 +90,8 @@ class Identity:
         self._settings, self._handles = settings, handles
         self.nbytes = mx.get_array_buffer_size(weights)
 
-    def _hash(self, outline: Outline, patches: list[str]) -> Digests:
-        """Nothing that depends on the device enters the digest. It did enter version 0.1's."""
+    def _hash(self, outline: Outline) -> Digests:
+        """Compute the digests. Only version 0.1's depends on the device."""
         fresh, settings, weights = (
             FreshModel(outline.model),
             [*outline.settings],
@@ -115,7 +114,8 @@ class Identity:
         if stand_ins or settings != on_device:
             sampled.append(self._sampled(on_device, weights))
         private = [value for *_, value in outline.unprobed_private]
-        return Digests(self._whole([*settings, *patches, *private, *portable]), tuple(sampled))
+        whole = self._whole([*settings, *private, *portable])
+        return Digests(whole, () if outline.is_patched else tuple(sampled))  # they saw no patch
 
     def _whole(self, values: list[Any]) -> str:
         new = {id(v): v for v in values if isinstance(v, mx.array) and id(v) not in self._hashes}

@@ -10,7 +10,7 @@ _STOCK = ("mlx", "mlx_lm", "mlx_vlm", "builtins", "nanobind")
 
 
 def foreign_code(model: Any) -> str | None:
-    """The name of the first such class or function, if there is one."""
+    """Return the name of the model's first class or function from outside those libraries."""
     waiting, seen = [model], set()
     while waiting:
         if id(node := waiting.pop()) in seen:
@@ -30,7 +30,7 @@ def foreign_code(model: Any) -> str | None:
 
 
 def _module_of(code: Any) -> str:
-    """Of a function, by its globals, since ``functools.wraps`` copies ``__module__``."""
+    """Return the module that defines the code, also if ``functools.wraps`` has renamed it."""
     if isinstance(names := getattr(code, "__globals__", None), dict):
         return str(names.get("__name__"))
     return str((code if isinstance(code, type) else type(code)).__module__)

@@ -18,8 +18,9 @@ import numpy as np
 
 from mlx_cache.models.identity.contents import PLAIN, Flattener, Items, Place, fields_of, unreadable
 from mlx_cache.models.identity.patches import patches
-from mlx_cache.models.identity.weights import without_paths
+from mlx_cache.models.identity.weights import sampled_among, without_paths
 from mlx_cache.models.probe import DROPOUTS, EMBEDDINGS
+from mlx_cache.reuse.runner import Sampled
 
 _STOCK = frozenset({"mlx", "mlx_lm", "mlx_vlm"})
 _Containers = tuple[list[dict[Any, Any]], list[list[Any]]]
@@ -40,6 +41,7 @@ class Outline:
         then, now = _contents(last.copies), _contents(last.containers)
         if last.has_objects or not (
             then[0] == now[0]
+            and not patches(last.types, "mlx")
             and all(map(operator.is_, then[1], now[1]))
             and list(map(type, last.containers[0])) == last.types
             and all(_describe(value) == text for value, text in last.described)
@@ -49,6 +51,10 @@ class Outline:
     def _walk(self) -> None:
         walk = _ModelFlattener()
         self.refusal = walk.flatten(self.model)  # why the digest does not cover the model
+        found = patches(walk.types, "mlx")
+        self.is_patched = bool(found)
+        if found and (place := walk.add_items(found)):
+            self.refusal = self.refusal or unreadable(place)
         if walk.has_foreign_code:  # which may read any module's private fields
             private, walk.private = walk.private, []
             items = [(f"{type(m).__name__}.{name}", value) for m, name, value in private]
@@ -65,16 +71,17 @@ class Outline:
         held = (v for m in (*tower, *walk.embeddings) for v in m.values() if type(v) is mx.array)
         unprobed = (*held, *(weight for weight in walk.weights if weight.ndim > 2))
         self.unprobed_weights = list({id(each): each for each in unprobed if each.size}.values())
-        probed = (
-            kind
-            for each, kind in zip(walk.containers[0], walk.types, strict=True)
-            if id(each) not in ids
-        )
-        self._classes = frozenset(probed), frozenset(map(type, tower))
+        self._tables = {id(each): each for each in walk.embeddings if id(each) not in ids}
 
-    def patches(self) -> list[str]:
-        """List the patches of the libraries' code that the model runs, as they are now."""
-        return patches(*self._classes)
+    def sampled(self) -> Sampled:
+        """Tell which weights earlier releases hashed only in part."""
+        paths = {id(module): path for path, module in self.model.named_modules()}
+        owners = {id(v): m for m in self._last.containers[0] for v in m.values() if id(m) in paths}
+        return sampled_among(
+            (paths.get(owner, ""), weight, owner in self._tables)
+            for weight in self.weights
+            for owner in [id(owners.get(id(weight)))]
+        )
 
 
 class _Fields(NamedTuple):
@@ -128,6 +135,8 @@ class _ModelFlattener(Flattener):
             return super().parts(value)
         if hasattr(value, "__self__"):
             return [("__name__", value.__name__), ("__self__", value.__self__)]
+        if type(value).__name__ == "nb_func":  # MLX's own, under whose name a patch now stands
+            return [(value.__module__, value.__name__)]
         # ``mx.compile`` goes on using the values that a closure had at the first call.
         (function,) = (each for each in gc.get_referents(value)[1:] if each is not None)
         if not isinstance(function, types.FunctionType) or function.__closure__:
@@ -162,7 +171,7 @@ class _ModelFlattener(Flattener):
 
 
 def _contents(containers: _Containers) -> tuple[list[int], Iterable[Any]]:
-    """Each one's length, and all their keys and values in a row."""
+    """Return each container's length, and all their keys and values in one sequence."""
     dicts, lists = containers
     everything: Iterable[Any] = chain(map(dict.keys, dicts), map(dict.values, dicts), lists)
     return list(map(len, chain(dicts, lists))), chain.from_iterable(everything)
@@ -170,8 +179,11 @@ def _contents(containers: _Containers) -> tuple[list[int], Iterable[Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(kind: type, fields: tuple[str, ...]) -> _Fields:
-    """In MLX's own libraries, private fields follow from public ones, except a RoPE's
-    frequencies and scale, and a dropout's. In anyone else's class they may be anything."""
+    """Sort a module class's fields into those that are hashed and those that are only watched.
+
+    In MLX's own libraries, private fields follow from public ones, except a RoPE's frequencies and
+    scale, and a dropout's. In anyone else's class they may be anything.
+    """
     package = _package(kind)
     wants_all = issubclass(kind, DROPOUTS) or package not in _STOCK
     # On Metal, mlx-vlm's RoPE adds kernels to the second as it runs.
@@ -194,7 +206,7 @@ def _package(thing: Any) -> str:
 
 
 def _describe(value: Any) -> str | None:
-    """A text that says all about the value, for the few kinds that stock models hold."""
+    """Return a text that fully describes the value, or None if stock models hold no such kind."""
     try:
         return _text(value)
     except (TypeError, ValueError):

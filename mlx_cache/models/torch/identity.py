@@ -10,7 +10,8 @@ import xxhash
 from mlx_cache.dependencies import require
 from mlx_cache.models.identity.contents import Flattener, Items, Place, fields_of, unreadable
 from mlx_cache.models.identity.patches import patches
-from mlx_cache.models.identity.weights import hash_whole, sample, without_paths
+from mlx_cache.models.identity.weights import hash_whole, sample, sampled_among, without_paths
+from mlx_cache.reuse.runner import Sampled
 from mlx_cache.store.backends.torch import TorchBackend, torch
 
 _CONFIG = require("transformers", extra="torch", purpose="TorchEngine").PretrainedConfig
@@ -25,7 +26,7 @@ _NOT_SETTINGS = {*vars(torch.nn.Module())} - {"training"} | {
 
 
 class TorchOutline(Flattener):
-    """All that a model's modules hold, but for its parameters and buffers."""
+    """Flattens a model's patches and all that its modules hold, except parameters and buffers."""
 
     libraries = Flattener.libraries | {"torch", "transformers", "kernels", "peft"}
 
@@ -36,6 +37,10 @@ class TorchOutline(Flattener):
         self.modules: list[Any] = []
         self.has_loose_tensors = False
         self.refusal = self.flatten(model)  # why the digest does not cover the model
+        found = patches(map(type, self.modules), "torch")
+        self.is_patched = bool(found)
+        if found and (place := self.add_items(found)):
+            self.refusal = self.refusal or unreadable(place)
         if self.has_foreign_code:  # which may read any module's private fields
             place = self.add_items([*self._private])
             self.refusal = self.refusal or (unreadable(place) if place else None)
@@ -82,7 +87,7 @@ class TorchIdentity:
         weights = {name: tensor.detach() for name, tensor in named}
         settings = repr([without_paths(model.config.to_dict()), _settings(model)])
         glances = {name: self._glance_at(weight) for name, weight in weights.items()}
-        rest = [settings, outline.settings, patches(map(type, outline.modules))]
+        rest = [settings, outline.settings]
         with self._lock:
             if (glance := (repr(rest), glances)) != self._glance:
                 self._hashes = {n: self._hashed(n, weights[n], glances[n]) for n in weights}
@@ -92,11 +97,14 @@ class TorchIdentity:
                 # Version 0.1 read only plain public fields, which is enough for a stock model.
                 self._digests += [first] if self._is_stock(model, outline) else []
                 self._glance = glance
-            return self._digests
+            return self._digests[: 1 if outline.is_patched else None]  # they saw no patch
 
     def _glance_at(self, weight: Any) -> tuple[Any, ...]:
-        """torch counts writes to a tensor, but not those through ``.data``. So each row's bits are
-        summed too, on the device. Two changed signs cancel there, so a column is read as well."""
+        """Return a cheap summary that changes when the weight does.
+
+        torch counts writes to a tensor, but not those through ``.data``. So each row's bits are
+        summed too, on the device. Two changed signs cancel there, so a column is read as well.
+        """
         rows = torch.atleast_2d(weight).contiguous().view(torch.uint8)
         words = rows.view(torch.int32) if rows.shape[-1] % 4 == 0 and rows.numel() else rows
         summary = {"sums": words.sum(-1, dtype=torch.int32), "column": words[..., :1].contiguous()}
@@ -132,12 +140,21 @@ class TorchIdentity:
         return digest.hexdigest()
 
 
+def sampled(model: Any) -> Sampled:
+    """Tell which weights earlier releases hashed only in part."""
+    return sampled_among(
+        (path, weight, isinstance(module, torch.nn.Embedding))
+        for path, module in model.named_modules()
+        for weight in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    )
+
+
 def _digest_of(parts: list[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 def unkeyed(modules: list[Any]) -> str | None:
-    """What may change the state and is in no digest, if anything is."""
+    """Return what may change the state without entering a digest, such as a hook, or None."""
     everywhere = torch.nn.modules.module
     hooks = [*everywhere._global_forward_hooks.values()]
     hooks += everywhere._global_forward_pre_hooks.values()

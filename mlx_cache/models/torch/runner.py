@@ -1,15 +1,16 @@
 """The ``ModelRunner`` for transformers' causal models. It never imports MLX."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 from mlx_cache.models.torch import cache as torch_cache
-from mlx_cache.models.torch.identity import TorchIdentity, TorchOutline, unkeyed
+from mlx_cache.models.torch.identity import TorchIdentity, TorchOutline, sampled, unkeyed
 from mlx_cache.reuse.keys import claimed_identity
 from mlx_cache.reuse.passes import Schedule, Span
-from mlx_cache.reuse.runner import ModelRunner
+from mlx_cache.reuse.runner import ModelRunner, Sampled
 from mlx_cache.store import Restored
 from mlx_cache.store.backends import Arrays
 from mlx_cache.store.backends.tensors import Misfit, Specs, difference, total_nbytes, with_rows
@@ -22,7 +23,7 @@ _PREFILL_STEP = 2048
 
 
 class TrackedTorchModel:
-    """What has been learnt about one model, kept between requests."""
+    """Keeps a torch model's identity and the shapes of its rows between requests."""
 
     def __init__(self, model: Any, tokenizer: Any, model_id: str | None) -> None:
         self.model, self.tokenizer = model, checked_tokenizer(tokenizer)
@@ -35,8 +36,8 @@ class TrackedTorchModel:
         self._probed: tuple[Any, tuple[Specs, str | None]] | None = None
 
     def snapshot(self) -> tuple[str, list[dict[str, str]], Specs, str | None]:
-        """The identity, a runner's ``earlier_digests``, one token's rows, and why the state cannot
-        be stored, if it cannot."""
+        """Return the model's identity, a runner's ``earlier_digests``, the specs of one token's
+        rows, and why the state cannot be stored, if it cannot."""
         model = self.model
         # A model_id stands for the base model, and not for an adapter on it.
         claimed = None if getattr(model, "peft_config", None) else self.claimed
@@ -56,7 +57,7 @@ class TrackedTorchModel:
         return identity, earlier, *self._probed[1]
 
     def behaviour(self) -> Behaviour:
-        """Run the probe."""
+        """Run the model on the probe's tokens, and return a summary of the state."""
         cache, size = (
             torch_cache.new_cache(self.model.config),
             self.model.get_input_embeddings().weight.shape[0],
@@ -110,7 +111,7 @@ class TorchRunner(ModelRunner):
 
     @functools.cached_property
     def behaviour(self) -> Behaviour | None:  # type: ignore[override]
-        """Not probed for a request that is bypassed, since a pass resets a dynamic RoPE."""
+        """Run the probe on first use. A bypassed request must not: a pass resets a dynamic RoPE."""
         return None if self.is_claimed or self._refusal else self._tracked.behaviour()
 
     def refusal(self, num_tokens: int) -> str | None:
@@ -140,8 +141,18 @@ class TorchRunner(ModelRunner):
     def rows(self, cache: Any) -> Arrays:
         return torch_cache.capture_rows(cache)
 
+    def sampled(self) -> Sampled:
+        return sampled(self._tracked.model)
+
+    def first_rows(self, tokens: Tokens, span: Span) -> Arrays:
+        cache = torch_cache.first_layer_only(torch_cache.new_cache(self._tracked.model.config))
+        for start in range(0, len(tokens), _PREFILL_STEP):
+            with contextlib.suppress(torch_cache.FirstLayerFilled):
+                self.feed(cache, tokens[start : start + _PREFILL_STEP])
+        return self.rows(cache)
+
     def settle(self, cache: Any, tokens: Tokens) -> int:
-        """transformers does not feed the reply's last token."""
+        """Return the cache's length, since transformers does not feed the reply's last token."""
         return int(cache.get_seq_length())
 
     def misfit(self, cache: Any, num_tokens: int) -> Misfit | str | None:

@@ -74,10 +74,6 @@ class PictureRunner(VLMRunner):
             found.system_ends.update({spans[0].start, spans[-1].start, spans[-1].end} - {0})
         return found
 
-    def replay_start(self, position: int) -> int:
-        """Return the start of the last picture, so that the vision tower is checked too."""
-        return max((s.start for s in self.prompt.spans_in(0, position)), default=position)
-
     def step_end(self, start: int, wanted: int) -> int:
         """Return where a step that was to end at ``wanted`` must end instead: not inside a picture
         whose tokens see each other, and not past the prompt's end if it begins before that."""

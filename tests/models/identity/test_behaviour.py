@@ -1,21 +1,24 @@
 """A change that no sample, or no content at all, shows never lets a model use another's state."""
 
+import functools
 import os
+import threading
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx_lm.models import llama
+from mlx_lm.models import base, llama
 
 import mlx_cache
 from mlx_cache import CacheEngine, InputError
+from mlx_cache.models.compat import counting_passes
 from mlx_cache.models.identity import digests as mlx_identity
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
 from tests.models.identity.support import add_adapter
-from tests.support import ask, build, cold, tokens
+from tests.support import ask, build, cold, tokens, unseen
 
 PROMPT = tokens(40)
 UNPROBED = next(token for token in PROMPT if token not in PROBE_TOKENS)
@@ -106,6 +109,75 @@ def test_a_changed_model_misses_and_then_each_model_hits_its_own(change, restart
     assert cached(engine_for(model), model) == 39
 
 
+MASK, ATTEND = base.create_attention_mask, mx.fast.scaled_dot_product_attention
+WINDOW = {"size": 0}
+
+
+def with_a_default(size):
+    return lambda h, cache=None, size=size: MASK(h, cache, window_size=size)
+
+
+def with_a_global(size):
+    WINDOW["size"] = size
+    return lambda h, cache=None: MASK(h, cache, window_size=WINDOW["size"])
+
+
+class Windowed:
+    def __init__(self, size):
+        self.size = size
+
+    def __call__(self, h, cache=None):
+        return MASK(h, cache, window_size=self.size)
+
+
+def sharper_beyond(size):
+    return lambda q, k, v, *, scale, **how: ATTEND(
+        q, k, v, scale=scale * (1 + (k.shape[2] > size)), **how
+    )
+
+
+MASKS = {
+    "a partial": lambda size: functools.partial(MASK, window_size=size),
+    "a closure": lambda size: lambda h, cache=None: MASK(h, cache, window_size=size),
+    "a default": with_a_default,
+    "a global": with_a_global,
+    "an object": Windowed,
+    "a method": lambda size: Windowed(size).__call__,
+}
+PATCHES = {name: (llama, "create_attention_mask", make) for name, make in MASKS.items()}
+PATCHES["a kernel of MLX"] = mx.fast, "scaled_dot_product_attention", sharper_beyond
+
+
+@pytest.mark.parametrize(("owner", "name", "make"), PATCHES.values(), ids=PATCHES)
+def test_a_patch_that_the_probe_cannot_see_counts_by_all_that_it_holds(
+    owner, name, make, monkeypatch
+):
+    engine = CacheEngine(model := build("llama"))
+    assert cached(engine, model) == 0
+    for size, expected in [(1000, 0), (8, 0), (1000, 39)]:
+        monkeypatch.setattr(owner, name, make(size))
+        assert cached(engine, model) == expected
+    monkeypatch.undo()
+    assert cached(engine, model) == 39
+
+
+def test_a_patch_that_cannot_be_identified_is_bypassed(monkeypatch):
+    engine, lock = CacheEngine(model := build("llama")), threading.Lock()
+    monkeypatch.setattr(llama, "create_attention_mask", lambda *given: lock and MASK(*given))
+    with pytest.warns(UserWarning, match="llama.create_attention_mask.lock holds a lock"):
+        assert [cached(engine, model) for _ in range(2)] == [0, 0]
+
+
+def test_the_caches_own_wrappers_neither_count_nor_hide_a_patch(monkeypatch):
+    engine = CacheEngine(model := build("llama"))
+    call = type(model).__call__
+    for _ in range(2):
+        assert cached(engine, model) == 0
+        with counting_passes(model):
+            assert cached(engine, model) == 39
+        monkeypatch.setattr(type(model), "__call__", lambda *a, **k: call(*a, **k))
+
+
 def test_an_expert_that_is_written_through_numpy_counts():
     engine = CacheEngine(model := build("qwen3_moe", num_experts=32, num_experts_per_tok=1))
     engine.prefill(PROMPT)
@@ -121,10 +193,11 @@ def test_a_machine_that_rounds_otherwise_shares_the_entries(name, tmp_path, monk
     with CacheEngine(model := build(name), cache_dir=tmp_path) as engine:
         engine.prefill(PROMPT)
         ours = engine._tracked.snapshot().behaviour
+    monkeypatch.setattr(MLXBackend, "describe_device", lambda backend: "another Mac")
     call, gather = nn.Linear.__call__, nn.Embedding.__call__
     for kind, stock in ((nn.Linear, call), (nn.Embedding, gather)):
         monkeypatch.setattr(
-            kind, "__call__", lambda m, x, f=stock: (y := f(m, x)) + 1e-6 * mx.sin(99 * y)
+            kind, "__call__", unseen(lambda m, x, f=stock: (y := f(m, x)) + 1e-6 * mx.sin(99 * y))
         )
     engine = CacheEngine(model, cache_dir=tmp_path)
     assert engine._tracked.snapshot().behaviour.exact != ours.exact

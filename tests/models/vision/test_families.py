@@ -10,7 +10,7 @@ from mlx_cache.models.vision.families import FAMILIES
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests.models.vision import tiny
 from tests.models.vision.tiny import CACHED, outcome, picture
-from tests.support import assert_same
+from tests.support import assert_same, unseen
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_the_tower_sees_only_the_pictures_that_were_not_skipped(name, monkeypatc
         list(subject.stream(vlm.stream_generate, text, images, engine=engine))
         return sum(seen)
 
-    monkeypatch.setattr(tower, "__call__", counted)
+    monkeypatch.setattr(tower, "__call__", unseen(counted))
     engine = engine_for(subject)
     one = pixels_seen(f"@{QUESTION}", [A])
     assert one > 0
@@ -162,6 +162,6 @@ def test_a_hybrid_takes_its_checkpoints_inside_one_pass(monkeypatch):
         widths.append(tokens.shape[1])
         return call(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(kind, "__call__", counted)
+    monkeypatch.setattr(kind, "__call__", unseen(counted))
     *_, last = subject.stream(vlm.stream_generate, f"{TEXT}@{QUESTION}", [A], engine=engine)
     assert widths == [len(PROBE_TOKENS), last.prompt_tokens - 1] + [1] * 5
