@@ -557,7 +557,7 @@ class CachedRequest(Generic[Runner]):
         """Release an earlier release's pins of the prompt, unless a check shows that they are
         another model's. A pin that cannot be checked serves no model."""
         released = False
-        for earlier in self.keys.earlier:
+        for earlier in () if self.is_bypassed else self.keys.earlier:
             chain = self.keys.prompt_chain(earlier)
             is_pinned = self._store.has_earlier(chain.namespace) and self._is_pinned(chain)
             if any(self.runner.ranks.gather(is_pinned)):

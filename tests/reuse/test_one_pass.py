@@ -1,5 +1,7 @@
 """Window and recurrent models make the passes that stock mlx-lm makes, and stay exact."""
 
+import functools
+
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -71,7 +73,7 @@ def test_only_the_recurrent_modules_run_in_segments_and_the_model_is_untouched(m
             seen.extend([inputs.shape[1]] if self is layer[part] else [])
             return call(self, inputs, *args, **kwargs)
 
-        monkeypatch.setattr(kind, "__call__", unseen(spy))
+        monkeypatch.setattr(kind, "__call__", functools.wraps(call)(unseen(spy)))
     engine.prefill(tokens(50))
     assert widths == {"mlp": [PROBE, 49, 1], "linear_attn": [PROBE, 34, 15, 1]}
     assert [id(module) for module in model.modules()] == before

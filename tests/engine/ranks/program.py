@@ -43,6 +43,7 @@ from tests.support import (
     run,
     tokenizer,
     tokens,
+    unseen,
 )
 
 group = mx.distributed.init(strict=True, backend="ring")
@@ -126,7 +127,9 @@ def what_an_earlier_release_stored_is_checked_by_all(folder, name):
     with engine_on(own, model) as engine:
         assert reuse_of(engine, model, PROMPT, store=False).cached_tokens == 69
     call = nn.RMSNorm.__call__
-    with mock.patch.object(nn.RMSNorm, "__call__", lambda m, x: call(m, x) * (1 + RANK / 2)):
+    with mock.patch.object(
+        nn.RMSNorm, "__call__", unseen(lambda m, x: call(m, x) * (1 + RANK / 2))
+    ):
         assert reuse_of(engine_on(own, model), model, PROMPT).cached_tokens == 0
 
 
