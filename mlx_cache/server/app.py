@@ -16,6 +16,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlx_cache.chat.errors import ContextOverflowError, FieldError
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.reading import read_turn
 from mlx_cache.chat.requests.turn import Turn
@@ -50,6 +51,7 @@ _PROTOCOLS: dict[str, type[Protocol]] = {
     _COUNT_TOKENS: Messages,
     "/v1/responses": Responses,
 }
+_OWN_FORM = (StoppingError, ContextOverflowError, FieldError)  # on the /cache routes too
 _PRIVATE_HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -111,7 +113,7 @@ class App:
         except Exception as error:
             if isinstance(error, HTTPException):
                 error = HttpError(error.status_code, error.detail)
-            elif is_private and isinstance(error, CacheError) and type(error) is not StoppingError:
+            elif is_private and isinstance(error, CacheError) and not isinstance(error, _OWN_FORM):
                 error = InputError(str(error))
             response = error_response(_PROTOCOLS.get(path, ChatCompletions), as_http_error(error))
             await response(scope, receive, send_with_headers)

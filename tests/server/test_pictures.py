@@ -12,7 +12,9 @@ from mlx_lm.models import gemma3_text
 from mlx_lm.processors import muse_spark
 from PIL import Image
 
+from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import tiny_tokenizer
+from mlx_cache.models.loading import given
 from mlx_cache.models.loading import served as models
 from tests.server.support import ROUTES, running, user
 from tests.support import save_model
@@ -101,3 +103,12 @@ def test_a_picture_keeps_the_text_before_it_and_is_known_by_its_pixels(vision_mo
     assert message.cache["tier"] == "disk"
     for again in (message, response):
         assert again.cache["cached_tokens"] == first["prompt_tokens"] - 1
+
+
+def test_the_librarys_chats_give_mlx_lms_processor_their_pictures(vision_model, monkeypatch):
+    monkeypatch.setattr(given, "load_processor", models.load_processor)
+    messages = about(0, "What is in this picture, please?")
+    with CacheEngine(*mlx_lm.load(vision_model)) as engine:
+        reply = engine.chat(messages, max_tokens=3, logprobs=True)
+    found = [each.logprob for each in reply.logprobs]
+    np.testing.assert_allclose(found, stock_logprobs(vision_model, messages), atol=2e-4)
