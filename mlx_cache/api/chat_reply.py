@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -110,7 +110,7 @@ class ChatCall:
             tool_calls=whole_calls(events),
             finish_reason=end.finish_reason,
             num_tokens=end.num_tokens,
-            reuse=self._reuse,
+            reuse=replace(self._reuse, drafted_tokens=end.drafted_tokens),
             message={k: v for k, v in as_message(events).items() if v or k == "content"},
             logprobs=[event for event in events if isinstance(event, Logprob)],
             _format=self._format,

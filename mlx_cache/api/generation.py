@@ -26,6 +26,7 @@ from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner, as_array
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.manager import StoreManager
+from mlx_cache.reuse.overlap import after_overlapping_prefills
 from mlx_cache.reuse.report import Reuse
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.store import Cause
@@ -49,6 +50,7 @@ def steps(
         if given.get(name) is not None:
             raise InputError(f"generate_step takes no {name}: use stream_generate")
     given = {k: v for k, v in given.items() if k not in ("draft_model", "num_draft_tokens")}
+    given.setdefault("drafts", False)  # its callers often watch the model step by step
     return _bare(_generate(manager, tracked, tracked.tokenizer, prompt, given, _start_steps))
 
 
@@ -62,11 +64,14 @@ def responses(
     if given.get("max_tokens") == 0:
         raise InputError("max_tokens cannot be 0 (use -1 for no limit)")
     start = functools.partial(_start_responses, tokenizer)
-    return _stamped(_generate(manager, tracked, tokenizer, prompt, given, start))
+    return _stamped(
+        _generate(manager, tracked, tokenizer, prompt, given, start),
+        given.get("draft_model") is not None,
+    )
 
 
 def collect(stream: Iterator[CachedResponse], verbose: bool) -> str:
-    """The whole text; with ``verbose``, printed as it comes and followed by mlx-lm's figures."""
+    """Return the whole text. With ``verbose``, print it as it comes, and then mlx-lm's figures."""
 
     def say(text: str, end: str = "\n") -> None:
         if verbose:
@@ -103,7 +108,7 @@ def _generate(
     given: dict[str, Any],
     start: Start,
 ) -> Items:
-    """Checks its input at once. The store is consulted when the first item is asked for."""
+    """Check the input at once. The store is consulted when the first item is asked for."""
     options, keywords = Options.split(given)
     embeddings = keywords.get("input_embeddings")
     has_no_tokens = embeddings is not None and len(prompt) == 0
@@ -132,22 +137,21 @@ def _generate(
             also = [Cause.NOT_COMPILED.of("the cache is bypassed")] if options.compiled else []
             count = len(tokens if embeddings is None else embeddings)
             request.report(request.refusal, *also, reuse=Reuse(count))
-        else:
-            with mx.stream(keywords.get("stream", generation_stream)):
-                request.restore()
-        yield from _run(request, keywords, start)
+        with contextlib.ExitStack() as prefilling:
+            if not request.refusal:
+                prefilling.enter_context(after_overlapping_prefills(manager, request))
+                with mx.stream(keywords.get("stream", generation_stream)):
+                    request.restore()
+            if request.is_bypassed:
+                prefilling.close()
+                items = start(request.runner.target.model, as_array(request.inputs), **keywords)
+            else:
+                items = resume(request, keywords, start, prefilling.close)
+            with contextlib.closing(items):
+                for item in items:
+                    yield item, request.reuse
 
     return run()
-
-
-def _run(request: CachedRequest[MLXRunner], keywords: dict[str, Any], start: Start) -> Items:
-    if request.is_bypassed:
-        items = start(request.runner.target.model, as_array(request.inputs), **keywords)
-    else:
-        items = resume(request, keywords, start)
-    with contextlib.closing(items):
-        for item in items:
-            yield item, request.reuse
 
 
 def _bare(items: Items) -> Generator[Any, None, None]:
@@ -156,10 +160,12 @@ def _bare(items: Items) -> Generator[Any, None, None]:
             yield item
 
 
-def _stamped(items: Items) -> Generator[CachedResponse, None, None]:
-    started, prompt_tps = time.perf_counter(), 0.0
+def _stamped(items: Items, has_draft_model: bool) -> Generator[CachedResponse, None, None]:
+    started, prompt_tps, num_drafted = time.perf_counter(), 0.0, 0
     with contextlib.closing(items):
         for response, reuse in items:
             prompt_tps = prompt_tps or reuse.prompt_tokens / (time.perf_counter() - started)
             whole = {"prompt_tokens": reuse.prompt_tokens, "prompt_tps": prompt_tps}
+            if has_draft_model and reuse.drafted_tokens > num_drafted:
+                response.from_draft, num_drafted = True, reuse.drafted_tokens
             yield CachedResponse(**vars(response) | whole, reuse=reuse)

@@ -16,7 +16,7 @@ from mlx_cache.errors import UnsupportedError, first_line
 from mlx_cache.reuse.report import Reuse
 from mlx_cache.tokens import as_tokens
 
-_OUR_KEYWORDS = ("salt", "store", "compiled", "compressor", "engine")
+_OUR_KEYWORDS = ("salt", "store", "drafts", "compiled", "compressor", "engine")
 
 
 @functools.cache

@@ -158,6 +158,12 @@ class PromptCache(Engine):
         request = CachedRequest(
             self._manager, runner, ids, salt=salt, images=images, sees_prefill=False
         )
+        if runner.draft and runner.target.layout.config.num_layers != len(
+            runner.target.model.layers
+        ):
+            request.bypass_if(
+                "mlx-lm cannot divide a given cache between this model and a draft model"
+            )
         request.bypass_if(runner.batch_refusal())  # the caller may batch, for all we know
         return request
 

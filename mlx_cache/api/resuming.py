@@ -9,9 +9,12 @@ import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache.api import own_cache
+from mlx_cache.api.drafting import DraftingModel
 from mlx_cache.decode.compiled import compiled_decoding, why_not_compiled
 from mlx_cache.decode.compression import compressing
+from mlx_cache.engine.drafts.speculation import Speculation
 from mlx_cache.models.runner import MLXRunner, as_array
+from mlx_cache.reuse.passes import UNBOUNDED
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.store import Cause
 
@@ -24,9 +27,12 @@ class _Sentinel:
 
 
 def resume(
-    request: CachedRequest[MLXRunner], keywords: dict[str, Any], start: Start
+    request: CachedRequest[MLXRunner],
+    keywords: dict[str, Any],
+    start: Start,
+    on_prefilled: Callable[[], object] = bool,
 ) -> Generator[Any, None, None]:
-    """What ``start`` would yield for the whole prompt, from a request that has been restored."""
+    """Yield what ``start`` would for the whole prompt, from a request that has been restored."""
     stream = keywords.get("stream", generation_stream)
     # The cycle collector clears this reference before it closes an abandoned generator. It can
     # do that on any thread, and under any lock, so such a generator must not commit.
@@ -36,6 +42,11 @@ def resume(
     with request.ending_early_on_error(), contextlib.ExitStack() as stack:
         with mx.stream(stream):
             model, cache = _prefill(request, keywords, stream, stack)
+            on_prefilled()
+            if model is request.runner.target.model and (
+                drafting := _drafting(request, keywords, stack)
+            ):
+                model = drafting
         keywords = _resumed(request, keywords) | {"prompt_cache": cache}
         items = start(model, as_array(request.inputs[request.position :]), **keywords)
         stack.callback(_on_stream, stream, items.close)
@@ -73,7 +84,7 @@ def _prefill(
     """Prefill all but the last token, and give the model and cache that mlx-lm goes on with."""
     runner = request.runner
     options, model, digest = runner.options, runner.target.model, runner.target.digest
-    on_step = keywords.get("prompt_progress_callback") if options.draft_model is None else None
+    on_step = keywords.get("prompt_progress_callback")
     if options.compressor is not None:
         rest = as_array(request.inputs[request.position :])
         return stack.enter_context(compressing(model, request.cache, options.compressor, rest))
@@ -95,13 +106,37 @@ def _prefill(
     return model, request.cache
 
 
+def _drafting(
+    request: CachedRequest[MLXRunner], keywords: dict[str, Any], stack: contextlib.ExitStack
+) -> DraftingModel | None:
+    """Return a stand-in for the model that drafts, until the stack closes. The owner of a
+    ``prompt_cache`` may read it after any token, and ranks that sample apart might draft apart."""
+    runner, cache, options = request.runner, request.cache, request.runner.options
+    is_apart = keywords.get("prompt_cache") is not None or runner.ranks.size > 1
+    if is_apart or not (options.drafts or runner.has_drafter):
+        return None
+    limit = keywords.get("max_tokens", 256)
+    speculation = Speculation(
+        *(request, runner, cache, int(limit) if limit and 0 < limit < UNBOUNDED else UNBOUNDED),
+        looks_up=options.drafts,
+        max_model_tokens=options.num_draft_tokens,
+        is_repeatable=keywords.get("sampler") is None,
+    )
+    if runner.has_drafter:
+        speculation.verdict.measure(runner)
+    request.lend_cache(speculation.settled_copy)
+    stack.callback(request.adopt_cache, cache)
+    stack.callback(_on_stream, keywords.get("stream", generation_stream), speculation.settle)
+    return DraftingModel(runner, speculation)
+
+
 def _resumed(request: CachedRequest[MLXRunner], keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords for the rest of the prompt, with callbacks that still see all of it."""
+    """Return the keywords for the rest of the prompt, with callbacks that still see all of it."""
     options, skipped, keywords = request.runner.options, request.position, dict(keywords)
     if request.embeddings is not None:
         keywords["input_embeddings"] = request.embeddings[skipped - len(request.tokens) :]
-    if options.draft_model is not None:  # mlx-lm then shows the prompt to neither callback
-        return keywords
+    for name in ("draft_model", "num_draft_tokens"):
+        keywords.pop(name, None)
     if report := keywords.get("prompt_progress_callback"):
         reported = options.compressor is None  # by the prefill, up to here
 

@@ -90,7 +90,7 @@ class VisionCall:
     def open(self) -> CachedRequest[PictureRunner]:
         """Open the request. Raise ``NoKeyError`` if the call must go without the cache."""
         prompt = self._prepare()
-        options = replace(self._options, compiled=False, **state_options(self._given))
+        options = replace(self._options, compiled=False, drafts=False, **state_options(self._given))
         tokenizer = getattr(self._processor, "tokenizer", self._processor)
         runner = VLMRunner(self._tracked, options, tokenizer).with_prompt(prompt)
         if why := runner.refusal(len(prompt.ids)):

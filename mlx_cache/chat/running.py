@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from mlx_cache.chat.replies.events import Event
+from mlx_cache.chat.replies.events import End, Event
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.rendering import Renderer
+from mlx_cache.engine.drafts.following import FollowingDrafter
 from mlx_cache.engine.jobs import Job, Output, Progress, Prompt, Started, Token
 from mlx_cache.engine.sampling import Sampling
 
@@ -20,6 +21,21 @@ class _Choice:
     parser: ReplyParser
     has_begun: bool = False  # the engine has told it a token
     started: Started | None = None  # until its first token has been read
+    prediction: FollowingDrafter | None = None  # here it only counts
+    drafted_tokens: int = 0
+
+    def feed(self, token: Token) -> list[Event]:
+        if self.parser.has_ended:
+            return []
+        self.drafted_tokens += token.is_drafted
+        if self.prediction:
+            self.prediction.extend(token.id)
+        return [self._counted(e) if isinstance(e, End) else e for e in self.parser.feed(token)]
+
+    def _counted(self, end: End) -> End:
+        own = self.prediction
+        counts = (own.num_accepted, own.num_rejected) if own else None
+        return replace(end, drafted_tokens=self.drafted_tokens, prediction_tokens=counts)
 
 
 class RunningTurn:
@@ -57,7 +73,7 @@ class RunningTurn:
         match output:
             case Token():
                 started, choice.started = choice.started, None
-                events = choice.parser.feed(output)
+                events = choice.feed(output)
                 if choice.parser.has_ended:
                     self._renderer.engine.cancel(choice.job)
                 return [started, *events] if started else [*events]
@@ -88,6 +104,7 @@ class RunningTurn:
                 is_counted=sample == 0,
                 shows_text=sample == 0 and not turn.is_private,
                 family=family,
+                prediction=renderer.predicted_tokens(turn),
             )
             parser = ReplyParser(
                 renderer.tokenizer,
@@ -96,7 +113,8 @@ class RunningTurn:
                 is_clipped=max_tokens < turn.max_tokens,
                 enforced=enforced,
             )
-            self._choices.append(_Choice(job, parser))
+            prediction = None if job.prediction is None else FollowingDrafter(job.prediction)
+            self._choices.append(_Choice(job, parser, prediction=prediction))
 
     def _hear(self, index: int, output: Output) -> None:
         choice, is_urgent = self._choices[index], isinstance(output, Exception)

@@ -160,12 +160,12 @@ def require_usable_sampler(sampler: Any, tracked: "TrackedModel") -> None:
         random_state[0][:] = key  # the trial must not change what a seed gives
 
 
-def draft_options(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def draft_options(args: argparse.Namespace, model: Any, tokenizer: Any) -> dict[str, Any]:
     if args.draft_model is None:
         return {}
-    draft_model, draft_tokenizer = load_model(args.draft_model, args.dtype)
-    if draft_tokenizer.vocab_size != tokenizer.vocab_size:
-        raise InputError("the draft model's tokenizer is not the model's")
+    from mlx_cache.models.loading.drafts import load_draft
+
+    draft_model = load_draft(args.draft_model, model, tokenizer, args.dtype)
     return {"draft_model": draft_model, "num_draft_tokens": args.num_draft_tokens}
 
 

@@ -17,6 +17,9 @@ from mlx_cache.models.options import Options
 
 def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     flags.add_model(parser)
+    parser.add_argument(
+        "--no-drafts", action="store_true", help="draft nothing from the prompt or a stored reply"
+    )
     parser.add_argument("--compiled", action="store_true", help="decode with a compiled step")
     parser.add_argument(
         "--kv-budget", type=int, metavar="TOKENS", help="compress attention to this many (lossy)"
@@ -37,20 +40,21 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         return
 
     options = flags.state_options(args) | {"compiled": args.compiled, "max_tokens": args.max_tokens}
+    options["drafts"] = not args.no_drafts
     if args.kv_budget is not None:
         options["compressor"] = ImportanceCompressor(budget=args.kv_budget)
     Options.split(options | {"draft_model": args.draft_model})  # a conflict needs no model to show
     model, tokenizer, tokens = flags.load_with_prompt(args)
     with flags.open_cache(args, model, tokenizer) as (manager, tracked), prefill_bar() as on_step:
         text, ttft_s = "", 0.0
-        options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(args, tokenizer)
+        options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(
+            args, model, tokenizer
+        )
         flags.require_usable_sampler(options["sampler"], tracked)
         options["prompt_progress_callback"] = on_step
         started = time.perf_counter()
         for response in responses(manager, tracked, tokenizer, tokens, options):
-            if not ttft_s:
-                ttft_s = time.perf_counter() - started
-                on_step(len(tokens), len(tokens))  # with a draft model, mlx-lm reports nothing
+            ttft_s = ttft_s or time.perf_counter() - started
             text += response.text
             if not args.json:
                 print(response.text, end="", flush=True)

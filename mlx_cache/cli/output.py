@@ -52,6 +52,7 @@ def counted(count: int, noun: str) -> str:
 def describe(reuse: Reuse, verb: str = "reused") -> str:
     source = f" from {reuse.tier}" if reuse.tier else ""
     why = f" ({reuse.reason})" if reuse.reason else ""
+    why += f", and drafted {reuse.drafted_tokens:,} of the reply's" if reuse.drafted_tokens else ""
     return f"{verb} {reuse.cached_tokens:,} of {reuse.prompt_tokens:,} prompt tokens{source}{why}"
 
 

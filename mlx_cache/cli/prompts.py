@@ -10,6 +10,7 @@ from typing import Any
 from mlx_cache.api.prompts import open_prompt, warm
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
+from mlx_cache.engine.drafts.trial import draft_verdict
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.batching.batches import batching_verdict
 from mlx_cache.models.loading.models import DTYPE_CHOICES
@@ -38,7 +39,7 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.id is not None:
         raise InputError("--id names a pin for --repin")
     model, tokenizer, tokens = flags.load_with_prompt(args)
-    options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+    options = flags.state_options(args) | flags.draft_options(args, model, tokenizer)
     # What is only in memory would end with this command.
     opened = flags.open_cache(args, model, tokenizer, memory_limit=0)
     with opened as (manager, tracked), prefill_bar() as on_step:
@@ -90,7 +91,7 @@ def _looking_up(args: argparse.Namespace) -> Iterator[CachedRequest[Any]]:
     """Open the prompt for a command that stores nothing, and so must evict nothing."""
     model, tokenizer, tokens = flags.load_with_prompt(args)
     with flags.open_cache(args, model, tokenizer, disk_limit=None) as (manager, tracked):
-        options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+        options = flags.state_options(args) | flags.draft_options(args, model, tokenizer)
         yield open_prompt(manager, tracked, tokens, options)
 
 
@@ -119,6 +120,7 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     model = flags.load(args)[0]
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options(max_kv_size=args.max_kv_size))
     layout, verdict = runner.target.layout, batching_verdict(runner)
+    (drafts := draft_verdict(runner)).measure(runner)
     layers = [
         {"layer": c.layer_idx, "cache": str(c), "sliceable": c.supports_block_slicing}
         for c in layout.config.layer_configs
@@ -131,6 +133,8 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.json:
         sizes = {"bytes_per_token": a_token, "bytes_per_checkpoint": a_checkpoint}
         facts = {"model": args.model, "layers": layers, **sizes, "storage": storage, "limit": limit}
+        costs = None if drafts.refusal else dict(drafts.costs.points)
+        facts["drafts"] = {"refusal": drafts.refusal, "pass_costs": costs}
         batching = {"way": verdict.batching, "reason": verdict.reason}
         print_json(facts | {"batching": batching | {"padding_refusal": verdict.padding_refusal}})
         return
@@ -146,6 +150,7 @@ def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         f"{format_size(a_token)} a token; {checkpoints}." + (f" Limit: {limit}." if limit else "")
     )
     print(f"Batching is {verdict.describe()}")
+    print(f"Drafts are {drafts.describe()}.")
 
 
 def _storage(layout: Layout) -> str:

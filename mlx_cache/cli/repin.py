@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     flags.cache_options(args)
     chosen_id = None if args.id is None else folder.whole_id(args)
     model, tokenizer = flags.load(args)
-    options = flags.state_options(args) | flags.draft_options(args, tokenizer)
+    options = flags.state_options(args) | flags.draft_options(args, model, tokenizer)
     with flags.open_cache(args, model, tokenizer, memory_limit=0) as (manager, tracked):
         store, runner = manager.store, open_prompt(manager, tracked, [0], options).runner
         pins = outdated_pins(store, runner, args.salt)

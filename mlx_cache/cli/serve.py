@@ -55,6 +55,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
 
     _check(args)
     options = {name: getattr(args, name) for name in _OPTIONS}
+    options["drafts"] = not args.no_drafts
     Options(**options)
     total = args.total_memory and parse_size(args.total_memory, "--total-memory")
     system_prompt = None if args.system_prompt_file is None else read_text(args.system_prompt_file)

@@ -88,8 +88,9 @@ def _add_mlx_lms(parser: Any) -> None:
         type=lambda text: text.split(","),
         help="other sites whose pages may use the server, with commas between; * is a wildcard",
     )
-    add("--draft-model", "a small model for speculative decoding")
-    add("--num-draft-tokens", "how many tokens it drafts at a time", 3)
+    add("--draft-model", "a small model that drafts, or the model's multi-token head")
+    add("--num-draft-tokens", "the most tokens that it drafts at a time", 3)
+    switch("--no-drafts", "draft nothing from a request's own text or from stored replies")
     switch("--trust-remote-code", "run code that comes with a model")
     levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
     add("--log-level", "the least level that is logged", "INFO", choices=levels)

@@ -16,7 +16,9 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_cache.engine import costs, policy
-from mlx_cache.engine.decoding import BatchDecoder, Decoder, DraftDecoder
+from mlx_cache.engine.decoding import BatchDecoder
+from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS
+from mlx_cache.engine.drafts.trial import DraftVerdict, draft_verdict
 from mlx_cache.engine.footprint import Footprint, tightest
 from mlx_cache.engine.jobs import Job, Progress, Stored
 from mlx_cache.engine.memory import MemoryBound
@@ -85,6 +87,7 @@ class EngineCore:
         gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
+        self._draft_verdict = None if limits.step_s is None else _tried_drafts(runner)
         self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(runner)
         self._shared_prefill = new_shared_prefill(runner, limits.batching)
         self._overlap_until, self._step_ended = 0.0, time.perf_counter()
@@ -94,6 +97,7 @@ class EngineCore:
             pads=self._decoder.pads,
             shared_pass_tokens=self._shared_prefill.max_tokens if self._shared_prefill else 0,
             is_offline=limits.step_s is None,
+            max_width=1 + MAX_DRAFT_TOKENS * bool(self._draft_verdict),
         )
 
     def fitting_length(self, beside_nbytes: int = 0) -> int:
@@ -180,7 +184,7 @@ class EngineCore:
         (self.bound.before_step if owns_device else self.bound.leave_room)(manager, needed_nbytes)
         if isinstance(step, Decode):
             with self._failing_replies():
-                self._decode(step.max_steps, has_mail)
+                self._decode(step, has_mail)
         elif isinstance(step, PrefillTogether):
             with self._failing(sequences := [self.sequences[key] for key in step.ids]):
                 self._prefill_together(sequences)
@@ -285,8 +289,7 @@ class EngineCore:
     def _after_prefill(self, sequence: LiveSequence) -> None:
         status, request = sequence.status, sequence.request
         self._note_bytes(sequence, costs.cache_nbytes(request.cache))
-        is_left_to_mlx_lm = self.runner.draft and request.is_bypassed and sequence.job.max_tokens
-        if status.position < status.prefill_end and not is_left_to_mlx_lm:
+        if status.position < status.prefill_end:
             self._note_pace(sequence)
         elif sequence.job.max_tokens:
             self._decoder.join(sequence)
@@ -296,11 +299,12 @@ class EngineCore:
             self._forget(sequence)
             sequence.job.tell(Stored())
 
-    def _decode(self, max_steps: int, has_mail: Callable[[], bool]) -> None:
+    def _decode(self, step: Decode, has_mail: Callable[[], bool]) -> None:
         replies = self._replies()
         first = [each for each in replies if each.status.position == each.status.prefill_end]
-        for _ in range(max_steps):
-            self._decoder.step()
+        ends = {each.status: each.status.position + step.max_tokens for each in replies}
+        while all(status.position < end for status, end in ends.items()):
+            self._decoder.step(step.max_width)
             self.num_decode_steps += 1
             if self._decoder.agree_to_pause(has_mail() or any(j.is_over for j in self.jobs())):
                 break
@@ -386,14 +390,21 @@ class EngineCore:
                 sequence.job.tell(error.with_traceback(None))
             mx.clear_cache()
 
-    def _new_decoder(self) -> Decoder:
-        if self.runner.draft:
-            return DraftDecoder()
-        return BatchDecoder(self.runner, self._limits.batching)
+    def _new_decoder(self) -> BatchDecoder:
+        return BatchDecoder(self.runner, self._limits.batching, self._draft_verdict)
 
     def jobs(self) -> list[Job]:
         """List the jobs that have not been released. Any thread may call this."""
         return [sequence.job for sequence in list(self.sequences.values())]
+
+
+def _tried_drafts(runner: MLXRunner) -> DraftVerdict | None:
+    """Try the model's drafts and time them. Return None if the decoder need not think of drafts."""
+    if not all(runner.ranks.gather(runner.options.drafts or runner.has_drafter)):
+        return None
+    (verdict := draft_verdict(runner)).measure(runner)
+    logger.info("drafts are %s", verdict.describe())
+    return None if verdict.refusal and not runner.draft else verdict
 
 
 def _quantizable_length(runner: MLXRunner) -> int | None:

@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlx_cache.engine.drafts.lookup import LookupDrafter
 from mlx_cache.engine.footprint import Footprint
 from mlx_cache.engine.policy import MIN_STEP_TOKENS
 from mlx_cache.models.runner import MLXRunner, arrays_in
@@ -145,7 +146,11 @@ def _footprint(runner: MLXRunner, passes: list[_Pass], is_fused: bool) -> Footpr
         step_nbytes += _CHECKPOINTS_A_STEP * checkpoint_nbytes
         state_nbytes = _STATE_COPIES * checkpoint_nbytes
     logits_nbytes = _SCORE_COPIES * _FLOAT32_NBYTES * (runner.vocab_size or 0)
-    step_nbytes += MIN_STEP_TOKENS * logits_nbytes if runner.draft else 0  # to verify its tokens
+    if runner.options.drafts:
+        token_nbytes += LookupDrafter.nbytes_for(1) - LookupDrafter.nbytes_for(0)
+        state_nbytes += LookupDrafter.nbytes_for(0)
+    if (head := runner.options.token_head) is not None:
+        token_nbytes += head.nbytes_per_token
     options, quantized = runner.options, {}
     if options.kv_bits is not None:
         group = options.kv_group_size  # each has a scale and a bias
@@ -160,6 +165,7 @@ def _footprint(runner: MLXRunner, passes: list[_Pass], is_fused: bool) -> Footpr
         width_nbytes,
         scores * _FLOAT32_NBYTES,
         sum(sorted(spec.nbytes for spec in specs)[-4:]),  # two layers' keys and values at a time
+        _FLOAT32_NBYTES * (runner.vocab_size or 0),
         **quantized,
     )
 

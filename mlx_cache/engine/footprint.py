@@ -16,6 +16,7 @@ class Footprint:
     width_nbytes: int = 0  # scratch for each token of a step
     score_nbytes: int = 0  # scratch for each pair of a step's token and a token that it attends to
     growth_nbytes: int = 0  # scratch for each token of the context, while a cache is copied to grow
+    logits_nbytes: int = 0  # of one token
     plain_tokens: int = MAX_PROMPT_TOKENS  # a longer sequence has been quantized
     quantized_token_nbytes: int = 0
 

@@ -17,7 +17,6 @@ class Grammar:
     """Compiling takes long, so it is not for the model's thread. Replies can share one."""
 
     def __init__(self, tokenizer: LLTokenizer, lark: str) -> None:
-        self.end_tokens = frozenset(tokenizer.eos_tokens)
         self.start = LLMatcher(tokenizer, lark, log_level=0, limits=LIMITS)
         self.start.compute_bitmask()  # some faults show only now
         if self.start.is_error():
@@ -28,22 +27,13 @@ class Matcher:
     """One reply's place in a grammar."""
 
     def __init__(self, grammar: Grammar) -> None:
-        self._matcher, self._end_tokens = grammar.start.deep_copy(), grammar.end_tokens
-        self._consumed: list[int] = []
+        self._matcher, self._num_consumed = grammar.start.deep_copy(), 0
 
     def allowed(self, reply: list[int], width: int) -> NDArray[np.bool_]:
-        """Which of ``width`` tokens may follow. ``reply`` need not extend the last one that was
-        given, since a draft model's tokens can be taken back."""
-        matcher, consumed = self._matcher, self._consumed
-        kept = min(len(reply), len(consumed))
-        while reply[:kept] != consumed[:kept]:
-            kept -= 1
-        if not self._end_tokens.isdisjoint(reply[kept:]):  # a draft has run on past the end
-            return np.ones(width, np.bool_)
-        if kept < len(consumed):
-            matcher.rollback(len(consumed) - kept)
-        matcher.consume_tokens(reply[kept:])
-        consumed[kept:] = reply[kept:]
+        """Say which of ``width`` tokens may follow the reply, which extends the last one given."""
+        matcher = self._matcher
+        matcher.consume_tokens(reply[self._num_consumed :])
+        self._num_consumed = len(reply)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0]

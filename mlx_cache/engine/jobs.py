@@ -63,6 +63,7 @@ class Started:
 class Token:
     id: int
     finish: Literal["stop", "length"] | None = None  # set on the last one
+    is_drafted: bool = False
     logprob: float = 0.0  # only if the job's sampling asks for it, as is the next
     top_logprobs: tuple[tuple[int, float], ...] = ()  # the likeliest first
 
@@ -89,6 +90,7 @@ class Job:
     is_fork: bool = False  # many prompts will go on from its end
     is_counted: bool = True  # as a hit or a miss
     shows_text: bool = False
+    prediction: Tokens | None = None  # what the client expects the reply to be
     stays_resident: bool = True  # the store keeps its cache whole, for the next turn to take over
     take_cache: Callable[[Any], object] | None = None  # is handed the cache of the whole reply
     # The samples of one request have the same object here, and share a prefill even if none stores.

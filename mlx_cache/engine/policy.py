@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
 from mlx_cache.engine.footprint import Footprint
+from mlx_cache.reuse.sharing import WORTH_SHARING
 
 MIN_STEP_TOKENS = 16  # a narrower pass takes about as long
-WORTH_SHARING = 32  # fewer tokens cost less to repeat than the extra pass that would share them
 _MOST_BORROWERS = 4  # that are counted on, to make a shorter prefix worth sharing
 SHORT_TOKENS = 64  # a prefill that may go ahead of another request's first token
 _HEADROOM_TOKENS = 256  # each reply must be able to grow by this much before another is admitted
 _PATIENCE_STEPS = 2  # for how many steps' time the oldest request lets others go first
 _DECODE_DIVISOR = 4  # replies are owed a quarter of the time that each prefill step has taken
 _IDLE_STEP_MS = 200
-_RUN_STEPS = 32  # the most decode steps between two decisions
+_RUN_TOKENS = 32  # the most of a reply between two decisions
+_NARROW_DRAFT_WIDTH = 8  # where memory is too short for the widest
 _LEAST_SCRATCH_DIVISOR = 8  # a prefill step may always use this part of the free room
 
 
@@ -80,6 +81,7 @@ class SchedulerState:
     pads: bool = False  # in a batch, every cache is as long as the longest
     shared_pass_tokens: int = 0  # the longest prefill that can share its pass with others
     is_offline: bool = False  # only the whole batch is awaited, so no reply's pause matters
+    max_width: int = 1  # of a pass over a token and its draft
     expects_overlap: bool = False  # requests have overlapped lately
     # ``record`` keeps these.
     stall_ms: int = 0  # in steps, since the replies last got a token
@@ -124,7 +126,8 @@ class PrefillTogether:
 class Decode:
     """Give each reply its next tokens, until one ends or a request arrives."""
 
-    max_steps: int = 1
+    max_tokens: int = 1  # of any one reply, though its last draft may go past that
+    max_width: int = 1  # of a pass over a token and its draft
 
 
 @dataclass(frozen=True)
@@ -153,9 +156,10 @@ def next_step(state: SchedulerState) -> Step | None:
     admission = _Admission(state, running)
     chosen = _next_to_prefill(state, running, admission)
     if chosen is None:
-        return Decode(_RUN_STEPS if _fits(state, running, _RUN_STEPS) else 1) if decoding else None
+        max_tokens = _RUN_TOKENS if _fits(state, running, _RUN_TOKENS) else 1
+        return Decode(max_tokens, _draft_width(state, running)) if decoding else None
     if decoding and not state.is_offline and _is_decode_due(state, chosen, decoding):
-        return Decode()
+        return Decode(1, _draft_width(state, running))
     if chosen.phase is Phase.WAITING:
         lender_id = chosen.lender.id if chosen.lender else None
         return Admit(chosen.id, lender_id, chosen.borrowable_tokens)
@@ -202,6 +206,8 @@ def needed_nbytes(state: SchedulerState, step: Step) -> int:
     if isinstance(step, Prefill):
         end = state.sequences[step.id].position + step.num_tokens
         scratch = state.footprint.scratch(step.num_tokens, end)
+    if isinstance(step, Decode) and step.max_width > 1:
+        scratch = max(scratch, _draft_scratch(state, running, step.max_width))
     if isinstance(step, PrefillTogether):
         scratch = _scratch_together(state, [state.sequences[key] for key in step.ids])
     return held_nbytes(state, running) + scratch
@@ -236,6 +242,23 @@ def _least_scratch(
     narrowest = max(MIN_STEP_TOKENS, batch_size or len(running))
     scratch = state.footprint.scratch
     return max((scratch(s.fixed_width or narrowest, s.reserved_tokens) for s in running), default=0)
+
+
+def _draft_scratch(state: SchedulerState, running: list[SequenceStatus], width: int) -> int:
+    """Return the scratch of one pass of that width, with the logits of one for each reply."""
+    ends = [each.position + width for each in running if each.phase is Phase.DECODING]
+    logits_nbytes = len(ends) * width * state.footprint.logits_nbytes
+    return state.footprint.scratch(width, max(ends, default=0)) + logits_nbytes
+
+
+def _draft_width(state: SchedulerState, running: list[SequenceStatus]) -> int:
+    """Return the widest pass over a draft for which there is room to spare."""
+    if state.max_width == 1:
+        return 1
+    held = held_nbytes(state, running, _RUN_TOKENS + state.max_width) + _awaited_nbytes(state)
+    widths = (state.max_width, _NARROW_DRAFT_WIDTH)
+    fitting = (w for w in widths if held + _draft_scratch(state, running, w) <= state.room_nbytes)
+    return next(fitting, 1)
 
 
 def _fits(state: SchedulerState, sequences: list[SequenceStatus], headroom_tokens: int = 0) -> bool:

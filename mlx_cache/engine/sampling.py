@@ -41,7 +41,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     frequency_context_size: int = 20
     seed: int | None = None
-    num_draft_tokens: int = 3
+    drafts: bool = True  # from the request's own text and from stored replies
+    num_draft_tokens: int = 3  # the most that a draft model drafts at a time
     top_logprobs: int | None = None  # None for no log-probability at all
     grammar: Grammar | None = None  # which the reply must follow
     # A caller's own, as mlx-lm's batch takes them. The sampler draws for all its rows at once.

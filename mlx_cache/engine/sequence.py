@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_cache.engine.jobs import Job, Prompt, Started, Token
-from mlx_cache.engine.policy import MIN_STEP_TOKENS, WORTH_SHARING, Phase, SequenceStatus
+from mlx_cache.engine.policy import Phase, SequenceStatus
 from mlx_cache.engine.sampling import Sampler
 from mlx_cache.layers.state import Cache
 from mlx_cache.models.batching.prefills import Row
@@ -19,7 +19,7 @@ from mlx_cache.reuse.keys import Images
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.passes import SPARE_TOKENS
 from mlx_cache.reuse.request import CachedRequest
-from mlx_cache.reuse.sharing import can_fork, shareable_length
+from mlx_cache.reuse.sharing import WORTH_SHARING, can_fork, shareable_length
 from mlx_cache.store import Cause
 from mlx_cache.tokens import spared_by_xtc
 
@@ -50,10 +50,9 @@ class LiveSequence:
     ) -> None:
         self.job, self._manager = job, manager
         pictured = job.prompt.vision
-        num_drafts = min(job.sampling.num_draft_tokens, MIN_STEP_TOKENS - 1)  # as scratch allows
         self._pictured = vision.with_prompt(pictured) if vision and pictured else None
         assert self._pictured or not pictured, "the prompt was made for another model"
-        self.runner = runner = self._pictured or runner.with_draft_tokens(num_drafts)
+        self.runner = runner = self._pictured or copy.copy(runner)  # for its spare rows
         self.reply: list[int] = []  # the tokens that the job has been told
         self._has_last_token = False
         self._sampler: Sampler | None = None
@@ -64,7 +63,7 @@ class LiveSequence:
         length, spans = len(job.prompt.tokens), self.request.keys.spans
         schedule = runner.schedule
         # Prefilling a reply again must give the state that decoding it gave, and the same draws.
-        is_replayable = (schedule.split_limit, schedule.quantize_from, runner.draft) == (None,) * 3
+        is_replayable = schedule.split_limit is None and schedule.quantize_from is None
         self.status = SequenceStatus(
             0,
             length - bool(job.max_tokens),
@@ -186,7 +185,7 @@ class LiveSequence:
         self.request.on_shared_pass(row.cache, row.captured)
         self._follow_request()
 
-    def tell_token(self, token: int, logprobs: mx.array) -> None:
+    def tell_token(self, token: int, logprobs: mx.array, *, is_drafted: bool) -> None:
         job, wanted = self.job, self.job.sampling.top_logprobs
         if self.has_ended:
             return
@@ -196,7 +195,7 @@ class LiveSequence:
             finish = "stop"
         elif len(self.reply) == job.max_tokens:
             finish = "length"
-        self._has_last_token, output = finish is not None, Token(token, finish)
+        self._has_last_token, output = finish is not None, Token(token, finish, is_drafted)
         if job.is_over:
             return
         if wanted:
@@ -204,9 +203,9 @@ class LiveSequence:
             count = min(wanted, len(values))
             top = np.argpartition(-values, count - 1)[:count]
             ranked = sorted(((int(t), float(values[t])) for t in top), key=lambda item: -item[1])
-            output = Token(token, finish, float(values[token]), tuple(ranked))
+            output = Token(token, finish, is_drafted, float(values[token]), tuple(ranked))
         elif wanted == 0:
-            output = Token(token, finish, float(logprobs[..., token].sum()))
+            output = Token(token, finish, is_drafted, float(logprobs[..., token].sum()))
         self.status.awaits_first_token = False
         if finish:
             job.is_over = True
@@ -219,7 +218,7 @@ class LiveSequence:
         is_warm = not self.job.max_tokens and request.position == len(request.tokens)
         if is_warm and self.job.is_fork:
             request.finish_as_fork()
-        elif is_warm or request.is_replying:
+        elif is_warm or request.reply:
             request.finish(resident=resident and self.job.stays_resident)
         else:
             request.end_early()

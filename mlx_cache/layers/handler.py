@@ -84,6 +84,11 @@ class CacheTypeHandler(ABC):
         """The caches inside a container, which have handlers of their own."""
         return None
 
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        """Forget the last tokens of the pass that the layer has just been through. At least one
+        of that pass's tokens stays. A model drafts only if its layers can do this."""
+        raise NotImplementedError(f"a {type(layer).__name__} cannot be rolled back")
+
     def remember(self, layer: Any) -> Callable[[], LayerState]:
         """Called before a decode step. The result, called after it, gives the earlier state.
 

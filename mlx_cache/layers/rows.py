@@ -20,6 +20,9 @@ class KVCacheHandler(CacheTypeHandler):
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
         layer.state = state.arrays["keys"], state.arrays["values"], num_tokens
 
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        layer.trim(num_tokens)
+
 
 class ConcatenateKVCacheHandler(KVCacheHandler):
     cache_class = ConcatenateKVCache
@@ -28,6 +31,9 @@ class ConcatenateKVCacheHandler(KVCacheHandler):
     def restore(self, layer: Any, state: LayerState, num_tokens: int) -> None:
         # It appends after its last row, whatever its offset says, so it can have no spare ones.
         layer.state = [state.arrays[name][..., :num_tokens, :] for name in ("keys", "values")]
+
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        self.restore(layer, self.capture(layer), layer.offset - num_tokens)
 
 
 class QuantizedKVCacheHandler(CacheTypeHandler):
@@ -52,6 +58,9 @@ class QuantizedKVCacheHandler(CacheTypeHandler):
         for name in ("keys", "values"):
             setattr(layer, name, tuple(state.arrays[f"{name}_{part}"] for part in self._PARTS))
         layer.offset = num_tokens
+
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        layer.trim(num_tokens)
 
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"group_size": layer.group_size, "bits": layer.bits}

@@ -51,7 +51,11 @@ def capture_rows(cache: Cache) -> dict[str, mx.array]:
 
 def capture_checkpoint(cache: Cache) -> LayerState:
     """The state of all the other layers. It may alias theirs."""
-    return _merge({leaf.name: leaf.handler.capture(leaf.layer) for leaf in checkpointed(cache)})
+    return capture_leaves(checkpointed(cache))
+
+
+def capture_leaves(some: Sequence[Leaf]) -> LayerState:
+    return _merge({name: handler.capture(layer) for name, layer, handler in some})
 
 
 def checkpointed(cache: Cache) -> list[Leaf]:

@@ -84,6 +84,12 @@ class RotatingKVCacheHandler(WindowHandler):
         arrays = super().state_from_rows(layer, rows).arrays
         return LayerState(arrays, {"next_slot": arrays["keys"].shape[2]})
 
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        # A pass of several tokens leaves the whole window before them, in the order of time.
+        size = layer.keys.shape[2] - num_tokens
+        layer.keys, layer.values = layer.keys[..., :size, :], layer.values[..., :size, :]
+        layer.trim(num_tokens)
+
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"max_size": layer.max_size, "keep": layer.keep}
 
@@ -124,6 +130,9 @@ class ChunkedKVCacheHandler(WindowHandler):
     def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
         rows = slice(start - layer.start_position, end - layer.start_position)
         return {"keys": layer.keys[..., rows, :], "values": layer.values[..., rows, :]}
+
+    def rewind(self, layer: Any, num_tokens: int) -> None:
+        layer.trim(num_tokens)
 
     def settings(self, layer: Any) -> dict[str, Any]:
         return {"chunk_size": layer.chunk_size}

@@ -10,12 +10,13 @@ from mlx_lm.generate import generate_step, speculative_generate_step
 
 from mlx_cache import checks
 from mlx_cache.errors import InputError
+from mlx_cache.models.token_head import TokenHead
 from mlx_cache.reuse.keys import Salt, salt_digits
 
 _ORDINARY = inspect.signature(generate_step).parameters
 _SPECULATIVE = inspect.signature(speculative_generate_step).parameters
 _KEPT_TOKENS = 4  # the first ones, by mlx-lm's max_kv_size
-_OURS = ("salt", "store", "compiled", "compressor")
+_OURS = ("salt", "store", "drafts", "compiled", "compressor")
 _ACCEPTED = {*_ORDINARY, *_SPECULATIVE, *_OURS} - {"prompt", "model"}
 _CONFLICTS = [("compiled", "compressor"), ("compressor", "max_kv_size")] + [
     (ours, other)
@@ -28,9 +29,11 @@ _CONFLICTS = [("compiled", "compressor"), ("compressor", "max_kv_size")] + [
 class Options:
     salt: Salt = None
     store: bool = True
+    drafts: bool = True  # from the request's own text and from stored replies
     compiled: bool = False
     compressor: Any = None
     draft_model: Any = None
+    token_head: TokenHead | None = None  # given as the draft model, but no part of the cache
     num_draft_tokens: int = _SPECULATIVE["num_draft_tokens"].default
     prefill_step_size: int = _ORDINARY["prefill_step_size"].default
     max_kv_size: int | None = None
@@ -60,7 +63,10 @@ class Options:
             if {ours, other} <= in_use:
                 raise InputError(f"{ours} cannot be combined with {other}")
         known = {f.name: given[f.name] for f in fields(cls) if f.name in given}
-        if "draft_model" in in_use:
+        if isinstance(given.get("draft_model"), TokenHead):
+            known["token_head"] = known.pop("draft_model")
+            given = given | {"draft_model": None}
+        elif "draft_model" in in_use:
             known.setdefault("prefill_step_size", _SPECULATIVE["prefill_step_size"].default)
             known.pop("max_kv_size", None)  # as mlx-lm does
         return cls(**known), {k: v for k, v in given.items() if k not in _OURS}
@@ -75,9 +81,10 @@ class Options:
         if self.kv_bits is not None:
             checks.whole("kv_bits", self.kv_bits)
             checks.whole("quantized_kv_start", self.quantized_kv_start, minimum=0)
-        if self.draft_model is not None:
+        if self.draft_model is not None or self.token_head is not None:
             checks.whole("num_draft_tokens", self.num_draft_tokens, minimum=0)
         checks.boolean("store", self.store)
+        checks.boolean("drafts", self.drafts)
         checks.boolean("compiled", self.compiled)
         if self.compiled and self.max_kv_size is not None and self.max_kv_size <= _KEPT_TOKENS:
             raise InputError(

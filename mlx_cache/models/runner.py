@@ -1,10 +1,8 @@
 """The ``ModelRunner`` for mlx-lm's models."""
 
-import copy
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +14,7 @@ from mlx_cache.layers import LayerState, ModelCacheConfig, state
 from mlx_cache.models.identity.outline import Outline
 from mlx_cache.models.options import Options
 from mlx_cache.models.ranks import MLXRanks, joint_snapshot
-from mlx_cache.models.segments import Segmenter, hooked
+from mlx_cache.models.segments import Hook, Segmenter, hooked
 from mlx_cache.models.tracked import Snapshot, TrackedModel
 from mlx_cache.reuse.checkpoints import Boundaries
 from mlx_cache.reuse.passes import SPARE_TOKENS, Schedule, Span
@@ -55,34 +53,34 @@ class MLXRunner(ModelRunner):
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
         self.keeps_residents = not layout.needs_equal_graphs  # a resident has a size of its own
-        self.window, self.window_specs = layout.window, layout.window_rows
+        if not (self.draft and self.draft.layout.needs_checkpoint):
+            self.window, self.window_specs = layout.window, layout.window_rows
         self.vocab_size = min(filter(None, (each.vocab_size for each in layouts)), default=None)
         self.weights_nbytes = sum(snapshot.nbytes for snapshot in self._models)
+        self.weights_nbytes += sum(weight.nbytes for weight in arrays_in(options.token_head))
         self.dtype = state_dtype({**(layout.rows or {}), **layout.checkpoint})
         self.token_nbytes = total_nbytes(layout.rows or {})
-        self.checkpoint_nbytes = layout.checkpoint_nbytes
-        self.captures_inside = bool(layout.segmented)
+        self.checkpoint_nbytes = sum(each.checkpoint_nbytes for each in layouts)
+        self.captures_inside = (self.needs_checkpoint and not self.window) and all(
+            each.segmented or each.window or not each.needs_checkpoint for each in layouts
+        )
         limits = (layout.split_limit for layout in layouts if layout.split_limit)
         split_limit, self.split_cause = min(limits, default=(None, ""))
         self.schedule = Schedule(
             options.prefill_step_size,
             split_limit,
             None if options.kv_bits is None else options.quantized_kv_start,
-            0 if self.draft is None else options.num_draft_tokens + 1,
         )
+
+    @property
+    def has_drafter(self) -> bool:
+        """Whether a draft model or a multi-token head was given."""
+        return self.draft is not None or self.options.token_head is not None
 
     def prepare_for_padding(self) -> None:
         """Taking checkpoints inside a padded pass has a trial of its own."""
         if self.captures_inside and not self.target.layout.group:
             self.captures_inside = self.tracked.batch_trial(self.target).segments_agree
-
-    def with_draft_tokens(self, count: int) -> Self:
-        """A copy for one request, made without another look at the model."""
-        other = copy.copy(self)
-        if self.draft:
-            other.options = replace(self.options, num_draft_tokens=count)
-            other.schedule = replace(self.schedule, lookahead=count + 1)
-        return other
 
     def refusal(self, num_tokens: int) -> str | None:
         for snapshot in self._models:
@@ -94,14 +92,12 @@ class MLXRunner(ModelRunner):
         if is_shared and (self.draft or self.ranks.size == 1):
             how = "with a draft model" if self.draft else "on this way in"
             return f"a model that is shared out among several processes is not cached {how}"
-        if self.draft and self.needs_checkpoint:
-            return "speculative decoding rewinds its caches, and these layers cannot be rewound"
-        if self.draft and self.target.layout.config.num_layers != len(self.target.model.layers):
-            return "mlx-lm cannot divide a given cache between this model and a draft model"
         return None
 
     def batch_refusal(self) -> str | None:
-        """Why a batch cannot use the cache, if it cannot."""
+        """Say why a padded batch cannot use the cache, if it cannot."""
+        if self.draft and self.needs_checkpoint:
+            return "mlx-lm's speculative decoding cannot rewind these layers"
         if self.schedule.split_limit is not None:
             return f"a batch splits the prefill, and this model minds where: {self.split_cause}"
         if refusal := self.refusal(1):
@@ -183,20 +179,33 @@ class MLXRunner(ModelRunner):
         self, cache: state.Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
     ) -> Mapping[int, LayerState]:
         if not cuts:
-            for snapshot, layers in self._parts(cache):
+            for snapshot, layers in self.parts(cache):
                 feed(snapshot.model, layers, tokens, embeddings)
             return {}
         model, states = self.in_segments(cache, [(cut, 0) for cut in cuts])
         feed(model, cache, tokens, embeddings)
         return {cut: state for (cut, _), state in states.items()}
 
+    def with_hook(self, hook: Hook) -> Callable[..., mx.array]:
+        """Return a stand-in for the model, whose recurrent modules the hook calls. It feeds a draft
+        model too."""
+
+        def run(tokens: mx.array, cache: state.Cache, **inputs: Any) -> mx.array:
+            logits: list[mx.array] = [
+                hooked(each.model, each.layout.segmented or (), hook)(tokens, cache=own, **inputs)
+                for each, own in self.parts(cache)
+            ]
+            return logits[0]
+
+        return run
+
     def in_segments(
         self, cache: state.Cache, wanted: Collection[tuple[int, int]]
     ) -> tuple[Callable[..., mx.array], Mapping[tuple[int, int], LayerState]]:
-        """A stand-in for the model in one prefill step. When it has run, the mapping holds the
-        recurrent state at each wanted cut, for each wanted row of the batch."""
+        """Make a stand-in for the model in one prefill step. When it has run, the mapping holds
+        the recurrent state at each wanted cut, for each wanted row of the batch."""
         segmenter = Segmenter(cache, {cut for cut, _ in wanted}, in_order=self.ranks.size > 1)
-        model = hooked(self.target.model, self.target.layout.segmented or (), segmenter)
+        model = self.with_hook(segmenter)
         states: dict[tuple[int, int], LayerState] = {}
 
         def run(tokens: mx.array, **keywords: Any) -> mx.array:
@@ -214,12 +223,12 @@ class MLXRunner(ModelRunner):
         return run, states
 
     def checkpoint_inside(self, cache: state.Cache, position: int, captured: Any) -> Checkpoint:
-        windows = _compact(state.capture_windows_at(cache, position))
+        windows = as_checkpoint(state.capture_windows_at(cache, position))
         return Checkpoint({**(captured.arrays if captured else {}), **windows.arrays}, windows.meta)
 
     def window_rows(self, cache: state.Cache, start: int, end: int) -> WindowRows:
         start, rows = state.capture_window_rows(cache, start, end)
-        return WindowRows(start, end, _compact(LayerState(rows)).arrays)
+        return WindowRows(start, end, as_checkpoint(LayerState(rows)).arrays)
 
     def sampled(self) -> Sampled:
         return Sampled.NOTHING if self.is_claimed else Outline(self.target.model).sampled()
@@ -238,7 +247,7 @@ class MLXRunner(ModelRunner):
             return None
         first, step = min(map(_layer_of, self.target.layout.rows)), self.options.prefill_step_size
         cache = self.new_cache(quantized=span.quantized_at is not None)
-        _, layers = next(self._parts(cache))
+        _, layers = self.parts(cache)[0]
         for start in range(0, len(tokens), step):
             self.target.model(as_array(tokens[start : start + step])[None], cache=layers)
             mx.eval([layer.state for layer in layers[: first + 1]])
@@ -251,25 +260,14 @@ class MLXRunner(ModelRunner):
         return state.capture_rows(cache)
 
     def checkpoint(self, cache: state.Cache) -> Checkpoint:
-        return _compact(state.capture_checkpoint(cache))
+        return as_checkpoint(state.capture_checkpoint(cache))
 
     def remember(self, cache: state.Cache) -> Callable[[], Checkpoint]:
         recall = state.remember(cache)
-        return lambda: _compact(recall())
-
-    def settle(self, cache: state.Cache, tokens: Tokens) -> int:
-        """After speculation, target and draft may each be a token or two short of the reply."""
-        if self.draft is None:
-            return len(tokens)
-        (_, target), (_, draft) = self._parts(cache)
-        in_target, in_draft = (min(state.token_counts(part), default=0) for part in (target, draft))
-        tokens = tokens[:in_target]
-        if in_draft < len(tokens):
-            feed(self.draft.model, draft, tokens[in_draft:])
-        return len(tokens)
+        return lambda: as_checkpoint(recall())
 
     def misfit(self, cache: state.Cache, span: Span | None = None) -> Misfit | None:
-        """How the target's layers of a caller's cache differ from those of that span."""
+        """Say how the target's layers of a caller's cache differ from those of that span."""
         layout = self.target.layout
         if span is None or span.quantized_at is None:
             return layout.misfit(cache, self.tracked.backend)
@@ -280,10 +278,12 @@ class MLXRunner(ModelRunner):
     def _quantize(self, cache: state.Cache, start: int) -> None:
         maybe_quantize_kv_cache(cache, start, self.options.kv_group_size, self.options.kv_bits)
 
-    def _parts(self, cache: state.Cache) -> Iterator[tuple[Snapshot, state.Cache]]:
-        start = 0
-        for snapshot in self._models:
-            yield snapshot, cache[start : (start := start + snapshot.layout.config.num_layers)]
+    def parts(self, cache: state.Cache) -> list[tuple[Snapshot, state.Cache]]:
+        """Pair the model, and any draft model, with its own layers of the cache."""
+        if self.draft is None:
+            return [(self.target, cache)]
+        count = self.target.layout.config.num_layers
+        return [(self.target, cache[:count]), (self.draft, cache[count:])]
 
 
 def as_array(tokens: Tokens) -> mx.array:
@@ -296,7 +296,7 @@ def arrays_in(tree: Any) -> list[mx.array]:
 
 
 def feed(model: Any, layers: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:
-    """One prefill step, as mlx-lm makes it."""
+    """Make one prefill step, as mlx-lm does."""
     extra = {} if embeddings is None else {"input_embeddings": embeddings[None]}
     model(as_array(tokens)[None], cache=layers, **extra)
     finish_step(layers)
@@ -312,8 +312,8 @@ def _layer_of(array_name: str) -> int:
     return int(array_name.partition(".")[0])
 
 
-def _compact(captured: LayerState) -> Checkpoint:
-    """A slice would keep a whole prefill step or batch alive, so it is copied out."""
+def as_checkpoint(captured: LayerState) -> Checkpoint:
+    """Copy the arrays out, since a slice would keep a whole prefill step or batch alive."""
     arrays = {name: mx.contiguous(array) for name, array in captured.arrays.items()}
     mx.async_eval(arrays)
     return Checkpoint(arrays, captured.meta)

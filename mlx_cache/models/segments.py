@@ -25,7 +25,7 @@ Hook = Callable[[ModulePath, Any, tuple[Any, ...], dict[str, Any]], Any]  # make
 
 
 def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[ModulePath]:
-    """The innermost modules that are handed an ``ArraysCache``. Nothing is evaluated."""
+    """Find the innermost modules that are handed an ``ArraysCache``. Nothing is evaluated."""
     handed: list[ModulePath] = []
 
     def note(path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -38,6 +38,27 @@ def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[Module
     return [path for path in dict.fromkeys(handed) if path not in outer]
 
 
+class RecurrentCall:
+    """One call of a recurrent module, which can be made again for some of its tokens."""
+
+    def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.module = module
+        self._given = dict(zip(_parameters(module), args, strict=False)) | kwargs
+        self.layer = next(filter(_is_recurrent, self._given.values()))
+        self.step_shape = next(iter(self._given.values())).shape[:2]
+
+    def segment(self, start: int, end: int, layer: Any = None) -> dict[str, Any]:
+        """Return the keywords for those tokens alone, and for another cache object if given."""
+        segment = {}
+        for name, value in self._given.items():
+            is_by_token = _shape(value) == self.step_shape
+            is_replaced = layer is not None and value is self.layer
+            segment[name] = value[:, start:end] if is_by_token else layer if is_replaced else value
+        if "offset" in segment:  # a few modules rotate their queries by position
+            segment["offset"] = segment["offset"] + start
+        return segment
+
+
 class Segmenter:
     """A hook that runs each recurrent module in segments, and collects its state at the cuts."""
 
@@ -46,23 +67,17 @@ class Segmenter:
         ``in_order`` makes each segment wait for the last one's output, and so its collectives."""
         self._in_order = in_order
         self.states = {cut: LayerState({}) for cut in sorted(cuts)}  # named as in a checkpoint
-        self._names = dict(_recurrent_layers(cache, ""))
+        self._names = dict(recurrent_layers(cache))
 
     def __call__(self, path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        given = dict(zip(_parameters(module), args, strict=False)) | kwargs
-        layer = next(filter(_is_recurrent, given.values()))
-        step_shape, before = next(iter(given.values())).shape[:2], list(layer.cache)
+        call = RecurrentCall(module, args, kwargs)
+        layer, before = call.layer, list(call.layer.cache)
         outputs: list[Any] = []
         lengths = layer.lengths  # in a padded batch, how many of each row's tokens are real
-        for start, end in pairwise([0, *self.states, step_shape[1]]):
+        for start, end in pairwise([0, *self.states, call.step_shape[1]]):
             if lengths is not None:
                 layer.lengths = mx.clip(lengths - start, 0, end - start)
-            segment = {
-                name: value[:, start:end] if _shape(value) == step_shape else value
-                for name, value in given.items()
-            }
-            if "offset" in given:  # a few modules rotate their queries by position
-                segment["offset"] = given["offset"] + start
+            segment = call.segment(start, end)
             if self._in_order and outputs:
                 first = next(iter(segment))
                 earlier = outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]
@@ -82,7 +97,7 @@ class Segmenter:
 
 
 def hooked(node: Any, paths: Sequence[ModulePath], hook: Hook, prefix: ModulePath = ()) -> Any:
-    """A shallow copy of a tree of modules, in which those at the paths are called by the hook."""
+    """Make a shallow copy of a tree of modules, in which the hook calls those at the paths."""
     below: dict[Any, list[ModulePath]] = {}
     for path in paths:
         if len(path) > len(prefix):
@@ -126,16 +141,16 @@ def modules_with_cache(model: Any) -> list[ModulePath]:
 
 
 def _parameters(module: Any) -> tuple[str, ...]:
-    """The names of the positional arguments of a module's call."""
+    """List the names of the positional arguments of a module's call."""
     code = getattr(inspect.unwrap(type(module).__call__), "__code__", None)
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
-def _recurrent_layers(cache: Sequence[Any], prefix: str) -> Iterator[tuple[int, str]]:
-    """Each one's id and name. A batch's other layers have no handlers, so this does without."""
+def recurrent_layers(cache: Sequence[Any], prefix: str = "") -> Iterator[tuple[int, str]]:
+    """Yield each recurrent layer's id and name. It uses no handlers, which a batch's lack."""
     for idx, layer in enumerate(cache):
         if type(layer) is CacheList:
-            yield from _recurrent_layers(layer.caches, f"{prefix}{idx}.")
+            yield from recurrent_layers(layer.caches, f"{prefix}{idx}.")
         elif _is_recurrent(layer):
             yield id(layer), f"{prefix}{idx}"
 

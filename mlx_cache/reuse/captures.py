@@ -23,6 +23,7 @@ class Captures:
     def __init__(self, runner: ModelRunner, block_size: int, position: int) -> None:
         self._runner, self._block_size = runner, block_size
         self._checkpoints: dict[int, Checkpoint] = {}
+        self._deferred: dict[int, Callable[[], Checkpoint]] = {}  # strides inside a draft's pass
         self._window_rows: list[WindowRows] = []
         self._prefilled = position
         self._rows_end = position  # window rows before this have been captured or passed over
@@ -31,7 +32,7 @@ class Captures:
         self._undo: Callable[[], Checkpoint] | None = None
 
     def arrays(self) -> list[Arrays]:
-        """All that is held."""
+        """List all the arrays that are held."""
         checkpoints = [checkpoint.arrays for checkpoint in self._checkpoints.values()]
         return [*checkpoints, *(rows.arrays for rows in self._window_rows)]
 
@@ -71,43 +72,64 @@ class Captures:
         )
         self.take(position, cache)
 
-    def before_step(self, position: int, cache: Callable[[], Cache], *, can_undo: bool) -> None:
+    def before_step(
+        self,
+        position: int,
+        cache: Callable[[], Cache],
+        compute: Callable[[], Checkpoint] | None,
+        *,
+        can_undo: bool,
+    ) -> None:
+        """Inside a draft's pass, the state here has to be computed. Most strides are dropped
+        unused, so ``compute`` is called only for those that are stored."""
         runner = self._runner
         if runner.window:  # copy the reply's rows out before the ring wraps over them
             if position - self._rows_end > runner.window - _RING_MARGIN:
                 self._take_window_rows(cache(), self._rows_end, position)
             return
-        self._undo = runner.remember(cache()) if can_undo else None
+        self._undo = compute or (runner.remember(cache()) if can_undo else None)
         if is_reply_checkpoint(position, runner.schedule):
             self.take(position, cache())
         elif is_stride(position, runner.schedule):
-            self.take(position, cache())
+            if compute:
+                self._deferred[position] = compute
+            else:
+                self.take(position, cache())
             self._strides.append(position)
             self.drop_strides()
+
+    def forget_undo(self) -> None:
+        self._undo = None
 
     def recall(self, position: int) -> None:
         """Keep the state from before the last decode step, which was at that position."""
         if self._undo:
             self._checkpoints[position] = self._undo()
             self._strides = [at for at in self._strides if at != position]
+            self._deferred.pop(position, None)
 
     def drop_strides(self, end: int | None = None) -> None:
-        """``end`` is where the reply has ended, if it has."""
-        for at in outdated_strides(self._strides, end):
-            self._strides.remove(at)
-            self._checkpoints.pop(at, None)
+        """Drop the outdated strides. ``end`` is where the reply has ended, if it has."""
+        self._drop(outdated_strides(self._strides, end))
 
     def forget_strides(self) -> None:
-        while self._strides:
-            self._checkpoints.pop(self._strides.pop(), None)
+        self._drop(set(self._strides))
 
     def hand_over(self, start: int, end: int) -> tuple[dict[int, Checkpoint], list[WindowRows]]:
         """Give up what lies in ``(start, end]``, and forget what is earlier."""
+        for at in [at for at in self._deferred if at <= end]:
+            self._checkpoints[at] = self._deferred.pop(at)()
         checkpoints, rows, self._last_step = self._checkpoints, self._window_rows, None
         self._checkpoints = {at: state for at, state in checkpoints.items() if at > end}
         self._window_rows = [piece for piece in rows if piece.end > end]
         given = {at: state for at, state in checkpoints.items() if start < at <= end}
         return given, [piece for piece in rows if piece.start < end]
+
+    def _drop(self, strides: set[int]) -> None:
+        for at in strides:
+            self._strides.remove(at)
+            self._checkpoints.pop(at, None)
+            self._deferred.pop(at, None)
 
     def _take_window_rows(self, cache: Cache, start: int, end: int) -> None:
         if self._runner.window and start < end:

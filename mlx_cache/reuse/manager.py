@@ -23,7 +23,8 @@ from mlx_cache.store.tiers.remote import RemoteTier
 
 PathLike = str | os.PathLike[str]
 
-_COUNTS = ("requests", "hits", "misses", "prompt_tokens", "matched_tokens", "cached_tokens")
+_TOKEN_COUNTS = ("prompt_tokens", "matched_tokens", "cached_tokens", "drafted_tokens")
+_COUNTS = ("requests", "hits", "misses", *_TOKEN_COUNTS)
 _RESERVE_DIVISOR = 20  # the system is short when less than a twentieth of its memory is available
 _LOOK_INTERVAL_S = 1.0
 
@@ -146,7 +147,7 @@ def open_tiers(
 
 def _counts(reuse: Reuse) -> dict[str, int]:
     hit = reuse.cached_tokens > 0
-    tokens = (reuse.prompt_tokens, reuse.matched_tokens, reuse.cached_tokens)
+    tokens = (getattr(reuse, name) for name in _TOKEN_COUNTS)
     return dict(zip(_COUNTS, (1, int(hit), int(not hit), *tokens), strict=True))
 
 

@@ -18,7 +18,6 @@ class Schedule:
     step: int
     split_limit: int | None = None  # past this position, the state depends on the cuts
     quantize_from: int | None = None  # it quantizes at its first cut at or after this position
-    lookahead: int = 0  # how many tokens a draft model runs ahead
 
     def quantization_cut(self, num_tokens: int, resumed: int = 0) -> int | None:
         """Return where a prefill that counts its steps from ``resumed`` quantizes, if it does."""
@@ -76,9 +75,9 @@ def plan_spans(num_tokens: int, schedule: Schedule, *, sees_prefill: bool = True
         if cut is not None and cut < last:
             quantized_at = cut
         else:
-            end = max(last, schedule.quantize_from - 1 - schedule.lookahead)
+            end = max(last, schedule.quantize_from - 1)
     if split_limit is not None:
-        end = min(end, max(last, split_limit - schedule.lookahead))
+        end = min(end, max(last, split_limit))
         if last > split_limit:
             fixed_from = split_limit // schedule.step * schedule.step
     edges = sorted({0, *(edge for edge in (quantized_at, fixed_from) if edge < last)})

@@ -15,6 +15,7 @@ class Reuse:
     cached_tokens: int = 0  # tokens really skipped; the last token is always run
     tier: str | None = None  # "memory", "disk" or "remote": the slowest that was read
     reason: str | None = None  # why the others were not skipped
+    drafted_tokens: int = 0  # those of the reply that were drafted, and kept
 
     @classmethod
     def bypassed(cls, prompt_tokens: int, why: str) -> Self:

@@ -26,7 +26,7 @@ from mlx_cache.reuse.replay import Replay, Verdict
 from mlx_cache.reuse.report import Explanation, Reuse, reasons_for
 from mlx_cache.reuse.runner import Cache, ModelRunner
 from mlx_cache.reuse.saver import StateSaver
-from mlx_cache.store import Cause, Chain, Match, Query, Reason, Restored
+from mlx_cache.store import Cause, Chain, Checkpoint, Match, Query, Reason, Restored
 from mlx_cache.store.tiers.base import prompt_id
 from mlx_cache.tokens import Tokens, require_in_vocabulary
 
@@ -92,6 +92,7 @@ class CachedRequest(Generic[Runner]):
         self._manager, self._store = manager, manager.store
         self._saver = StateSaver(manager, runner, self.keys, None, is_on=False)
         self._reply: list[int] = []
+        self._checkpoint_here: Callable[[], Checkpoint] | None = None
         self._is_reply_confirmed = runner.ranks.size == 1
         self._is_counted, self._has_reported, self._is_hidden = is_counted, False, False
         self._prefetched: Restored | None = None  # what ``prefetch`` has brought into memory
@@ -394,9 +395,9 @@ class CachedRequest(Generic[Runner]):
     # Decoding
 
     @property
-    def is_replying(self) -> bool:
-        """Whether the reader has had a token."""
-        return bool(self._reply)
+    def reply(self) -> Sequence[int]:
+        """The tokens of the reply that the model has been fed."""
+        return self._reply
 
     def hide_cache(self, export: Callable[[], None]) -> None:
         """Until the reply ends, the state will be inside a compiled step. ``export`` puts it back
@@ -418,13 +419,32 @@ class CachedRequest(Generic[Runner]):
             saver.after_first_token(self.current_cache)
         if saver.is_capturing and not self._is_hidden:
             with saver.guard():
-                saver.captures.before_step(self.position, self.current_cache, can_undo=can_undo)
+                saver.captures.before_step(
+                    self.position, self.current_cache, self._checkpoint_here, can_undo=can_undo
+                )
         ranks = self.runner.ranks
         if (ranks.size == 1 or self.position % _AGREEMENT_TOKENS == 0) and self._is_commit_due():
-            # With a draft model, the last few tokens may be in only one of the two caches.
-            tokens = self._fed_tokens()[: self.position - self.runner.schedule.lookahead]
+            tokens = self._fed_tokens()
             if self.has_same_tokens_on_all_ranks(tokens):
                 saver.commit_progress(tokens, self.current_cache)
+
+    def on_draft_pass(self, checkpoint_here: Callable[[], Checkpoint] | None) -> None:
+        """Take note that a pass has run ahead of the token that is being fed, or with None that
+        the cache is level again. The function computes the checkpoint just after that token."""
+        if checkpoint_here and not self._checkpoint_here:
+            self._saver.captures.forget_undo()  # it can take back only a step of one token
+        self._checkpoint_here = checkpoint_here
+
+    def count_drafted_token(self) -> None:
+        earlier = self.reuse
+        self.reuse = replace(earlier, drafted_tokens=earlier.drafted_tokens + 1)
+        self._manager.count(self.reuse, instead_of=earlier)
+
+    def stored_sequel(self, num_tokens: int) -> Tokens:
+        """Return how a stored sequence goes on from this prompt and the reply so far, if one does.
+        It looks only in this request's namespace, and so under its salt."""
+        chain = self.keys.chain(self.keys.spans[-1], self._fed_tokens())
+        return np.frombuffer(self._store.sequel(chain, num_tokens), self.tokens.dtype)
 
     def on_token(self, token: int, *, is_end_token: bool = False) -> None:
         """The model has been fed the token already, as mlx-lm does before it yields one."""
@@ -591,7 +611,7 @@ class CachedRequest(Generic[Runner]):
 
     def _close(self) -> None:
         self._saver.close()
-        self._read_lent_cache = None
+        self._read_lent_cache = self._checkpoint_here = None
 
     def _fed_tokens(self) -> Tokens:
         return np.concatenate([self.tokens, np.array(self._reply, np.int64)])[: self.position]

@@ -5,6 +5,8 @@ from typing import Any
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.store.tiers.entry import common_prefix
 
+WORTH_SHARING = 32  # fewer tokens cost less to repeat than the extra pass that would share them
+
 
 def shareable_length(lender: CachedRequest[Any], borrower: CachedRequest[Any]) -> int:
     """Return the deepest position at which a cold run of the borrower has the lender's state."""

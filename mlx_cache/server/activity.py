@@ -7,6 +7,7 @@ import time
 from collections import deque
 from dataclasses import asdict
 
+from mlx_cache.chat.replies.events import End
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Started
@@ -31,14 +32,15 @@ class Activity:
 
     def record(
         self, route: str, turn: Turn, model: ModelInfo, started: Started, first_token_s: float
-    ) -> Json:
-        """Call at a prompt's first token. Returns the response's ``cache`` object."""
+    ) -> tuple[Json, Json]:
+        """Note a first token, and return the response's ``cache`` object and the page's row."""
         reuse, saved_s = started.reuse, started.saved_s
         report = asdict(reuse) | {"seconds_saved": round(saved_s, 4)}
         # A template's first tokens hit in every request, so a hit alone says little.
         is_mostly_cached = 2 * reuse.cached_tokens >= reuse.prompt_tokens
         verdict = "mostly cached" if is_mostly_cached else "mostly prefilled"
         row = {
+            "id": next(self._ids),
             "time": time.time(),
             "route": route,
             "model": model.name,
@@ -52,7 +54,7 @@ class Activity:
             "parting": started.parting and started.parting.texts(model.tokenizer),
         }
         with self._lock:
-            self._latest.appendleft({"id": next(self._ids)} | row)
+            self._latest.appendleft(row)
             self._seconds_saved += saved_s
         self.metrics.observe(started, is_mostly_cached, first_token_s)
         logger.info(
@@ -61,7 +63,14 @@ class Activity:
             *(f", from {reuse.tier}" if reuse.tier else "", first_token_s, saved_s),
             f" ({reuse.reason})" if reuse.reason else "",
         )
-        return report
+        return report, row
+
+    def record_end(self, row: Json, end: End) -> None:
+        """Add the drafted tokens of one of a request's replies."""
+        row["drafted_tokens"] += end.drafted_tokens
+        if end.drafted_tokens:
+            counts = end.drafted_tokens, end.num_tokens
+            logger.info("%s drafted %d of its reply's %d tokens", row["route"], *counts)
 
     @property
     def seconds_saved(self) -> float:

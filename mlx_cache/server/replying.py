@@ -8,7 +8,7 @@ import time
 from starlette.types import Receive, Scope, Send
 
 from mlx_cache.chat.mailbox import Mailbox
-from mlx_cache.chat.replies.events import Event, as_message
+from mlx_cache.chat.replies.events import End, Event, as_message
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.running import Mail, RunningTurn
@@ -39,6 +39,7 @@ class Replying:
         self._sending = asyncio.Lock()  # which keeps the writes in their order
         self._writes: set[asyncio.Future[None]] = set()
         self._is_streaming = False
+        self._row: Json | None = None  # on the page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._loop = send, asyncio.get_running_loop()
@@ -115,11 +116,14 @@ class Replying:
             return ()
         if index == 0 and self._service.settings.prefills_ahead:
             self._said.append(event)
+        if isinstance(event, End) and self._row and self._protocol.report:
+            self._service.activity.record_end(self._row, event)
+            self._protocol.report["drafted_tokens"] += event.drafted_tokens
         return self._protocol.add(index, event)
 
     def _report(self, started: Started, renderer: Renderer) -> None:
         service, first_token_s = self._service, time.perf_counter() - self._arrived
-        report = service.activity.record(
+        report, self._row = service.activity.record(
             self._route, self._turn, renderer.info, started, first_token_s
         )
         self._protocol.report = self._protocol.report or report

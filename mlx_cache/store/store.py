@@ -127,6 +127,15 @@ class PrefixStore:
         places = [self.memory, *(w for w in self.writers if w.is_local or query.asks_remote)]
         return _follow(_matched_part(query.chain, match), match.departure, places, num_tokens)
 
+    def sequel(self, chain: Chain, num_tokens: int) -> bytes:
+        """Return how a sequence in memory or on the disk goes on after all of the chain."""
+        last = chain.block(chain.num_blocks - 1)
+        local = [self.memory, *(writer for writer in self.writers if writer.is_local)]
+        near = (t for place in local for t in place.neighbours(last.sibling(last.tokens + b"\0")))
+        longer = [t for t in near if t.startswith(last.tokens) and not len(t) % TOKEN_NBYTES]
+        rest = max(longer, key=len, default=b"")[len(last.tokens) :]
+        return _follow(last, rest, local, num_tokens)
+
     def likest_continuation(
         self, query: Query, match: Match, num_tokens: int, num_probes: int
     ) -> bytes:

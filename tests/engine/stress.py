@@ -1,4 +1,5 @@
-"""Requests that arrive, share, are cancelled and are suspended at random, each held to a cold run.
+"""Requests that arrive, share, draft, are cancelled and are suspended at random, each held to a
+cold run.
 
 ``scripts/stress --overlap`` runs many rounds, and the tests run a few.
 """
@@ -14,6 +15,7 @@ import numpy as np
 
 from mlx_cache.engine import policy
 from tests.api.drivers import Server, Submitted
+from tests.engine.drafts.support import with_cheap_passes
 from tests.support import cold, save_model, shared, tokens
 
 MODELS = ("llama", "gemma3_text", "qwen3_5", "deepseek_v3", "falcon_h1", "mamba2")
@@ -34,7 +36,10 @@ def overlap(seed, folder):
     flags += [draw.choice([2, 32]), "--batching", draw.choice(["auto", "auto", "padded"])]
     options = {"block_size": 16, "cache_dir": draw.choice([None, folder / "cache"])}
     options["memory_limit"] = draw.choice([None, 0, 200_000])
+    if draw.random() < 0.25:
+        flags += ["--draft-model", save_model(draw.choice([name, "llama"]), folder / "draft")]
     with (
+        with_cheap_passes() if draw.random() < 0.7 else contextlib.nullcontext(),
         contextlib.closing(Server(save_model(name, folder / "model"), *flags, **options)) as server,
         mock.patch.object(policy, "_HEADROOM_TOKENS", 2),
         ThreadPoolExecutor(_REQUESTS) as pool,
@@ -56,6 +61,7 @@ def overlap(seed, folder):
             assert [token.id for token in found] == reply, f"seed {seed}: a wrong answer"
             np.testing.assert_allclose([t.logprob for t in found], logprobs.max(1), atol=5e-4)
         counts["answers checked"] += bool(found)
+        counts["drafted tokens"] += sum(token.is_drafted for token in found)
         counts["cancellations"] += len(found) < each.job.max_tokens
     return counts
 

@@ -1,15 +1,18 @@
 """The multi-token head gives what mlx-vlm's drafter gives, from a folder that mlx-vlm has made."""
 
+import contextlib
 import copy
 import functools
 import json
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_cache import InputError
+from mlx_cache import CacheEngine, InputError
+from mlx_cache.engine.drafts.trial import draft_verdict
 from mlx_cache.models.token_head import (
     HeadState,
     is_token_head,
@@ -17,6 +20,8 @@ from mlx_cache.models.token_head import (
     reporting_hidden_states,
 )
 from tests import support, zoo
+from tests.api.drivers import Server, Submitted
+from tests.engine.drafts.support import CHEAP_PASSES, with_cheap_passes
 
 pytest.importorskip("mlx_vlm")
 
@@ -187,3 +192,53 @@ def test_a_head_of_another_model_is_refused(made, name, changes, cause):
     other = support.build(name, **({"text_config": TEXT | changes} if changes else {}))
     with pytest.raises(InputError, match=f"does not fit the model: .*{cause}"):
         load_token_head(made("dense")[1], other)
+
+
+def test_a_head_drafts_after_a_hit_changes_no_token_and_costs_no_hit(made, monkeypatch):
+    (target, folder), prompt, fed = made("dense"), support.tokens(40), []
+    expected, extend = support.cold(target, prompt, max_tokens=30), HeadState.extend
+    right = mx.array(expected[0])
+
+    def noted(state, hidden, tokens):
+        fed.append((hidden, tokens))
+        extend(state, hidden, tokens)
+
+    def half_right(state, count):
+        """Random weights guess nothing. These guesses are wrong at every fifth place."""
+        own, chances = propose(state, count)
+        guesses = mx.concatenate([right, right])[len(fed) :][:count]
+        return mx.where((mx.arange(count) + len(fed)) % 5 == 0, own, guesses), chances
+
+    propose = HeadState.propose
+    monkeypatch.setattr(HeadState, "extend", noted)
+    monkeypatch.setattr(HeadState, "propose", half_right)
+    engine = CacheEngine(target, support.tokenizer())
+    engine.prefill(prompt)
+    how = {"draft_model": load_token_head(folder, target), "drafts": False, "max_tokens": 30}
+    with with_cheap_passes():
+        support.assert_same(support.run(engine.stream_generate(prompt, **how)), expected)
+    assert (engine.last_reuse.cached_tokens, engine.last_reuse.drafted_tokens > 15) == (39, True)
+    hidden, tokens = map(mx.concatenate, map(list, zip(*fed, strict=True)))
+    plain = target.model(mx.array([prompt + expected[0]]))[0, 39 : 39 + len(tokens)]
+    assert tokens.tolist() == expected[0][: len(tokens)]
+    assert mx.allclose(hidden, plain, atol=1e-3)
+    assert support.ask(engine, target, [*prompt, *expected[0], 5])[1].cached_tokens == 70
+
+
+def test_the_server_takes_a_head_as_its_draft_model(made, tmp_path):
+    (target, folder), prompts = made("dense"), [support.tokens(20, seed) for seed in range(2)]
+    saved = support.save_model("qwen3_5", tmp_path, text_config=copy.deepcopy(TEXT))
+    with contextlib.closing(Server(saved, "--draft-model", folder)) as server:
+        verdict = draft_verdict(server.scheduler.runner)
+        assert verdict.drafting_cost > 0
+        verdict.costs, verdict.drafting_cost = CHEAP_PASSES, 0.0
+        jobs = [Submitted(prompt, length) for prompt, length in zip(prompts, (8, 30), strict=True)]
+        with mock.patch.object(
+            HeadState, "propose", autospec=True, side_effect=HeadState.propose
+        ) as propose:
+            server.scheduler.submit(*(each.job for each in jobs))
+            found = [each.answer().tokens for each in jobs]
+    assert propose.called
+    assert found == [
+        support.cold(target, p, max_tokens=len(f))[0] for p, f in zip(prompts, found, strict=True)
+    ]

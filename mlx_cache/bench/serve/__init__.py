@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.serve import agents, memory, overlap, ranks, schema
+from mlx_cache.bench.serve import agents, drafts, memory, overlap, ranks, schema
 from mlx_cache.bench.serve.layouts import layouts
 from mlx_cache.bench.serve.servers import Answer, ServerProcess, figures, running, save_model
 from mlx_cache.bench.subject import (
@@ -41,12 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=positive, default=1000, help="in the load test")
     add(
         "--only",
-        choices=["workloads", "ahead", "load", "overlap", "memory", "schema", "ranks"],
-        help="overlap, memory, schema and ranks run only when named here",
+        choices=["workloads", "ahead", "load", "overlap", "drafts", "memory", "schema", "ranks"],
+        help="overlap, drafts, memory, schema and ranks run only when named here",
     )
     add("--trace", metavar="FILE", help="only replay it, through each protocol")
     add_template_arguments(parser)
-    add = parser.add_argument_group("with --only overlap, memory, schema or ranks").add_argument
+    add = parser.add_argument_group(
+        "with --only overlap, drafts, memory, schema or ranks"
+    ).add_argument
     add(
         "--all-layouts",
         action="store_true",
@@ -74,6 +76,8 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
             return [
                 overlap.compare(args, layout, progress) for layout in layouts(args, Path(folder))
             ]
+        if args.only == "drafts":
+            return [drafts.compare(args, each, progress) for each in layouts(args, Path(folder))]
         if args.only == "schema":
             return [schema.decode_speed(args, Path(folder), progress)]
         if args.only == "ranks":

@@ -20,6 +20,7 @@ Figures = dict[str, float | None]  # None where a run cannot give that figure
 
 _STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
 _ENDLESS_TOKENS = 4000
+_SHORT_QUEUE, _FULL_QUEUE = 20, 256
 _HIT_DELAY_S = 0.2  # by then a cold request is being prefilled
 
 
@@ -163,6 +164,22 @@ def _restart(client: Client) -> Figures:
     }
 
 
+def _queue(client: Client) -> Figures:
+    """The cost is taken from a second burst, since the first also prefills the system prompt."""
+    figures: Figures = {}
+    costs_ms = []
+    for count in (_SHORT_QUEUE, max(_SHORT_QUEUE + 1, _FULL_QUEUE // client.layout.shrink)):
+        system, _ = client.new_chat(1000)
+        chats = [[system, {"role": "user", "content": f"{n} things?"}] for n in range(2 * count)]
+        with client.streaming(client.new_chat(150)) as stream:
+            client.together(chats[:count], 2)
+            costs_ms.append(1e3 * _seconds(*client.together(chats[count:], 2)) / count)
+        figures[f"queue of {count}, ms a request"] = costs_ms[-1]
+        figures[f"queue of {count}, longest gap in a stream, ms"] = _longest_gap_ms(stream.result())
+        client.server.await_idle()
+    return figures | {"a request's cost, full queue / short queue": costs_ms[1] / costs_ms[0]}
+
+
 def _equal(client: Client) -> Figures:
     answers = client.together([client.new_chat(150) for _ in range(4)], 64)
     return {"tokens/s": sum(a.tokens for a in answers) / _seconds(*answers)}
@@ -202,6 +219,7 @@ WORKLOADS = {
     "shared": Workload("six requests at once share a new system prompt of 3,000 tokens", _shared),
     "mixed": Workload("a cached chat of 4,000 tokens and three of 150 decode 48 tokens", _mixed),
     "restart": Workload("chats of 4,000 tokens go on after a restart of the server", _restart),
+    "queue": Workload("20 and then 256 chats at once share a new system prompt", _queue),
     "equal": Workload("four chats of 150 tokens decode 64 tokens", _equal),
     "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
     "streaming": Workload("one short chat decodes 128 tokens", _streaming),

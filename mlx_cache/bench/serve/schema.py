@@ -31,7 +31,7 @@ def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> 
     saved = save_model(model, tokenizer, folder / "model")
     most_tokens = max(2, _TOKENS // args.shrink)
     free, typed = [], []
-    with running(ServerProcess(saved, folder / "cache")) as (server,):
+    with running(ServerProcess(saved, folder / "cache", flags=["--no-drafts"])) as (server,):
         # The first requests fill the cache, compile the grammar, and find a length that both reach.
         num_tokens = _reply(server, most_tokens, None)[0]
         if num_tokens < 2:
@@ -43,8 +43,8 @@ def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> 
             typed.append(_tokens_per_s(server, num_tokens, _FORMAT))
     table = Table(
         f"Decoding under a schema on {args.tiny or args.model}",
-        note=f"Replies of {num_tokens} tokens to one cached prompt, by turns. Each is timed from "
-        "its request to its last token.",
+        note=f"Replies of {num_tokens} tokens to one cached prompt, by turns, with no drafts. "
+        "Each is timed from its request to its last token.",
     )
     table.rows.append(
         {

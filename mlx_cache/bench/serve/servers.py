@@ -150,10 +150,14 @@ class ServerProcess:
         return [self._process, *self._process.children(recursive=True)]
 
     def chat(
-        self, messages: Any, max_tokens: int, hangs_up: Callable[[int], bool] | None = None
+        self,
+        messages: Any,
+        max_tokens: int,
+        hangs_up: Callable[[int], bool] | None = None,
+        **fields: Any,
     ) -> Answer:
         """Stream a reply. ``hangs_up`` is asked after each chunk, with the count of chunks."""
-        stream = {"stream": True, "stream_options": {"include_usage": True}}
+        stream = {"stream": True, "stream_options": {"include_usage": True}, **fields}
         sent_s, lines, is_cut = time.perf_counter(), [], False
         with self._request("POST", _CHAT, _body(messages, max_tokens) | stream) as response:
             for line in response:  # parsed afterwards, to leave the cores to the server

@@ -58,6 +58,9 @@ class End:
     has_calls: bool
     num_tokens: int
     thinking_tokens: int
+    drafted_tokens: int = 0
+    # How many tokens of the request's prediction the reply has followed, and how many not.
+    prediction_tokens: tuple[int, int] | None = None
 
     @property
     def is_cut_short(self) -> bool:

@@ -106,6 +106,7 @@ class ReplyFields(Fields):
     frequency_penalty: _Finite | None = None
     frequency_context_size: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 64)] | None = None
+    drafts: bool | None = None
     num_draft_tokens: Annotated[int, Field(ge=0, le=1024)] | None = None
 
     @abstractmethod

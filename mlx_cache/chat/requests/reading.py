@@ -9,7 +9,7 @@ from pydantic import Field
 from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests import anthropic, constraints, responses
 from mlx_cache.chat.requests.chat import Chat
-from mlx_cache.chat.requests.fields import Json, field
+from mlx_cache.chat.requests.fields import Fields, Json, field
 from mlx_cache.chat.requests.options import (
     Defaults,
     Limit,
@@ -81,21 +81,39 @@ def require_text_chat(turn: Turn) -> Turn:
     return turn
 
 
+class _TextPart(Fields):
+    text: str
+
+
+class _Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | List[_TextPart]
+
+    @property
+    def text(self) -> str:
+        given = self.content
+        return str(encodable(given if isinstance(given, str) else "".join(p.text for p in given)))
+
+
 class _Completion(ReplyFields):
     may_be_empty: ClassVar[tuple[str, ...]] = ("stop", "stream_options")
 
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
+    prediction: _Prediction | None = None
     stream_options: Json = {}
     top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
 
     def _completed(self, turn: Turn, body: Json, defaults: Defaults, top: int | None) -> Turn:
         """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
+        if self.prediction and self.n > 1:
+            raise refusal("prediction", "is for one reply, so n must be 1")
         limit = self.max_completion_tokens or self.max_tokens or defaults.max_tokens
         return replace(
             self._sampled(turn, defaults, self.top_logprobs if self.top_logprobs > 0 else top),
             num_samples=self.n,
+            prediction=self.prediction.text if self.prediction else None,
             max_tokens=limit or (_CHAT_MAX_TOKENS if turn.chat else _TEXT_MAX_TOKENS),
             **constraints.of_completions(body),
         )
@@ -126,6 +144,8 @@ class _TextCompletion(_Completion):
         given = [prompt] if is_one else prompt
         if len(given) * self.n > _MAX_CHOICES:
             raise refusal("prompt", f"and n may ask for {_MAX_CHOICES} choices in all")
+        if self.prediction and len(given) > 1:
+            raise refusal("prediction", "is for one reply, so there must be one prompt")
         if self.best_of not in (None, self.n):
             raise refusal("best_of")
         top = (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs

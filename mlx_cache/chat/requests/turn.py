@@ -46,6 +46,7 @@ class Turn:
     max_calls: int | None = None  # of tools
     tool_choice: ToolChoice = ToolChoice()
     output_format: OutputFormat | None = None
+    prediction: str | None = None  # what the client expects the reply to be
     is_streamed: bool = False
     salt: str | None = None
     stores: bool = True

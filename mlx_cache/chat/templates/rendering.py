@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Iterable
 
+import numpy as np
 from mlx_lm.server import convert_chat
 
 from mlx_cache.chat.errors import ContextOverflowError
@@ -19,7 +20,7 @@ from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.models.loading.served import ModelInfo
-from mlx_cache.tokens import as_tokens, require_in_vocabulary
+from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is, require_in_vocabulary
 
 logger = logging.getLogger("mlx_cache")
 
@@ -105,6 +106,13 @@ class Renderer:
         self._refuse_huge_chat(turn)
         prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
         return _within(prompt, self.context_length) if must_fit else prompt
+
+    def predicted_tokens(self, turn: Turn) -> Tokens | None:
+        """Tokenize the turn's prediction, as far as a reply could follow it."""
+        if turn.prediction is None:
+            return None
+        tokens = encode_as_is(turn.prediction[: self._most_characters], self.tokenizer)
+        return np.array(tokens, TOKEN_DTYPE)
 
     def ends_in_thinking(self, prompt: Prompt) -> bool:
         """Tell whether the template has opened the thinking. A message may mention the marker

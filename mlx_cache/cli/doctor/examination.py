@@ -17,6 +17,7 @@ from mlx_cache.cli.doctor import device
 from mlx_cache.cli.doctor.decode_ways import BatchingChecks, Timing, advice
 from mlx_cache.cli.doctor.finding import Finding, Result, attempt
 from mlx_cache.cli.doctor.reuse import ReuseChecks
+from mlx_cache.engine.drafts.trial import draft_verdict
 from mlx_cache.errors import UnsupportedError, first_line
 from mlx_cache.models.batching.batches import Batching, batching_verdict
 from mlx_cache.models.runner import MLXRunner
@@ -62,6 +63,7 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
         has_passed = way is Batching.SEPARATE or findings[f"{way} decoding"].result is Result.PASS
         if all(runner.ranks.gather(has_passed)):
             sound.append(way)
+    draft_verdict(runner).measure(runner)
     timings = batching.timings(sound)
     best = advice([each.step_ms for each in timings], batching_verdict(runner).batching)
     return Report(_setting(runner), findings, checks.noise, checks.tolerance, timings, best)
@@ -82,6 +84,7 @@ def _setting(runner: MLXRunner) -> dict[str, str]:
         "model": f"{runner.name} ({layout.config.model_name}; {', '.join(sorted(kinds))})",
         "layout": ", ".join(f"{count} × {layer}" for layer, count in layers.items()),
         "batching": batching_verdict(runner).describe(),
+        "drafts": draft_verdict(runner).describe(),
     }
     if layout.needs_checkpoint and not layout.window:
         alone, batched = (

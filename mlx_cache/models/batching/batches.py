@@ -78,9 +78,10 @@ class DecodeBatch(ABC):
         return self._caches[key]
 
     def step(self, tokens: Mapping[Any, mx.array]) -> mx.array:
-        """Feed each member its token, of shape (1,). The logits are lazy, and have one row for
-        each member, in the mapping's order. If it raises, the members' caches are of no use."""
-        if not tokens or len(tokens) != len(self) or not all(key in self for key in tokens):
+        """Feed each member its token, of shape (1,). Unless the batch is padded, some may sit out.
+        The logits are lazy, in the mapping's order. If this raises, the caches are of no use."""
+        is_enough = len(tokens) == len(self) or self.batching is not Batching.PADDED
+        if not (tokens and is_enough and all(key in self for key in tokens)):
             raise InputError("a decode step takes one token for each sequence of the batch")
         return self._logits(tokens)[:, -1, :]
 
@@ -121,9 +122,10 @@ class UnpaddedBatch(SeparateBatch):
         if len(tokens) > 1:
             self._together = self._together or self._mechanism(self._model)
             self._batched.update(tokens)
-            inputs = [tokens[key][None] for key in self._caches]
-            if (logits := self._together(inputs, list(self._caches.values()))) is not None:
-                return _reordered(logits, list(self._caches), list(tokens))
+            keys = [key for key in self._caches if key in tokens]
+            inputs, caches = [tokens[key][None] for key in keys], [self._caches[k] for k in keys]
+            if (logits := self._together(inputs, caches)) is not None:
+                return _reordered(logits, keys, list(tokens))
         return super()._logits(tokens)
 
 
@@ -190,7 +192,7 @@ class MixedBatch:
         return self._batch_of[key].cache_of(key)
 
     def step(self, tokens: Mapping[Any, mx.array]) -> mx.array:
-        batches = [batch for batch in self._batches.values() if len(batch)]
+        batches = [batch for batch in self._batches.values() if any(k in batch for k in tokens)]
         if len(batches) == 1:
             return batches[0].step(tokens)
         shares = [{key: token for key, token in tokens.items() if key in b} for b in batches]

@@ -15,6 +15,7 @@ from mlx_lm.processors import load_processor
 from mlx_lm.utils import load_config
 
 from mlx_cache.errors import InputError, first_line
+from mlx_cache.models.loading.drafts import open_draft
 from mlx_cache.models.loading.models import LoadSettings, naming_failures, open_model
 from mlx_cache.models.loading.shards import load_shard
 from mlx_cache.models.options import Options
@@ -94,7 +95,7 @@ def load_replacing(
     with naming_failures(key.name):
         model, tokenizer, config, vision = _open(key, settings)
         tokenizer = _with_template(tokenizer, settings)
-        draft = open_model(key.draft, settings.dtype)[0] if key.draft else None
+        draft = open_draft(key.draft, model, tokenizer, settings.dtype) if key.draft else None
         processor = load_processor(model, config)
         models = [each for each in (model, draft) if each is not None]
         if model is not None and processor is None and config.get("vision_config"):
@@ -105,7 +106,7 @@ def load_replacing(
         gc.collect()
         mx.clear_cache()
         mx.eval(models)
-        options = Options(draft_model=draft, **settings.options)
+        options = Options.split({"draft_model": draft, **settings.options})[0]
         seeing = None
         if vision:
             with _optional_vision(key, is_optional=model is not None):

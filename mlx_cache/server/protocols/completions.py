@@ -83,12 +83,15 @@ class _Completions(Protocol):
 
     def end(self) -> WireEvents:
         reply_tokens = sum(end.num_tokens for end in self._ends.values())
-        usage = {
+        usage: Json = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": reply_tokens,
             "total_tokens": self.prompt_tokens + reply_tokens,
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
+        if counts := self._ends[0].prediction_tokens:
+            names = "accepted_prediction_tokens", "rejected_prediction_tokens"
+            usage["completion_tokens_details"] = dict(zip(names, counts, strict=True))
         choices = [] if self.turn.is_streamed else list(map(self._choice, sorted(self._ends)))
         self.result = self._head | {"choices": choices, "usage": usage, "cache": self.report}
         return [*([self.result] if self._ends_with_usage else []), "data: [DONE]"]

@@ -88,6 +88,13 @@ def test_a_served_chat_hits_after_a_restart_and_outlives_a_folder_and_a_rank(nam
             next(iter(endless))
             checked(server, loaded, CHAT)
         checked(server, loaded, CHAT, max_tokens=40)
+        assert checked(server, loaded, CHAT, max_tokens=60)["drafted_tokens"] >= 20
+        with ThreadPoolExecutor(2) as pool:  # a draft beside another reply
+            list(
+                pool.map(
+                    lambda chat: checked(server, loaded, chat, max_tokens=50), [CHAT, chats[0]]
+                )
+            )
         stop(ranks, signalled=1)
 
     with serving(flags, tmp_path) as (server, ranks):

@@ -31,6 +31,7 @@ from mlx_cache.models.loading.served import ModelKey, load_replacing
 from mlx_cache.models.vision import reader
 from mlx_cache.models.vision.prompt import Embedded
 from mlx_cache.reuse.ranks import Ranks
+from tests.engine.drafts.support import with_cheap_passes
 from tests.models.vision import tiny
 from tests.models.vision.serving import BIAS, TEMPLATE, ask, body, logprobs, parts, stock, url_of
 from tests.models.vision.tiny import picture
@@ -408,3 +409,12 @@ def test_the_librarys_chats_see_pictures(name, saved):
         choice = {"logprobs": {"content": list(map(vars, reply.logprobs))}}
         oracle.check({"choices": [choice], "usage": vars(reply.reuse)}, *items)
     assert replies[1].reuse.cached_tokens > len(TEXT)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_reply_to_a_picture_is_drafted(name, saved):
+    with with_cheap_passes(), running(saved(name)) as server:
+        replies = [ask(server, TEXT, A, "What?", max_tokens=length) for length in (15, 30)]
+    assert replies[1]["cache"]["drafted_tokens"] >= 10
+    for reply in replies:
+        stock(saved(name)).check(reply, TEXT, A, "What?")

@@ -1,0 +1,149 @@
+"""Decode speed with drafts, beside ``--no-drafts`` and ``mlx_lm.server``."""
+
+import argparse
+import statistics
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, milliseconds
+from mlx_cache.bench.serve.layouts import LayoutModel
+from mlx_cache.bench.serve.servers import Answer, ServerProcess, running
+
+_CODE = """def merge(left, right):
+    merged, i, j = [], 0, 0
+    while i < len(left) and j < len(right):
+        if left[i] <= right[j]:
+            merged.append(left[i])
+            i += 1
+        else:
+            merged.append(right[j])
+            j += 1
+    return merged + left[i:] + right[j:]
+
+
+def sort(items):
+    if len(items) < 2:
+        return items
+    middle = len(items) // 2
+    return merge(sort(items[:middle]), sort(items[middle:]))
+"""
+_TOPICS = ("a lighthouse", "the first winter in a new city", "why bread rises", "an old violin")
+_NUM_CLIENTS, _WRONG_EVERY = 4, 20
+
+# It asks one server, and returns the replies that were timed.
+_Workload = Callable[[ServerProcess, int], list[Answer]]
+
+
+def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -> Table:
+    is_random = layout.name != args.model
+    table = Table(
+        f"Drafts on {layout.name}",
+        note=f"Tokens a second from the first token to the last, in {args.repeats} rounds. A ratio "
+        "is that of the speed with drafts to the other server's in the same round.",
+    )
+    servers = (
+        ServerProcess(layout.saved, layout.folder / "drafts"),
+        ServerProcess(layout.saved, layout.folder / "plain", flags=["--no-drafts"]),
+        ServerProcess(layout.saved, None),
+    )
+    with running(*servers):
+        for name, workload in (_random_text if is_random else _real_text)(layout).items():
+            progress(f"{layout.name}: {name}")
+            table.rows.append({"workload": name} | _race(servers, workload, args.repeats))
+    if is_random:
+        table.note += f" Rolling back takes {_rollback_share(layout.model):.0%} of a pass of 32."
+    return table
+
+
+def _real_text(layout: LayoutModel) -> dict[str, _Workload]:
+    def ask(text: str, num_tokens: int, server: ServerProcess, salt: str = "") -> Answer:
+        messages, salt = [{"role": "user", "content": text}], salt or uuid.uuid4().hex
+        return server.chat(messages, layout.reply_tokens(num_tokens), cache_salt=salt)
+
+    def prose(server: ServerProcess, idx: int, salt: str = "") -> Answer:
+        return ask(f"Write an essay on {_TOPICS[idx % len(_TOPICS)]}.", 64, server, salt)
+
+    def again(server: ServerProcess, idx: int) -> list[Answer]:
+        prose(server, idx, salt := uuid.uuid4().hex)
+        return [prose(server, idx, salt)]
+
+    copy = f"```python\n{_CODE}```\n\nRepeat this code exactly, with no changes."
+    return {
+        "code from the prompt": lambda server, _: [ask(copy, 128, server)],
+        "the same request again": again,
+        "prose": lambda server, idx: [prose(server, idx)],
+        "four clients": lambda server, _: _at_once(partial(prose, server)),
+    }
+
+
+def _random_text(layout: LayoutModel) -> dict[str, _Workload]:
+    """Random weights fall into loops unless they sample. With a seed, mlx-lm does not batch."""
+
+    def ask(server: ServerProcess, idx: int, **fields: Any) -> Answer:
+        fields |= {"temperature": 5.0, "top_k": 50, "cache_salt": uuid.uuid4().hex}
+        return server.chat(layout.chat(500, idx), layout.reply_tokens(256), **fields)
+
+    def predicted(server: ServerProcess, idx: int) -> list[Answer]:
+        text = list(ask(server, idx, seed=idx).text)  # a token is one character
+        text[_WRONG_EVERY - 1 :: _WRONG_EVERY] = "?" * (len(text) // _WRONG_EVERY)
+        prediction = {"type": "content", "content": "".join(text)}
+        return [ask(server, idx, seed=idx, prediction=prediction)]
+
+    return {
+        "random text": lambda server, idx: [ask(server, idx)],
+        "four clients": lambda server, _: _at_once(partial(ask, server)),
+        "a prediction, wrong once in 20": predicted,
+    }
+
+
+def _at_once(ask: Callable[[int], Answer]) -> list[Answer]:
+    with ThreadPoolExecutor(_NUM_CLIENTS) as pool:
+        return list(pool.map(ask, range(_NUM_CLIENTS)))
+
+
+def _race(servers: tuple[ServerProcess, ...], workload: _Workload, repeats: int) -> dict[str, Cell]:
+    speeds: list[list[float]] = [[] for _ in servers]
+    for idx in range(repeats):
+        for turn in range(len(servers)):  # each goes first in its turn
+            which = (idx + turn) % len(servers)
+            answers = workload(servers[which], idx)
+            servers[which].await_idle()
+            arrivals_s = [at for answer in answers for at in answer.arrivals_s]
+            num_tokens = sum(answer.tokens - 1 for answer in answers)
+            speeds[which].append(num_tokens / max(max(arrivals_s) - min(arrivals_s), 1e-3))
+    ours, plain, stock = speeds
+    return {
+        "tok/s": Spread.of(ours),
+        "over --no-drafts": Spread.of(a / b for a, b in zip(ours, plain, strict=True)),
+        "over mlx_lm.server": Spread.of(a / b for a, b in zip(ours, stock, strict=True)),
+    }
+
+
+def _rollback_share(model: Any) -> float:
+    """Return the share of rolling back in the time of a pass of which 20 tokens are kept."""
+    import mlx.core as mx
+    import numpy as np
+
+    from mlx_cache.models.options import Options
+    from mlx_cache.models.runner import MLXRunner
+    from mlx_cache.models.tracked import TrackedModel
+    from mlx_cache.models.verifying import VerifyingPass
+    from mlx_cache.store.backends.mlx import MLXBackend
+
+    runner = MLXRunner(TrackedModel(model, MLXBackend()), Options())
+    runner.feed(cache := runner.new_cache(), np.arange(500) % 200)
+    passes = []
+
+    def verify() -> None:
+        passes.append(VerifyingPass(runner, cache, [*range(32)]))
+        mx.eval(passes[-1].logits)
+
+    def rewind() -> None:
+        passes.pop().rewind(cache, _WRONG_EVERY)
+        mx.eval([layer.state for layer in cache])
+
+    times = [(milliseconds(verify), milliseconds(rewind)) for _ in range(9)]
+    return statistics.median(back / (forth + back) for forth, back in times)
