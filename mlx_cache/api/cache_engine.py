@@ -103,7 +103,7 @@ class CacheEngine(ChatEngine):
     def generate_step(
         self, prompt: PromptLike, **options: Any
     ) -> Generator[tuple[int, mx.array], None, None]:
-        """Each token with its log-probabilities. It needs no tokenizer."""
+        """Yield each token with its log-probabilities. This needs no tokenizer."""
         return generation.steps(self._manager, self._text_model, prompt, options)
 
     def batch_generate(self, prompts: Sequence[PromptLike], **options: Any) -> CachedBatchResponse:
@@ -114,7 +114,7 @@ class CacheEngine(ChatEngine):
     def score(
         self, prompt: PromptLike, continuations: Sequence[PromptLike], **options: Any
     ) -> list[scoring.Score]:
-        """How likely each continuation is after the prompt. Only the prompt is stored."""
+        """Say how likely each continuation is after the prompt. Only the prompt is stored."""
         return scoring.score(self._manager, self._text_model, prompt, continuations, options)
 
     def prefill(self, prompt: PromptLike | ChatLike, pin: bool = False, **options: Any) -> Reuse:
@@ -128,7 +128,7 @@ class CacheEngine(ChatEngine):
         return self._open_any(prompt, options).unpin()
 
     def explain(self, prompt: PromptLike | ChatLike, **options: Any) -> Explanation:
-        """What the prompt would reuse. It reads no state, and changes nothing."""
+        """Say what the prompt would reuse. This reads no state, and changes nothing."""
         return self._open_any(prompt, options).explain_on_all_ranks()
 
     def fetch(

@@ -56,7 +56,8 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 
 
 def make_questions(tokenizer: Any, count: int, prefix_tokens: int) -> tuple[str, list[Question]]:
-    """The examples' text, of about that many tokens, and questions that each begin with it."""
+    """Return the examples' text, of about that many tokens, and questions that each begin with
+    it."""
     draw = random.Random(0)
 
     def question(num_facts: int) -> Question:

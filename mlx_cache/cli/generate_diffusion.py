@@ -47,7 +47,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def is_for(args: argparse.Namespace) -> bool:
-    """Whether the model is LLaDA or Dream. Any other would ignore these flags, so they raise."""
+    """Tell whether the model is LLaDA or Dream. Any other would ignore these flags, so they
+    raise."""
     hide_unwatched_progress()
     given = _given(args, ["feature_cache", *_CACHE_FLAGS, *_SAMPLER_FLAGS])
     if args.model and is_diffusion_model(args.model, must_exist=bool(given)):

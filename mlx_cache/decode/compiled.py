@@ -14,7 +14,8 @@ from mlx_cache.decode.traces import graph_or_reason
 def why_not_compiled(
     model: Any, cache: Sequence[Any], fingerprint: str | None = None
 ) -> str | None:
-    """Why this model cannot take the compiled step with such a cache. The cache is not changed."""
+    """Say why this model cannot take the compiled step with such a cache. The cache is not
+    changed."""
     graph = graph_or_reason(model, cache, fingerprint)
     return graph if isinstance(graph, str) else None
 

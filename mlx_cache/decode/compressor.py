@@ -65,7 +65,8 @@ class KVCompressor(CacheStrategy):
         """Do nothing: a compressor keeps no state, so it can serve many requests at once."""
 
     def should_compress(self, num_rows: int, capacity: int | None = None) -> bool:
-        """Whether this many finished rows exceed ``capacity``, which is the budget by default."""
+        """Tell whether this many finished rows exceed ``capacity``, which is the budget by
+        default."""
         return self.enabled and num_rows > (self.budget if capacity is None else capacity)
 
     def compress(

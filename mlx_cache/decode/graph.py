@@ -18,7 +18,8 @@ _ATTENTION = (CacheType.KVCACHE, CacheType.ROTATING_KVCACHE)
 
 
 def is_attention(layer: Any) -> bool:
-    """Whether the layer has rows. If not, it has recurrent state, whose shape is fixed already."""
+    """Tell whether the layer has rows. If not, it has recurrent state, whose shape is fixed
+    already."""
     cache_type = stock.handler_of(layer).cache_type
     if cache_type not in (*_ATTENTION, CacheType.ARRAYS_CACHE):
         raise UnsupportedError(f"the cache class {type(layer).__name__} has no fixed-shape form")

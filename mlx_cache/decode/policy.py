@@ -50,6 +50,7 @@ class Ring:
             )
 
     def slot(self, position: Any) -> Any:
-        """The row of the token at ``position``. It has no branch, so a traced array will do."""
+        """Return the row of the token at ``position``. It has no branch, so a traced array will
+        do."""
         lap = self.window - self.keep
         return position - (position >= self.window) * ((position - self.keep) // lap * lap)

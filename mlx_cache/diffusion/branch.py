@@ -50,7 +50,8 @@ class Branch:
             cached.values = mx.pad(cached.values[:, :, :num_kept], room)
 
     def __call__(self, response: mx.array, step: int) -> mx.array:
-        """The last layer's output ``(B, num_response, W)``, given the whole response's tokens."""
+        """Return the last layer's output ``(B, num_response, W)``, given the whole response's
+        tokens."""
         cache = self._cache
         first, num_fresh = self._plan(step)
         self._canvas = self._whole_canvas.seen_from(first, self._end)

@@ -36,7 +36,8 @@ class CachedDenoiser:
         branch: Hashable = 0,
         **kwargs: Any,
     ) -> mx.array:
-        """The output at a chunk's own ``step``. The cache knows it as ``(chunk, branch)``."""
+        """Return the output at a chunk's own ``step``. The cache knows it as ``(chunk,
+        branch)``."""
         cache, chunk_id = self._cache, (chunk, branch)
         if cache is None or not cache.enabled:
             return self._denoiser(x, *args, **kwargs)

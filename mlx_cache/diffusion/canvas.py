@@ -22,7 +22,8 @@ class Canvas:
         return seen if real is None else seen & real
 
     def seen_from(self, start: int, end: int) -> "Canvas":
-        """The canvas up to ``end``, for queries from ``start`` on. One block needs no mask."""
+        """Return the canvas up to ``end``, for queries from ``start`` on. One block needs no
+        mask."""
         block = self.causal_block
         if block and self.real is None and start // block == (end - 1) // block:
             block = None

@@ -20,7 +20,8 @@ Embed = Callable[[mx.array], mx.array]
 
 class ChunkModel(Protocol):
     def __call__(self, x: mx.array, time: float, chunk: int, attend: Attend, /) -> mx.array:
-        """The velocity, noise minus data, of chunk number ``chunk``. Time 1 is noise, 0 is data.
+        """Return the velocity, noise minus data, of chunk number ``chunk``. Time 1 is noise, 0 is
+        data.
 
         Self-attention is ``attend(layer, queries, keys, values)``, which adds earlier chunks' keys
         and values. All are ``(batch, heads, rows, width)``, with positions already applied.

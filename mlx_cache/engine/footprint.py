@@ -26,28 +26,30 @@ class Footprint:
         return self.state_nbytes + max(plain, self.quantized_token_nbytes * rows)
 
     def stored(self, length: int) -> int:
-        """About what the store needs for a prefix of that length."""
+        """Estimate what the store needs for a prefix of that length."""
         return self.held(length - SPARE_TOKENS // 2)
 
     def scratch(self, width: int, end: int) -> int:
-        """Of a step of that many tokens, after which the sequence has ``end``."""
+        """Return the scratch of a step of that many tokens, after which the sequence has
+        ``end``."""
         by_token = self.width_nbytes + self.score_nbytes * end
         return self.step_nbytes + self.growth_nbytes * end + width * by_token
 
     def widest(self, nbytes: int, position: int, most: int) -> int:
-        """The widest step from that position, up to ``most``, whose scratch fits in those bytes."""
+        """Return the widest step from that position, up to ``most``, whose scratch fits in those
+        bytes."""
         widths = range(1, most + 1)
         return bisect.bisect(widths, nbytes, key=lambda w: self.scratch(w, position + w))
 
     def longest(self, nbytes: int, width: int) -> int:
-        """The longest sequence that fits in those bytes with steps of that width."""
+        """Return the longest sequence that fits in those bytes with steps of that width."""
         lengths = range(1, MAX_PROMPT_TOKENS + 1)
         return bisect.bisect(lengths, nbytes, key=lambda n: self.held(n) + self.scratch(width, n))
 
 
 def tightest(ranks: Sequence[tuple[Footprint, int]]) -> Footprint:
-    """From each rank's footprint and room: one that fits in the first's room only if each rank's
-    own fits in that rank's."""
+    """Combine the ranks' footprints into one, which fits in rank 0's room only if each rank's own
+    fits in that rank's."""
     first, first_room = ranks[0]
     sizes = {
         name: max(-(-getattr(own, name) * first_room // max(1, room)) for own, room in ranks)

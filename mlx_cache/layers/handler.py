@@ -31,7 +31,7 @@ class LayerState:
     meta: dict[str, Any] = field(default_factory=dict)
 
     def held(self) -> "LayerState":
-        """With second handles on the arrays, which a write in place does not change."""
+        """Return a copy with second handles on the arrays, which a write in place leaves alone."""
         return LayerState({name: copy.copy(a) for name, a in self.arrays.items()}, self.meta)
 
 
@@ -61,20 +61,20 @@ class CacheTypeHandler(ABC):
         """
 
     def num_tokens(self, layer: Any) -> int | None:
-        """How many tokens the layer has seen, if it counts them."""
+        """Return how many tokens the layer has seen, if it counts them."""
         offset = getattr(layer, "offset", None)
         return offset if isinstance(offset, int) else None
 
     def settings(self, layer: Any) -> dict[str, Any]:
-        """What the layer was built with. State is shared only under equal settings."""
+        """Return what the layer was built with. State is shared only under equal settings."""
         return {}
 
     def window_size(self, layer: Any) -> int | None:
-        """How many recent tokens the layer keeps, if it forgets the others."""
+        """Return how many recent tokens the layer keeps, if it forgets the others."""
         return None
 
     def split_limit(self, layer: Any, mask_window: int | None) -> int | None:
-        """The length past which the state depends on where the prefill was split, if any.
+        """Return the length past which the state depends on where the prefill was split, if any.
 
         ``mask_window`` is the widest window that the model asked of the layer's ``make_mask``.
         """
@@ -86,7 +86,7 @@ class CacheTypeHandler(ABC):
 
     def rewind(self, layer: Any, num_tokens: int) -> None:
         """Forget the last tokens of the pass that the layer has just been through. At least one
-        of that pass's tokens stays. A model drafts only if its layers can do this."""
+        of that pass's tokens stays. Drafts use this, with the built-in handlers only."""
         raise NotImplementedError(f"a {type(layer).__name__} cannot be rolled back")
 
     def remember(self, layer: Any) -> Callable[[], LayerState]:

@@ -35,12 +35,13 @@ def needs_checkpoint(cache: Cache) -> bool:
 
 
 def token_counts(cache: Cache) -> set[int]:
-    """How many tokens the layers say they hold. Some do not count, and some stay empty for good."""
+    """Return how many tokens the layers say they hold. Some do not count, and some stay empty for
+    good."""
     return {count for _, layer, handler in leaves(cache) if (count := handler.num_tokens(layer))}
 
 
 def capture_rows(cache: Cache) -> dict[str, mx.array]:
-    """The sliceable layers' own arrays, spare rows included."""
+    """Return the sliceable layers' own arrays, spare rows included."""
     return {
         f"{name}.{field}": array
         for name, layer, handler in leaves(cache)
@@ -50,7 +51,7 @@ def capture_rows(cache: Cache) -> dict[str, mx.array]:
 
 
 def capture_checkpoint(cache: Cache) -> LayerState:
-    """The state of all the other layers. It may alias theirs."""
+    """Return the state of all the other layers. It may alias theirs."""
     return capture_leaves(checkpointed(cache))
 
 
@@ -69,8 +70,8 @@ def remember(cache: Cache) -> Callable[[], LayerState]:
 
 
 def capture_window_rows(cache: Cache, start: int, end: int) -> tuple[int, dict[str, mx.array]]:
-    """The window layers' rows for ``[start, end)``, or from the first position that all of them
-    still hold. Gives that position too."""
+    """Return the window layers' rows for ``[start, end)``, or from the first position that all of
+    them still hold. Gives that position too."""
     windows = [each for each in _windows(cache) if not each[1].empty()]
     start = max(start, *(handler.first_row(layer) for _, layer, handler in windows))
     return start, {
@@ -81,7 +82,7 @@ def capture_window_rows(cache: Cache, start: int, end: int) -> tuple[int, dict[s
 
 
 def capture_windows_at(cache: Cache, position: int) -> LayerState:
-    """The window layers' part of a checkpoint at a position inside the last prefill step."""
+    """Return the window layers' part of a checkpoint at a position inside the last prefill step."""
     states = {}
     for name, layer, handler in _windows(cache):
         if not layer.empty():
@@ -91,7 +92,7 @@ def capture_windows_at(cache: Cache, position: int) -> LayerState:
 
 
 def checkpoint_from_rows(cache: Cache, rows: Mapping[str, mx.array]) -> LayerState:
-    """The window layers' state after those rows, for ``restore``."""
+    """Return the window layers' state after those rows, for ``restore``."""
     return _merge(
         {
             name: handler.state_from_rows(

@@ -17,14 +17,14 @@ class WindowHandler(CacheTypeHandler):
 
     @abstractmethod
     def first_row(self, layer: Any) -> int:
-        """The position of the oldest token that the layer still holds."""
+        """Return the position of the oldest token that the layer still holds."""
 
     @abstractmethod
     def rows(self, layer: Any, start: int, end: int) -> dict[str, mx.array]:
         """The rows of the tokens in ``[start, end)``, which the layer must still hold."""
 
     def state_from_rows(self, layer: Any, rows: dict[str, mx.array]) -> LayerState:
-        """What ``capture`` would give after the last of these rows."""
+        """Return what ``capture`` would give after the last of these rows."""
         size = self.window_size(layer) or 0
         return LayerState(
             {n: a[..., -size:, :] if a.shape[-2] > size else a for n, a in rows.items()}

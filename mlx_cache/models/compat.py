@@ -82,7 +82,7 @@ def wrapping_evaluation(evaluate: Any, wrap: Callable[[Any], Any]) -> Iterator[N
 
 @contextlib.contextmanager
 def counting_passes(model: Any) -> Iterator[list[int]]:
-    """For benchmarks: the number of tokens of each call of a model of this class."""
+    """List, for a benchmark, the number of tokens of each call of a model of this class."""
     widths, call = [], type(model).__call__
 
     @functools.wraps(call)

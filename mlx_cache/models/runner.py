@@ -27,7 +27,7 @@ from mlx_cache.tokens import Tokens
 
 
 class MLXRunner(ModelRunner):
-    """With a draft model, a cache is the target's layers followed by the draft's."""
+    """Runs one of mlx-lm's models. A draft model's layers follow the target's in each cache."""
 
     spare_tokens = SPARE_TOKENS
 
@@ -84,8 +84,8 @@ class MLXRunner(ModelRunner):
 
     def refusal(self, num_tokens: int) -> str | None:
         for snapshot in self._models:
-            is_vouched_for = self.is_claimed and snapshot is self.target
-            if why := snapshot.layout.refusal or (not is_vouched_for and snapshot.unidentified):
+            is_named = self.is_claimed and snapshot is self.target
+            if why := snapshot.layout.refusal or (not is_named and snapshot.unidentified):
                 self.tracked.warn_once(f"generating without the cache: {why}")
                 return why
         is_shared = any(snapshot.layout.group for snapshot in self._models)

@@ -158,7 +158,8 @@ class TrackedModel:
 
 
 def _hub_name(tokenizer: Any) -> str:
-    """What people call the model: "org/name" from the Hub's cache, else its folder's name."""
+    """Return what people call the model: "org/name" from the Hub's cache, else its folder's
+    name."""
     parts = str(getattr(tokenizer, "name_or_path", "")).rstrip("/").split("/")
     cached = [part for part in parts if part.startswith("models--")]
     return cached[-1].removeprefix("models--").replace("--", "/", 1) if cached else parts[-1]

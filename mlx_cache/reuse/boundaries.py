@@ -66,7 +66,8 @@ def _render(tokenizer: Any) -> tuple[str, list[str]]:
 
 
 def _reply_openings(tokenizer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The tokens between a user's text and the reply, and between a tool's result and the reply."""
+    """Return the tokens between a user's text and the reply, and between a tool's result and the
+    reply."""
     call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
     user, said = ({"role": role, "content": PROBE} for role in ("user", "assistant"))
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -53,7 +53,8 @@ def _gap_tokens(schedule: Schedule) -> int:
 def fork_position(
     matched: int, num_tokens: int, *, parts: bool, relation: TurnRelation
 ) -> int | None:
-    """Where the prompt ``parts`` from a stored one, unless that is surely its own previous turn."""
+    """Return where the prompt ``parts`` from a stored one, unless that is surely its own previous
+    turn."""
     return (
         matched
         if parts and relation is not TurnRelation.NEXT_TURN and matched < num_tokens
@@ -176,7 +177,8 @@ def as_one_question(plan: Plan, num_tokens: int, parted_at: int) -> Plan:
 def fitting_position(
     nbytes: int, token_nbytes: int, checkpoint_nbytes: int, window: int, block_size: int
 ) -> int:
-    """The last block boundary whose rows fit in that many bytes, with the state to resume there."""
+    """Return the last block boundary whose rows fit in that many bytes, with the state to resume
+    there."""
     state_nbytes = 2 * checkpoint_nbytes
     if window:  # its rows come in whole blocks
         state_nbytes += 2 * block_size * checkpoint_nbytes // window

@@ -9,7 +9,8 @@ _PREVIEW_TOKENS = 40
 
 
 def label(model_name: str, tokenizer: Any, tokens: Tokens, origin: Origin) -> Label:
-    """What ``mlx-cache ls`` shows of a prompt: its end, where prompts differ, and its beginning."""
+    """Return what ``mlx-cache ls`` shows of a prompt: its end, where prompts differ, and its
+    beginning."""
     preview = _as_line(tokenizer, tokens[-_PREVIEW_TOKENS:])[-200:]
     opening = _as_line(tokenizer, tokens[:_PREVIEW_TOKENS])[:200]
     return Label(label_name(model_name), preview, opening, origin)

@@ -324,11 +324,11 @@ class CachedRequest(Generic[Runner]):
         self._embeddings = embeddings
 
     def remaining_cuts(self) -> list[int]:
-        """Where each of the remaining passes through the model ends."""
+        """Return where each of the remaining passes through the model ends."""
         return [cut for cut in self._saver.plan.cuts if cut > self.position]
 
     def stops(self) -> tuple[int, ...]:
-        """Where a caller who prefills on its own should commit, for later prompts to resume.
+        """Return where a caller who prefills on its own should commit, for later prompts to resume.
         No two are more than a step apart. There are none where a cut would change the state."""
         length, limit = len(self.tokens), self.runner.schedule.split_limit
         if self.is_bypassed or (limit is not None and length > limit):
@@ -338,7 +338,8 @@ class CachedRequest(Generic[Runner]):
         return tuple(at for at in wanted if self.position < at <= end)
 
     def cuts_inside(self, end: int) -> list[int]:
-        """Where the pass from here to ``end`` should capture a checkpoint, counted from here."""
+        """Return where the pass from here to ``end`` should capture a checkpoint, counted from
+        here."""
         plan = self._saver.plan
         planned = plan.checkpoints | plan.cheap_checkpoints if self.runner.captures_inside else ()
         return sorted(at - self.position for at in planned if self.position < at < end)
@@ -378,12 +379,12 @@ class CachedRequest(Generic[Runner]):
         self._saver.commit_prefill(self.current_cache)
 
     def commit_as_fork(self) -> None:
-        """The same, since other prompts will part here."""
+        """Store what has been prefilled so far, and mark that other prompts will part here."""
         self._saver.mark_fork()
         self.commit_prefill()
 
     def captured_nbytes(self) -> int:
-        """Of the state that has been set aside on the device for a later commit."""
+        """Count the bytes that have been set aside on the device for a later commit."""
         return self._saver.captured_nbytes()
 
     def commit_so_far(self) -> None:

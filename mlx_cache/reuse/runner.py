@@ -83,7 +83,8 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def rows(self, cache: Cache) -> Arrays:
-        """The cache's own arrays with one row a token, each (1, ..., tokens or more, width)."""
+        """Return the cache's own arrays with one row a token, each (1, ..., tokens or more,
+        width)."""
 
     def checkpoint(self, cache: Cache) -> Checkpoint:
         """Return the state of all other layers, which later steps leave unchanged."""

@@ -84,7 +84,8 @@ def longest_sibling(
 
 
 def _siblings(block: Entry, place: Catalog, block_size: int) -> list[tuple[int, Found]]:
-    """The place's blocks that sort next to this one, each with the position where they part."""
+    """Return the place's blocks that sort next to this one, each with the position where they
+    part."""
     return [
         (block.start + common_prefix(tokens, block.tokens), Found(block.sibling(tokens), place))
         for tokens in place.neighbours(block)

@@ -91,7 +91,8 @@ class Memory(Tree):
         return self.limit - self._tree_nbytes + self._evictable_nbytes
 
     def share_nbytes(self) -> int:
-        """How much a prompt that cannot be held whole may take. It leaves a quarter to others."""
+        """Return how much a prompt that cannot be held whole may take. It leaves a quarter to
+        others."""
         return max(self.free_nbytes(), self.room_nbytes() - self.limit // 4)
 
     def free_nbytes(self) -> int:

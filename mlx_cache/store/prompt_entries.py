@@ -26,8 +26,9 @@ def prompt_records(
     window: int,
     label: Label,
 ) -> Iterator[Record]:
-    """The chain's blocks, and what it takes to resume at or before each position, parents first.
-    They hold nothing of another prompt: a longer block is cut, and each gets the label given."""
+    """Return the chain's blocks, and what it takes to resume at or before each position, parents
+    first. They hold nothing of another prompt: a longer block is cut, and each gets the label
+    given."""
     whole = lookup(Query(chain, chain.num_tokens), places)
     matches = [lookup(Query(chain, at, True, window=window), places) for at in positions]
     if whole.cached_tokens < chain.num_tokens or (matches and not any(m.parts for m in matches)):

@@ -65,7 +65,8 @@ class Restorer:
         return True
 
     def rows(self, blocks: list[Found], span: range, spare: int, expected: Specs | None) -> Arrays:
-        """Each layer's rows at those positions, and ``spare`` zeros. ``expected`` is one row."""
+        """Return each layer's rows at those positions, and ``spare`` zeros. ``expected`` is one
+        row."""
         specs = self._specs_of(blocks[0]) if expected is None else expected
         staging = self._backend.allocate(with_rows(specs, len(span) + spare))
 

@@ -264,7 +264,8 @@ class PrefixStore:
         return found
 
     def pins(self) -> list[Pin]:
-        """The pinned prompts, in memory or on disk. It reads only their small files and headers."""
+        """Return the pinned prompts, in memory or on disk. It reads only their small files and
+        headers."""
         with self.memory.lock:
             found = {pin.id: pin for pin in self.memory.pins.values()}
         for writer in self.writers:

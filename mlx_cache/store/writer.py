@@ -247,7 +247,8 @@ class TierWriter(GuardedTier):
 
 
 def queue_nbytes(memory: Memory, writers: Sequence[TierWriter]) -> int:
-    """The bytes that only the write queues hold. Mostly they share the memory tier's buffers."""
+    """Return the bytes that only the write queues hold. Mostly they share the memory tier's
+    buffers."""
     payloads = {
         id(record.payload): record.payload.nbytes
         for writer in writers

@@ -27,8 +27,11 @@ MAX_STORED_TOKENS = 1 << 14  # of a stored reply
 
 
 class Speculation:
-    """For each token, ask ``holds`` and ``take``, or else ``settle``, ``choose`` and ``verify``,
-    or ``step``. Unless it ``is_ahead`` or ``is_promising``, no token has to be waited for."""
+    """Gives the logits for each token of one reply, from a draft's pass where it can.
+
+    If it ``holds`` the token, ``take`` them. Otherwise ``settle``, and then ``choose`` and
+    ``verify`` a draft, or ``step``. Unless it ``is_ahead`` or ``is_promising``, step at once.
+    """
 
     def __init__(
         self,

@@ -69,15 +69,15 @@ _ADDITION = SyncPoint("addition", mx.add, -1, None)
 
 
 class Lockstep:
-    """The user's model is not changed: the meetings are in a shallow copy of it."""
+    """The user's model is not changed: the sync points are in a shallow copy of it."""
 
     def __init__(self, model: Any, shared: Shared) -> None:
         def meet(rank: int, path: ModulePath, module: Any) -> Any:
-            meetings = {
+            points = {
                 name: SyncPoint(type(module).__name__, getattr(module, name), rank, shapes).join
                 for name, shapes in shared[path].items()
             }
-            return intercepted(module, meetings)
+            return intercepted(module, points)
 
         changes = {path: functools.partial(meet, rank, path) for rank, path in enumerate(shared)}
         self._model = rebuilt(model, changes)
@@ -88,15 +88,15 @@ class Lockstep:
         """Each token has the shape (1, 1). The logits are lazy: (sequences, 1, vocabulary)."""
         sequences = [_Sequence(self._model) for _ in tokens]
         try:
-            # For each sequence, the meeting that it waits at and its arguments, or its logits.
+            # For each sequence, the point that it waits at and its arguments, or its logits.
             states = [
                 sequence.switch(token, cache=cache)
                 for sequence, token, cache in zip(sequences, tokens, caches, strict=True)
             ]
             while waiting := [idx for idx, sequence in enumerate(sequences) if sequence]:
-                meetings = {states[idx][0] for idx in waiting}
-                point = min(meetings, key=operator.attrgetter("rank"))
-                if len(meetings) > 1:
+                points = {states[idx][0] for idx in waiting}
+                point = min(points, key=operator.attrgetter("rank"))
+                if len(points) > 1:
                     waiting = [idx for idx in waiting if states[idx][0] is point]
                 results = self._hold(point, [states[idx][1] for idx in waiting])
                 for idx, result in zip(waiting, results, strict=True):
@@ -118,7 +118,7 @@ class Lockstep:
         return point.function(*arrays)
 
     def _hold(self, point: SyncPoint, calls: list[tuple[Any, ...]]) -> Sequence[Any]:
-        """Each call's result."""
+        """Return each call's result."""
         arrays = self._joined(point, calls)
         if arrays is None:
             return [point.function(*args) for args in calls]

@@ -141,7 +141,7 @@ class _Step:
 
 
 class _Opaque:
-    """It raises on whatever an ordinary object would answer silently, ``isinstance`` included."""
+    """A value that raises where an ordinary one would answer silently, as to ``isinstance``."""
 
     __slots__ = ()
 
@@ -210,7 +210,7 @@ class _AttentionCaches(_Opaque):
 
 
 def _rows(batch: mx.array, count: int, widths: Sequence[int] | None) -> list[mx.array]:
-    """Each sequence's part of (sequences, heads, tokens, width), without the filling."""
+    """Return each sequence's part of (sequences, heads, tokens, width), without the filling."""
     if widths is None:
         return list(mx.split(batch, count))
     if batch.shape[2] != max(widths):

@@ -114,7 +114,7 @@ def padding_leaks(model: Any) -> bool:
 def is_close(
     found: mx.array, expected: mx.array, tolerance: float, axis: int | None = None
 ) -> bool:
-    """Whether the difference's norm is within that fraction of the expected array's."""
+    """Tell whether the difference's norm is within that fraction of the expected array's."""
     return bool(closeness(found, expected, tolerance, axis))
 
 

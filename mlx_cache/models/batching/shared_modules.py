@@ -25,7 +25,7 @@ _METHODS = ("__call__", "as_linear")  # a head that is tied to the embedding is 
 
 
 def shared_modules(model: Any, token: mx.array, cache: Cache) -> Shared:
-    """The outermost such modules, as one lazy decode step shows them.
+    """Return the outermost such modules, as one lazy decode step shows them.
 
     Raises ``UnsupportedError`` if the model writes to one of its modules during the step, since
     sequences that take turns would then read each other's values.
@@ -62,7 +62,8 @@ def shared_modules(model: Any, token: mx.array, cache: Cache) -> Shared:
 
 
 def rebuilt(node: Any, changes: Mapping[ModulePath, Callable[[Any], Any]]) -> Any:
-    """A shallow copy of a tree of modules, with the module at each path changed by its function."""
+    """Return a shallow copy of a tree of modules, with the module at each path changed by its
+    function."""
     below: dict[Any, dict[ModulePath, Callable[[Any], Any]]] = {}
     for path, change in changes.items():
         if path:
@@ -74,7 +75,7 @@ def rebuilt(node: Any, changes: Mapping[ModulePath, Callable[[Any], Any]]) -> An
 
 
 def intercepted(module: Any, methods: Mapping[str, Callable[..., Any]]) -> Any:
-    """A read-only shallow copy of a module, whose calls go to these functions."""
+    """Return a read-only shallow copy of a module, whose calls go to these functions."""
     copy = copy_as(_intercepting(module.__class__), module)
     own = {name: getattr(module, name) for name in _METHODS if hasattr(module, name)}
     vars(copy).update({name: methods.get(name, method) for name, method in own.items()})

@@ -69,7 +69,7 @@ def decode_trial(
 
 
 def shard_trial(model: Any, max_kv_size: int | None, *, try_padding: bool) -> DecodeTrial:
-    """For one rank's part of a model. It runs no collective."""
+    """Try one rank's part of a model, with no collective."""
     own = shards.on_its_own(model)
     trial = decode_trial(own, max_kv_size, try_padding=try_padding)
     if trial.mechanism is None:
@@ -220,7 +220,7 @@ def _grow_by_few_rows(cache: Sequence[Any]) -> None:
 
 
 def _results(logits: mx.array, caches: Sequence[Cache]) -> list[list[mx.array]]:
-    """For each sequence, its logits and all its state."""
+    """Return each sequence's logits and all its state."""
     return [[row, *_state(cache)] for row, cache in zip(logits, caches, strict=True)]
 
 

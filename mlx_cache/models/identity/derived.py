@@ -2,7 +2,7 @@
 
 Their last bits depend on the device, so a digest of them would too. Rounding each would not do: of
 so many, one often lies at an edge. Instead the model is built once more, which MLX does without
-computing any weight. An array that agrees with the twin's says nothing that the arguments do not.
+computing any weight. An array that agrees with the fresh model's says nothing that the arguments do not.
 """
 
 import contextlib
@@ -42,9 +42,9 @@ class FreshModel:
         if not private or self.built is None:
             return
         paths = {id(module): path for path, module in self.model.named_modules()}
-        twins = dict(self.built.named_modules())
+        built = dict(self.built.named_modules())
         for module, name, value in private:
-            fresh = twins.get(path := paths.get(id(module)))
+            fresh = built.get(path := paths.get(id(module)))
             if type(fresh) is not type(module) or _differs(value, getattr(fresh, name, None)):
                 yield f"{path}.{name}", value
 
@@ -78,11 +78,11 @@ def derived_arrays(fresh: FreshModel, among: list[mx.array]) -> dict[int, str]:
     ours = {path: array for path, array in private if id(array) in wanted}
     if not ours or fresh.built is None:
         return {}
-    twins = dict(_private_arrays(fresh.built))
+    built = dict(_private_arrays(fresh.built))
     agree = {
-        path: mx.allclose(array, twins[path], rtol=_TOLERANCE, atol=0)
+        path: mx.allclose(array, built[path], rtol=_TOLERANCE, atol=0)
         for path, array in sorted(ours.items())
-        if path in twins and (array.shape, array.dtype) == (twins[path].shape, twins[path].dtype)
+        if path in built and (array.shape, array.dtype) == (built[path].shape, built[path].dtype)
     }
     mx.eval(agree)
     return {id(ours[p]): f"{p} {_magnitude(ours[p])}" for p, agrees in agree.items() if agrees}

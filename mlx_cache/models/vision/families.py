@@ -96,7 +96,8 @@ class Family:
         return num_patches
 
     def refusal(self, ids: Tokens, starts: list[int]) -> str | None:
-        """Why a prompt whose pictures begin at those positions cannot be cached, if it cannot."""
+        """Say why a prompt whose pictures begin at those positions cannot be cached, if it
+        cannot."""
         return None
 
     def token_types(self, prepared: Inputs) -> mx.array | None:

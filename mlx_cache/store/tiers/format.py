@@ -160,7 +160,8 @@ class Reader:
         return Header(entry, specs, dict(meta), Label(model, preview, opening, Origin(*origin)))
 
     def _is_altered_version(self, text: bytes, version: int) -> bool:
-        """Whether this is a file of our version in which just the version's digit is damaged."""
+        """Tell whether this is a file of our version in which just the version's digit is
+        damaged."""
         mended = text[:_VERSION_AT] + str(version).encode() + text[_VERSION_AT + 1 :]
         checksum = _start_checksum(mended)
         while chunk := self._stream.read(1 << 20):

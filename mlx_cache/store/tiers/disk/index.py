@@ -138,7 +138,8 @@ class Index:
         return [library for (library,) in rows]
 
     def made_with(self, libraries: Sequence[str]) -> list[tuple[bytes, int]]:
-        """The key and the time of last use of these libraries' entries, in eviction order."""
+        """Return the key and the time of last use of these libraries' entries, in eviction
+        order."""
         query = f"""WITH RECURSIVE below (key) AS (
                 SELECT namespace FROM origins WHERE library IN ({", ".join("?" * len(libraries))})
                 UNION SELECT entries.key FROM below JOIN entries ON entries.parent = below.key
