@@ -27,6 +27,8 @@ def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
             raise InputError(f"the prompt has more than {MAX_PROMPT_TOKENS:,} tokens")
         if isinstance(prompt, bytes | bytearray | dict | set):
             raise TypeError(f"it is a {type(prompt).__name__}")
+        if len(prompt) and isinstance(prompt[0], dict):
+            raise InputError("this call takes text or token ids, and no chat: apply its template")
         tokens = array.array("q", prompt.tolist() if shape else prompt)
     except (TypeError, OverflowError) as error:
         raise InputError(f"a prompt is text or a sequence of 64-bit integers: {error}") from None

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,10 +17,9 @@ from mlx_cache.api.entry_points import uncached
 from mlx_cache.engine.core import Limits
 from mlx_cache.engine.jobs import Job, Output, Prompt, Started, Token
 from mlx_cache.engine.memory import default_total_nbytes
-from mlx_cache.engine.offline import run_offline
+from mlx_cache.engine.offline import fastest_batching, run_offline
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.errors import InputError
-from mlx_cache.models.batching.batches import Batching
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
@@ -29,7 +27,7 @@ from mlx_cache.reuse.agreement import digest_of
 from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.report import Reuse
-from mlx_cache.tokens import Tokens, as_tokens, require_in_vocabulary
+from mlx_cache.tokens import as_tokens, require_in_vocabulary
 
 
 @dataclass
@@ -37,12 +35,6 @@ class CachedBatchResponse(BatchResponse):
     """mlx-lm's response, with one ``Reuse`` a prompt."""
 
     reuse: list[Reuse] = field(default_factory=list)
-
-
-# Beyond either, padding and merging cost more than a kernel for each sequence and layer does.
-# They are near where the two ways are equally fast on a CPU.
-_MEAN_PADDING = 128
-_MEAN_LENGTH = 512
 
 
 @dataclass
@@ -146,7 +138,7 @@ def generate_batch(
             step_s=None,
             max_running=settings.completion_batch_size,
             max_prefilling=settings.prefill_batch_size,
-            batching=_batching(runner, tokens),
+            batching=fastest_batching(runner, tokens),
             owns_device=False,
         )
         with mx.stream(settings.stream):
@@ -176,13 +168,6 @@ def generate_batch(
         [[token.logprob for token in r.tokens] for r in replies] if return_logprobs else None,
         reuse,
     )
-
-
-def _batching(runner: MLXRunner, prompts: Sequence[Tokens]) -> Batching | None:
-    """Ask for mlx-lm's padded batch, if that is the faster way for prompts of these lengths."""
-    mean = statistics.fmean(map(len, prompts))
-    is_faster = max(map(len, prompts)) - mean <= _MEAN_PADDING and mean <= _MEAN_LENGTH
-    return Batching.PADDED if is_faster and runner.ranks.size == 1 else None
 
 
 def _refusal(runner: MLXRunner) -> str | None:

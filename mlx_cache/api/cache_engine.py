@@ -95,7 +95,7 @@ class CacheEngine(ChatEngine):
     def stream_generate(
         self, prompt: PromptLike | ChatLike, **options: Any
     ) -> Generator[generation.CachedResponse, None, None]:
-        prompt, options = without_chat(prompt, options, self._tracked.tokenizer)
+        prompt, options = without_chat(prompt, options, self._tracked.tokenizer, wants_reply=True)
         return generation.responses(
             self._manager, self._text_model, self._tracked.tokenizer, prompt, options
         )

@@ -57,7 +57,11 @@ class ChatModel:
             if not (self._engine and self._engine.is_running):
                 total_nbytes = self._manager.total_nbytes
                 owns_device = total_nbytes is not None
-                limits = Limits(total_nbytes or default_total_nbytes(), owns_device=owns_device)
+                limits = Limits(
+                    total_nbytes or default_total_nbytes(),
+                    owns_device=owns_device,
+                    owns_process=False,
+                )
                 self._engine = EngineThread(limits, self._manager, wires_memory=owns_device)
                 weakref.finalize(self, self._engine.stop)
             return self._engine

@@ -24,6 +24,7 @@ from mlx_cache.chat.replies.events import (
 )
 from mlx_cache.chat.requests.fields import Json
 from mlx_cache.chat.requests.reading import CHAT_FIELDS, read_turn
+from mlx_cache.checks import plain_integers
 from mlx_cache.engine.jobs import Progress, Started
 from mlx_cache.errors import InputError
 from mlx_cache.reuse.report import Reuse
@@ -74,7 +75,11 @@ class ChatCall:
     def __init__(self, messages: Sequence[Any], fields: dict[str, Any]) -> None:
         if unknown := sorted(fields.keys() - _KEYWORDS):
             raise TypeError(f"a chat got an unexpected keyword argument {unknown[0]!r}")
-        body = {_OWN_NAMES.get(name, name): value for name, value in fields.items()}
+        given = {name: value for name, value in fields.items() if value is not None}
+        for ours, theirs in _OWN_NAMES.items():
+            if {ours, theirs} <= given.keys():
+                raise InputError(f"give {ours} or {theirs}, and not both")
+        body = {_OWN_NAMES.get(name, name): value for name, value in plain_integers(given).items()}
         wanted = body.get("response_format")
         model = wanted if isinstance(wanted, type) and issubclass(wanted, BaseModel) else None
         if model:

@@ -72,9 +72,15 @@ class ChatEngine(Engine):
                 if running.has_ended:  # so that the caller's next call finds the reply stored
                     renderer.engine.await_commits()
                 if chunk:
-                    yield chunk
+                    yield self._noted(chunk)
         finally:
             running.cancel()
+
+    def _noted(self, chunk: ChatChunk) -> ChatChunk:
+        """Make a whole reply this thread's latest request. The model's thread has counted it."""
+        if chunk.reply:
+            self._manager.count(chunk.reply.reuse, instead_of=chunk.reply.reuse)
+        return chunk
 
     async def _async_chunks(self, call: ChatCall) -> AsyncGenerator[ChatChunk, None]:
         self._chat_model.evaluate_weights()
@@ -89,7 +95,7 @@ class ChatEngine(Engine):
                 if running.has_ended:
                     await asyncio.to_thread(renderer.engine.await_commits)
                 if chunk:
-                    yield chunk
+                    yield self._noted(chunk)
         finally:
             running.cancel()
 

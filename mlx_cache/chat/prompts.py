@@ -11,7 +11,9 @@ from mlx_cache.errors import InputError
 from mlx_cache.textfile import read_text
 
 
-def without_chat(prompt: Any, given: dict[str, Any], tokenizer: Any) -> tuple[Any, dict[str, Any]]:
+def without_chat(
+    prompt: Any, given: dict[str, Any], tokenizer: Any, *, wants_reply: bool = False
+) -> tuple[Any, dict[str, Any]]:
     """Turn a prompt that is a chat into its tokens, and return it with the caller's options. The
     options lose ``tools``, and gain the body's ``cache_salt`` and ``cache_store``."""
     tools, options = given.get("tools"), {k: v for k, v in given.items() if k != "tools"}
@@ -22,7 +24,8 @@ def without_chat(prompt: Any, given: dict[str, Any], tokenizer: Any) -> tuple[An
     turn = read_chat(prompt, tools)
     if turn.salt is not None and options.get("salt") is None:
         options["salt"] = turn.salt
-    return chat_tokens(turn, tokenizer), options | ({} if turn.stores else {"store": False})
+    tokens = chat_tokens(turn, tokenizer, wants_reply=wants_reply)
+    return tokens, options | ({} if turn.stores else {"store": False})
 
 
 def read_chat(given: Any, tools: Any = None) -> Turn:
@@ -34,12 +37,15 @@ def read_chat(given: Any, tools: Any = None) -> Turn:
     return require_text_chat(read_prompt_turn(body if tools is None else body | {"tools": tools}))
 
 
-def chat_tokens(turn: Turn, tokenizer: Any) -> list[int]:
-    """Return the tokens that the server makes of the turn's chat."""
+def chat_tokens(turn: Turn, tokenizer: Any, *, wants_reply: bool = False) -> list[int]:
+    """Return the tokens that the server makes of the turn's chat, to answer it or to warm it."""
     if tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
     assert turn.chat is not None
-    return ChatTemplate(tokenizer).tokens(turn.chat, turn.template_settings)
+    template = ChatTemplate(tokenizer)
+    if wants_reply:
+        return template.prompt(template.adapt(turn.chat), turn.template_settings)
+    return template.tokens(turn.chat, turn.template_settings)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:

@@ -28,6 +28,8 @@ class _Choice:
         if self.parser.has_ended:
             return []
         self.drafted_tokens += token.is_drafted
+        if self.job.num_read is not None:
+            self.job.num_read += 1
         if self.prediction:
             self.prediction.extend(token.id)
         return [self._counted(e) if isinstance(e, End) else e for e in self.parser.feed(token)]
@@ -104,6 +106,7 @@ class RunningTurn:
                 is_counted=sample == 0,
                 shows_text=sample == 0 and not turn.is_private,
                 family=family,
+                num_read=0 if turn.stops or turn.max_calls is not None else None,
                 prediction=renderer.predicted_tokens(turn),
             )
             parser = ReplyParser(

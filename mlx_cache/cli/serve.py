@@ -62,7 +62,12 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     if system_prompt is not None and not system_prompt.strip():
         raise InputError(f"{args.system_prompt_file} is empty")
     sampling = Sampling(
-        args.temp, args.top_p, args.top_k, args.min_p, num_draft_tokens=args.num_draft_tokens
+        args.temp,
+        args.top_p,
+        args.top_k,
+        args.min_p,
+        drafts=not args.no_drafts,
+        num_draft_tokens=args.num_draft_tokens,
     )
     return Settings(
         model=args.model,

@@ -54,6 +54,7 @@ class Limits:
     max_prefilling: int = 8
     batching: Batching | None = None  # None for the best exact way
     owns_device: bool = True  # if not, MLX's limit on its pool and its count of the peak are left
+    owns_process: bool = True  # no other thread uses MLX
 
 
 class EngineCore:
@@ -83,7 +84,8 @@ class EngineCore:
         if limits.step_s is None:
             self.footprint, self._pace = costs.estimate(runner), costs.Pace()
         else:
-            self.footprint, self._pace = costs.measure(runner, max_tokens, room_nbytes)
+            measure = costs.measure if limits.owns_process else costs.measure_beside_others
+            self.footprint, self._pace = measure(runner, max_tokens, room_nbytes)
         gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
@@ -141,7 +143,8 @@ class EngineCore:
         """Take one step, or return False if there is none. ``has_mail`` ends a decode step."""
         state = self.state
         self._release_finished()
-        state.room_nbytes = self._room_nbytes()
+        claimed_nbytes = self.manager.claimed_by_others(self.bound) if self.manager else 0
+        state.room_nbytes = self._room_nbytes() - claimed_nbytes
         state.expects_overlap = time.monotonic() < self._overlap_until
         now = time.perf_counter()
         policy.record_delay(state, round(1000 * (now - self._step_ended)))

@@ -25,6 +25,7 @@ _TYPICAL_TOKENS = 128  # a shorter prefill takes much longer for each token
 _AIM = 0.8  # of the allowed time, which leaves some for noise and for a decode step
 _SCORE_COPIES = 3  # unfused attention holds the scores, the masked scores and their softmax
 _FLOAT32_NBYTES = 4
+_LIVE_ACTIVATIONS = 6  # of the widest layer's size, which a pass holds at one time
 _DEFAULT_HEADS = 64
 _HEAD_FIELDS = ("n_heads", "num_heads", "num_attention_heads", "n_head")
 CHECKPOINTS_HELD = 2  # by a reply at any time
@@ -111,9 +112,23 @@ def measure(runner: MLXRunner, max_tokens: int, room_nbytes: int) -> tuple[Footp
     return _footprint(runner, passes, is_fused), pace
 
 
+def measure_beside_others(
+    runner: MLXRunner, max_tokens: int, room_nbytes: int
+) -> tuple[Footprint, Pace]:
+    """Measure in a process whose other threads may use MLX, and so spoil its count of the peak.
+    Unless two measurements agree, the footprint is estimated."""
+    (first, _), (second, pace) = (measure(runner, max_tokens, room_nbytes) for _ in range(2))
+    sizes = [each.scratch(_TYPICAL_TOKENS, 0) for each in (first, second)]
+    return second if math.isclose(*sizes, rel_tol=0.1) else estimate(runner), pace
+
+
 def estimate(runner: MLXRunner) -> Footprint:
     """Predict the bytes from the model's shapes alone, without running it."""
-    return _footprint(runner, [_Pass(0, 0, 0)], _has_fused_attention(runner))
+    weights = (module.get("weight") for module in runner.target.model.modules())
+    outputs = (each.shape[-2] for each in weights if each is not None and each.ndim > 1)
+    widest = max((size for size in outputs if size < (runner.vocab_size or 0)), default=0)
+    passes = [_Pass(0, 0, 0), _Pass(1, _LIVE_ACTIVATIONS * _FLOAT32_NBYTES * widest, 0)]
+    return _footprint(runner, passes, _has_fused_attention(runner))
 
 
 def cache_nbytes(cache: Any, *, is_evaluated: bool = True) -> int:

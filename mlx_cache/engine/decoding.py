@@ -77,7 +77,8 @@ class BatchDecoder:
         if member.speculation:
             member.speculation.settle()
         layers = self._batch.remove(sequence)
-        sequence.request.adopt_cache(member.cache if sequence.runner.draft else layers)
+        request = sequence.request
+        request.adopt_cache(request.current_cache() if sequence.runner.draft else layers)
 
     def step(self, max_width: int = 1) -> None:
         """Give every reply a token, and then the rest of its draft as far as the sampler agrees.
@@ -117,7 +118,9 @@ class BatchDecoder:
     def _advance(self, members: list[_Member], max_width: int) -> None:
         """Feed each of these members its token, and draw the next."""
         for member in members:
-            member.sequence.request.before_step(can_undo=not self.pads)
+            member.sequence.follow_reader()
+            is_behind = member.speculation is not None and member.speculation.has_backlog
+            member.sequence.request.before_step(can_undo=not (self.pads or is_behind))
         own = self._own_logits(members, max_width)
         shared = {member.sequence: member for member in members if member not in own}
         logits = [self._batch.step({key: m.token for key, m in shared.items()})] if shared else []

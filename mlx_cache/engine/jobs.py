@@ -95,6 +95,8 @@ class Job:
     take_cache: Callable[[Any], object] | None = None  # is handed the cache of the whole reply
     # The samples of one request have the same object here, and share a prefill even if none stores.
     family: object = field(default_factory=object)
+    # A reader that may end the reply, as at a stop word, counts here the tokens that it has seen.
+    num_read: int | None = None
     # The engine sets these.
     is_over: bool = field(default=False, init=False)  # no more is wanted of it
     released: threading.Event = field(default_factory=threading.Event, init=False)  # and stored

@@ -38,7 +38,8 @@ class MemoryBound:
 
     def leave_room(self, manager: StoreManager, needed_nbytes: int) -> None:
         """Make the store give way to sequences and scratch that need that much."""
-        manager.cap_memory(self, self.shared_nbytes - needed_nbytes)
+        left_nbytes = self.shared_nbytes - needed_nbytes - manager.claimed_by_others(self)
+        manager.cap_memory(self, left_nbytes, needed_nbytes)
 
     def before_step(self, manager: StoreManager, needed_nbytes: int) -> None:
         """Leave room for a step, and reset MLX's peak in order to measure that step."""

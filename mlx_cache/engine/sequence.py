@@ -185,6 +185,12 @@ class LiveSequence:
         self.request.on_shared_pass(row.cache, row.captured)
         self._follow_request()
 
+    def follow_reader(self) -> None:
+        """Only rank 0 knows the reader, and all ranks must keep the same checkpoints."""
+        if self.job.num_read is not None and self.runner.ranks.size == 1:
+            num_fed = self.request.position - len(self.job.prompt.tokens)
+            self.request.note_unread(max(0, num_fed - self.job.num_read))
+
     def tell_token(self, token: int, logprobs: mx.array, *, is_drafted: bool) -> None:
         job, wanted = self.job, self.job.sampling.top_logprobs
         if self.has_ended:
@@ -214,6 +220,7 @@ class LiveSequence:
     def store(self, *, resident: bool = True) -> None:
         """Store all that has been computed, and let go of the cache."""
         request = self.request
+        self.follow_reader()
         request.confirm_reply(is_from_one_sampler=True)
         is_warm = not self.job.max_tokens and request.position == len(request.tokens)
         if is_warm and self.job.is_fork:

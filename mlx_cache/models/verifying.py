@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_cache.layers import state
 from mlx_cache.layers.state import Cache
+from mlx_cache.models.batching.padding import detach_recurrent
 from mlx_cache.models.runner import MLXRunner, as_checkpoint
 from mlx_cache.models.segments import ModulePath, RecurrentCall, recurrent_layers
 from mlx_cache.store import Checkpoint
@@ -24,6 +25,7 @@ class VerifyingPass:
         self.tokens = tokens
         self._names = dict(recurrent_layers(cache))
         self._calls: list[tuple[str, RecurrentCall]] = []
+        mx.async_eval(detach_recurrent(cache))  # a view would keep a whole batch's state alive
         leaves = state.checkpointed(cache)
         self._before = {n: copy.deepcopy(each) for n, each, _ in leaves if id(each) in self._names}
         logits = runner.with_hook(self._record)(mx.array([tokens]), cache=cache)

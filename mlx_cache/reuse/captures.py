@@ -9,12 +9,13 @@ from mlx_cache.reuse.checkpoints import (
     outdated_strides,
     window_ranges,
 )
-from mlx_cache.reuse.passes import Plan
+from mlx_cache.reuse.passes import UNBOUNDED, Plan
 from mlx_cache.reuse.runner import Cache, ModelRunner
 from mlx_cache.store import Checkpoint, WindowRows
 from mlx_cache.store.backends import Arrays
 
 _RING_MARGIN = 3  # mlx-lm's first decode step feeds two tokens
+_UNREAD_STRIDES = 8  # two of the widest drafts
 
 
 class Captures:
@@ -30,11 +31,17 @@ class Captures:
         self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
         self._strides: list[int] = []  # the positions of the reply's latest checkpoints
         self._undo: Callable[[], Checkpoint] | None = None
+        self.read_position = UNBOUNDED  # a reader that may end the reply has come this far
 
     def arrays(self) -> list[Arrays]:
         """List all the arrays that are held."""
         checkpoints = [checkpoint.arrays for checkpoint in self._checkpoints.values()]
         return [*checkpoints, *(rows.arrays for rows in self._window_rows)]
+
+    @property
+    def num_deferred(self) -> int:
+        """How many checkpoints wait to be computed. Each may hold an earlier one until then."""
+        return len(self._deferred)
 
     def take(self, position: int, cache: Cache) -> None:
         """Capture what it takes to resume where the cache is now."""
@@ -109,8 +116,15 @@ class Captures:
             self._deferred.pop(position, None)
 
     def drop_strides(self, end: int | None = None) -> None:
-        """Drop the outdated strides. ``end`` is where the reply has ended, if it has."""
-        self._drop(outdated_strides(self._strides, end))
+        """Drop the outdated strides. ``end`` is where the reply has ended, if it has.
+
+        Drafts run ahead of the reader, who may still find a stop word behind them. So the latest
+        strides up to the reader's position stay too, and until the end those that follow them.
+        """
+        read = [at for at in self._strides if at <= self.read_position]
+        kept = set(read) - outdated_strides(read, end)
+        kept.update(() if end else self._strides[len(read) :][-_UNREAD_STRIDES:])
+        self._drop(outdated_strides(self._strides, end) - kept)
 
     def forget_strides(self) -> None:
         self._drop(set(self._strides))

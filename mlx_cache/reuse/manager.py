@@ -57,6 +57,7 @@ class StoreManager:
         memory_nbytes = parse_size(memory_limit, "memory_limit")
         self._limit_nbytes = memory_nbytes
         self._caps: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         tiers = open_tiers(cache_dir, disk_limit, remote)
         self.block_size = block_size
         self._store: PrefixStore | None = PrefixStore(backend, memory_nbytes, tiers)
@@ -83,7 +84,7 @@ class StoreManager:
         store = self.store
         if self._follows_weights:
             self._limit_nbytes = self._default_limit(weights_nbytes)
-        target = store.memory.limit = min([self._limit_nbytes, *self._caps.values()])
+        target = store.memory.limit = self._capped_limit()
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _LOOK_INTERVAL_S
             reserve = self._physical_nbytes // _RESERVE_DIVISOR
@@ -91,12 +92,24 @@ class StoreManager:
         if store.memory.nbytes > max(0, target):
             store.shrink(max(0, target))
 
-    def cap_memory(self, owner: object, nbytes: int = sys.maxsize) -> None:
-        """Hold memory to that many bytes, until the same owner calls again or ceases to exist."""
-        store, self._caps[owner] = self.store, max(0, nbytes)
-        store.memory.limit = min([self._limit_nbytes, *self._caps.values()])
+    def claimed_by_others(self, owner: object) -> int:
+        """Return the bytes that other owners' sequences need, as in another thread's batch."""
+        with self._lock:
+            return sum(nbytes for other, nbytes in self._claims.items() if other is not owner)
+
+    def cap_memory(self, owner: object, nbytes: int = sys.maxsize, claimed_nbytes: int = 0) -> None:
+        """Hold memory to that many bytes, and note what the owner's sequences need. Both last until
+        the same owner calls again or ceases to exist."""
+        store = self.store
+        with self._lock:
+            self._caps[owner], self._claims[owner] = max(0, nbytes), claimed_nbytes
+        store.memory.limit = self._capped_limit()
         if store.memory.nbytes > store.memory.limit:
             store.shrink(store.memory.limit)
+
+    def _capped_limit(self) -> int:
+        with self._lock:
+            return min([self._limit_nbytes, *self._caps.values()])
 
     def _default_limit(self, weights_nbytes: int) -> int:
         return max(0, min(self._physical_nbytes // 4, (self._usable_nbytes - weights_nbytes) // 2))

@@ -26,7 +26,7 @@ _LEAST_ROUNDING = 1 / 16  # of the most that rounding can cause in the state's d
 _NOISE_MARGIN = 3
 
 
-class Verdict(Enum):
+class ReplayVerdict(Enum):
     SAME_MODEL = auto()
     OTHER_MODEL = auto()
     UNKNOWN = auto()
@@ -61,21 +61,21 @@ class Replay:
         self._store, self._runner, self._keys = store, runner, keys
         self._inputs, self._earlier = inputs, earlier
 
-    def verdict(self, position: int | None = None) -> Verdict:
+    def verdict(self, position: int | None = None) -> ReplayVerdict:
         """Tell whether this model made the state at that position, by default the deepest."""
         gather = self._runner.ranks.gather
         sampled = Sampled(max(gather(int(self._runner.sampled()))))
         end = position or self._deepest(UNBOUNDED)
         if not (spans := self._spans(end, sampled)):
-            return Verdict.SAME_MODEL if sampled is Sampled.NOTHING else Verdict.UNKNOWN
+            return ReplayVerdict.SAME_MODEL if sampled is Sampled.NOTHING else ReplayVerdict.UNKNOWN
         if (cache := self._restore(end)) is None:
-            return Verdict.UNKNOWN
+            return ReplayVerdict.UNKNOWN
         stored = [self._excerpt(cache, span, end) for span in spans]
         errors = []
         if sampled is Sampled.EMBEDDINGS and spans[-1] != range(end):
             rows = self._runner.first_rows(self._keys.prompt[:end], self._query(end)[0])
             if rows is None:
-                return Verdict.UNKNOWN
+                return ReplayVerdict.UNKNOWN
             theirs = {name: self._runner.rows(cache)[name] for name in rows}
             errors.append(_error(*(self._copy(each, range(end)) for each in (rows, theirs))))
         del cache  # there may be room for only one
@@ -87,7 +87,7 @@ class Replay:
             # How far apart do this machine's own prefill and decode steps end up?
             again = (self._compute(span, end, num_steps=_FEWEST_TOKENS) for span in spans)
             tolerance = _NOISE_MARGIN * max(gather(max(map(_error, computed, again))))
-        return Verdict.SAME_MODEL if error <= tolerance else Verdict.OTHER_MODEL
+        return ReplayVerdict.SAME_MODEL if error <= tolerance else ReplayVerdict.OTHER_MODEL
 
     def _spans(self, end: int, sampled: Sampled) -> list[range]:
         """Return the tokens to compute again, or none if no short replay covers every layer."""

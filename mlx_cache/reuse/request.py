@@ -22,7 +22,7 @@ from mlx_cache.reuse.labels import label_name
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.origins import other_origin
 from mlx_cache.reuse.passes import UNBOUNDED, Plan, plan_passes
-from mlx_cache.reuse.replay import Replay, Verdict
+from mlx_cache.reuse.replay import Replay, ReplayVerdict
 from mlx_cache.reuse.report import Explanation, Reuse, reasons_for
 from mlx_cache.reuse.runner import Cache, ModelRunner
 from mlx_cache.reuse.saver import StateSaver
@@ -36,8 +36,8 @@ OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 _CONTEXT_TOKENS = 24
 _AGREEMENT_TOKENS = 128  # how often the ranks ask each other, in a reply, whether to commit
 _UNVERIFIED = {
-    Verdict.OTHER_MODEL: "this model computes other state for them",
-    Verdict.UNKNOWN: "no short check can show that this model made them",
+    ReplayVerdict.OTHER_MODEL: "this model computes other state for them",
+    ReplayVerdict.UNKNOWN: "no short check can show that this model made them",
 }
 _PROBES, _URGENT_PROBES = 1024, 32
 
@@ -157,7 +157,7 @@ class CachedRequest(Generic[Runner]):
         the request does without it, and so prefills those tokens like any others."""
         position, self._cache = self.position, None
         verdict = self._replay(earlier).verdict(position)
-        self.keys.readable_earlier = [earlier] if verdict is Verdict.SAME_MODEL else []
+        self.keys.readable_earlier = [earlier] if verdict is ReplayVerdict.SAME_MODEL else []
         self._restore(position)
         if verdict in _UNVERIFIED and self.position < position:
             self.report(Cause.UNVERIFIED.of(position, _UNVERIFIED[verdict]))
@@ -436,6 +436,10 @@ class CachedRequest(Generic[Runner]):
             self._saver.captures.forget_undo()  # it can take back only a step of one token
         self._checkpoint_here = checkpoint_here
 
+    def note_unread(self, num_tokens: int) -> None:
+        """Take note that a reader, who may end the reply, has yet to see its latest tokens."""
+        self._saver.captures.read_position = self.position - num_tokens
+
     def count_drafted_token(self) -> None:
         earlier = self.reuse
         self.reuse = replace(earlier, drafted_tokens=earlier.drafted_tokens + 1)
@@ -582,7 +586,7 @@ class CachedRequest(Generic[Runner]):
             chain = self.keys.prompt_chain(earlier)
             is_pinned = self._store.has_earlier(chain.namespace) and self._is_pinned(chain)
             if any(self.runner.ranks.gather(is_pinned)):
-                is_foreign = self._replay(earlier).verdict() is Verdict.OTHER_MODEL
+                is_foreign = self._replay(earlier).verdict() is ReplayVerdict.OTHER_MODEL
                 released |= not is_foreign and self._store.unpin(chain)
         return released
 

@@ -99,7 +99,8 @@ class StateSaver:
 
     def captured_nbytes(self) -> int:
         arrays = [*self.captures.arrays(), *(commit.rows for commit in self._set_aside)]
-        return sum(array.nbytes for each in arrays for array in each.values())
+        deferred_nbytes = self.captures.num_deferred * self._runner.checkpoint_nbytes
+        return deferred_nbytes + sum(array.nbytes for each in arrays for array in each.values())
 
     def mark_fork(self) -> None:
         """Other prompts will go on from where the prefill is now."""

@@ -174,11 +174,10 @@ def test_a_seed_gives_mlx_lms_samples(name):
 def test_a_batch_runs_only_what_fits_in_memory_and_leaves_mlxs_limits_alone():
     model, sizes = shared("llama"), []
     prompts = [tokens(600, seed) for seed in range(6)]
-    engine = CacheEngine(model, tokenizer())
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options())
     footprint = estimate(runner)
     room = 2.5 * footprint.held(604) + footprint.scratch(16, 604)
-    engine._manager.total_nbytes = runner.weights_nbytes + int(room * 4 / 3)
+    engine = CacheEngine(model, tokenizer(), total_memory=runner.weights_nbytes + int(room * 4 / 3))
 
     def sample(logprobs):
         sizes.append(len(logprobs))
@@ -202,3 +201,24 @@ def test_ctrl_c_in_a_batch_keeps_the_prefills():
     with pytest.raises(KeyboardInterrupt):
         engine.batch_generate(PROMPTS, sampler=interrupt)
     assert [ask(engine, model, p)[1].cached_tokens for p in PROMPTS] == [42, 64, 8, 53]
+
+
+def test_total_memory_refuses_a_prompt_that_cannot_fit_and_counts_other_batches():
+    model, sizes = shared("llama"), []
+    engine = CacheEngine(model, tokenizer(), total_memory="6MB")
+    with pytest.raises(mlx_cache.InputError, match=r"within total_memory, and one has 9,001"):
+        engine.batch_generate([tokens(9), tokens(9000)], max_tokens=1)
+
+    def inner(logprobs):
+        sizes.append(len(logprobs))
+        return logprobs.argmax(-1)
+
+    def outer(logprobs):
+        if len(sizes) == 2:
+            engine.batch_generate(prompts, max_tokens=1, sampler=inner, salt="inner")
+        return logprobs.argmax(-1)
+
+    prompts = [tokens(200, seed) for seed in range(5)]
+    engine.batch_generate(prompts, max_tokens=1, sampler=inner)
+    engine.batch_generate(prompts, max_tokens=1, sampler=outer)
+    assert max(sizes[2:]) < sizes[0] == 5

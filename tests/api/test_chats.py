@@ -346,3 +346,31 @@ def test_a_process_that_exits_in_the_middle_of_a_chat_has_written_it(
     with CacheEngine(*mlx_lm.load(str(folder)), cache_dir=tmp_path / "cache") as engine:
         reuse = engine.chat(CHATS[0], max_tokens=1).reuse
     assert (reuse.tier, reuse.cached_tokens) == ("disk", reuse.prompt_tokens - 1)
+
+
+@pytest.mark.parametrize("last", ["system", "assistant"])
+def test_generate_asks_for_a_reply_whoever_spoke_last(last):
+    engine = CacheEngine(shared("llama"), tokenizer())
+    messages = [{"role": "user", "content": "Hi"}] * (last != "system")
+    messages.append({"role": last, "content": "Write a poem."})
+    engine.generate(messages, max_tokens=1)
+    expected = engine._tracked.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    assert engine.explain(expected).reuse.matched_tokens == len(expected)
+    with pytest.raises(InputError, match="no chat"):
+        engine.score(messages, ["a"])
+
+
+def test_a_field_that_is_none_cancels_no_salt_and_the_reuse_is_this_threads_latest():
+    with CacheEngine(shared("llama"), tokenizer()) as engine:
+        engine.generate("abc", max_tokens=1)
+        messages = [{"role": "user", "content": "A secret."}]
+        reply = engine.chat(messages, salt="s", cache_salt=None, max_tokens=np.int64(2))
+        assert engine.last_reuse == reply.reuse
+        assert engine.chat(messages, max_tokens=1).reuse.matched_tokens == 0
+
+
+def test_another_threads_arrays_do_not_spoil_the_first_chats_footprint(monkeypatch):
+    peak, strays = mx.get_peak_memory, iter([0, 0, 0, 10**8, 0])
+    monkeypatch.setattr(mx, "get_peak_memory", lambda: peak() + next(strays, 0))
+    with CacheEngine(shared("llama"), tokenizer(), total_memory="50MB") as engine:
+        assert engine.chat([{"role": "user", "content": "Hi" * 500}], max_tokens=1).num_tokens == 1

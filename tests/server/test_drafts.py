@@ -85,4 +85,24 @@ def test_a_prediction_that_cannot_be_obeyed_is_refused_by_name(server, fields):
 
 def test_the_flag_turns_drafts_off(folder):
     with running(folder, "--no-drafts") as server:
-        assert [ask(server, "a")[1] for _ in range(2)] == [0, 0]
+        assert [ask(server, "a", None)[1] for _ in range(2)] == [0, 0]
+        with pytest.raises(openai.BadRequestError, match="--no-drafts"):
+            ask(server, "a", True)
+
+
+@pytest.mark.parametrize("stop_at", [70, 100, 121])
+def test_the_next_turn_hits_up_to_a_stop_word_that_drafts_have_run_past(server, stop_at):
+    def complete(prompt, salt, **fields):
+        fields |= {"prompt": prompt, "max_tokens": 200, "temperature": 3, "seed": 1}
+        return server.call(
+            "POST", "/v1/completions", fields | {"cache_salt": salt, "logit_bias": bias}
+        )
+
+    tokenizer = server.scheduler.info.tokenizer
+    bias = {str(token): 100 for token in tokenizer.encode("abcdefghijklmnopqrstuvwxyz")}
+    text = complete("Go.", "plain", drafts=False)["choices"][0]["text"]
+    prediction, salt = {"type": "content", "content": text}, f"stop {stop_at}"
+    first = complete("Go.", salt, stop=text[stop_at : stop_at + 6], prediction=prediction)
+    assert first["choices"][0]["text"] == text[:stop_at]
+    assert first["cache"]["drafted_tokens"] > stop_at // 2
+    assert complete(f"Go.{text[:stop_at]}!!", salt)["cache"]["cached_tokens"] >= stop_at - 8

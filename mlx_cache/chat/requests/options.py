@@ -59,7 +59,7 @@ class PromptFields(Fields):
     cache_store: bool = True
     # Each protocol has its own field for thinking, and all three are obeyed on every route.
     thinking: bool | _Thinking | None = None
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: bool | str | _Reasoning | None = None
     reasoning_effort: str | None = None
 
     def turn(self, chat: Chat | None, defaults: Defaults) -> Turn:
@@ -79,7 +79,9 @@ class PromptFields(Fields):
             return self.thinking
         if self.thinking and self.thinking.type:
             return self.thinking.type != "disabled"
-        effort = self.reasoning_effort or self.reasoning.effort
+        if isinstance(given := self.reasoning, bool):
+            return given
+        effort = self.reasoning_effort or (given.effort if isinstance(given, _Reasoning) else given)
         return effort != "none" if effort else None
 
 
@@ -120,6 +122,8 @@ class ReplyFields(Fields):
         if len(stops) > _MAX_STOP_WORDS or sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
             most = f"{_MAX_STOP_WORDS} words, with {_MAX_STOP_CHARACTERS:,} characters in all"
             raise refusal("stop", f"may have {most}")
+        if self.drafts and not defaults.sampling.drafts:
+            raise refusal("drafts", "cannot be turned on: the server has --no-drafts")
         names = {field.name for field in dataclasses.fields(defaults.sampling)}
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
         given["top_logprobs"] = top_logprobs

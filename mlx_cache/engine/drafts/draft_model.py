@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache.engine.drafts.drafter import Drafter, Proposal
+from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS, Drafter, Proposal
 from mlx_cache.layers import state
 from mlx_cache.models.token_head import HeadState, TokenHead, reporting_hidden_states
 
@@ -23,6 +23,7 @@ class CostlyDrafter(Drafter):
 
     def __init__(self) -> None:
         self.chance = _FIRST_CHANCE  # that a token is kept, if those before it were
+        self.backlog: list[mx.array] = []  # the tokens that ``catch_up`` would feed
         self._latest = 0
         self._unchecked: list[int] = []
 
@@ -47,12 +48,15 @@ class CostlyDrafter(Drafter):
     def on_verified(self, row: int) -> None:
         """Take note that this row of the latest verifying pass has been kept."""
 
+    def catch_up(self) -> None:
+        """Bring the drafter's part of the sequence's cache level with the model's."""
+
     @abstractmethod
     def _draw(self, latest: int, num_tokens: int) -> list[int]: ...
 
 
 class ModelDrafter(CostlyDrafter):
-    """The draft model's layers follow the model's own in the cache, and hold the same tokens."""
+    """The draft model's layers follow the model's own in the sequence's cache."""
 
     def __init__(self, model: Any, cache: state.Cache, first_layer: int) -> None:
         """``cache`` is the sequence's own list, whose entries are replaced if it is quantized."""
@@ -60,12 +64,21 @@ class ModelDrafter(CostlyDrafter):
         self._model, self._cache, self._first_layer = model, cache, first_layer
 
     def on_step(self, token: mx.array) -> None:
-        layers = self._cache[self._first_layer :]
-        self._model(token[None], cache=layers)
-        mx.async_eval([layer.state for layer in layers])
+        """Put the token by. While nothing is drafted, one pass then serves many steps."""
+        self.backlog.append(token)
+        if len(self.backlog) > MAX_DRAFT_TOKENS:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        if self.backlog:
+            layers = self._cache[self._first_layer :]
+            self._model(mx.concatenate(self.backlog)[None], cache=layers)
+            self.backlog = []
+            mx.async_eval([layer.state for layer in layers])
 
     def _draw(self, latest: int, num_tokens: int) -> list[int]:
         """Copying rows would cost the whole context, so they are written and then trimmed."""
+        self.catch_up()
         layers = self._cache[self._first_layer :]
         rows = [leaf for leaf in state.leaves(layers) if leaf.handler.supports_block_slicing]
         scratch = copy.deepcopy(layers, {id(leaf.layer): leaf.layer for leaf in rows})

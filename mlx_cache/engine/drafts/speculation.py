@@ -72,6 +72,11 @@ class Speculation:
         """Whether the latest logits came from a verifying pass."""
         return self._pass is not None
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether reading the cache would first take a pass of the draft model."""
+        return bool(self._model and self._model.backlog)
+
     def is_promising(self, least_rate: float = 1.0) -> bool:
         """Tell whether to wait for the token that was drawn last, since a draft may follow it.
         ``least_rate`` is the tokens that a draft must give for the cost of a decode step."""
@@ -99,12 +104,15 @@ class Speculation:
         """Roll the cache back to the tokens that were kept."""
         if self._pass:
             self._pass.rewind(self._cache, self._num_kept)
+            del self._pass.logits  # the pass may live on, to compute a checkpoint
             self._pass = None
             self._request.on_draft_pass(None)
 
     def settled_copy(self) -> Cache:
         """Return the cache as ``settle`` would leave it. Ranks read a cache at different times, so
         reading must not end the pass."""
+        if self._model:
+            self._model.catch_up()
         if self._pass is None:
             return self._cache
         self._pass.rewind(cache := copy.deepcopy(list(self._cache)), self._num_kept)
@@ -129,6 +137,8 @@ class Speculation:
 
     def verify(self, token: int, draft: list[int]) -> mx.array:
         """Feed the token with its draft, and return the token's logits."""
+        if self._model:
+            self._model.catch_up()
         self._pass = VerifyingPass(self._runner, self._cache, [token, *draft])
         self._num_kept = 0
         return self._next_logits()
@@ -138,12 +148,16 @@ class Speculation:
         model, layers = self._runner.target.model, self._runner.parts(self._cache)[0][1]
         logits: mx.array = model(token[None], cache=layers)[0]
         self.on_shared_step(token)
+        if self._model:  # the state before an end token can be recalled only if both are level
+            self._model.catch_up()
         return logits
 
     def on_shared_step(self, token: mx.array) -> None:
         """Take note that the model has been fed this token in a batch."""
         if self._model:
             self._model.on_step(token)
+            if self._runner.options.kv_bits is not None:  # both are quantized at the same token
+                self._model.catch_up()
 
     @functools.cached_property
     def _drafts(self) -> Drafts:

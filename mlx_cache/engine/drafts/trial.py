@@ -51,8 +51,8 @@ class DraftVerdict:
     def try_out(self, runner: MLXRunner) -> None:
         """Check, in five short passes, that a rejected draft leaves no trace."""
         if not (self.is_tried or self.refusal):
-            self.is_tried = True
             self.refusal = next(filter(None, runner.ranks.gather(_why_trial_fails(runner))), None)
+            self.is_tried = True  # only now, since another thread would draft at once
 
     def measure(self, runner: MLXRunner) -> None:
         """Time passes of several widths, which takes about as long as 35 decode steps."""
@@ -80,27 +80,30 @@ class DraftVerdict:
         return f"exact. A pass costs, in decode steps by its width, {table}"
 
 
-_verdicts: weakref.WeakKeyDictionary[TrackedModel, tuple[Any, Any, DraftVerdict]]
+# For each model and drafter: the state of the weights, and what is known of them.
+_verdicts: weakref.WeakKeyDictionary[TrackedModel, dict[Any, tuple[Any, DraftVerdict]]]
 _verdicts = weakref.WeakKeyDictionary()
 
 
 def draft_verdict(runner: MLXRunner) -> DraftVerdict:
     """Return what is known so far. The first call looks only at the model's structure."""
-    models = list(filter(None, [runner.target, runner.draft]))
-    options = runner.options
-    key = [(each.digest, each.behaviour) for each in models], options.max_kv_size
-    drafter = id(options.draft_model), id(options.token_head)
-    if (known := _verdicts.get(runner.tracked)) is None or known[:2] != (key, drafter):
+    models, options = list(filter(None, [runner.target, runner.draft])), runner.options
+    drafter = runner.draft and runner.draft.digest, id(options.token_head), options.max_kv_size
+    weights = [(each.digest, each.behaviour) for each in models]
+    known = _verdicts.setdefault(runner.tracked, {})
+    known_weights, verdict = known.get(drafter, (None, DraftVerdict(None)))
+    if known_weights != weights:
         own = runner.refusal(1) or next(filter(None, map(_why_unfit, models)), None)
         sizes = [size for each in models for size in _position_tables(each.model)]
-        refusal = next(filter(None, runner.ranks.gather(own)), None)
-        # Other weights cost as much as before, so a model in training is not timed each time.
-        before = known[2] if known and known[1] == drafter else DraftVerdict(None)
+        # The costs stay, so that a model in training is not timed after each update.
         verdict = replace(
-            before, refusal=refusal, max_position=min([UNBOUNDED, *sizes]), is_tried=False
+            verdict,
+            refusal=next(filter(None, runner.ranks.gather(own)), None),
+            max_position=min([UNBOUNDED, *sizes]),
+            is_tried=False,
         )
-        known = _verdicts[runner.tracked] = key, drafter, verdict
-    return known[2]
+        known[drafter] = weights, verdict
+    return verdict
 
 
 def _position_tables(model: Any) -> Iterator[int]:

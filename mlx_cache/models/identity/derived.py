@@ -2,7 +2,7 @@
 
 Their last bits depend on the device, so a digest of them would too. Rounding each would not do: of
 so many, one often lies at an edge. Instead the model is built once more, which MLX does without
-computing any weight. An array that agrees with the fresh model's says nothing that the arguments do not.
+computing any weight. An array that agrees with the new one adds nothing to the arguments.
 """
 
 import contextlib

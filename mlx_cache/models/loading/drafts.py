@@ -11,19 +11,20 @@ from mlx_cache.models.loading.models import LoadError, model_folder, naming_fail
 from mlx_cache.models.token_head import is_token_head, load_token_head
 
 
-def open_draft(folder: Path, model: Any, tokenizer: Any, dtype: str) -> Any:
-    """Return the drafter for that model. No weight is read until it is evaluated."""
+def open_draft(folder: Path, model: Any, dtype: str) -> tuple[Any, Any]:
+    """Return the model's drafter, and its tokenizer if it has one. No weight is read yet."""
     if is_token_head(load_config(folder)):
-        return load_token_head(folder, model, dtype)
-    draft, own_tokenizer, _ = open_model(folder, dtype)
-    if own_tokenizer.vocab_size != tokenizer.vocab_size:
-        raise LoadError(folder, "the draft model's tokenizer is not the model's")
-    return draft
+        return load_token_head(folder, model, dtype), None
+    return open_model(folder, dtype)[:2]
 
 
 def load_draft(name: str, model: Any, tokenizer: Any, dtype: str) -> Any:
+    """Load a drafter for a command. As in mlx-lm's, another tokenizer is an error."""
     folder = model_folder(name)
     with naming_failures(name, is_on_hub=folder is None):
         folder = folder or Path(snapshot_download(name, allow_patterns=DEFAULT_ALLOW_PATTERNS))
-        mx.eval(draft := open_draft(folder, model, tokenizer, dtype))
+        draft, own_tokenizer = open_draft(folder, model, dtype)
+        mx.eval(draft)
+    if own_tokenizer is not None and own_tokenizer.vocab_size != tokenizer.vocab_size:
+        raise LoadError(name, "the draft model's tokenizer is not the model's")
     return draft

@@ -95,7 +95,7 @@ def load_replacing(
     with naming_failures(key.name):
         model, tokenizer, config, vision = _open(key, settings)
         tokenizer = _with_template(tokenizer, settings)
-        draft = open_draft(key.draft, model, tokenizer, settings.dtype) if key.draft else None
+        draft = open_draft(key.draft, model, settings.dtype)[0] if key.draft else None
         processor = load_processor(model, config)
         models = [each for each in (model, draft) if each is not None]
         if model is not None and processor is None and config.get("vision_config"):

@@ -12,12 +12,15 @@ from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlx_cache import CacheEngine
 from mlx_cache.engine import policy
+from mlx_cache.engine.drafts.draft_model import ModelDrafter
 from mlx_cache.engine.drafts.speculation import Speculation
-from mlx_cache.engine.drafts.trial import draft_verdict
+from mlx_cache.engine.drafts.trial import CAUTIOUS_COSTS, draft_verdict
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.layers.rows import KVCacheHandler
+from mlx_cache.models.batching.batches import new_decode_batch
 from mlx_cache.models.options import Options
-from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.runner import MLXRunner, arrays_in
+from mlx_cache.models.verifying import VerifyingPass
 from tests import zoo
 from tests.api.drivers import Server, Submitted
 from tests.engine.drafts.support import with_cheap_passes, with_spoiled_lookup
@@ -244,3 +247,46 @@ def test_no_draft_leaves_a_table_of_positions(monkeypatch):
     with with_spoiled_lookup([text], seed=3):
         run(itertools.islice(CacheEngine(model, tokenizer()).stream_generate(PROMPT), 9))
     assert max(ends) == 24
+
+
+def test_a_pass_keeps_no_other_reply_of_its_batch_alive():
+    runner = runner_of_engine(CacheEngine(shared("qwen3_5")))
+    batch = new_decode_batch(runner)
+    for key in range(8):
+        runner.feed(cache := runner.new_cache(), np.arange(3, 9))
+        batch.add(key, cache)
+    mx.eval(batch.step({key: mx.array([5]) for key in range(8)}), [c.state for c in cache])
+    before = arrays_in(
+        [each.state for each in VerifyingPass(runner, cache, [6, 7])._before.values()]
+    )
+    mx.eval(before)
+    assert mx.get_array_buffer_size(before) < 2 * runner.checkpoint_nbytes
+
+
+def test_a_draft_model_takes_few_passes_in_a_batch_that_does_not_draft(serve, tmp_path):
+    scheduler = serve("llama", "--draft-model", save_model("llama", tmp_path / "draft")).scheduler
+    draft_verdict(scheduler.runner).costs = CAUTIOUS_COSTS
+    jobs, passes = (
+        [Submitted(tokens(9, n), 40, Sampling(drafts=False, top_logprobs=0)) for n in range(4)],
+        [],
+    )
+    catch_up = ModelDrafter.catch_up
+
+    def noted(drafter):
+        passes.extend([len(drafter.backlog)] if drafter.backlog else [])
+        catch_up(drafter)
+
+    with mock.patch.object(ModelDrafter, "catch_up", noted):
+        scheduler.submit(*(each.job for each in jobs))
+        assert [assert_cold("llama", each) for each in jobs] == [0] * 4
+    assert (sum(passes), len(passes) <= 4 * 4) == (4 * 41, True)
+    text = [*tokens(9, 0), *jobs[0].answer().tokens, 5]
+    scheduler.submit((again := Submitted(text, 9)).job)
+    assert_cold("llama", again)
+    assert again.answer().cached == 49
+
+
+def test_calls_with_and_without_a_draft_model_each_keep_their_verdict():
+    engine, draft = CacheEngine(shared("llama")), Options(draft_model=shared("qwen2"))
+    found = [draft_verdict(MLXRunner(engine._tracked, each)) for each in (Options(), draft) * 2]
+    assert (found[0] is found[2], found[1] is found[3], found[0] is found[1]) == (True, True, False)
