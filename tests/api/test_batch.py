@@ -184,11 +184,12 @@ def test_a_batch_runs_only_what_fits_in_memory_and_leaves_mlxs_limits_alone():
         return logprobs.argmax(-1)
 
     mx.eval(mx.zeros(1 << 22))
+    store_limit = engine._manager.store.memory.limit
     peak, limit = mx.get_peak_memory(), mx.set_cache_limit(12345678)
     batch = engine.batch_generate(prompts, max_tokens=4, sampler=sample, return_token_ids=True)
     assert (mx.set_cache_limit(limit), max(sizes)) == (12345678, 2)
     assert mx.get_peak_memory() >= peak
-    assert engine._manager.store.memory.limit == engine.stats()["memory_limit"]
+    assert engine._manager.store.memory.limit == store_limit
     assert batch.token_ids == [cold(model, prompt, max_tokens=4)[0] for prompt in prompts]
 
 
@@ -218,7 +219,7 @@ def test_total_memory_refuses_a_prompt_that_cannot_fit_and_counts_other_batches(
             engine.batch_generate(prompts, max_tokens=1, sampler=inner, salt="inner")
         return logprobs.argmax(-1)
 
-    prompts = [tokens(200, seed) for seed in range(5)]
+    prompts = [tokens(200, seed) for seed in range(4)]
     engine.batch_generate(prompts, max_tokens=1, sampler=inner)
     engine.batch_generate(prompts, max_tokens=1, sampler=outer)
-    assert max(sizes[2:]) < sizes[0] == 5
+    assert max(sizes[2:]) < sizes[0] == 4

@@ -23,7 +23,17 @@ from mlx_cache.models.runner import MLXRunner
 from tests.chat.replies.support import real_template
 from tests.server import support
 from tests.server.support import ANSWER, ROUTES, THOUGHT, running, system, until, user
-from tests.support import assert_scores, build, cold, python, save_model, shared, tokenizer, tokens
+from tests.support import (
+    assert_scores,
+    build,
+    cold,
+    python,
+    save_model,
+    shared,
+    tokenizer,
+    tokens,
+    unseen,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -371,6 +381,6 @@ def test_a_field_that_is_none_cancels_no_salt_and_the_reuse_is_this_threads_late
 
 def test_another_threads_arrays_do_not_spoil_the_first_chats_footprint(monkeypatch):
     peak, strays = mx.get_peak_memory, iter([0, 0, 0, 10**8, 0])
-    monkeypatch.setattr(mx, "get_peak_memory", lambda: peak() + next(strays, 0))
+    monkeypatch.setattr(mx, "get_peak_memory", unseen(lambda: peak() + next(strays, 0)))
     with CacheEngine(shared("llama"), tokenizer(), total_memory="50MB") as engine:
         assert engine.chat([{"role": "user", "content": "Hi" * 500}], max_tokens=1).num_tokens == 1

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
+from pathlib import Path
 import pytest
 
 from mlx_cache.store import Commit, Query
@@ -156,12 +157,9 @@ def test_an_interrupt_at_any_line_of_a_commit_leaves_a_sound_store(tmp_path):
         return interrupt_once
 
     def in_the_store(frame, event, arg):
-        is_below_the_lock = not frame.f_code.co_filename.endswith("store.py")
-        return (
-            interrupt_once
-            if "mlx_cache/store/" in frame.f_code.co_filename and is_below_the_lock
-            else None
-        )
+        path = Path(frame.f_code.co_filename)
+        is_below_the_lock = path.parent.name == "store" and path.name != "store.py"
+        return interrupt_once if is_below_the_lock and "mlx_cache" in path.parts else None
 
     tried = set()
     for attempt in itertools.count():

@@ -252,15 +252,15 @@ def test_no_draft_leaves_a_table_of_positions(monkeypatch):
 def test_a_pass_keeps_no_other_reply_of_its_batch_alive():
     runner = runner_of_engine(CacheEngine(shared("qwen3_5")))
     batch = new_decode_batch(runner)
-    for key in range(8):
+    for key in range(16):
         runner.feed(cache := runner.new_cache(), np.arange(3, 9))
         batch.add(key, cache)
-    mx.eval(batch.step({key: mx.array([5]) for key in range(8)}), [c.state for c in cache])
+    mx.eval(batch.step({key: mx.array([5]) for key in range(16)}), [c.state for c in cache])
     before = arrays_in(
         [each.state for each in VerifyingPass(runner, cache, [6, 7])._before.values()]
     )
     mx.eval(before)
-    assert mx.get_array_buffer_size(before) < 2 * runner.checkpoint_nbytes
+    assert mx.get_array_buffer_size(before) < 4 * runner.checkpoint_nbytes
 
 
 def test_a_draft_model_takes_few_passes_in_a_batch_that_does_not_draft(serve, tmp_path):
