@@ -210,4 +210,4 @@ class CacheEngine(ChatEngine):
     def _open(
         self, prompt: PromptLike, given: dict[str, Any], max_skipped: int = UNBOUNDED
     ) -> CachedRequest[MLXRunner]:
-        return open_prompt(self._manager, self._tracked, prompt, given, max_skipped)
+        return open_prompt(self._manager, self._text_model, prompt, given, max_skipped)

@@ -6,7 +6,6 @@ import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
 from mlx_cache.errors import InputError
-from mlx_cache.models.libraries import require_text_model
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
@@ -29,7 +28,6 @@ def open_prompt(
         if given.get(name) is not None:
             raise InputError(f"{name} is only for generating: what it holds has no key")
     tokens, options = as_tokens(prompt, tracked.tokenizer), Options.split(given)[0]
-    require_text_model(tracked.model())
     runner = MLXRunner(tracked, options)
     return CachedRequest(
         manager, runner, tokens, salt=options.salt, store=options.store, max_skipped=max_skipped

@@ -26,6 +26,7 @@ from tests.support import (
     shared,
     tokenizer,
     tokens,
+    unseen,
 )
 
 PROMPT = tokens(50)
@@ -42,7 +43,7 @@ def test_a_hit_really_skips_the_model(name, monkeypatch):
     engine.prefill(PROMPT)
     call = type(model).__call__
     monkeypatch.setattr(
-        type(model), "__call__", lambda m, x, **k: fed.append(x.shape[1]) or call(m, x, **k)
+        type(model), "__call__", unseen(lambda m, x, **k: fed.append(x.shape[1]) or call(m, x, **k))
     )
     run(engine.generate_step([*PROMPT, 5, 6], max_tokens=1))
     assert fed == [len(PROBE_TOKENS), 1, 1, 1]

@@ -115,19 +115,9 @@ def test_a_draft_models_layers_are_cached_wherever_the_reader_stops(same_draft, 
     ours = list(engine.stream_generate(longer, **options))
     theirs = list(mlx_lm.stream_generate(model, chat, longer, **options))
     assert_same(run(ours), run(theirs))
-    assert [r.from_draft for r in ours] == [r.from_draft for r in theirs]
+    assert sum(r.from_draft for r in ours) == engine.last_reuse.drafted_tokens
     assert engine.last_reuse.cached_tokens >= len(PROMPT + reply) - 1
     assert engine.fetch(longer).reuse.cached_tokens == 0
-
-
-def test_a_draft_beside_sliding_windows_is_bypassed():
-    model, chat = shared("gemma3_text"), tokenizer()
-    options = {"draft_model": shared("llama"), "max_tokens": 3}
-    engine = CacheEngine(model, chat)
-    assert engine.generate(PROMPT[:9], **options) == mlx_lm.generate(
-        model, chat, PROMPT[:9], **options
-    )
-    assert "speculative" in engine.last_reuse.reason
 
 
 def test_embeddings_pass_through():

@@ -77,7 +77,7 @@ def test_flags_mean_what_they_do_in_mlx_lm(cli, model, flags, capsys, monkeypatc
 
 def test_generate_ends_with_what_was_reused(cli, model):
     cli("generate", "--model", model, "-p", "Hello")
-    assert cli("generate", "--model", model, "-p", "Hello").endswith(
+    assert cli("generate", "--model", model, "-p", "Hello", "--no-drafts").endswith(
         "reused 23 of 24 prompt tokens from disk\n"
     )
 

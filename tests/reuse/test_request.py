@@ -126,7 +126,7 @@ def test_a_capture_that_fails_costs_no_answer(name, monkeypatch, caplog):
 
     model, chat = shared(name), tokenizer()
     engine = CacheEngine(model, chat)
-    monkeypatch.setattr("mlx_cache.models.runner._compact", fail)
+    monkeypatch.setattr("mlx_cache.models.runner.as_checkpoint", fail)
     reply, _ = ask(engine, model, PROMPT, max_tokens=20)
     assert engine.batch_generate([PROMPT], max_tokens=20).texts == [chat.decode(reply)]
     assert "could not store" in caplog.text

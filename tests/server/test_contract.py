@@ -204,7 +204,7 @@ def test_a_stop_fails_each_request_with_a_503_or_an_error_event(connect, scripte
 
 def test_past_the_queues_length_a_request_gets_a_503(connect, scripted, monkeypatch):
     step, may_go_on = BatchDecoder.step, threading.Event()
-    monkeypatch.setattr(BatchDecoder, "step", lambda self: may_go_on.wait(60) and step(self))
+    monkeypatch.setattr(BatchDecoder, "step", lambda *given: may_go_on.wait(60) and step(*given))
     with (
         running(scripted, "--max-queued", 2, "--decode-concurrency", 1) as server,
         ThreadPoolExecutor(3) as pool,

@@ -105,7 +105,7 @@ def busy(scripted, monkeypatch):
     with running(scripted, *flags) as server, ThreadPoolExecutor(6) as clients:
         with monkeypatch.context() as patch:
             patch.setattr(policy, "next_step", held)
-            patch.setattr(policy, "_RUN_STEPS", 1)
+            patch.setattr(policy, "_RUN_TOKENS", 1)
             endless = {"max_tokens": 30, "logit_bias": {"65": 100}, "temperature": 0}
             chats = [clients.submit(server.chat, [system(), user(q)], **endless) for q in "abcdef"]
             try:

@@ -10,6 +10,7 @@ import pytest
 
 from mlx_cache.engine.decoding import BatchDecoder
 from mlx_cache.server import replying
+from tests.server.protocols import APIS
 from tests.server.support import (
     ANSWER,
     ROUTES,
@@ -239,7 +240,7 @@ def test_a_malformed_body_gets_a_400_and_a_huge_one_a_413(server):
 def test_a_stream_is_kept_alive_inside_a_long_step_and_a_failed_batch_costs_one_request(
     scripted, name, monkeypatch
 ):
-    def stall_and_fail(self):
+    def stall_and_fail(self, max_width):
         time.sleep(0.3)
         raise RuntimeError("out of memory")
 
@@ -301,3 +302,8 @@ def test_a_private_requests_text_is_never_logged(server, caplog):
         assert not any(text in caplog.text for text in ("secret", "pepper", THOUGHT))
         server.chat([user("No secret")])
         assert "secret" in caplog.text
+
+
+def test_a_question_that_mentions_the_thinking_marker_does_not_make_the_answer_thinking(server):
+    reply = APIS["chat"](server, stream=False).ask("What does <think> mean?")
+    assert (reply.thinking, reply.text) == ("", ANSWER)

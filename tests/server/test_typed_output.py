@@ -55,6 +55,8 @@ def expected(llama):
         matcher, prompt, reply = Matcher(grammar), tokenizer.encode(text), []
 
         def mask(tokens, logits):
+            if tokens[-1].item() in tokenizer.eos_token_ids:  # mlx-lm runs one step ahead
+                return logits
             allowed = matcher.allowed(tokens[len(prompt) :].tolist(), logits.shape[-1])
             logits[:, 3] -= 100  # long runs of white space would only cost time
             return mx.where(mx.array(allowed), logits, -mx.inf)

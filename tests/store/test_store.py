@@ -3,10 +3,10 @@ import linecache
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from pathlib import Path
 import pytest
 
 from mlx_cache.store import Commit, Query

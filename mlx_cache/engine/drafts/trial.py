@@ -1,6 +1,5 @@
 """Whether a model may draft, and what its passes cost on this device. Each is found out once."""
 
-import copy
 import functools
 import io
 import itertools
@@ -49,7 +48,7 @@ class DraftVerdict:
     num_kept_tokens: int = 0  # in all replies
 
     def try_out(self, runner: MLXRunner) -> None:
-        """Check, in five short passes, that a rejected draft leaves no trace."""
+        """Check, in six short passes, that a rejected draft leaves no trace."""
         if not (self.is_tried or self.refusal):
             self.refusal = next(filter(None, runner.ranks.gather(_why_trial_fails(runner))), None)
             self.is_tried = True  # only now, since another thread would draft at once
@@ -130,26 +129,30 @@ def _why_unfit(snapshot: Snapshot) -> str | None:
 
 def _why_trial_fails(runner: MLXRunner) -> str | None:
     try:
-        plain, drafted = copy.deepcopy(start := _prefilled(runner)), start
-        expected = VerifyingPass(runner, plain, _KEPT).logits
-        mx.eval(expected)
-        verified = VerifyingPass(runner, drafted, _KEPT + _REJECTED)
-        mx.eval(verified.logits, [layer.state for layer in drafted])
-        verified.rewind(drafted, len(_KEPT))
-        mx.export_to_dot(graph := io.StringIO(), state.capture_checkpoint(drafted).arrays)
-        if any(runner.ranks.gather(shards.has_collectives(graph.getvalue()))):
-            return "rolling its recurrent layers back would take the other ranks"
-        pairs = [(verified.logits[: len(_KEPT)], expected)]
-        for (snapshot, ours), (_, theirs) in zip(*map(runner.parts, (drafted, plain)), strict=True):
-            pairs.append((_step(snapshot.model, ours), _step(snapshot.model, theirs)))
+        expected, _ = _logits_around(runner, [])
+        found, has_collectives = _logits_around(runner, _REJECTED)
     except Exception as error:  # from the model's own code
         if runner.ranks.size > 1:
             raise
         return f"the trial failed: {first_line(error)}"
+    if has_collectives:
+        return "rolling its recurrent layers back would take the other ranks"
     layout = runner.target.layout
     tolerance = rounding_of({**(layout.rows or {}), **layout.checkpoint})
-    is_exact = all(is_close(found, wanted, tolerance) for found, wanted in pairs)
+    is_exact = all(is_close(*pair, tolerance) for pair in zip(found, expected, strict=True))
     return None if is_exact else "in a trial, rejected tokens changed the logits"
+
+
+def _logits_around(runner: MLXRunner, rejected: list[int]) -> tuple[list[mx.array], bool]:
+    """Return the logits of a draft's kept tokens and of the step after it, and whether rolling
+    back has a collective in it."""
+    verified = VerifyingPass(runner, cache := _prefilled(runner), _KEPT + rejected)
+    mx.eval(verified.logits, [layer.state for layer in cache])
+    verified.rewind(cache, len(_KEPT))
+    mx.export_to_dot(graph := io.StringIO(), state.capture_checkpoint(cache).arrays)
+    steps = [_step(snapshot.model, layers) for snapshot, layers in runner.parts(cache)]
+    has_collectives = any(runner.ranks.gather(shards.has_collectives(graph.getvalue())))
+    return [verified.logits[: len(_KEPT)], *steps], has_collectives
 
 
 def _prefilled(runner: MLXRunner) -> state.Cache:

@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from mlx_cache.bench.tiny import tiny_tokenizer
 from tests.chat.replies.support import TOOLS, real_template
 from tests.server.protocols import APIS
-from tests.server.support import ANSWER, ROUTES, events, running, user
+from tests.server.support import ROUTES, events, running, user
 from tests.support import ZOO, build
 
 pytestmark = pytest.mark.slow
@@ -187,8 +187,3 @@ def test_a_call_that_is_cut_short_is_taken_by_each_client_and_does_not_look_whol
         unfinished,
     )
     assert "".join(e.delta for e in found if e.type.endswith(".delta")) == unfinished
-
-
-def test_a_question_that_mentions_the_thinking_marker_does_not_make_the_answer_thinking(server):
-    reply = APIS["chat"](server, stream=False).ask("What does <think> mean?")
-    assert (reply.thinking, reply.text) == ("", ANSWER)

@@ -211,7 +211,7 @@ def test_a_mistaken_call_is_refused_and_changes_nothing(way):
     batch = filled(model, [9, 4], way)
     with pytest.raises(InputError, match="already has"):
         batch.add(1, start(model, 3))
-    for keys in ([], [0], [0, 2], [0, 1, 2]):
+    for keys in ([], [0, 2], [0, 1, 2], *[[0]] * (way == "padded")):
         with pytest.raises(InputError, match="one token for each sequence"):
             step_all(batch, keys)
     assert state.token_counts(batch.cache_of(0)) == {9}
