@@ -89,7 +89,7 @@ class EngineCore:
         gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
-        self._draft_verdict = None if limits.step_s is None else _tried_drafts(runner)
+        self._draft_verdict = None if limits.step_s is None else _tried_drafts(runner, room_nbytes)
         self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(runner)
         self._shared_prefill = new_shared_prefill(runner, limits.batching)
         self._overlap_until, self._step_ended = 0.0, time.perf_counter()
@@ -401,11 +401,11 @@ class EngineCore:
         return [sequence.job for sequence in list(self.sequences.values())]
 
 
-def _tried_drafts(runner: MLXRunner) -> DraftVerdict | None:
+def _tried_drafts(runner: MLXRunner, room_nbytes: int) -> DraftVerdict | None:
     """Try the model's drafts and time them. Return None if the decoder need not think of drafts."""
     if not all(runner.ranks.gather(runner.options.drafts or runner.has_drafter)):
         return None
-    (verdict := draft_verdict(runner)).measure(runner)
+    (verdict := draft_verdict(runner)).measure(runner, room_nbytes)
     logger.info("drafts are %s", verdict.describe())
     return None if verdict.refusal and not runner.draft else verdict
 

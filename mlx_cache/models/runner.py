@@ -163,6 +163,24 @@ class MLXRunner(ModelRunner):
             self._quantize(cache, start=0)
         return cache
 
+    def cache_of_zeros(self, num_tokens: int) -> state.Cache:
+        """Make a cache that costs as much to go on from as a real one of that length."""
+        self.feed(short := self.new_cache(), np.arange(2))
+
+        def longer(rows: Mapping[str, mx.array], count: int) -> dict[str, mx.array]:
+            return {
+                n: mx.zeros((*a.shape[:-2], count, a.shape[-1]), a.dtype) for n, a in rows.items()
+            }
+
+        cache, others = self.new_cache(), state.capture_checkpoint(short)
+        rows = state.capture_windows_at(short, 2).arrays
+        windows = state.checkpoint_from_rows(cache, longer(rows, num_tokens))
+        arrays = longer(state.capture_rows(short), num_tokens + SPARE_TOKENS)
+        arrays |= others.arrays | windows.arrays
+        state.restore(cache, arrays, others.meta | windows.meta, num_tokens)
+        finish_step(cache)
+        return cache
+
     def restore(self, restored: Restored, span: Span) -> state.Cache:
         cached = restored.match.cached_tokens
         cache = self.new_cache(quantized=cached > 0 and span.quantized_at is not None)

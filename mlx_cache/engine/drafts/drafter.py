@@ -17,6 +17,8 @@ class Proposal(NamedTuple):
 class Drafter(ABC):
     """A drafter guesses how one reply goes on. A wrong guess costs time and changes no answer."""
 
+    match_length = 1 << 30  # how many of the latest tokens its next guess rests on, if it matches
+
     @abstractmethod
     def extend(self, token: int) -> None:
         """Take note that the sampler has drawn this token."""

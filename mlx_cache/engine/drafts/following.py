@@ -32,7 +32,7 @@ class FollowingDrafter(Drafter):
         self._latest: deque[int] = deque(maxlen=_LONG_TOKENS)  # the newest first
         self._position = 0  # of the token that is expected next
         self._sure_position = 0  # where the last sure match ended
-        self._match_length = _LONG_TOKENS if is_likely else 0
+        self.match_length = _LONG_TOKENS if is_likely else 0
         chance, weight = _LIKELY_LONG if is_likely else _UNLIKELY_LONG
         self._chances, self._weights = [*_FIRST_CHANCES, chance], [*_FIRST_WEIGHTS, weight]
 
@@ -53,20 +53,20 @@ class FollowingDrafter(Drafter):
     def extend(self, token: int) -> None:
         self._latest.appendleft(token)
         is_expected = token in self._expected[self._position : self._position + 1].tolist()
-        length = self._match_length
+        length = self.match_length
         self._weights[length] = min(self._weights[length] + 1, _MAX_WEIGHT)
         self._chances[length] += (is_expected - self._chances[length]) / self._weights[length]
         if is_expected:
-            self._position, self._match_length = self._position + 1, min(length + 1, _LONG_TOKENS)
+            self._position, self.match_length = self._position + 1, min(length + 1, _LONG_TOKENS)
         else:
-            self._position, self._match_length = self._find_place()
-        if self._match_length >= _SURE_TOKENS:
+            self._position, self.match_length = self._find_place()
+        if self.match_length >= _SURE_TOKENS:
             self._sure_position = self._position
-            self._has_appeared[max(0, self._position - self._match_length) : self._position] = True
+            self._has_appeared[max(0, self._position - self.match_length) : self._position] = True
 
     def propose(self, max_tokens: int) -> Proposal:
         tokens = self._expected[self._position : self._position + max_tokens].tolist()
-        lengths = range(self._match_length, self._match_length + len(tokens))
+        lengths = range(self.match_length, self.match_length + len(tokens))
         return Proposal(tokens, [self._chances[min(each, _LONG_TOKENS)] for each in lengths])
 
     def _find_place(self) -> tuple[int, int]:

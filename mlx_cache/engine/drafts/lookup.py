@@ -49,6 +49,7 @@ class LookupDrafter(Drafter):
         self._text = np.empty(len(prompt) + _REPLY_ROOM, np.int32)
         np.maximum(prompt, -1, out=self._text[: len(prompt)], casting="unsafe")
         self._bits = np.zeros(len(self._text), np.uint16)  # by distance, the nearest last
+        self._best_bits = self.match_length = 0
         self._num_beyond_bits = 0  # how much longer the longest match is than its bits can say
         self._copy_distance = -_NEAR_TOKENS
         self._bias = 0.0
@@ -78,7 +79,9 @@ class LookupDrafter(Drafter):
         is_equal = self._text[: self._length] == token
         bits >>= 1
         bits |= is_equal * np.uint16(1 << _NUM_BITS - 1)
-        is_full = bits.max(initial=0) == _ALL_BITS
+        self._best_bits = int(bits.max(initial=0))
+        self.match_length = _NUM_BITS - (self._best_bits ^ _ALL_BITS).bit_length()
+        is_full = self.match_length == _NUM_BITS
         self._num_beyond_bits = self._num_beyond_bits + 1 if is_full else 0
         self._text[self._length] = token
         self._length += 1
@@ -118,8 +121,7 @@ class LookupDrafter(Drafter):
         """Return the distance, the length and the vote of the best match, and of the latest
         matches that are at least half as long."""
         bits = self._bits_by_position()
-        best = int(bits.max(initial=0))
-        least_length = max(1, (_NUM_BITS - (best ^ _ALL_BITS).bit_length()) // 2)
+        best, least_length = self._best_bits, max(1, self.match_length // 2)
         least_bits = _ALL_BITS ^ (_ALL_BITS >> least_length)
         positions = np.flatnonzero(bits >= least_bits)[-_MAX_CANDIDATES:]
         if len(positions) and bits[positions].max() < best:

@@ -14,6 +14,11 @@ from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS, Drafter, Proposal
 WAIT_COST = 0.05  # in decode steps: the GPU idles while a token is read and the next pass is built
 _LEAST_GAIN = 2 * WAIT_COST  # on prose, waits that promised less than this lost 1% in all
 _SURPRISE_LEARNING_RATE = 0.05
+# A proposal takes a tenth of a millisecond, which a small model feels. So after this many tokens
+# with none kept, one is made only for a match of a few tokens, and in a batch for a long one.
+_IDLE_TOKENS, _SHORT_MATCH, _LONG_MATCH = 24, 3, 6
+# After this many, and in a batch, the drafters hear of the tokens only several at a time.
+_DORMANT_TOKENS, _HEARD_TOKENS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -70,22 +75,29 @@ class Drafts:
         self._proposals: list[Proposal] | None = None  # kept until the next token
         self._is_surprised = False  # the last token was one that no drafter had proposed
         self._gain_after_surprise = 0.0  # a running mean
+        self._unheard: list[int] = []
+        self._chosen: list[int] = []  # what is left of the latest draft
+        self._num_idle = 0  # tokens since a drafted one was last kept
 
     def extend(self, token: int) -> None:
-        """Tell every drafter that the sampler has drawn this token."""
-        self._is_surprised = self._proposals is not None and all(
-            each.tokens[:1] != [token] for each in self._proposals
-        )
-        self._proposals = None
-        for drafter in self.drafters:
-            drafter.extend(token)
+        """Tell every drafter that the sampler has drawn this token, when it is next asked."""
+        self._unheard.append(token)
 
-    def is_promising(self) -> bool:
+    def is_promising(self, least_rate: float = 1.0) -> bool:
         """Say whether to wait for the one drawn token that ``extend`` has not been given yet.
 
         If that token is the first of a proposal, the rest can be drafted. If it is another, the
         gain is taken to be what it has been after this reply's earlier surprises.
         """
+        is_dormant = least_rate > 1 or self._num_idle >= _DORMANT_TOKENS
+        if is_dormant and 0 < len(self._unheard) < _HEARD_TOKENS:
+            return False
+        self._hear()
+        longest = max((drafter.match_length for drafter in self.drafters), default=0)
+        if least_rate > 1:
+            return longest >= _LONG_MATCH and bool(self.choose(MAX_DRAFT_TOKENS, least_rate))
+        if self._num_idle >= _IDLE_TOKENS and longest < _SHORT_MATCH:
+            return False
         proposals, otherwise = self._propose(), self._gain_after_surprise
         gains = [
             chances[0] * self._gain(chances[1:]) + (1 - chances[0]) * otherwise
@@ -96,18 +108,31 @@ class Drafts:
     def choose(self, max_tokens: int, least_rate: float = 1.0) -> list[int]:
         """Return the tokens to draft, once ``extend`` has been given all that were drawn. There
         are none unless they promise over ``least_rate`` tokens for the cost of a decode step."""
+        self._hear()
         draft: list[int] = []
         for tokens, chances in self._propose():
             size = best_draft_size(chances[: max(0, max_tokens)], self.costs, least_rate)
             if size.num_tokens:
                 draft, least_rate = tokens[: size.num_tokens], size.rate
+        self._chosen = draft
         return draft
 
-    def expected_tokens(self) -> float:
-        """Return how many tokens a pass over the best whole proposal is expected to give, whatever
-        it costs. That counts the one token that every pass gives, so it is at least 1."""
-        kept = (sum(accumulate(chances, mul)) for _, chances in self._propose())
-        return 1.0 + max(kept, default=0.0)
+    def _hear(self) -> None:
+        for token in self._unheard:
+            self._hear_one(token)
+        self._unheard = []
+
+    def _hear_one(self, token: int) -> None:
+        self._is_surprised = self._proposals is not None and all(
+            each.tokens[:1] != [token] for each in self._proposals
+        )
+        is_kept = self._chosen[:1] == [token]
+        self._chosen, self._num_idle = (
+            (self._chosen[1:], 0) if is_kept else ([], self._num_idle + 1)
+        )
+        self._proposals = None
+        for drafter in self.drafters:
+            drafter.extend(token)
 
     def _propose(self) -> list[Proposal]:
         if self._proposals is None:

@@ -86,9 +86,7 @@ class Speculation:
         self._hear(self._request.reply)
         if self._num_model_tokens(MAX_DRAFT_TOKENS, least_rate):
             return True
-        if least_rate > 1:
-            return bool(self._drafts.choose(MAX_DRAFT_TOKENS, least_rate))
-        return self._drafts.is_promising()
+        return self._drafts.is_promising(least_rate)
 
     def holds(self, token: int) -> bool:
         """Tell whether the pass has been fed this token next."""

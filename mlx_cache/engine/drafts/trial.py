@@ -31,6 +31,8 @@ from mlx_cache.store.backends.tensors import rounding_of
 # The dearest table that has been published for a Mac: a 4B model in 4 bits on an M2 Pro.
 CAUTIOUS_COSTS = PassCosts(((2, 1.69), (3, 2.38), (4, 3.09), (8, 5.91), (16, 6.14), (32, 6.6)))
 _WIDTHS = (2, 4, 8, 16, 32)
+_CONTEXT = 2048  # tokens; at a short one, the passes would hide what attention costs
+_NUM_STEPS = 4
 _NUM_TIMINGS = 2  # the first may also load kernels
 _PROMPT, _KEPT, _REJECTED = np.arange(11, 15), [15, 16, 17], [18, 19]
 
@@ -53,14 +55,16 @@ class DraftVerdict:
             self.refusal = next(filter(None, runner.ranks.gather(_why_trial_fails(runner))), None)
             self.is_tried = True  # only now, since another thread would draft at once
 
-    def measure(self, runner: MLXRunner) -> None:
-        """Time passes of several widths, which takes about as long as 35 decode steps."""
+    def measure(self, runner: MLXRunner, room_nbytes: int = 1 << 30) -> None:
+        """Time passes of several widths, which takes about as long as 40 decode steps."""
         self.try_out(runner)
         if self.is_measured or self.refusal:
             return
-        self.is_measured, cache = True, _prefilled(runner)
+        fitting = room_nbytes // 8 // max(1, runner.token_nbytes)
+        length = min(runner.ranks.gather(max(2, min(_CONTEXT, fitting, self.max_position // 2))))
+        self.is_measured, cache = True, runner.cache_of_zeros(length)
         step_s, *drafting_s = (
-            _fastest_s(functools.partial(_step, snapshot.model), layers)
+            _fastest_s(functools.partial(_steps, snapshot.model), layers) / _NUM_STEPS
             for snapshot, layers in runner.parts(cache)
         )
         if (head := runner.options.token_head) is not None:
@@ -164,6 +168,14 @@ def _step(model: Any, layers: state.Cache) -> mx.array:
     logits: mx.array = model(mx.array([_REJECTED[-1:]]), cache=layers)
     mx.eval(logits)
     return logits
+
+
+def _steps(model: Any, layers: state.Cache) -> None:
+    """Decode as generation does: each step is prepared while the device runs the one before."""
+    token = mx.array([_KEPT[:1]])
+    for _ in range(_NUM_STEPS):
+        mx.async_eval(token := model(token, cache=layers).argmax(axis=-1))
+    mx.eval(token)
 
 
 def _head_step(head: TokenHead, model: Any, _: state.Cache) -> None:

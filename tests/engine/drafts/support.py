@@ -27,7 +27,7 @@ class Spoiled(Drafter):
 def with_cheap_passes():
     """The policy then drafts wherever it has a guess, however fast this machine is."""
 
-    def measure(verdict, runner):
+    def measure(verdict, runner, room_nbytes=0):
         verdict.try_out(runner)
         verdict.costs, verdict.drafting_cost = CHEAP_PASSES, 0.0
 

@@ -14,7 +14,7 @@ from mlx_cache import CacheEngine
 from mlx_cache.engine import policy
 from mlx_cache.engine.drafts.draft_model import ModelDrafter
 from mlx_cache.engine.drafts.speculation import Speculation
-from mlx_cache.engine.drafts.trial import CAUTIOUS_COSTS, draft_verdict
+from mlx_cache.engine.drafts.trial import CAUTIOUS_COSTS, DraftVerdict, draft_verdict
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.layers.rows import KVCacheHandler
 from mlx_cache.models.batching.batches import new_decode_batch
@@ -39,6 +39,7 @@ from tests.support import (
 )
 
 PROMPT, KINDS = tokens(13), ["llama", "gemma3_text", "qwen3_5"]
+MEASURE = DraftVerdict.measure  # which the tests otherwise replace
 CANNOT_ROLL_BACK = {"baichuan_m1", "deepseek_v41+exact"}
 
 
@@ -290,3 +291,17 @@ def test_calls_with_and_without_a_draft_model_each_keep_their_verdict():
     engine, draft = CacheEngine(shared("llama")), Options(draft_model=shared("qwen2"))
     found = [draft_verdict(MLXRunner(engine._tracked, each)) for each in (Options(), draft) * 2]
     assert (found[0] is found[2], found[1] is found[3], found[0] is found[1]) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    "name", zoo.per_layout(name for name in ZOO if name not in CANNOT_ROLL_BACK)
+)
+def test_passes_can_be_timed_on_a_cache_of_zeros(name):
+    runner = runner_of_engine(CacheEngine(shared(name)))
+    verdict = draft_verdict(runner)
+    MEASURE(verdict, runner, 8 * 50 * runner.token_nbytes)
+    assert (
+        (verdict.refusal is None)
+        == (len(verdict.costs.points) == 5)
+        != ("split_dependent" in ZOO[name])
+    )

@@ -58,7 +58,6 @@ def test_the_best_drafter_is_chosen_and_each_is_asked_once_a_token():
     drafters = [Constant(1, [0.5]), Constant(2, [0.9]), Constant(3, [0.7]), Constant(4, [])]
     drafts = Drafts(drafters, LARGE)
     assert drafts.choose(8) == [2]
-    assert drafts.expected_tokens() == pytest.approx(1.9)
     drafts.is_promising()
     assert [each.num_asked for each in drafters] == [1] * 4
 
@@ -66,7 +65,6 @@ def test_the_best_drafter_is_chosen_and_each_is_asked_once_a_token():
 def test_costs_can_be_given_later():
     drafts = Drafts([FollowingDrafter(range(100))], PassCosts(()))
     assert (drafts.is_promising(), drafts.choose(99)) == (False, [])
-    assert drafts.expected_tokens() > 15
     drafts.costs = SMALL
     assert (drafts.is_promising(), drafts.choose(99)) == (True, list(range(15)))
 
@@ -74,7 +72,7 @@ def test_costs_can_be_given_later():
 def test_no_drafter_makes_no_draft():
     drafts = Drafts([], LARGE)
     drafts.extend(1)
-    assert (drafts.is_promising(), drafts.choose(8), drafts.expected_tokens()) == (False, [], 1)
+    assert (drafts.is_promising(), drafts.choose(8)) == (False, [])
 
 
 def test_a_token_is_not_waited_for_if_nothing_can_follow_it():
