@@ -41,7 +41,7 @@ def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -
     is_random = layout.name != args.model
     table = Table(
         f"Drafts on {layout.name}",
-        note=f"Tokens a second from the first token to the last, in {args.repeats} rounds. A ratio "
+        note=f"Tokens a second once every reply has begun, in {args.repeats} rounds. A ratio "
         "is that of the speed with drafts to the other server's in the same round.",
     )
     servers = (
@@ -82,9 +82,9 @@ def _real_text(layout: LayoutModel) -> dict[str, _Workload]:
 def _random_text(layout: LayoutModel) -> dict[str, _Workload]:
     """Random weights fall into loops unless they sample. With a seed, mlx-lm does not batch."""
 
-    def ask(server: ServerProcess, idx: int, **fields: Any) -> Answer:
+    def ask(server: ServerProcess, idx: int, length: int = 500, **fields: Any) -> Answer:
         fields |= {"temperature": 5.0, "top_k": 50, "cache_salt": uuid.uuid4().hex}
-        return server.chat(layout.chat(500, idx), layout.reply_tokens(256), **fields)
+        return server.chat(layout.chat(length, idx), layout.reply_tokens(256), **fields)
 
     def predicted(server: ServerProcess, idx: int) -> list[Answer]:
         text = list(ask(server, idx, seed=idx).text)  # a token is one character
@@ -94,7 +94,7 @@ def _random_text(layout: LayoutModel) -> dict[str, _Workload]:
 
     return {
         "random text": lambda server, idx: [ask(server, idx)],
-        "four clients": lambda server, _: _at_once(partial(ask, server)),
+        "four clients": lambda server, _: _at_once(partial(ask, server, length=150)),
         "a prediction, wrong once in 20": predicted,
     }
 
@@ -111,15 +111,20 @@ def _race(servers: tuple[ServerProcess, ...], workload: _Workload, repeats: int)
             which = (idx + turn) % len(servers)
             answers = workload(servers[which], idx)
             servers[which].await_idle()
-            arrivals_s = [at for answer in answers for at in answer.arrivals_s]
-            num_tokens = sum(answer.tokens - 1 for answer in answers)
-            speeds[which].append(num_tokens / max(max(arrivals_s) - min(arrivals_s), 1e-3))
+            speeds[which].append(_tokens_per_s(answers))
     ours, plain, stock = speeds
     return {
         "tok/s": Spread.of(ours),
         "over --no-drafts": Spread.of(a / b for a, b in zip(ours, plain, strict=True)),
         "over mlx_lm.server": Spread.of(a / b for a, b in zip(ours, stock, strict=True)),
     }
+
+
+def _tokens_per_s(answers: list[Answer]) -> float:
+    """Return the speed from when every reply has begun, so that no prefill is counted."""
+    start_s, end_s = (max(answer.arrivals_s[idx] for answer in answers) for idx in (0, -1))
+    early = sum(at <= start_s for answer in answers for at in answer.arrivals_s)
+    return (sum(answer.tokens for answer in answers) - early) / max(end_s - start_s, 1e-3)
 
 
 def _rollback_share(model: Any) -> float:
