@@ -15,7 +15,8 @@ import mlx_cache
 from mlx_cache.models.loading.models import load_model
 
 
-def main(model: str, cache_dir: str, port: str) -> None:
+def main() -> None:
+    model, cache_dir, port = sys.argv[1:]
     loaded = load_model(model)
     engine = mlx_cache.CacheEngine(*loaded, cache_dir=cache_dir)
 
@@ -42,7 +43,3 @@ def _usage(reply: "mlx_cache.ChatReply | None") -> Any:
         "prompt_tokens": reply.reuse.prompt_tokens,
         "prompt_tokens_details": {"cached_tokens": reply.reuse.cached_tokens},
     }
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

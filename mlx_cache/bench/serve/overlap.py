@@ -13,7 +13,7 @@ from mlx_cache.bench.report import Cell, Progress, Spread, Table
 from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
 from mlx_cache.bench.serve.layouts import LayoutModel
 from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
-from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, ServerProcess
+from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, ServerProcess, on_our_blas
 from mlx_cache.bench.subject import positive
 from mlx_cache.errors import CacheError
 
@@ -66,7 +66,8 @@ def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -
         ServerProcess(layout.saved, None),
         ServerProcess(layout.saved, layout.folder / "cache"),
     ]
-    app = [sys.executable, "-m", "mlx_cache.bench.serve.app", "{model}", "{folder}", "{port}"]
+    app = [sys.executable, *on_our_blas("mlx_cache.bench.serve.app")]
+    app += ["{model}", "{folder}", "{port}"]
     library = [("mlx-cache library", app)] * args.library
     for idx, (name, command) in enumerate(library + args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))

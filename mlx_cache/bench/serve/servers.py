@@ -19,11 +19,6 @@ import psutil
 from mlx_cache.bench.report import Cell, Spread
 from mlx_cache.errors import CacheError
 
-# mlx-lm's own server, on the same BLAS as ours.
-_STOCK = (
-    "from mlx_cache.models.loading.models import start_mlx; start_mlx(); "
-    "from mlx_lm.server import main; main()"
-)
 _TIMEOUT_S = 600
 _START_TIMEOUT_S = 180
 _STOP_TIMEOUT_S = 60
@@ -61,6 +56,12 @@ class Answer(NamedTuple):
         return (self.arrivals_s[0] - self.sent_s) * 1e3
 
 
+def on_our_blas(module: str) -> list[str]:
+    """Return Python's arguments to run a module's ``main`` on the BLAS that our server has."""
+    start = "from mlx_cache.models.loading.models import start_mlx; start_mlx()"
+    return ["-c", f"{start}; from {module} import main; main()"]
+
+
 def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Cell]:
     return {
         "first token ms": Spread.of(answer.first_token_ms for answer in answers),
@@ -84,7 +85,7 @@ class ServerProcess:
         self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
         self.folder = cache_dir
         ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
-        program = ours if cache_dir else ["-c", _STOCK]
+        program = ours if cache_dir else on_our_blas("mlx_lm.server")
         self._command = [sys.executable, *program, "--model", str(model), *flags]
         self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
         self._command += ["--host", "127.0.0.1", "--port", "{port}"]
