@@ -32,6 +32,7 @@ logger = logging.getLogger("mlx_cache")
 T = TypeVar("T")
 
 _COMMIT_WAIT_S = 2.0
+_SIGNAL_CHECK_S = 0.25
 _MAIL_DIVISOR = 8  # a burst of arrivals gets this part of the allowed stall between two steps
 
 
@@ -157,8 +158,10 @@ class EngineThread:
         self._end_jobs()
 
     def await_end(self) -> None:
-        """Wait until the thread has been stopped, or has failed."""
-        self._has_ended.wait()
+        """Wait until the thread has been stopped, or has failed. A signal may be delivered to any
+        thread, and Python runs its handler only when the main thread wakes."""
+        while not self._has_ended.wait(_SIGNAL_CHECK_S):
+            pass
 
     def finish(self) -> None:
         """Stop, wait for the thread, and flush the store."""

@@ -212,6 +212,35 @@ def test_a_closed_terminal_loses_nothing(scripted, tmp_path):
     assert reuse["cached_tokens"] == reuse["prompt_tokens"] - 1
 
 
+_SIGNAL_TO_THE_MODELS_THREAD = """
+import signal, sys, threading, time
+from mlx_cache.cli import main
+
+def is_awaiting_the_end():
+    frame = sys._current_frames()[threading.main_thread().ident]
+    while frame and frame.f_code.co_name != "await_end":
+        frame = frame.f_back
+    return frame is not None
+
+def send():
+    while not is_awaiting_the_end():
+        time.sleep(0.05)
+    time.sleep(0.5)
+    [thread] = [each for each in threading.enumerate() if each.name == "mlx-cache-model"]
+    signal.pthread_kill(thread.ident, signal.SIGTERM)
+
+threading.Thread(target=send, daemon=True).start()
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_stops_the_server_whichever_thread_receives_it(scripted):
+    command = [sys.executable, "-c", _SIGNAL_TO_THE_MODELS_THREAD, "serve", "--model", scripted]
+    stopped = subprocess.run([*command, "--port", "0", "--no-disk"], timeout=60, check=False)
+    assert stopped.returncode == 0
+
+
 @pytest.mark.parametrize("slip", ["model", "port", "system prompt", "pin"])
 def test_a_start_that_fails_evicts_nothing(slip, scripted, tmp_path, capsys):
     with CacheEngine(shared("llama"), cache_dir=tmp_path / "cache") as engine:
