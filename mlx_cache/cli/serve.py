@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 _PAUSE_S = 10
 _OPTIONS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
+_SAMPLING = ("top_p", "top_k", "min_p", "num_draft_tokens")
 _LEAST = {
     **dict.fromkeys(("max_tokens", "decode_concurrency", "prompt_concurrency", "max_queued"), 1),
-    **dict.fromkeys(("context_length", "num_draft_tokens", "top_k"), 0),
+    **dict.fromkeys(("context_length", "num_draft_tokens", "top_k", "thinking_budget"), 0),
 }
 
 
@@ -46,7 +47,6 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     from mlx_cache.chat.requests.options import Defaults
     from mlx_cache.engine.core import Limits
     from mlx_cache.engine.memory import default_total_nbytes
-    from mlx_cache.engine.sampling import Sampling
     from mlx_cache.models.batching.batches import Batching
     from mlx_cache.models.loading.models import LoadSettings
     from mlx_cache.models.options import Options
@@ -61,14 +61,9 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     system_prompt = None if args.system_prompt_file is None else read_text(args.system_prompt_file)
     if system_prompt is not None and not system_prompt.strip():
         raise InputError(f"{args.system_prompt_file} is empty")
-    sampling = Sampling(
-        args.temp,
-        args.top_p,
-        args.top_k,
-        args.min_p,
-        drafts=not args.no_drafts,
-        num_draft_tokens=args.num_draft_tokens,
-    )
+    sampling = {name: getattr(args, name) for name in _SAMPLING}
+    sampling |= {"temperature": args.temp, "drafts": not args.no_drafts}
+    sampling = {name: value for name, value in sampling.items() if value is not None}
     return Settings(
         model=args.model,
         adapter=args.adapter_path,
@@ -88,7 +83,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
             args.prompt_concurrency,
             None if args.batching == "auto" else Batching(args.batching),
         ),
-        defaults=Defaults(sampling, args.max_tokens, args.chat_template_args),
+        defaults=Defaults(sampling, args.max_tokens, args.chat_template_args, args.thinking_budget),
         store_options=_store_options(args),
         host=args.host,
         port=args.port,
@@ -116,7 +111,7 @@ def _check(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None:
             checks.whole(flag(name), getattr(args, name), minimum=least)
     for name, most in (("temp", 1e9), ("top_p", 1), ("min_p", 1)):
-        if not 0 <= getattr(args, name) <= most:
+        if not 0 <= (getattr(args, name) or 0) <= most:
             raise InputError(f"{flag(name)} must be from 0 to {most:g}")
     if not 0.001 <= args.max_stall <= 3600:
         raise InputError("--max-stall must be from 0.001 to 3600 seconds")

@@ -21,6 +21,8 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     add("--no-disk", action="store_true", help="write nothing to the cache folder")
     add("--system-prompt-file", metavar="FILE", help="warm and pin this system prompt at the start")
     add("--prefill-ahead", action="store_true", help="when idle, prefill what the next turn needs")
+    about = "the most tokens of thinking, for a request that gives no budget"
+    add("--thinking-budget", type=int, metavar="TOKENS", help=about)
     add("--no-picture-urls", action="store_true", help="take pictures only as data, and fetch none")
     add("--record", metavar="FILE", help="add each chat request to a file for bench --trace")
     for name, purpose in (
@@ -96,10 +98,9 @@ def _add_mlx_lms(parser: Any) -> None:
     add("--log-level", "the least level that is logged", "INFO", choices=levels)
     add("--chat-template", "a Jinja template in place of the model's", "")
     switch("--use-default-chat-template", "use the tokenizer's default if the model has none")
-    add("--temp", "for a request that gives no temperature", 0.0)
-    add("--top-p", "for a request that gives no top_p", 1.0)
-    add("--top-k", "for a request that gives no top_k", 0)
-    add("--min-p", "for a request that gives no min_p", 0.0)
+    for name, usual in (("--temp", 0.0), ("--top-p", 1.0), ("--top-k", 0), ("--min-p", 0.0)):
+        about = f"for a request that gives none (default: the model's own, or else {usual:g})"
+        add(name, about, type=type(usual))
     add("--max-tokens", "for a request that gives no limit (32,768; text: 512)", type=int)
     add("--chat-template-args", "a JSON object for the template", "{}", type=json.loads)
     add("--decode-concurrency", "the most requests that run at a time", 32)

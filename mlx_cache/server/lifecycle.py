@@ -20,6 +20,7 @@ from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.served import ServedEngine
 from mlx_cache.engine.warming import renew_pins, warm_and_pin
 from mlx_cache.errors import CacheError, InputError
+from mlx_cache.models.loading.generation_config import describe_sampling
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.server.access import Access
 from mlx_cache.server.app import App
@@ -105,6 +106,7 @@ class Server:
                 f"a prompt and its reply may have {renderer.context_length:,} tokens "
                 f"({fitting:,} would fit in {total} of memory)"
             )
+            _say(describe_sampling(renderer.info.sampling, settings.defaults.sampling))
         if prompt:
             warm_and_pin(scheduler, prompt, Priority.WARM)
             _say(f"pinned the system prompt, {len(prompt.tokens):,} tokens")

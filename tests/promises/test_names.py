@@ -10,7 +10,8 @@ from tests.promises import surface
 from tests.support import ROOT
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
-CHANGED_DEFAULTS = {"serve --allowed-origins", "launch --allowed-origins"}
+CHANGED_FLAGS = ("--allowed-origins", "--temp", "--top-p", "--top-k", "--min-p")
+CHANGED_DEFAULTS = {f"{name} {flag}" for name in ("serve", "launch") for flag in CHANGED_FLAGS}
 
 
 @functools.cache

@@ -32,17 +32,20 @@ _Positive = Annotated[float, Field(ge=0, le=_MOST)]
 class Defaults:
     """The values of the fields that a request leaves out."""
 
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: Json = dataclasses.field(default_factory=dict)  # those of its fields that flags set
     max_tokens: int | None = None  # if None, each kind of request has a default of its own
     template_settings: Json = dataclasses.field(default_factory=dict)
+    thinking_budget: int | None = None
 
 
 class _Thinking(Fields):
     type: str | None = None
+    budget_tokens: Count | None = None
 
 
 class _Reasoning(Fields):
     effort: str | None = None
+    max_tokens: Count | None = None
 
 
 class PromptFields(Fields):
@@ -61,6 +64,7 @@ class PromptFields(Fields):
     thinking: bool | _Thinking | None = None
     reasoning: bool | str | _Reasoning | None = None
     reasoning_effort: str | None = None
+    thinking_budget: Count | None = None
 
     def turn(self, chat: Chat | None, defaults: Defaults) -> Turn:
         thinking = {} if self._thinks is None else {"enable_thinking": self._thinks}
@@ -69,9 +73,19 @@ class PromptFields(Fields):
             chat,
             template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
             role_mapping=self.role_mapping,
+            thinking_budget=self._budget(defaults),
             salt=self.cache_salt,
             stores=self.cache_store,
         )
+
+    def _budget(self, defaults: Defaults) -> int | None:
+        budgets = (
+            self.thinking_budget,
+            getattr(self.thinking, "budget_tokens", None),
+            getattr(self.reasoning, "max_tokens", None),
+            defaults.thinking_budget,
+        )
+        return next((each for each in budgets if each is not None), None)
 
     @property
     def _thinks(self) -> bool | None:
@@ -122,10 +136,15 @@ class ReplyFields(Fields):
         if len(stops) > _MAX_STOP_WORDS or sum(map(len, stops)) > _MAX_STOP_CHARACTERS:
             most = f"{_MAX_STOP_WORDS} words, with {_MAX_STOP_CHARACTERS:,} characters in all"
             raise refusal("stop", f"may have {most}")
-        if self.drafts and not defaults.sampling.drafts:
+        if self.drafts and defaults.sampling.get("drafts") is False:
             raise refusal("drafts", "cannot be turned on: the server has --no-drafts")
-        names = {field.name for field in dataclasses.fields(defaults.sampling)}
+        names = {field.name for field in dataclasses.fields(Sampling)}
         given = {name: getattr(self, name) for name in names & self.model_fields_set}
-        given["top_logprobs"] = top_logprobs
-        sampling = dataclasses.replace(defaults.sampling, **given)
-        return dataclasses.replace(turn, sampling=sampling, stops=stops, is_streamed=self.stream)
+        stated: Json = defaults.sampling | given | {"top_logprobs": top_logprobs}
+        return dataclasses.replace(
+            turn,
+            sampling=Sampling(**stated),
+            stated_sampling=frozenset(stated),
+            stops=stops,
+            is_streamed=self.stream,
+        )

@@ -40,6 +40,9 @@ class Turn:
     downloads: Mapping[str, bytes | InputError] = field(default_factory=dict)
     role_mapping: dict[str, str] | None = None  # for a model that has no chat template
     sampling: Sampling = field(default_factory=Sampling)
+    # The fields of ``sampling`` that the request or a flag has set. They outrank the checkpoint's.
+    stated_sampling: frozenset[str] = frozenset()
+    thinking_budget: int | None = None  # the most tokens of thinking, after which it is closed
     num_samples: int = 1  # of each prompt
     max_tokens: int = 1
     stops: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
+from mlx_cache.models.loading.generation_config import left_to_checkpoint
 from mlx_cache.models.loading.served import ModelInfo
 from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is, require_in_vocabulary
 
@@ -65,8 +66,11 @@ class Renderer:
         return dataclasses.replace(turn, downloads=files)
 
     def prepare(self, turn: Turn, *, remember: bool = False) -> Turn:
-        """Return the turn with its chat as this model can take it. ``remember`` says whether later
-        requests should keep the order of its tools."""
+        """Return the turn with this model's own sampling, and its chat as this model can take it.
+        ``remember`` says whether later requests should keep the order of its tools."""
+        stated = {name: getattr(turn.sampling, name) for name in turn.stated_sampling}
+        own = left_to_checkpoint(self.info.sampling, stated)
+        turn = dataclasses.replace(turn, sampling=dataclasses.replace(turn.sampling, **own))
         if turn.chat is None:
             return turn
         chat = turn.chat if self._pictures else turn.chat.without_images()

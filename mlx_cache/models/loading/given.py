@@ -19,7 +19,8 @@ def described_as_given(tracked: TrackedModel, model: Any) -> Loaded:
     """Look at the model as it is now, and return what the engine needs to run its chats."""
     if tracked.tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
-    key, config = ModelKey(tracked.name, Path()), _config_of(model)
+    folder = Path(getattr(tracked.tokenizer, "name_or_path", ""))  # a model does not know its own
+    key, config = ModelKey(tracked.name, folder), _config_of(model)
     if not is_vlm(model):
         tokenizer = tracked.tokenizer
         if not isinstance(tokenizer, TokenizerWrapper):

@@ -16,6 +16,7 @@ from mlx_lm.utils import load_config
 
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.loading.drafts import open_draft
+from mlx_cache.models.loading.generation_config import checkpoint_sampling
 from mlx_cache.models.loading.models import LoadSettings, naming_failures, open_model
 from mlx_cache.models.loading.shards import load_shard
 from mlx_cache.models.options import Options
@@ -71,6 +72,7 @@ class ModelInfo:
     context_length: int | None  # by its config
     vocab_size: int | None
     needs_checkpoint: bool
+    sampling: Mapping[str, Any]  # the fields of ``Sampling`` that its generation_config.json sets
     vision_processor: "VisionProcessor | None" = None  # if mlx-vlm's model sees the pictures
     file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
 
@@ -139,6 +141,7 @@ def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> 
     info = ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
+        {} if key.folder == Path() else checkpoint_sampling(key.folder, runner.vocab_size),
     )
     return Loaded(info, runner)
 
