@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from mlx_lm.server import convert_chat
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.errors import ContextOverflowError
 from mlx_cache.chat.replies.grammars.compiling import Grammars
 from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
@@ -15,7 +16,6 @@ from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates import pictures
 from mlx_cache.chat.templates.picture_files import download
-from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
@@ -45,7 +45,7 @@ class Renderer:
         self.info, self.tokenizer = info, info.tokenizer
         self.engine, self._orders = engine, orders
         self.grammars = Grammars(info.tokenizer)
-        self._template = ChatTemplate(info.tokenizer)
+        self._template = dialect_of(info.tokenizer).template
         self._pictures = pictures.pictures_of(info, engine)
         self._allows_urls = allows_picture_urls
         self._stated_length = info.context_length if context_length is None else context_length

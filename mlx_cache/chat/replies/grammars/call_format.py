@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.replies.grammars.vocabulary import Vocabulary
 from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat, function_tool, text_part, tool_call
-from mlx_cache.chat.templates.template import ChatTemplate
 
 _QUESTION, _RESULT, _THOUGHT, _NAME, _CALL_ID = "Qzq", "Rzq", "Tzq", "nzq", "callzq00"
 _KEYS = ("zzq", "azq")  # not in the alphabet's order
@@ -61,7 +61,7 @@ class Probe:
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._template = ChatTemplate(tokenizer)
+        self._template = dialect_of(tokenizer).template
 
     def renders(self, markup: str) -> bool:
         """Tell whether that markup is in a reply that thinks and then makes a call."""

@@ -1,12 +1,12 @@
 """The forms in which models write a call, and which of them a model uses."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlx_lm.tool_parsers import json_tools
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.replies.parsing.argument_types import odd_keys
 from mlx_cache.chat.replies.parsing.call import Call, require
 from mlx_cache.chat.replies.parsing.json_arguments import JsonReader
@@ -20,7 +20,6 @@ from mlx_cache.chat.replies.parsing.tagged_arguments import (
 )
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.templates import plain_tools
-from mlx_cache.chat.templates.template import ChatTemplate
 
 Schemas = dict[str, Any]  # of the offered tools' arguments, by each tool's name
 
@@ -120,14 +119,11 @@ _PLAIN = CallFormat(
     plain_tools.CALL_START, plain_tools.CALL_END, _read_json, json_tools.parse_tool_call, "JSON"
 )
 _LLAMA = [CallFormat(start, "", _read_json, is_marked=False) for start in ("", "<|python_tag|>")]
-_describes_tools: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def call_formats(tokenizer: Any, tools: list[Json]) -> list[CallFormat]:
     """Return the formats of calls to look for in a reply, in the order in which to try them."""
-    if tools and tokenizer not in _describes_tools:
-        _describes_tools[tokenizer] = ChatTemplate(tokenizer).describes_tools
-    described = [_PLAIN] if tools and _describes_tools[tokenizer] else []
+    described = [_PLAIN] if tools and dialect_of(tokenizer).template.describes_tools else []
     if not tokenizer.has_tool_calling:
         return described or (_LLAMA if tools and _is_llama(tokenizer) else [])
     start, end, parse = tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
