@@ -69,13 +69,15 @@ class ServerAddress:
         return Endpoint(self.url, served["id"], served["context_length"], self.api_key)
 
     def _served(self) -> Any:
-        status, listing = self._ask(f"/v1/models/{DEFAULT_MODEL}")
+        status, served = self._ask(f"/v1/models/{DEFAULT_MODEL}")
         if status == HTTPStatus.UNAUTHORIZED:
             why = "refuses that API key" if self.api_key else "needs an API key"
             raise InputError(f"the server at {self.url} {why}: set {KEY_VARIABLE} or --api-key")
-        if not listing.get("data"):
+        if status == HTTPStatus.NOT_FOUND:
             raise self._conflict("was started without --model")
-        return listing["data"][-1]
+        if "id" not in served:
+            raise self._conflict("is not this version of mlx-cache serve")
+        return served
 
     def _ask(
         self, path: str, body: object = None, timeout_s: float = _ANSWER_TIMEOUT_S

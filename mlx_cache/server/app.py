@@ -25,6 +25,7 @@ from mlx_cache.errors import CacheError, InputError
 from mlx_cache.server import admin
 from mlx_cache.server.access import Access, cors_headers
 from mlx_cache.server.errors import HttpError, as_http_error
+from mlx_cache.server.model_list import one_model, page_of_models
 from mlx_cache.server.protocols.base import Protocol
 from mlx_cache.server.protocols.completions import ChatCompletions, TextCompletions
 from mlx_cache.server.protocols.messages import Messages
@@ -70,7 +71,7 @@ class App:
                 Route(_COUNT_TOKENS, self._count_tokens, methods=["POST"]),
                 *(Route(path, self._reply, methods=["POST"]) for path in _PROTOCOLS),
                 Route("/v1/models", self._models),
-                Route("/v1/models/{name:path}", self._models),
+                Route("/v1/models/{name:path}", self._model),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
                 Route("/cache", self._page),
@@ -112,10 +113,11 @@ class App:
             return
         except Exception as error:
             if isinstance(error, HTTPException):
-                error = HttpError(error.status_code, error.detail)
+                extra |= error.headers or {}  # the methods that the path allows
+                error = HttpError(error.status_code, _not_served(scope, extra.get("Allow")))
             elif is_private and isinstance(error, CacheError) and not isinstance(error, _OWN_FORM):
                 error = InputError(str(error))
-            response = error_response(_PROTOCOLS.get(path, ChatCompletions), as_http_error(error))
+            response = error_response(_error_protocol(path, headers), as_http_error(error))
             await response(scope, receive, send_with_headers)
 
     async def _read(self, request: Request, read: Callable[[Json], _T]) -> tuple[_T, int]:
@@ -159,18 +161,12 @@ class App:
         return json_response({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
-        models, wanted = self._service.models, request.path_params.get("name")
-        fields = {"object": "model", "created": self._service.created, "owned_by": "mlx-cache"}
-        loaded = models.loaded()
+        query = request.query_params
+        return json_response(await asyncio.to_thread(page_of_models, self._service, query))
 
-        def describe(name: str) -> Json:
-            if not loaded or models.names.folder_of(name) != loaded.info.key.folder:
-                return {"id": name, **fields}
-            length = loaded.context_length  # under each name by which clients look for it
-            return {"id": name, **fields, "context_length": length, "max_model_len": length}
-
-        listed = await asyncio.to_thread(lambda: list(map(describe, models.names.listed(wanted))))
-        return json_response({"object": "list", "data": listed})
+    async def _model(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        return json_response(await asyncio.to_thread(one_model, self._service, name))
 
     async def _health(self, request: Request) -> Response:
         scheduler, status = self._service.scheduler, "ok"
@@ -209,3 +205,16 @@ class App:
             return json_response(await action(self._service, body))
 
         return serve
+
+
+def _error_protocol(path: str, headers: Headers) -> type[Protocol]:
+    """Return the protocol in whose form the client expects an error."""
+    is_anthropic = "anthropic-version" in headers or path.startswith("/v1/messages")
+    return _PROTOCOLS.get(path, Messages if is_anthropic else ChatCompletions)
+
+
+def _not_served(scope: Scope, allowed_methods: str | None) -> str:
+    routes = ", ".join(path for path in _PROTOCOLS if path.startswith("/v1"))
+    others = f"This server has {routes} and /v1/models"
+    advice = f"That path takes {allowed_methods}" if allowed_methods else others
+    return f"{scope['method']} {scope['path']:.200} is not served. {advice}"

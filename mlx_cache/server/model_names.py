@@ -32,6 +32,7 @@ class ModelNames:
         patterns = DEFAULT_ALLOW_PATTERNS if fetches_weights else WITHOUT_WEIGHTS
         self._names = model, adapter, draft
         self._fetched = {name: _fetch(name, patterns) for name in (draft, model) if name}
+        self._is_folder = bool(model and model_folder(model))
 
     @property
     def served(self) -> ModelKey | None:
@@ -70,13 +71,12 @@ class ModelNames:
 
     def folder_of(self, name: str | None) -> Path | None:
         """Return the folder of the model with that name, or None if there is no such model."""
-        if (served := self.served) and name in (DEFAULT, served.name):
+        if (served := self.served) and name in (DEFAULT, served.name, str(served.folder)):
             return served.folder
         return _local_folder(name)
 
-    def listed(self, only: str | None = None) -> list[str]:
-        """Return the downloads that mlx-lm's server lists, or only that one, and the served
-        model."""
+    def listed(self) -> list[str]:
+        """Return the downloads that mlx-lm's server lists, and last the served model."""
         try:
             repositories = scan_cache_dir().repos
         except CacheNotFound:  # nothing was ever downloaded
@@ -85,13 +85,13 @@ class ModelNames:
             each.repo_id
             for each in repositories
             if each.repo_type == "model"
-            and only in (None, each.repo_id)
             and "main" in each.refs
             and {file.file_name for file in each.refs["main"].files} >= _LISTED_FILES
         )
         if served := self.served:
-            names.append(str(served.folder) if model_folder(served.name) else served.name)
-        return list(dict.fromkeys(names))
+            own = str(served.folder) if self._is_folder else served.name
+            return [*(name for name in names if name != own), own]
+        return names
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:

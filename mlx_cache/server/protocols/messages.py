@@ -18,6 +18,7 @@ from mlx_cache.server.protocols.blocks import Block, BlockProtocol
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
