@@ -11,7 +11,7 @@ from mlx_cache.engine.core import EngineCore, Limits
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.policy import Phase, Priority, held_nbytes
 from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
-from mlx_cache.engine.sequence import open_request
+from mlx_cache.engine.sequence import LiveSequence, open_request
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import LoadError, LoadSettings
@@ -80,9 +80,12 @@ class ServedEngine(EngineThread):
         else:
             self._on_all_ranks(["on_store", method], lambda: self._on_store(method))
 
+    def sequences(self) -> list[LiveSequence]:
+        """Return the engine's sequences, of which other threads may read the job and the status."""
+        return list(model.sequences.values()) if (model := self._model) else []
+
     def num_running(self) -> int:
-        sequences = list(model.sequences.values()) if (model := self._model) else []
-        return sum(each.status.phase is not Phase.WAITING for each in sequences)
+        return sum(each.status.phase is not Phase.WAITING for each in self.sequences())
 
     def stats(self) -> dict[str, int]:
         model, busy_since = self._model, self._busy_since

@@ -28,6 +28,7 @@ class Access:
     def __init__(self, settings: Settings, listening: str) -> None:
         self._settings = settings
         self._is_local = ipaddress.ip_address(listening).is_loopback
+        self.has_admin_routes = self._is_local or settings.admin_key is not None
         self._origins = [each.strip().rstrip("/").lower() for each in settings.allowed_origins]
 
     def require_key_off_loopback(self) -> None:
@@ -62,7 +63,7 @@ class Access:
     def require_admin(self, headers: Headers) -> None:
         """Guard the /cache routes, which show prompts. No other origin is ever let in."""
         admin_key = self._settings.admin_key
-        if not self._is_local and admin_key is None:
+        if not self.has_admin_routes:
             why = "off loopback, the /cache routes are off without --admin-key"
             raise HttpError(HTTPStatus.FORBIDDEN, why)
         if not (self._is_own_host(headers.get("Host", "")) and _is_same_origin(headers)):

@@ -15,6 +15,7 @@ from mlx_cache.engine.prompt_actions import PromptAction
 from mlx_cache.engine.warming import finish_warming, start_warming
 from mlx_cache.errors import InputError
 from mlx_cache.server.errors import HttpError
+from mlx_cache.server.pins import whole_texts
 from mlx_cache.server.service import Service
 
 
@@ -24,11 +25,14 @@ async def warm(service: Service, body: Json) -> Json:
         raise InputError("warming cannot be combined with cache_store false")
     async with service.models.using((await service.models.whichever()).info.key) as renderer:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
-        warming = await asyncio.to_thread(
-            start_warming, scheduler, prompt, turn.salt, Priority.WARM, pin=pin
-        )
-        started = await asyncio.wrap_future(warming.done)  # no worker is held during the prefill
-        stored = await asyncio.to_thread(finish_warming, scheduler, warming, pin=pin)
+        with service.activity.tracking("/cache/warm", turn) as record:
+            record.on_prompts([prompt], turn, renderer.info)
+            warming = await asyncio.to_thread(
+                start_warming, scheduler, prompt, turn.salt, Priority.WARM, pin=pin
+            )
+            started = await asyncio.wrap_future(warming.done)  # no worker is held meanwhile
+            record.on_started(started, renderer.tokenizer)
+            stored = await asyncio.to_thread(finish_warming, scheduler, warming, pin=pin)
     return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
 
 
@@ -55,20 +59,26 @@ def clear(service: Service) -> Json:
     service.scheduler.await_commits()
     service.models.tool_orders.clear()
     service.recent_items.clear()
-    service.activity.forget_requests()
+    service.activity.forget_stored_text()
     service.scheduler.on_store("clear")
     return {"cleared": True}
 
 
 def stats(service: Service) -> Json:
-    counts = service.stats()
+    counts, info = service.stats(), service.scheduler.info
     pins = [asdict(pin) for pin in service.scheduler.manager.store.pins()]
     return counts | {
-        "seconds_saved": service.activity.seconds_saved,
+        "seconds_saved": round(service.activity.seconds_saved, 4),
         "pins": pins,
         "cleared_at": service.activity.cleared_at,
         "loading": service.models.is_loading,
+        "model": info.name if info else None,
     }
+
+
+def pin_texts(service: Service) -> Json:
+    info, store = service.scheduler.info, service.scheduler.manager.store
+    return {"texts": whole_texts(store, info.tokenizer) if info else {}}
 
 
 def _render(

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from importlib import resources
@@ -24,7 +23,7 @@ from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.server import admin
 from mlx_cache.server.access import Access, cors_headers
-from mlx_cache.server.errors import HttpError, as_http_error
+from mlx_cache.server.errors import HttpError, as_http_error, log_error
 from mlx_cache.server.model_list import one_model, page_of_models
 from mlx_cache.server.protocols.base import Protocol
 from mlx_cache.server.protocols.completions import ChatCompletions, TextCompletions
@@ -53,7 +52,8 @@ _PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/responses": Responses,
 }
 _OWN_FORM = (StoppingError, ContextOverflowError, FieldError)  # on the /cache routes too
-_PRIVATE_HEADERS = {
+_HAS_PRIVATE_BODY = "mlx_cache.has_private_body"  # a key of the scope
+_ADMIN_HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     "Content-Security-Policy": "default-src 'none'; script-src 'unsafe-inline'; img-src data:; "
@@ -77,6 +77,7 @@ class App:
                 Route("/cache", self._page),
                 Route("/cache", self._in_thread(admin.clear), methods=["DELETE"]),
                 Route("/cache/stats", self._in_thread(admin.stats)),
+                Route("/cache/pins", self._in_thread(admin.pin_texts)),
                 Route("/cache/requests", self._requests),
                 Route("/cache/warm", self._with_body(admin.warm), methods=["POST"]),
                 Route("/cache/explain", self._with_body(admin.explain), methods=["POST"]),
@@ -88,8 +89,8 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"].rstrip("/"), Headers(scope=scope)
         scope.update(path=path or "/", app=self)  # with an app, the router raises its errors
-        is_private = f"{path}/".startswith("/cache/")
-        extra = dict(_PRIVATE_HEADERS) if is_private else {}
+        is_admin = f"{path}/".startswith("/cache/")
+        extra = dict(_ADMIN_HEADERS) if is_admin else {}
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -99,7 +100,7 @@ class App:
 
         try:
             serve: ASGIApp = self._router
-            if is_private:
+            if is_admin:
                 self.access.require_admin(headers)
             else:
                 self.access.require_known_sender(headers)
@@ -115,17 +116,30 @@ class App:
             if isinstance(error, HTTPException):
                 extra |= error.headers or {}  # the methods that the path allows
                 error = HttpError(error.status_code, _not_served(scope, extra.get("Allow")))
-            elif is_private and isinstance(error, CacheError) and not isinstance(error, _OWN_FORM):
+            elif is_admin and isinstance(error, CacheError) and not isinstance(error, _OWN_FORM):
                 error = InputError(str(error))
-            response = error_response(_error_protocol(path, headers), as_http_error(error))
+            failure = as_http_error(error)
+            log_error(scope, failure.status, error, is_private=_HAS_PRIVATE_BODY in scope)
+            if failure.status == HTTPStatus.UNAUTHORIZED:
+                # A browser asks its user for a Basic password. The page's refreshes must not.
+                scheme = "Bearer" if "x-requested-with" in headers else "Basic"
+                extra["WWW-Authenticate"] = f'{scheme} realm="mlx-cache"'
+            response = error_response(_error_protocol(path, headers), failure)
             await response(scope, receive, send_with_headers)
 
     async def _read(self, request: Request, read: Callable[[Json], _T]) -> tuple[_T, int]:
         """Return what ``read`` makes of a request's body, and the body's size in bytes."""
         data = await read_body(request)
+
+        def parse() -> _T:
+            body = parse_json(data)
+            if body.get("cache_salt") is not None or body.get("cache_store") not in (None, True):
+                request.scope[_HAS_PRIVATE_BODY] = True
+            return read(body)
+
         if len(data) <= LARGE_BODY_NBYTES:
-            return read(parse_json(data)), len(data)
-        return await self._service.work(lambda: read(parse_json(data)), len(data)), len(data)
+            return parse(), len(data)
+        return await self._service.work(parse, len(data)), len(data)
 
     def _turn(self, route: str, body: Json) -> Turn:
         how = _PROTOCOLS[route].name, self._settings.defaults, self._service.recent_items
@@ -135,7 +149,7 @@ class App:
         return turn
 
     async def _reply(self, request: Request) -> ASGIApp:
-        service, arrived, route = self._service, time.perf_counter(), request.scope["path"]
+        service, route = self._service, request.scope["path"]
 
         def read(body: Json) -> Protocol:
             return _PROTOCOLS[route](self._turn(route, body), body, service.recent_items)
@@ -143,10 +157,11 @@ class App:
         protocol, nbytes = await self._read(request, read)
         if not service.scheduler.is_running:
             raise StoppingError
-        if service.num_replies >= self._settings.max_queued + service.scheduler.num_running():
+        num_waiting = len(service.activity.in_flight) - service.scheduler.num_running()
+        if num_waiting >= self._settings.max_queued:
             why = f"the server is busy: {self._settings.max_queued} requests are waiting"
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, why)
-        return Replying(service, protocol, route, nbytes, arrived)
+        return Replying(service, protocol, nbytes)
 
     async def _count_tokens(self, request: Request) -> Response:
         """Count a chat's tokens, as the loaded model renders it."""
@@ -187,7 +202,7 @@ class App:
         return HTMLResponse(resources.files(__package__).joinpath("page.html").read_bytes())
 
     async def _requests(self, request: Request) -> Response:
-        return json_response({"requests": self._service.activity.latest()})
+        return json_response(self._service.activity.rows())
 
     def _in_thread(
         self, action: Callable[[Service], Json]

@@ -2,6 +2,9 @@
 
 import logging
 from http import HTTPStatus
+from urllib.parse import quote
+
+from starlette.types import Scope
 
 from mlx_cache.chat.errors import ContextOverflowError, FieldError
 from mlx_cache.engine.jobs import StoppingError
@@ -10,6 +13,8 @@ from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.loading.models import LoadError
 
 logger = logging.getLogger("mlx_cache")
+
+_MAX_SHOWN_CHARACTERS = 400
 
 
 class HttpError(Exception):
@@ -49,3 +54,17 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error))
     logger.error("a request failed: %r", first_line(error), exc_info=error)
     return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, first_line(error) or type(error).__name__)
+
+
+def for_owner(error: Exception, *, is_private: bool) -> str:
+    """Word an error for the log and the page. A message may quote its request, so that of a salted
+    or no-store request is left out, unless it is of a kind that never does."""
+    if is_private and not isinstance(error, ContextOverflowError | StoppingError | LoadError):
+        return "the cause is not shown for a salted or no-store request"
+    return first_line(error)[:_MAX_SHOWN_CHARACTERS] or type(error).__name__
+
+
+def log_error(scope: Scope, status: int, error: Exception, *, is_private: bool) -> None:
+    """Log the error that a request gets. The client's text is escaped."""
+    path, said = quote(scope["path"], errors="replace"), for_owner(error, is_private=is_private)
+    logger.warning("%s %.200s got a %d: %r", scope["method"], path, status, said)

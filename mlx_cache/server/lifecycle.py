@@ -30,8 +30,7 @@ from mlx_cache.server.service import Service
 from mlx_cache.server.settings import Settings
 from mlx_cache.sizes import format_size
 
-logger = logging.getLogger("mlx_cache")
-
+_TOKENIZERS_LOG = logging.getLogger("transformers.tokenization_utils_base")
 _BACKLOG = 2048
 _WORKERS = 32
 _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they close it first
@@ -55,6 +54,8 @@ class Server:
             address, self.port = listener.getsockname()[:2]
             access = Access(settings, address)
             access.require_key_off_loopback()
+            _TOKENIZERS_LOG.addFilter(_is_not_about_length)
+            stack.callback(_TOKENIZERS_LOG.removeFilter, _is_not_about_length)
             names = ModelNames(
                 settings.model,
                 settings.adapter,
@@ -75,7 +76,7 @@ class Server:
             self.app = App(self.service, access)
             stack.enter_context(_serving_http(self.app, listener))
             stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
-            logger.info("listening on %s, port %d", settings.host, self.port)
+            _say(_addresses(address, self.port, has_page=access.has_admin_routes))
             if names.served:
                 threading.Thread(target=renew_pins, args=[scheduler], daemon=True).start()
             self._stack = stack.pop_all()
@@ -216,6 +217,21 @@ def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
     finally:
         http.should_exit = True
         thread.join()
+
+
+def _is_not_about_length(record: logging.LogRecord) -> bool:
+    """Drop transformers' warning of a text over the tokenizer's ``model_max_length``. That is often
+    less than the model's context, which the server checks itself."""
+    return not str(record.msg).startswith("Token indices sequence length")
+
+
+def _addresses(listening: str, port: int, *, has_page: bool) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listening, listening)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    where = " on every address of this machine" if host != listening else ""
+    page = f"the cache's page is {url}/cache" if has_page else "the cache's page needs --admin-key"
+    bases = f"{url}/v1 for OpenAI's clients and {url} for Anthropic's"
+    return f"listening{where}. The base URL is {bases}, and {page}"
 
 
 def _whereabouts(stats: dict[str, int], cache_dir: str | None) -> str:

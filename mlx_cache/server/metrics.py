@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from mlx_cache.dependencies import require
 from mlx_cache.engine.jobs import Started
 from mlx_cache.errors import UnsupportedError
+from mlx_cache.server.request_record import is_mostly_cached
 from mlx_cache.store import Cause
 
 _GAUGES = (
@@ -53,13 +54,13 @@ class Metrics:
             "time_to_first_token_seconds", "from a request's arrival", buckets=_SECONDS, **own
         )
 
-    def observe(self, started: Started, is_mostly_cached: bool, first_token_s: float) -> None:
+    def observe(self, started: Started, first_token_s: float) -> None:
         if self._missing:
             return
         reuse, reasons = started.reuse, started.reasons
         # The last reason is the one that set the position.
         cause = (reasons[-1].cause if reasons else Cause.LAST_TOKEN).name.lower()
-        self._mostly_prefilled.labels(cause).inc(not is_mostly_cached)
+        self._mostly_prefilled.labels(cause).inc(not is_mostly_cached(reuse))
         self._prefilled.labels(cause).inc(reuse.prompt_tokens - reuse.cached_tokens)
         self._saved.inc(started.saved_s)
         self._queued.observe(started.queued_s)

@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import json
-import time
+from dataclasses import asdict
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mlx_cache.chat.mailbox import Mailbox
@@ -13,8 +14,8 @@ from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.running import Mail, RunningTurn
 from mlx_cache.chat.templates.rendering import Renderer
-from mlx_cache.engine.jobs import Progress, Started
-from mlx_cache.server.errors import as_http_error
+from mlx_cache.engine.jobs import Progress, Started, Token
+from mlx_cache.server.errors import as_http_error, log_error
 from mlx_cache.server.protocols.base import Protocol, WireEvents
 from mlx_cache.server.service import Service
 from mlx_cache.server.wire import error_response, json_response
@@ -27,46 +28,26 @@ class Replying:
     """An ASGI application for one request. A stream begins with its first event, so that an
     earlier failure still gets its status."""
 
-    def __init__(
-        self, service: Service, protocol: Protocol, route: str, nbytes: int, arrived: float
-    ) -> None:
+    def __init__(self, service: Service, protocol: Protocol, nbytes: int) -> None:
         """``nbytes`` is the size of the request's body."""
-        self._route, self._nbytes = route, nbytes
-        self._service, self._protocol, self._arrived = service, protocol, arrived
+        self._service, self._protocol, self._nbytes = service, protocol, nbytes
         self._turn = protocol.turn
         self._running: RunningTurn | None = None
         self._said: list[Event] = []  # by the first choice, for ``--prefill-ahead``
         self._sending = asyncio.Lock()  # which keeps the writes in their order
         self._writes: set[asyncio.Future[None]] = set()
         self._is_streaming = False
-        self._row: Json | None = None  # on the page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, self._loop = send, asyncio.get_running_loop()
-        work, protocol = asyncio.ensure_future(self._generate()), self._protocol
-        departure = asyncio.ensure_future(_await_departure(receive))
-        self._service.num_replies += 1
+        self._send, protocol = send, self._protocol
         try:
-            while not (work.done() or departure.done()):
-                await asyncio.wait(
-                    [work, departure], timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
-                )
-                if not (work.done() or departure.done()):
-                    await self._stream(protocol.keep_alive(None))
-        finally:
-            self._service.num_replies -= 1
-            if self._running:
-                self._running.cancel()
-            departure.cancel()
-            is_whole = not work.cancel()
-        await asyncio.gather(*self._writes)
-        if not is_whole:
-            return
-        try:
-            work.result()
+            await self._run(scope["path"], receive)
             ending = list(protocol.end())
+        except ClientDisconnect:
+            return
         except Exception as cause:
             error = as_http_error(cause)
+            log_error(scope, error.status, cause, is_private=self._turn.is_private)
             is_told_in_stream = protocol.streams_overflow and error.overflow
             if not (self._is_streaming or (is_told_in_stream and self._turn.is_streamed)):
                 await error_response(type(protocol), error)(scope, receive, send)
@@ -77,6 +58,28 @@ class Replying:
         else:
             await json_response(protocol.result)(scope, receive, send)
 
+    async def _run(self, route: str, receive: Receive) -> None:
+        """Generate the reply and keep its stream alive, unless the client hangs up."""
+        work = asyncio.ensure_future(self._generate())
+        departure = asyncio.ensure_future(_await_departure(receive))
+        try:
+            with self._service.activity.tracking(route, self._turn) as self._record:
+                while not work.done():
+                    if departure.done():
+                        raise ClientDisconnect
+                    done, _ = await asyncio.wait(
+                        [work, departure], timeout=KEEP_ALIVE_S, return_when=asyncio.FIRST_COMPLETED
+                    )
+                    if not done:
+                        self._write(self._protocol.keep_alive(None))
+                work.result()
+        finally:
+            if self._running:
+                self._running.cancel()
+            departure.cancel()
+            work.cancel()
+            await asyncio.gather(*self._writes)
+
     async def _generate(self) -> None:
         service, mailbox = self._service, Mailbox[Mail]()
         async with service.models.using(await service.models.resolve(self._turn.model)) as renderer:
@@ -84,20 +87,23 @@ class Replying:
             prepare = functools.partial(self._prepare, turn, renderer, mailbox)
             running = await service.work(prepare, self._nbytes, is_heavy=bool(turn.downloads))
             self._running, self._turn = running, running.turn
+            self._record.on_prompts(running.prompts, running.turn, renderer.info)
             await asyncio.to_thread(running.submit)
             while not running.has_ended:
                 events: list[Json | str] = []
                 try:
                     for index, output in await mailbox.take():  # they go out in one write
+                        if isinstance(output, Token):
+                            self._record.on_token()
                         for event in running.read(index, output):
                             events += self._written(index, event, renderer)
                         self._protocol.cached_tokens = running.cached_tokens
-                finally:  # a client that stops reading must not keep the model loaded
-                    self._writes.add(write := asyncio.ensure_future(self._stream(events)))
-                    write.add_done_callback(self._writes.discard)
+                finally:
+                    self._write(events)
         if self._said and turn.num_samples == 1:
             message = as_message(self._said)
-            self._loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
+            loop = asyncio.get_running_loop()
+            loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
 
     def _prepare(self, turn: Turn, renderer: Renderer, mailbox: Mailbox[Mail]) -> RunningTurn:
         running = RunningTurn(turn, renderer, mailbox.put)
@@ -116,19 +122,25 @@ class Replying:
             return ()
         if index == 0 and self._service.settings.prefills_ahead:
             self._said.append(event)
-        if isinstance(event, End) and self._row and self._protocol.report:
-            self._service.activity.record_end(self._row, event)
+        if isinstance(event, End) and self._protocol.report:
+            self._record.on_end_of_reply(event)
             self._protocol.report["drafted_tokens"] += event.drafted_tokens
         return self._protocol.add(index, event)
 
     def _report(self, started: Started, renderer: Renderer) -> None:
-        service, first_token_s = self._service, time.perf_counter() - self._arrived
-        report, self._row = service.activity.record(
-            self._route, self._turn, renderer.info, started, first_token_s
-        )
+        service = self._service
+        self._record.on_started(started, renderer.tokenizer)
+        service.activity.metrics.observe(started, self._record.age_s)
+        service.activity.seconds_saved += started.saved_s
+        report = asdict(started.reuse) | {"seconds_saved": round(started.saved_s, 4)}
         self._protocol.report = self._protocol.report or report
         if service.settings.trace_file:
             service.settings.trace_file.add(self._turn)
+
+    def _write(self, events: WireEvents) -> None:
+        """Send in the background, or a client that stops reading would keep the model loaded."""
+        self._writes.add(write := asyncio.ensure_future(self._stream(events)))
+        write.add_done_callback(self._writes.discard)
 
     async def _stream(self, events: WireEvents, *, is_last: bool = False) -> None:
         if not self._turn.is_streamed or not (body := b"".join(map(_encode, events))):

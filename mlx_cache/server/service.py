@@ -23,10 +23,9 @@ class Service:
     def __init__(self, settings: Settings, scheduler: ServedEngine, names: ModelNames) -> None:
         self.settings, self.scheduler = settings, scheduler
         self.models = Models(scheduler, names, settings.context_length)
-        self.activity, self.ahead = Activity(), PrefillAhead(scheduler)
+        self.activity, self.ahead = Activity(scheduler), PrefillAhead(scheduler)
         self.recent_items = RecentItems()
         self.created = int(time.time())
-        self.num_replies = 0  # requests for a reply that have not been answered yet
         self._heavy_work = ThreadPoolExecutor(_HEAVY_WORKERS)
 
     async def work(self, task: Callable[[], _T], nbytes: int, *, is_heavy: bool = False) -> _T:
@@ -38,4 +37,7 @@ class Service:
     def stats(self) -> dict[str, int]:
         """Return all counts. This may read the disk's index, so it is not for the event loop."""
         self.scheduler.await_commits()
-        return self.scheduler.stats_with_store()
+        stats = self.scheduler.stats_with_store()
+        stats["waiting_requests"] += self.activity.num_waiting_outside_engine()
+        writers = self.scheduler.manager.store.writers
+        return stats | {f"{each.name}_pending_bytes": each.pending_nbytes() for each in writers}

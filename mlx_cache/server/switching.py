@@ -2,7 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
+import logging
+import math
+import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
 
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.chat.templates.rendering import Renderer
@@ -11,10 +17,26 @@ from mlx_cache.engine.served import ServedEngine
 from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
 
+logger = logging.getLogger("mlx_cache")
+
+
+@dataclass(eq=False)
+class _Claim:
+    """One request's claim on a model."""
+
+    key: ModelKey
+    file_stamps: frozenset[Any]  # when it arrived
+    arrival: int  # counts up
+    granted: asyncio.Future[Renderer]
+
 
 class Models:
-    """Lends out the loaded model. A request for another model waits for those that are running, and
-    later ones wait for it."""
+    """Lends out the loaded model. Models take turns, in the order of their oldest waiting request.
+
+    A model's turn serves all the requests that wait for it. While another model is waited for, new
+    requests join the turn only as long as an earlier one still runs, so that a long reply holds up
+    nobody behind the switch, and a steady stream of requests cannot put the switch off for ever.
+    """
 
     def __init__(
         self, scheduler: ServedEngine, names: ModelNames, context_length: int | None
@@ -23,13 +45,13 @@ class Models:
         self._scheduler, self._context_length = scheduler, context_length
         self.allows_picture_urls = False
         self._renderer: Renderer | None = None
-        self._queue, self._is_unused = asyncio.Lock(), asyncio.Event()
-        self._num_users = 0
-        self._loading: asyncio.Future[ModelInfo] | None = None
+        self._arrivals, self._turn_began = itertools.count(), 0
+        self._claims: list[_Claim] = []  # waiting or granted, the oldest first
+        self._loading: asyncio.Future[None] | None = None
 
     @property
     def is_loading(self) -> bool:
-        return self._loading is not None and not self._loading.done()
+        return self._loading is not None
 
     def loaded(self) -> Renderer | None:
         info, renderer = self._scheduler.info, self._renderer
@@ -48,10 +70,12 @@ class Models:
 
     async def whichever(self) -> Renderer:
         """Return the loaded model's renderer, and wait only if no model is loaded just now."""
+        if self._loading and not self.loaded():
+            await asyncio.wait([self._loading])
         if renderer := self.loaded():
             return renderer
-        await self._await_load()
-        return self.loaded() or await self._load(await self.resolve(ModelChoice()))
+        async with self.using(await self.resolve(ModelChoice())) as renderer:
+            return renderer
 
     async def resolve(self, choice: ModelChoice) -> ModelKey:
         info = self._scheduler.info
@@ -60,33 +84,56 @@ class Models:
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
         """Load that model, and keep it loaded until the block ends."""
-        renderer = await self._load(key)
-        self._num_users += 1
-        try:
-            yield renderer
-        finally:
-            self._num_users -= 1
-            self._is_unused.set()
-
-    async def _load(self, key: ModelKey) -> Renderer:
-        """Files that were only deleted leave the loaded model as the best that there is."""
         stamps = await asyncio.to_thread(key.file_stamps)
-        async with self._queue:
-            await self._await_load()  # its own client may have gone
-            while True:
-                renderer = self.loaded()
-                if renderer and renderer.info.key == key:
-                    loaded = renderer.info.file_stamps
-                    if stamps <= loaded or key.file_stamps() <= loaded:
-                        return renderer
-                if self._num_users:
-                    self._is_unused.clear()
-                    await self._is_unused.wait()
-                    continue
-                self._loading = asyncio.ensure_future(asyncio.to_thread(self._scheduler.load, key))
-                await asyncio.shield(self._loading)
-                stamps = key.file_stamps()
+        claim = _Claim(key, stamps, next(self._arrivals), asyncio.Future())
+        self._claims.append(claim)
+        try:
+            self._grant()
+            yield await claim.granted
+        finally:
+            self._claims.remove(claim)
+            self._grant()
 
-    async def _await_load(self) -> None:
-        if self._loading is not None and not self._loading.done():
-            await asyncio.wait([self._loading])
+    def _grant(self) -> None:
+        """Let in the requests that may use the loaded model now, or else begin the next turn."""
+        if self._loading:
+            return
+        renderer = self.loaded()
+        waiting = [each for each in self._claims if not each.granted.done()]
+        others = [each for each in waiting if not (renderer and _serves(renderer.info, each))]
+        cutoff = max(others[0].arrival, self._turn_began) if others else math.inf
+        own = [each for each in self._claims if each not in others]
+        if renderer and any(each.arrival < cutoff for each in own):
+            for claim in (each for each in own if not each.granted.done()):
+                claim.granted.set_result(renderer)
+        elif others and len(waiting) == len(self._claims):
+            self._loading = asyncio.ensure_future(self._load(others[0]))
+
+    async def _load(self, claim: _Claim) -> None:
+        began_s, previous = time.perf_counter(), self._scheduler.info
+        replaced = f" in place of {_named(previous.key)}" if previous else ""
+        logger.info("loading %s%s", _named(claim.key), replaced)
+        try:
+            await asyncio.to_thread(self._scheduler.load, claim.key)
+            logger.info("loaded %s in %.1f s", _named(claim.key), time.perf_counter() - began_s)
+            self._turn_began = next(self._arrivals)
+        except Exception as error:
+            if not claim.granted.done():  # its client may have gone
+                claim.granted.set_exception(error)
+        finally:
+            self._loading = None
+        self._grant()
+
+
+def _serves(loaded: ModelInfo, claim: _Claim) -> bool:
+    """Tell whether the loaded model is the claimed one, as its files are now. Files that were only
+    deleted leave the loaded model as the best that there is."""
+    stamps = loaded.file_stamps
+    return loaded.key == claim.key and (
+        claim.file_stamps <= stamps or claim.key.file_stamps() <= stamps
+    )
+
+
+def _named(key: ModelKey) -> str:
+    parts = {" with the adapter": key.adapter, " drafted by": key.draft}
+    return repr(key.name) + "".join(f"{how} {str(path)!r}" for how, path in parts.items() if path)

@@ -16,10 +16,6 @@ LARGE_BODY_NBYTES = 64 << 10  # reading a larger one would hold up the event loo
 # Parsing takes up to 30 times a body's bytes, and lets no other thread run. These keep it short.
 _MOST = {b"{[": (1 << 17, "objects and lists"), b",": (1 << 21, "values")}
 _CHUNK_NBYTES = 1 << 18
-_ERROR_HEADERS: dict[int, dict[str, str]] = {
-    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": 'Basic realm="mlx-cache"'},
-    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
-}
 
 
 async def read_body(request: Request) -> bytearray:
@@ -45,7 +41,8 @@ def parse_json(body: bytearray) -> Json:
 
 def json_response(value: Json, status: int = HTTPStatus.OK) -> Response:
     """Answer in ASCII, since a model's or a client's text may hold half of a surrogate pair."""
-    return Response(json.dumps(value), status, _ERROR_HEADERS.get(status), "application/json")
+    headers = {"Retry-After": "1"} if status == HTTPStatus.SERVICE_UNAVAILABLE else None
+    return Response(json.dumps(value), status, headers, "application/json")
 
 
 def error_response(protocol: type[Protocol], error: HttpError) -> Response:

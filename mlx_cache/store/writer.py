@@ -106,6 +106,12 @@ class TierWriter(GuardedTier):
         with self._changed:
             return [record for job in self._jobs for record in job.records]
 
+    def pending_nbytes(self) -> int:
+        """Return the bytes of the records that are queued or deferred."""
+        with self._changed:
+            records = [*self.queued(), *(record for record, _ in self._deferred.values())]
+        return sum({record.entry.key: record.payload.nbytes for record in records}.values())
+
     def flush(self) -> None:
         with self._changed:
             self._queue_deferred()

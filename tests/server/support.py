@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import threading
 import time
 
 import anthropic
@@ -13,6 +14,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_cache.bench.tiny import tiny_tokenizer
+from mlx_cache.engine.sequence import LiveSequence
 from mlx_cache.server.access import Access
 from mlx_cache.server.lifecycle import Server
 from tests.api import drivers
@@ -94,10 +96,19 @@ class Clients:
             response.text = response.read().decode()
         return response
 
+    def send(self, body):
+        """Send a chat, and return the connection without reading the reply."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection.request("POST", ROUTES["chat"], json.dumps(body))
+        return connection
+
     def call(self, method, path, body=None):
         response = self.http(method, path, body)
         assert response.status == 200, response.text
         return json.loads(response.text)
+
+    def rows(self, key="requests"):
+        return self.call("GET", "/cache/requests")[key]
 
     def chat(self, messages, **body):
         """The ``cache`` object of a chat completion."""
@@ -114,6 +125,24 @@ def running(model, *flags, host="127.0.0.1", **cache_options):
         yield clients
         server.scheduler.finish()
         assert server.scheduler.manager.store.check() == []
+
+
+@contextlib.contextmanager
+def held_prefill(monkeypatch, after_tokens):
+    """Holds the model inside the first prefill step past that position, until the block ends."""
+    prefill, is_held, may_go_on = LiveSequence.prefill, threading.Event(), threading.Event()
+
+    def held(sequence, *given, **how):
+        if sequence.status.position >= after_tokens:
+            is_held.set()
+            assert may_go_on.wait(60)
+        prefill(sequence, *given, **how)
+
+    monkeypatch.setattr(LiveSequence, "prefill", held)
+    try:
+        yield is_held
+    finally:
+        may_go_on.set()
 
 
 def until(condition, timeout_s=60):

@@ -38,7 +38,7 @@ def test_a_miss_says_why_in_the_response_the_log_the_requests_and_the_metrics(se
     (line,) = caplog.messages
     assert f"mostly prefilled: skipped 0 of {miss['prompt_tokens']} tokens, matched 16" in line
     assert miss["reason"] in line
-    newest, parted, _ = server.call("GET", "/cache/requests")["requests"]
+    newest, parted, _ = server.rows()
     assert (newest["mostly_cached"], parted["mostly_cached"]) == (True, False)
     sides = [parted["parting"][side][:3] for side in ("shared", "prompt_after", "stored_after")]
     assert sides == ["<|s", "57.", "41."]
@@ -59,7 +59,7 @@ def test_a_miss_is_compared_with_the_stored_prompt_that_is_most_like_it(server):
     tuesday = [system(f"Tuesday 00:01. {SYSTEM}"), user("Hi")]
     explained = server.call("POST", "/cache/explain", {"messages": tuesday})
     server.chat(tuesday)
-    row = server.call("GET", "/cache/requests")["requests"][0]
+    row = server.rows()[0]
     assert row["parting"]["stored_after"] == explained["stored_after"] == "Monday 23:59. You report"
 
 
@@ -76,8 +76,8 @@ def test_a_row_shows_the_last_message_or_the_prompt(server):
     )
     for prompt in ("Once upon", [40, 41], ["One", "Two"]):
         server.call("POST", "/v1/completions", {"prompt": prompt, "max_tokens": 1})
-    rows = server.call("GET", "/cache/requests")["requests"]
-    assert [row["text"] for row in rows] == [None, None, "DE", "Once upon", f"Then {'a' * 195}…"]
+    rows = server.rows()
+    assert [row["text"] for row in rows] == ["One", "DE", "Once upon", f"Then {'a' * 195}…"]
 
 
 def test_a_pin_shows_its_text_unless_it_has_a_salt_also_after_a_restart(scripted, tmp_path):
@@ -88,12 +88,17 @@ def test_a_pin_shows_its_text_unless_it_has_a_salt_also_after_a_restart(scripted
                 server.call("POST", "/cache/warm", body)
             texts = {pin["text"] for pin in server.call("GET", "/cache/stats")["pins"]}
             assert texts == {f"<|start|>system {SYSTEM[:32].strip()}", None}
+            (whole,) = server.call("GET", "/cache/pins")["texts"].values()
+            assert whole == f"<|start|>system\n{SYSTEM}<|end|><|start|>user\n"
+    with running(save_model("llama", tmp_path / "other"), cache_dir=tmp_path) as server:
+        server.scheduler.info.tokenizer.decode = lambda tokens: "another vocabulary"
+        assert server.call("GET", "/cache/pins") == {"texts": {}}
 
 
 def test_a_few_tokens_of_a_long_prompt_are_a_miss(server):
     server.call("POST", "/cache/warm", {"messages": [system("Be brief.")]})
     assert server.chat([system("Be brief."), user("a" * 200)])["cached_tokens"] > 0
-    assert server.call("GET", "/cache/requests")["requests"][0]["mostly_cached"] is False
+    assert server.rows()[0]["mostly_cached"] is False
 
 
 def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(scripted, tmp_path):
@@ -110,7 +115,7 @@ def test_salted_and_no_store_requests_show_no_text_and_no_store_leaves_nothing(s
             assert "parted" in server.chat([user("A sermon")], **options)["reason"]
             found = server.call("POST", "/cache/explain", {"messages": [user("A sea")], **options})
             assert "shared" not in found
-        rows = server.call("GET", "/cache/requests")["requests"]
+        rows = server.rows()
         assert [row["private"] for row in rows] == [True, False, True, True, True, True]
         assert ["A se" in str(row) for row in rows] == [not row["private"] for row in rows]
 
@@ -135,7 +140,7 @@ def test_a_warmed_system_message_serves_every_chat_until_the_cache_is_cleared(sc
         server.call("DELETE", "/cache")
         stats = server.call("GET", "/cache/stats")
         assert (stats["memory_bytes"], stats["pins"], entry_files(tmp_path)) == (0, [], [])
-        assert server.call("GET", "/cache/requests") == {"requests": []}
+        assert server.rows() == server.rows("before_first_token") == []
         assert server.chat(**asked)["matched_tokens"] == 0
 
 

@@ -188,7 +188,7 @@ def test_a_stop_fails_each_request_with_a_503_or_an_error_event(connect, scripte
         api = connect(server)
         with ThreadPoolExecutor(1) as pool:
             reply = pool.submit(api.ask, logit_bias={"100": 1e9})
-            until(server.service.activity.latest)
+            until(server.rows)
             server.scheduler.stop()
             for outcome in (reply.result, api.ask):
                 with pytest.raises(ERRORS, match="the engine is stopping") as raised:
@@ -213,7 +213,7 @@ def test_past_the_queues_length_a_request_gets_a_503(connect, scripted, monkeypa
         replies = [pool.submit(ask)]
         until(server.scheduler.num_running)
         replies += [pool.submit(ask) for _ in range(2)]
-        until(lambda: server.service.num_replies == 3)
+        until(lambda: len(server.service.activity.in_flight) == 3)
         with pytest.raises(ERRORS, match="2 requests are waiting") as raised:
             ask()
         may_go_on.set()

@@ -45,8 +45,8 @@ def test_a_stored_reply_is_drafted_under_a_grammar_and_shown_everywhere(server, 
     with caplog.at_level(logging.INFO, "mlx_cache"):
         again, drafted, _ = ask(server, "a")
     assert (again, none, drafted >= 55) == (text, 0, True)
-    assert server.call("GET", "/cache/requests")["requests"][0]["drafted_tokens"] == drafted
-    assert f"drafted {drafted} of its reply's" in caplog.text
+    assert server.rows()[0]["drafted_tokens"] == drafted
+    assert f"tokens/s ({drafted} drafted)" in caplog.text
     metrics = server.http("GET", "/metrics").text
     assert f"mlx_cache_drafted_tokens_total {before + drafted}" in metrics
 

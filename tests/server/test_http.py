@@ -123,7 +123,7 @@ def test_a_client_that_stops_reading_does_not_keep_its_model_loaded(server, tmp_
     with ThreadPoolExecutor(2) as pool:
         body = BODY | {"stream": True, "cache_salt": "paused"}
         paused = pool.submit(server.http, "POST", ROUTES["chat"], body)
-        until(server.service.activity.latest)
+        until(server.rows)
         try:
             assert pool.submit(server.chat, [user("Hi")], model=other).result(30)
         finally:

@@ -1,0 +1,80 @@
+"""Requests for several models at once."""
+
+import contextlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.support import running, save_models, until, user
+
+ENDLESS = {"messages": [user("Go on.")], "logit_bias": {"2": -1e9}, "max_tokens": 10**6}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    save_models(folder := tmp_path_factory.mktemp("models").resolve())
+    return folder
+
+
+@pytest.fixture
+def server(models):
+    with running(models / "llama", "--context-length", 0) as server:
+        yield server
+
+
+def states(server):
+    """Those of the requests in flight, the oldest first."""
+    rows = sorted(server.rows() + server.rows("before_first_token"), key=lambda row: row["id"])
+    return [row["state"] for row in rows if row["state"] not in ("done", "cancelled")]
+
+
+def arrive(server, *expected, **fields):
+    """Send an endless request, and wait until it has claimed its model."""
+    connection = server.send(ENDLESS | fields)
+    until(lambda: len(server.service.models._claims) == len(expected))
+    until(lambda: states(server) == list(expected))
+    return connection
+
+
+@pytest.mark.parametrize("other", [{"adapters": "adapter"}, {"model": "other"}], ids=str)
+def test_a_switch_holds_up_nobody_behind_a_long_reply_and_is_not_starved(
+    server, models, other, caplog
+):
+    other = {name: str(models / folder) for name, folder in other.items()}
+    caplog.set_level(logging.INFO, "mlx_cache")
+    long = arrive(server, "replying")
+    switch = arrive(server, "replying", "waiting", **other)
+    assert server.chat([user("Hi")], max_tokens=1)
+    late = arrive(server, "replying", "waiting", "replying")
+    long.close()
+    until(lambda: len(server.service.models._claims) == 2)
+    too_late = arrive(server, "waiting", "replying", "waiting")
+    alike = arrive(server, "waiting", "replying", "waiting", "waiting", **other)
+    late.close()
+    until(lambda: states(server) == ["replying", "waiting", "replying"])  # one load serves both
+    assert server.chat([user("Hi")], max_tokens=1, **other)
+    for connection in (switch, alike):
+        connection.close()
+    until(lambda: states(server) == ["replying"])
+    too_late.close()
+    there, back = (line for line in caplog.messages if line.startswith("loading"))
+    name = repr(*other.values())
+    assert name in there.split("in place of")[0]
+    assert name in back.split("in place of")[1]
+
+
+def test_a_switch_that_is_given_up_or_fails_lets_the_others_go_on(server, models):
+    loaded, long = server.scheduler.info, arrive(server, "replying")
+    switch = arrive(server, "replying", "waiting", model=str(models / "other"))
+    with contextlib.closing(arrive(server, "replying", "waiting", "replying")):
+        long.close()
+        until(lambda: len(server.service.models._claims) == 2)
+        with contextlib.closing(arrive(server, "waiting", "replying", "waiting")):
+            switch.close()
+            until(lambda: states(server) == ["replying"] * 2)
+    bodies = [{"adapters": str(models / "bare")}, {}] * 4
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        ask = lambda body: server.send(ENDLESS | body | {"max_tokens": 2}).getresponse().status  # noqa: E731
+        assert list(pool.map(ask, bodies)) == [404, 200] * 4
+    assert server.scheduler.info is loaded
