@@ -30,7 +30,7 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     add = parser.add_argument
     add("--resume", action="store_true", help="go on with the latest unnamed conversation")
     add("--conversation", metavar="FILE", help="keep it in this JSON file, and go on with it")
-    defaults = {name: parser.get_default(name) for name in ("model", "dtype")}
+    defaults = {"dtype": parser.get_default("dtype")}
     args = parser.parse_args(argv, argparse.Namespace(model=None, dtype=None))  # unless given
 
     flags.cache_options(args)
@@ -45,7 +45,7 @@ def run_chat(parser: argparse.ArgumentParser, argv: list[str]) -> None:
             messages = conversation.load(path) if goes_on else []
             outfile.require_writable(path, makes_folders=True)
             if args.model is None:
-                defaults |= _own_model(path, messages, defaults["model"])
+                defaults |= _own_model(path, messages, parser.get_default("model"))
     messages, defaults = ranks.gather([messages, defaults])[0]
     vars(args).update({k: value for k, value in defaults.items() if getattr(args, k) is None})
     mx.random.seed(args.seed)

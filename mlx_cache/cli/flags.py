@@ -84,6 +84,8 @@ def borrow(
 ) -> None:
     """Add the flags of one of mlx-lm's commands: those ``wanted``, or all that are for text."""
     for action in stock._actions:  # noqa: SLF001 (argparse has no public way)
+        if action.dest == "model":
+            action.help = "a folder or a Hugging Face repository (default: mlx-lm's, if downloaded)"
         is_for_text = action.dest not in ("help", "image", "prompt_cache_file")
         if action.dest in wanted if wanted else is_for_text:
             parser._add_action(action)  # noqa: SLF001
@@ -173,12 +175,11 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     """Load the model and its tokenizer. Under ``mlx.launch`` this is a rank's part of the model.
     Afterwards only rank 0 prints, and every rank draws its random numbers."""
     import mlx.core as mx
-    from mlx_lm.generate import DEFAULT_MODEL
 
     from mlx_cache.models.loading.shards import load_shard
     from mlx_cache.models.ranks import MLXRanks, launched_ranks
 
-    args.model = args.model or DEFAULT_MODEL
+    args.model = args.model or _downloaded_default()
     settings = LoadSettings(args.dtype, args.trust_remote_code, is_pipeline=args.pipeline)
     if not isinstance(ranks := launched_ranks(), MLXRanks):
         config = {"quantize_activations": getattr(args, "quantize_activations", False)}
@@ -194,6 +195,16 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
     if ranks.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (for the rest of the process)
     return model, tokenizer
+
+
+def _downloaded_default() -> str:
+    """Return mlx-lm's default model. One that the user has not named is never downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+    from mlx_lm.generate import DEFAULT_MODEL
+
+    if not isinstance(try_to_load_from_cache(DEFAULT_MODEL, "config.json"), str):
+        raise InputError(f"give --model: a folder, or a repository such as {DEFAULT_MODEL}")
+    return str(DEFAULT_MODEL)
 
 
 def load_with_prompt(

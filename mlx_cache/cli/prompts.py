@@ -21,12 +21,12 @@ from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.reuse.room import can_begin
 from mlx_cache.sizes import format_size
+from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.backends.tensors import total_nbytes
 
 _MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
-_NO_ROOM = "it is over --disk-limit, or the folder is unusable"
 
 
 def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
@@ -47,22 +47,39 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         together = request.runner.ranks.together
         with together():  # without a pin, a part of the prompt will do
             if not (args.pin or request.refusal or can_begin(store, request)):
-                raise CacheError(f"nothing could be stored: {_NO_ROOM}")
-        warm(manager, request, on_step, pin=args.pin)
+                raise CacheError(f"nothing could be stored: {_why_no_room(args, store)}")
+        try:
+            warm(manager, request, on_step, pin=args.pin)
+        except CacheError as error:
+            if request.refusal or type(error) is not CacheError or request.runner.ranks.size > 1:
+                raise  # its cause may be neither this rank's folder nor its limit
+            raise CacheError(f"cannot pin the prompt: {_why_no_room(args, store)}") from error
         store.flush()
         with together():
             if request.refusal or not request.explain().reuse.matched_tokens:
-                raise CacheError(f"nothing could be stored: {request.refusal or _NO_ROOM}")
+                why = request.refusal or _why_no_room(args, store)
+                raise CacheError(f"nothing could be stored: {why}")
         store.enforce_disk_limit()  # so that the report says what stays
         stored = request.explain_on_all_ranks().reuse
+        reason = _why_no_room(args, store) if stored.matched_tokens < len(tokens) else stored.reason
     if args.json:
         print_json(
             asdict(request.reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin}
         )
     else:
         done = "Pinned" if args.pin else "Stored"
-        why = f" ({stored.reason})" if stored.reason else ""
+        why = f" ({reason})" if reason else ""
         print(f"{done} {stored.matched_tokens:,} of {len(tokens):,} tokens{why}.")
+
+
+def _why_no_room(args: argparse.Namespace, store: PrefixStore) -> str:
+    """Say whether the folder or its limit has kept a prompt out."""
+    stats = store.stats()
+    if stats["disk_faults"]:  # the first of which has been logged, with its cause
+        return f"the folder {args.cache_dir} cannot be written. Give another --cache-dir"
+    pinned = " beside what is pinned" if store.pins() else ""
+    limit = format_size(stats["disk_limit"])
+    return f"it does not fit{pinned} in the folder's limit of {limit}. Give a larger --disk-limit"
 
 
 def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:

@@ -4,7 +4,9 @@ import argparse
 import atexit
 import contextlib
 import importlib.util
+import re
 import runpy
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -30,9 +32,12 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     args = parser.parse_args(argv)
     words = [*(args.module or ()), *args.script]
     words = words[1:] if words[:1] == ["--"] else words
+    is_module = args.module is not None
+    if words and not is_module and re.fullmatch(r"python[\d.]*", Path(words[0]).name):
+        is_module, words = _after_interpreter(*words)
     if not words:
         parser.error("give a script to run, or -m and a module")
-    name, is_module = words[0], args.module is not None
+    name = words[0]
     options = flags.cache_options(args)
     options["cache_dir"] = Path(args.cache_dir).expanduser().absolute()  # the program may chdir
     if not is_module and Path(name).is_dir():
@@ -70,6 +75,21 @@ def run_run(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         return 1
     return 0
+
+
+def _after_interpreter(python: str, *words: str) -> tuple[bool, list[str]]:
+    """Read a command that begins with ``python``. Return whether it runs a module, and the program
+    with its arguments. The program runs in this process, so another Python cannot be obeyed."""
+    found = shutil.which(python)
+    if found and Path(found).parent.resolve() != Path(sys.executable).parent.resolve():
+        raise InputError(
+            f"{python} is {found}, and run uses its own Python, {sys.executable}. Leave out "
+            f"{python!r}, or install mlx-cache in that environment"
+        )
+    first = words[0] if words else ""
+    if first.startswith("-") and first != "-m":
+        raise InputError(f"run takes a script or -m and a module, and not Python's option {first}")
+    return first == "-m", list(words[first == "-m" :])
 
 
 def _read(path: str) -> bytes:

@@ -28,7 +28,11 @@ _LEAST = {
 
 
 def run_serve(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model MODEL")
     args = serve_flags.parse(parser, argv)
+    if args.model and args.named_model:
+        raise InputError(f"give one model, and not both {args.named_model!r} and {args.model!r}")
+    args.model = args.model or args.named_model
     start_mlx()
     hide_unwatched_progress()
     from mlx_cache.models.ranks import launched_ranks

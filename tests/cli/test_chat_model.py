@@ -83,11 +83,12 @@ def test_the_default_model_serves_a_new_chat_and_an_old_one_that_it_may_have_hel
     from mlx_lm.chat import DEFAULT_MODEL
 
     saved.write_text(json.dumps([{"role": "system", "content": "Be brief."}]))
-    chat("--resume", status=2)
+    assert "give --model" in chat("--resume", status=2)
     downloaded = tmp_path / "hub" / f"models--{DEFAULT_MODEL.replace('/', '--')}"
     for name, text in (("refs/main", "abc"), ("snapshots/abc/config.json", "{}")):
         (downloaded / name).parent.mkdir(parents=True)
         (downloaded / name).write_text(text)
+    chat("--resume", status=2)
     saved.write_text(json.dumps(AS_RELEASED))
     chat("--resume", status=2)
     assert asked_for == [(DEFAULT_MODEL, "auto", None, False)] * 2

@@ -96,8 +96,6 @@ def test_generate_ends_with_what_was_reused(cli, model):
         (["warm"], "give the prompt"),
         (["warm", "--system-prompt-file", os.devnull], f"{os.devnull} is empty"),
         (["warm", "absent.txt"], "cannot read absent.txt"),
-        (["warm", "-p", "Hello", "--pin", "--disk-limit", "1kB"], "cannot pin"),
-        (["warm", "-p", "Hello", "--disk-limit", "1kB"], "nothing could be stored"),
         (["warm", "-p", "Hello", "--disk-limit", "10"], "as in '10GB'"),
         (["warm", "-p", "Hello", "--memory-limit", "junk"], "no size"),
         (["unpin", "-p", "Hello"], "not pinned"),

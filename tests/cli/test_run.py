@@ -62,6 +62,16 @@ def test_a_program_keeps_its_arguments_output_and_exit_code(words, python, tmp_p
     assert ours.stderr == theirs.stderr + last_line
 
 
+def test_the_word_python_may_stand_before_the_program(python, tmp_path, monkeypatch):
+    (tmp_path / "program.py").write_text("import sys; print(sys.argv[1:])")
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), os.pathsep)
+    for words in (["python", "program.py"], ["python3", "-m", "program"]):
+        assert python("-m", "mlx_cache", "run", *words, "-m").stdout == "['-m']\n"
+    (tmp_path / "python").touch(0o700)
+    refused = python("-m", "mlx_cache", "run", "./python", "program.py")
+    assert (refused.returncode, "run uses its own Python" in refused.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
@@ -96,6 +106,7 @@ def test_the_last_line_does_not_blame_a_loop_that_never_ran(ending, cause, pytho
         (["absent.py"], "cannot read absent.py"),
         (["-m", "absent.module"], "no module named 'absent.module'"),
         (["--memory-limit", "lots", "absent.py"], "--memory-limit"),
+        ([sys.executable, "-u", "absent.py"], "not Python's option -u"),
     ],
 )
 def test_a_mistake_is_named(words, cause, capsys, monkeypatch):

@@ -48,7 +48,7 @@ class Server(Clients):
 @contextlib.contextmanager
 def serving(model, folder, *flags, stop=signal.SIGTERM):
     port = free_port()
-    command = [sys.executable, "-m", "mlx_cache", "serve", "--model", model, "--port", str(port)]
+    command = [sys.executable, "-m", "mlx_cache", "serve", model, "--port", str(port)]
     command += ["--cache-dir", folder, "--dtype", "float32", "--log-level", "ERROR", *flags]
     process = subprocess.Popen(
         command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -13,6 +13,7 @@ from mlx_cache.errors import InputError, first_line
 from mlx_cache.models.loading.openblas import load_openblas
 
 DTYPE_CHOICES = ("auto", "float32", "float16", "bfloat16")
+_GGUF = "it is in GGUF, which mlx-lm does not read. Give the same model in safetensors"
 
 
 class LoadError(InputError):
@@ -46,10 +47,9 @@ def start_mlx() -> bool:
 
     on_cpu = mx.default_device() == mx.Device(mx.cpu)
     if on_cpu and not has_openblas and sys.platform == "linux":
-        print(
-            "mlx-cache: prefill on this CPU is about 16× faster with OpenBLAS "
-            "(Debian, Ubuntu: apt install libopenblas0; Fedora: dnf install openblas-devel).",
-            file=sys.stderr,
+        _say(
+            "prefill on this CPU is about 16× faster with OpenBLAS "
+            "(Debian, Ubuntu: apt install libopenblas0; Fedora: dnf install openblas-devel)."
         )
     return on_cpu and has_openblas
 
@@ -65,10 +65,24 @@ def set_dtype(model: Any, dtype: str) -> None:
 def cast_lazily(model: Any, dtype: str) -> bool:
     """Cast the weights without computing them. Return False if there is nothing to cast."""
     import mlx.core as mx
+    from mlx.utils import tree_flatten
 
-    if is_cast := dtype != "auto" or start_mlx():
-        model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
-    return is_cast
+    if dtype == "auto":
+        if not start_mlx():
+            return False
+        saved = {weight.dtype for _, weight in tree_flatten(model.parameters())}  # type: ignore[str-unpack,union-attr]
+        if narrow := [name for name in ("bfloat16", "float16") if getattr(mx, name) in saved]:
+            _say(
+                f"casting the weights from {narrow[0]} to float32, which is faster on this CPU "
+                f"but takes more memory. To keep them, give --dtype {narrow[0]}."
+            )
+    model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
+    return True
+
+
+@functools.cache  # so that a server that loads again does not repeat itself
+def _say(text: str) -> None:
+    print(f"mlx-cache: {text}", file=sys.stderr)
 
 
 def hide_unwatched_progress() -> None:
@@ -84,6 +98,9 @@ def model_folder(name: str | Path) -> Path | None:
     text, path = str(name), Path(name).expanduser()
     if not path.exists() and (text.startswith(("/", ".", "~")) or text.count("/") > 1):
         raise LoadError(name, "there is no such folder")
+    if path.is_file():
+        advice = "it is a file. Give the folder that holds config.json and the weights"
+        raise LoadError(name, _GGUF if path.suffix.lower() == ".gguf" else advice)
     return path if path.exists() else None
 
 
@@ -95,8 +112,20 @@ def naming_failures(name: str | Path, *, is_on_hub: bool = False) -> Iterator[No
     except LoadError:
         raise
     except Exception as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and error.filename:
+            raise LoadError(name, _why_missing(name, Path(error.filename))) from error
         where = "it is no folder, and the Hugging Face Hub says: " if is_on_hub else ""
         raise LoadError(name, where + (first_line(error) or type(error).__name__)) from error
+
+
+def _why_missing(name: str | Path, file: Path) -> str:
+    """Say what a folder that lacks one of a model's files is instead."""
+    folder = file.parent
+    if file.name == "config.json" and (folder / "adapter_config.json").exists():
+        return "it is an adapter. Give it as --adapter-path, with its base model as --model"
+    if file.name == "config.json" and ("gguf" in str(name).lower() or any(folder.glob("*.gguf"))):
+        return _GGUF
+    return f"{folder} is no folder with {file.name} in it"
 
 
 def fetch_model(name: str | Path, patterns: list[str]) -> Path:
