@@ -84,7 +84,7 @@ def pin_texts(service: Service) -> Json:
 def _render(
     service: Service, renderer: Renderer, body: Json, *, is_stored: bool = False
 ) -> tuple[Turn, Prompt]:
-    turn = read_prompt_turn(body, service.settings.defaults, service.recent_items)
+    turn = read_prompt_turn(service.recent_items.resolve(body), service.settings.defaults)
     require_text_chat(turn)
     loaded, is_named = renderer.info.key, turn.model != ModelChoice()
     if is_named and service.models.names.resolve(turn.model, loaded) != loaded:

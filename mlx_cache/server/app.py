@@ -130,6 +130,7 @@ class App:
     async def _read(self, request: Request, read: Callable[[Json], _T]) -> tuple[_T, int]:
         """Return what ``read`` makes of a request's body, and the body's size in bytes."""
         data = await read_body(request)
+        may_refer = _PROTOCOLS.get(request.scope["path"]) is Responses  # to a long conversation
 
         def parse() -> _T:
             body = parse_json(data)
@@ -137,12 +138,12 @@ class App:
                 request.scope[_HAS_PRIVATE_BODY] = True
             return read(body)
 
-        if len(data) <= LARGE_BODY_NBYTES:
+        if len(data) <= LARGE_BODY_NBYTES and not may_refer:
             return parse(), len(data)
         return await self._service.work(parse, len(data)), len(data)
 
     def _turn(self, route: str, body: Json) -> Turn:
-        how = _PROTOCOLS[route].name, self._settings.defaults, self._service.recent_items
+        how = _PROTOCOLS[route].name, self._settings.defaults
         turn = read_turn(body, *how, wants_reply=route != _COUNT_TOKENS)
         if not turn.is_private:
             logger.debug("%s: %r", route, body)
@@ -152,6 +153,7 @@ class App:
         service, route = self._service, request.scope["path"]
 
         def read(body: Json) -> Protocol:
+            body = service.recent_items.resolve(body) if _PROTOCOLS[route] is Responses else body
             return _PROTOCOLS[route](self._turn(route, body), body, service.recent_items)
 
         protocol, nbytes = await self._read(request, read)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.engine.served import ServedEngine
 from mlx_cache.server.activity import Activity
 from mlx_cache.server.ahead import PrefillAhead
 from mlx_cache.server.model_names import ModelNames
+from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.server.settings import Settings
 from mlx_cache.server.switching import Models
 

@@ -5,7 +5,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.server.support import ANSWER, THOUGHT, running, user
+from tests.server.support import running, user
 from tests.support import cold, save_model
 
 ASKED = {"model": "x", "messages": [user("Weather?")], "max_tokens": 5}
@@ -81,18 +81,6 @@ def test_a_text_completion_takes_ids_and_echoes(random_server, folder, stream):
 
 def test_the_model_list_has_the_context_length_of_the_config(random_server):
     assert random_server.openai.models.list().data[-1].context_length == 2048
-
-
-def test_a_recent_item_can_be_referred_to_under_its_own_salt(server):
-    first = server.openai.responses.create(model="x", input="Weather?")
-    assert first.output[0].content[0].text == THOUGHT
-    result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": "sun"}
-    references = [{"type": "item_reference", "id": item.id} for item in first.output]
-    request = {"model": "x", "input": [user("Weather?"), *references, result]}
-    second = server.openai.responses.create(**request)
-    assert (second.output_text, second.cache["cached_tokens"]) == (ANSWER, first.usage.total_tokens)
-    with pytest.raises(openai.BadRequestError, match="store: false"):
-        server.openai.responses.create(**request, extra_body={"cache_salt": "other"})
 
 
 def test_a_hosted_tool_is_refused_on_chat_too(server):

@@ -191,7 +191,7 @@ REFUSED = [
     ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
     ("messages", {"max_tokens": None}, "max_tokens is missing"),
     ("messages", {"max_tokens": -1, "stream": True}, "max_tokens"),
-    ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
+    ("responses", {"conversation": "conv_1"}, "conversation"),
     ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
     ("responses", {"text": {"format": {"type": "grammar"}}}, "text.format"),
     ("responses", {"tool_choice": "always"}, "tool_choice"),

@@ -19,7 +19,6 @@ from mlx_cache.chat.requests.options import (
     TopLogprobs,
 )
 from mlx_cache.chat.requests.parts import encodable
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.errors import InputError
 
@@ -40,15 +39,13 @@ def read_turn(
     body: Json,
     protocol: ProtocolName,
     defaults: Defaults = _NO_DEFAULTS,
-    recent_items: RecentItems | None = None,
     *,
     wants_reply: bool = True,
 ) -> Turn:
     """Check a body and return its turn. Without ``wants_reply``, only the fields that decide the
-    prompt are read. ``recent_items`` are those to which a body of Responses may refer."""
+    prompt are read."""
     if protocol == "responses":
         body = responses.with_updates(body)
-        body = recent_items.resolve(body) if recent_items else body
     chat = None if protocol == "text" else _CHAT_READERS[protocol](body)
     turn = PromptFields.read(body).turn(chat, defaults)
     if not wants_reply:
@@ -56,20 +53,18 @@ def read_turn(
     return _REPLY_FIELDS[protocol].read(body).with_reply(turn, body, defaults)
 
 
-def read_prompt_turn(
-    body: Json, defaults: Defaults = _NO_DEFAULTS, recent_items: RecentItems | None = None
-) -> Turn:
+def read_prompt_turn(body: Json, defaults: Defaults = _NO_DEFAULTS) -> Turn:
     """Read a chat that came by no route of its own, such as one to warm. Its protocol is the one
     that the field ``protocol`` names, or else the one that its form shows."""
     protocol = field(body, "protocol", Literal["chat", "messages", "responses"], None)
-    if protocol is None and "input" in body:
+    if protocol is None and ("input" in body or body.get("previous_response_id")):
         protocol = "responses"
     elif protocol is None and anthropic.is_own_form(body):
         protocol = "messages"
     elif protocol is None and body.get("system"):
         system = {"role": "system", "content": body["system"]}
         body = body | {"messages": [system, *field(body, "messages", list)]}
-    return read_turn(body, protocol or "chat", defaults, recent_items, wants_reply=False)
+    return read_turn(body, protocol or "chat", defaults, wants_reply=False)
 
 
 def require_text_chat(turn: Turn) -> Turn:
@@ -169,9 +164,7 @@ class _Message(ReplyFields):
 
 
 class _Response(ReplyFields):
-    refused: ClassVar[tuple[str, ...]] = (
-        *("previous_response_id", "conversation", "prompt", "background"),
-    )
+    refused: ClassVar[tuple[str, ...]] = ("conversation", "prompt", "background")
 
     max_output_tokens: Limit | None = None
     top_logprobs: TopLogprobs = 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from mlx_cache.chat.errors import FieldError
+from mlx_cache.chat.errors import FieldError, refusal
 from mlx_cache.chat.requests.chat import Chat, function_tool, tool_call
 from mlx_cache.chat.requests.fields import (
     Json,
@@ -32,6 +32,7 @@ from mlx_cache.chat.requests.parts import (
 from mlx_cache.chat.requests.tool_changes import ToolChanges
 from mlx_cache.chat.requests.transcript import Transcript
 
+PREVIOUS_ITEMS = "previous_items"  # the field in which the server puts a previous response's items
 _OUR_THINKING = "mlx-cache:"
 # A custom tool takes free text. Templates know only functions, so it becomes one of this shape.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -59,14 +60,19 @@ def read_chat(request: Json) -> Chat:
 
 def read_tools(request: Json) -> list[DeclaredTool]:
     """Return the tools that the request declares, and then those that its items add."""
-    adding = [item for item in objects_in(request.get("input")) if "tools" in item]
-    return _read(request | {"input": adding}).tools
+    adding = [item for item in all_items(request) if "tools" in item]
+    return _read(request | {PREVIOUS_ITEMS: [], "input": adding}).tools
+
+
+def all_items(request: Json) -> list[Json]:
+    """Return the items of the previous response, and then the request's own."""
+    return objects_in(request.get(PREVIOUS_ITEMS)) + objects_in(_as_items(request.get("input")))
 
 
 def with_updates(request: Json) -> Json:
     """Put into effect the ``reasoning`` and ``text`` of a request's ``configuration_update``s."""
     updated = dict(request)
-    for item in objects_in(request.get("input")):
+    for item in all_items(request):
         if item.get("type") == "configuration_update":
             updated |= {name: item[name] for name in ("reasoning", "text") if item.get(name)}
     return updated
@@ -82,12 +88,20 @@ def _read(request: Json) -> "_Reader":
     reader = _Reader(_tools_of(request, None, refuses_hosted=True))
     if instructions := field(request, "instructions", str, ""):
         reader.transcript.say("system", [text_part(instructions)])
-    given = field(request, "input", str | list)
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if request.get("previous_response_id") and PREVIOUS_ITEMS not in request:
+        raise refusal("previous_response_id", "is known only to the server that gave it")
+    previous = field(request, PREVIOUS_ITEMS, list, [])
+    read_each("previous_response_id", previous, reader.add_item)
+    is_left_out = previous and request.get("input") is None
+    items = _as_items([] if is_left_out else field(request, "input", str | list))
     read_each("input", items, reader.add_item)
     if items and items[-1].get("type") == "compaction_trigger":  # an order, and not history
         raise FieldError(f"input.{len(items) - 1}", ": compaction_trigger is not supported")
     return reader
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
 class _Reader:

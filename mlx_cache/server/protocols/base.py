@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from mlx_cache.chat.replies.events import Event, Logprob
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.reading import ProtocolName
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
+from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.tokens import Tokens
 
 WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text

@@ -16,9 +16,9 @@ from mlx_cache.chat.replies.events import (
     ToolCall,
 )
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.server.protocols.base import Protocol, WireEvents
+from mlx_cache.server.recent_items import RecentItems
 
 Kind = Literal["thinking", "text", "call"]
 

@@ -25,11 +25,11 @@ from mlx_cache.chat.replies.events import (
     whole_calls,
 )
 from mlx_cache.chat.requests.chat import Json, tool_call
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.model_names import DEFAULT
 from mlx_cache.server.protocols.base import Protocol, WireEvents, logprob_entry
+from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.tokens import Tokens
 
 

@@ -9,12 +9,12 @@ from pydantic_core import from_json
 
 from mlx_cache.chat.replies.events import End, Event, Logprob
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
 from mlx_cache.server.protocols.base import WireEvents
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
+from mlx_cache.server.recent_items import RecentItems
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API. No response is kept, but its output items are for a while."""
+"""OpenAI's Responses API. A response is kept for a while, for later requests to refer to."""
 
 import itertools
 import json
@@ -11,14 +11,17 @@ from typing import Any
 from mlx_cache.chat.replies.events import Logprob
 from mlx_cache.chat.requests import responses
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.requests.recent_items import RecentItems
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
 from mlx_cache.server.protocols.base import WireEvents, logprob_entry
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
+from mlx_cache.server.recent_items import RecentItems
 
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+_ECHOED = (
+    *("instructions", "max_output_tokens", "metadata", "previous_response_id", "temperature"),
+    *("text", "top_p"),
+)
 # By an item's type: how its events are named, and the field that holds its text.
 _TEXTS = {
     "message": ("output_text", "text"),
@@ -68,6 +71,7 @@ class Responses(BlockProtocol):
         self._tools = {tool.full_name: tool for tool in responses.read_tools(body)}
         self._encodes_thinking = "reasoning.encrypted_content" in body.get("include", ())
         self._recent_items = recent_items if body.get("store", True) and turn.stores else None
+        self._given = list(map(json.dumps, responses.all_items(body))) if self._recent_items else []
         self._id, self._sequence = uuid.uuid4().hex, itertools.count()
         self.result = {
             "id": f"resp_{self._id}",
@@ -134,7 +138,7 @@ class Responses(BlockProtocol):
             "cache": self.report,
         }
         if self._recent_items:
-            self._recent_items.add(self.result["output"], self.turn.salt)
+            self._recent_items.add(self.result, self._given, self.turn.salt)
         return [self._event(self.result["status"], response=self.result)]
 
     def fail(self, error: HttpError) -> WireEvents:
