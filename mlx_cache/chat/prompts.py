@@ -2,11 +2,12 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.requests.reading import read_prompt_turn, require_text_chat
 from mlx_cache.chat.requests.turn import Turn
-from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
 from mlx_cache.textfile import read_text
 
@@ -41,8 +42,9 @@ def chat_tokens(turn: Turn, tokenizer: Any, *, wants_reply: bool = False) -> lis
     """Return the tokens that the server makes of the turn's chat, to answer it or to warm it."""
     if tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
+    template = dialect_of(tokenizer).template
+    turn = replace(turn, template_settings=template.settings(turn))
     assert turn.chat is not None
-    template = ChatTemplate(tokenizer)
     if wants_reply:
         return template.prompt(template.adapt(turn.chat), turn.template_settings)
     return template.tokens(turn.chat, turn.template_settings)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mlx_cache.chat.requests.chat import Json
-from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
 from mlx_cache.textfile import read_text
 from mlx_cache.tokens import encode_prompt
@@ -73,13 +72,14 @@ def _user_tokens(
     args: argparse.Namespace, text: str, tools: Any, tokenizer: Any, open_ended: bool
 ) -> list[int]:
     """Tokenize as mlx_lm.generate and cache_prompt do, unless the template would lose a part."""
+    from mlx_cache.chat.dialect import dialect_of
     from mlx_cache.chat.prompts import read_chat
 
     if args.ignore_chat_template or not tokenizer.has_chat_template:
         if tools is not None:
             raise InputError("--tools needs a chat template")
         return encode_prompt(text, tokenizer)
-    settings, template = _template_settings(args), ChatTemplate(tokenizer)
+    settings, template = _template_settings(args), dialect_of(tokenizer).template
     turns = {"system": args.system_prompt, "user": text, "assistant": args.prefill_response}
     messages = [{"role": role, "content": said} for role, said in turns.items() if said is not None]
     chat = read_chat(messages, settings.get("tools") if tools is None else tools).chat

@@ -21,6 +21,7 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     add("--no-disk", action="store_true", help="write nothing to the cache folder")
     add("--system-prompt-file", metavar="FILE", help="warm and pin this system prompt at the start")
     add("--prefill-ahead", action="store_true", help="when idle, prefill what the next turn needs")
+    add("--keep-thinking", action="store_true", help="of earlier turns, if the template can")
     about = "the most tokens of thinking, for a request that gives no budget"
     add("--thinking-budget", type=int, metavar="TOKENS", help=about)
     add("--no-picture-urls", action="store_true", help="take pictures only as data, and fetch none")

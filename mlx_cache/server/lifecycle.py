@@ -92,7 +92,7 @@ class Server:
             if renderer is None:
                 raise InputError("--system-prompt-file needs --model")
             body = {"messages": [{"role": "system", "content": settings.system_prompt}]}
-            prompt = renderer.opening(read_prompt_turn(body, settings.defaults))
+            prompt = renderer.opening(renderer.prepare(read_prompt_turn(body, settings.defaults)))
             if len(prompt.tokens) >= renderer.context_length:
                 raise InputError(
                     f"the system prompt has {len(prompt.tokens):,} tokens, "

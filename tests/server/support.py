@@ -44,7 +44,7 @@ TEMPLATE = """
   {%- else %}<|start|>{{ m.role + '\\n' + m.content }}<|end|>{% endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}
-  {{- '<|answer|>' if messages[-1].role == 'tool' or not enable_thinking else '<|reply|>' }}
+  {{- '<|answer|>' if messages[-1].role == 'tool' or enable_thinking is false else '<|reply|>' }}
 {%- endif %}"""
 THOUGHT = "I should look that up."
 CALL = '{"name": "weather", "arguments": {"city": "Zürich", "input": "x"}}'

@@ -216,9 +216,9 @@ def test_prefill_ahead_and_warm_leave_only_the_next_question_to_run(name, is_on,
         until(lambda: server.service.ahead._waiting or not is_on)
         assert all(each.job.released.wait(60) for each in server.service.ahead._waiting)
         uncached = uncached_tokens(server, messages)
-        assert uncached == len("Thanks<|end|><|answer|>") - 6 if is_on else uncached > 300
+        assert uncached == len("Thanks<|end|><|reply|>") - 6 if is_on else uncached > 300
         server.call("POST", "/cache/warm", {"messages": [system()]})
-        assert uncached_tokens(server, [system(), user("Why?")]) == len("Why?<|end|><|answer|>") - 6
+        assert uncached_tokens(server, [system(), user("Why?")]) == len("Why?<|end|><|reply|>") - 6
         assert server.call("GET", "/cache/stats")["requests"] == 5
 
 

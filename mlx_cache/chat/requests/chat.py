@@ -91,6 +91,11 @@ def function_tool(name: str, description: str, parameters: Json) -> Json:
     return {"type": "function", "function": about}
 
 
+def function_of(item: Json) -> Json:
+    """Return the ``function`` of a tool or a call. Some clients leave out this wrapper."""
+    return inner if isinstance(inner := item.get("function"), dict) else item
+
+
 def parsed_arguments(arguments: Any) -> Any:
     """Parse a call's arguments, so that they render alike however the client has spaced or escaped
     them. Text that is not JSON, as when a reply was cut short, becomes the one argument

@@ -36,6 +36,7 @@ class Defaults:
     max_tokens: int | None = None  # if None, each kind of request has a default of its own
     template_settings: Json = dataclasses.field(default_factory=dict)
     thinking_budget: int | None = None
+    keeps_thinking: bool = False
 
 
 class _Thinking(Fields):
@@ -60,18 +61,22 @@ class PromptFields(Fields):
     role_mapping: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
     cache_store: bool = True
-    # Each protocol has its own field for thinking, and all three are obeyed on every route.
+    # Each protocol has its own field for thinking, and all are obeyed on every route.
     thinking: bool | _Thinking | None = None
     reasoning: bool | str | _Reasoning | None = None
     reasoning_effort: str | None = None
+    output_config: _Reasoning | None = None
     thinking_budget: Count | None = None
 
     def turn(self, chat: Chat | None, defaults: Defaults) -> Turn:
         thinking = {} if self._thinks is None else {"enable_thinking": self._thinks}
+        is_effort_given = any("reasoning_" in name for name in self.chat_template_kwargs)
         return Turn(
             ModelChoice(self.model, self.adapters, self.draft_model),
             chat,
             template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
+            effort=None if is_effort_given else self._effort,
+            keeps_thinking=defaults.keeps_thinking,
             role_mapping=self.role_mapping,
             thinking_budget=self._budget(defaults),
             salt=self.cache_salt,
@@ -93,10 +98,16 @@ class PromptFields(Fields):
             return self.thinking
         if self.thinking and self.thinking.type:
             return self.thinking.type != "disabled"
-        if isinstance(given := self.reasoning, bool):
-            return given
-        effort = self.reasoning_effort or (given.effort if isinstance(given, _Reasoning) else given)
-        return effort != "none" if effort else None
+        if isinstance(self.reasoning, bool):
+            return self.reasoning
+        return self._effort != "none" if self._effort else None
+
+    @property
+    def _effort(self) -> str | None:
+        fields = self.reasoning_effort, self.reasoning, self.output_config
+        efforts = (each.effort if isinstance(each, _Reasoning) else each for each in fields)
+        effort = next((each.lower() for each in efforts if each and isinstance(each, str)), None)
+        return "max" if effort == "ultra" else effort  # Codex's highest
 
 
 class ReplyFields(Fields):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from mlx_cache.chat.requests.fields import Json, field, read_each
@@ -59,11 +60,20 @@ def _readable(value: Any) -> Any:
 
 def encodable(value: Any) -> Any:
     """Replace each half of a surrogate pair, as in a cut emoji, since no tokenizer takes one."""
+    return _with_texts(value, lambda text: text.encode(errors="replace").decode())
+
+
+def defused(value: Any, marker: re.Pattern[str]) -> Any:
+    """Put a zero-width space into each marker in a value's texts, so that it is read as text."""
+    return _with_texts(value, partial(marker.sub, lambda m: f"{m[0][0]}\u200b{m[0][1:]}"))
+
+
+def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {encodable(name): encodable(each) for name, each in value.items()}
+        return {_with_texts(k, change): _with_texts(each, change) for k, each in value.items()}
     if isinstance(value, list):
-        return list(map(encodable, value))
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+        return [_with_texts(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def content_list(content: str | list[Any]) -> list[Any]:

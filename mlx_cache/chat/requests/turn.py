@@ -36,6 +36,8 @@ class Turn:
     chat: Chat | None = None
     texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
     template_settings: Json = field(default_factory=dict)
+    effort: str | None = None  # of thinking, as the client has named it
+    keeps_thinking: bool = False  # of earlier turns, if the template has a switch for that
     # By address, each picture's file, or why there is none. They are set before rendering.
     downloads: Mapping[str, bytes | InputError] = field(default_factory=dict)
     role_mapping: dict[str, str] | None = None  # for a model that has no chat template

@@ -1,6 +1,5 @@
 """Making the prompt of a chat that has pictures."""
 
-import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -11,25 +10,24 @@ import mlx.core as mx
 import numpy as np
 import xxhash
 
-from mlx_cache.chat.requests.chat import Chat, Json, text_part, tool_call
+from mlx_cache.chat.dialect import dialect_of
+from mlx_cache.chat.requests.chat import Chat, Json, text_part
+from mlx_cache.chat.requests.parts import defused
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.picture_files import decode
-from mlx_cache.chat.templates.template import ChatTemplate
+from mlx_cache.chat.templates.traits import PICTURE
 from mlx_cache.engine.jobs import PixelInput, Prompt
 from mlx_cache.engine.policy import MIN_STEP_TOKENS
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.served import ModelInfo
 from mlx_cache.sizes import format_size
-from mlx_cache.templates import PROBE
 from mlx_cache.tokens import as_tokens, encode_as_is
 
 if TYPE_CHECKING:
     from mlx_cache.models.vision.loading import VisionProcessor
 
-_PICTURE = {"type": "image"}  # the one form of a part that every template knows
 _NO_PLACE = "the model's chat template does not give each image a place of its own"
-_ZERO_WIDTH_SPACE = "\u200b"
 
 
 class Pictures(ABC):
@@ -37,7 +35,7 @@ class Pictures(ABC):
 
     def __init__(self, tokenizer: Any, mark: str, reserved: Collection[str]) -> None:
         """``mark`` is what the template writes for a picture. No text may hold a reserved one."""
-        self._template, self._mark = ChatTemplate(tokenizer), mark
+        self._template, self._mark = dialect_of(tokenizer).template, mark
         self._reserved = re.compile("|".join(map(re.escape, reserved)))
 
     def prompt(self, turn: Turn) -> Prompt | Chat:
@@ -46,8 +44,8 @@ class Pictures(ABC):
         chat, readings = self._read_all(turn.chat, turn)
         if not readings:
             return chat
-        messages = list(map(self._showing_pictures, self._escaped(chat.messages)))
-        chat = replace(chat, messages=messages, tools=self._escaped(chat.tools))
+        messages = list(map(self._showing_pictures, defused(chat.messages, self._reserved)))
+        chat = replace(chat, messages=messages, tools=defused(chat.tools, self._reserved))
         text = self._template.render(self._template.adapt(chat), turn.template_settings)
         if text.count(self._mark) != len(readings):
             raise InputError(_NO_PLACE)
@@ -75,53 +73,22 @@ class Pictures(ABC):
                 if role not in ("tool", "function"):
                     raise
                 return text_part(f"[image omitted: {error}]")
-            return _PICTURE
+            return PICTURE
 
         messages = [
             m | {"content": [read(p, m["role"]) for p in m["content"]]} for m in chat.messages
         ]
         return replace(chat, messages=messages), readings
 
-    def _escaped(self, value: Any) -> Any:
-        """Break up the model's own marks in a text, such as a file about it, so that they stay
-        text."""
-        if isinstance(value, dict):
-            return {self._escaped(name): self._escaped(each) for name, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escaped, value))
-        if isinstance(value, str):
-            return self._reserved.sub(lambda m: m[0][0] + _ZERO_WIDTH_SPACE + m[0][1:], value)
-        return value
-
     def _showing_pictures(self, message: Json) -> Json:
         """Write the mark into a message's text, where the template would not show a picture."""
-        if message["role"] == "user" or (message["role"] == "tool" and self._shows_in_results):
+        role, traits = message["role"], self._template.traits
+        if role == "user" or (role == "tool" and traits.shows_pictures_in_results(self._mark)):
             return message
-        parts = [text_part(self._placeholder) if p == _PICTURE else p for p in message["content"]]
-        return message | {"content": parts}
-
-    @functools.cached_property
-    def _placeholder(self) -> str:
-        """Return the mark, with whatever the template puts around it in a user's message."""
-        parts = [text_part(PROBE), _PICTURE, text_part(PROBE)]
-        pieces = self._try([{"role": "user", "content": parts}]).split(PROBE)
-        return pieces[1] if len(pieces) == 3 and self._mark in pieces[1] else self._mark
-
-    @functools.cached_property
-    def _shows_in_results(self) -> bool:
-        call = tool_call("call00001", "f", {})
-        result = {"role": "tool", "tool_call_id": call["id"], "name": "f"}
-        text = self._try(
-            [
-                {"role": "user", "content": [text_part("a")]},
-                {"role": "assistant", "content": [], "tool_calls": [call]},
-                result | {"content": [text_part(PROBE), _PICTURE]},
-            ]
-        )
-        return text.count(self._mark) == text.count(PROBE) == 1
-
-    def _try(self, messages: list[Json]) -> str:
-        return self._template.probe(self._template.adapt(Chat(messages, [])), {})
+        placeholder = text_part(traits.picture_placeholder(self._mark))
+        return message | {
+            "content": [placeholder if p == PICTURE else p for p in message["content"]]
+        }
 
 
 class _ByMlxVlm(Pictures):

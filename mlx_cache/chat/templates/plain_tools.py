@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.chat.requests.chat import Chat, Json, function_of
 from mlx_cache.chat.requests.parts import (
     MARK,
     add_paragraph,
@@ -37,8 +37,8 @@ def with_plain_tools(chat: Chat) -> Chat:
         if is_result:
             message = _result(given, given.get("name") or names.get(str(given.get("tool_call_id"))))
         elif calls := given.get("tool_calls"):
-            names |= {str(call.get("id")): _function(call).get("name") for call in calls}
-            message = _with_calls_as_text(given)
+            names |= {str(call.get("id")): function_of(call).get("name") for call in calls}
+            message = with_calls_as_text(given)
         if (is_open or is_result) and messages and messages[-1]["role"] == message["role"]:
             add_paragraph(messages[-1]["content"], message["content"])
         else:
@@ -54,13 +54,13 @@ def _description(tools: list[Json]) -> list[Json]:
 
 def _shown(tool: Json) -> Json:
     """``strict`` is for the server. Showing it would make the prompt differ between protocols."""
-    return {name: each for name, each in _function(unmarked(tool)).items() if name != "strict"}
+    return {name: each for name, each in function_of(unmarked(tool)).items() if name != "strict"}
 
 
-def _with_calls_as_text(message: Json) -> Json:
+def with_calls_as_text(message: Json) -> Json:
     calls = [
         _json({"name": function.get("name"), "arguments": function.get("arguments", {})})
-        for function in map(_function, message["tool_calls"])
+        for function in map(function_of, message["tool_calls"])
     ]
     text = "\n".join(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)
     has_text = any(part.get("text") for part in message["content"])
@@ -77,11 +77,6 @@ def _result(message: Json, name: Any) -> Json:
     mark = next((part[MARK] for part in parts if MARK in part), None)
     pictures = [part for part in parts if part["type"] != "text"]
     return {"role": "user", "content": paragraphs([marked(text, mark), pictures])}
-
-
-def _function(item: Json) -> Json:
-    """Return the ``function`` of a tool or a call. Some clients leave out this wrapper."""
-    return inner if isinstance(inner := item.get("function"), dict) else item
 
 
 def _json(value: Any) -> str:

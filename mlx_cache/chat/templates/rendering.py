@@ -78,9 +78,8 @@ class Renderer:
         if chat.tools and not (can_call or self._has_warned):
             self._has_warned = True
             logger.warning("a request has tools, and this model has no known way to call one")
-        return dataclasses.replace(
-            turn, chat=self._orders.stable(chat, turn.salt, remember=remember)
-        )
+        chat = self._orders.stable(chat, turn.salt, remember=remember)
+        return dataclasses.replace(turn, chat=chat, template_settings=self._template.settings(turn))
 
     def prompts(self, turn: Turn) -> list[Prompt]:
         """Return the prompts of a prepared turn, each of which leaves room for a reply."""

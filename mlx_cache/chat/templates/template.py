@@ -1,80 +1,86 @@
 """Putting a chat into the form that a model's template reads, and making its prompt."""
 
+import contextlib
 import functools
+import itertools
 import json
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mlx_cache import templates
-from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, Chat, Json, function_tool, tool_call
+from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, Chat, Json, function_of
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
+from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chat.templates.plain_tools import with_plain_tools
-from mlx_cache.chat.templates.variables import as_variables
-from mlx_cache.templates import PROBE
+from mlx_cache.chat.templates.repairs import repaired
+from mlx_cache.chat.templates.traits import EFFORTS, THINKING_FIELDS, Traits
+from mlx_cache.chat.templates.variables import as_keywords
+from mlx_cache.errors import InputError
 from mlx_cache.tokens import encode_as_is
 
-_THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_ARGUMENTS = {"object": {"x": PROBE}, "list": [PROBE], "text": json.dumps({"x": PROBE})}
+_T = TypeVar("_T")
 
 
 class ChatTemplate:
-    """Renders chats with a model's template, and learns what that accepts from a few short chats.
-    ``settings`` are the template's variables, such as ``enable_thinking``. Several threads may call
-    it at once."""
+    """Renders chats with a model's template. ``settings`` are the template's variables, such as
+    ``enable_thinking``. Several threads may call it at once."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.traits = tokenizer, Traits(tokenizer)
         # A tokenizer's first call switches off the padding and truncation that its file asks for,
         # which fails while another thread encodes. Later calls change nothing, and need no lock.
         self._encode("")
-        self._shows_in_order = functools.cache(self._try_roles)
-        self._shows_thinking = functools.cache(self._try_thinking)
-        self._shows_arguments = functools.cache(self._try_arguments)
         # Marks in a system prompt lie after the same text in every request.
         self._encode_stretch = functools.lru_cache(2 * MAX_MARKS)(self._encode)
 
-    @functools.cached_property
+    @property
     def describes_tools(self) -> bool:
-        """Tell whether the template has no place for tools, so that ``adapt`` describes them in the
-        system prompt, and asks for calls in the form of ``plain_tools``."""
-        argument = {"type": "string", "description": "b"}
-        schema = {"type": "object", "properties": {"x": argument}, "required": ["x"]}
-        question, tool = (
-            {"role": "user", "content": [text_part("a")]},
-            function_tool(PROBE, "c", schema),
-        )
-        return self._shows_in_order("user") and PROBE not in self._try([question], tool)
+        return self.traits.describes_tools
+
+    def settings(self, turn: Turn) -> Json:
+        """Return the turn's variables, with those by which this template thinks as it asks."""
+        traits, given = self.traits, turn.template_settings
+        implied = dict(traits.keeping_thinking) if turn.keeps_thinking else {}
+        thinks = given.get("enable_thinking", traits.thinks_by_default)
+        if thinks is not None and traits.thinking_switch:
+            implied[traits.thinking_switch] = thinks
+        if given.get("enable_thinking") is False:
+            return implied | self._nearest_effort("none") | given
+        if thinks and traits.has_no_effort_by_default:
+            implied |= self._nearest_effort("medium")
+        return implied | given | (self._nearest_effort(turn.effort) if turn.effort else {})
 
     def adapt(self, chat: Chat) -> Chat:
         """Reshape a chat for the template, so that each turn's tokens begin with the last
         turn's."""
-        if not self._shows_in_order("user"):  # there is no template
+        if not self.traits.shows_in_order("user"):  # there is no template
             return chat
         if self._needs_plain_tools(chat):
             messages = list(map(_without_space_before_calls, chat.messages))
             chat = with_plain_tools(replace(chat, messages=messages))
         messages = [self._as_generated(self._as_result(message)) for message in chat.messages]
-        if any(len(m.get("tool_calls") or ()) > 1 for m in messages) and self._takes_one_call:
+        if any(len(m.get("tool_calls") or ()) > 1 for m in messages) and self.traits.takes_one_call:
             messages = _one_call_each(messages)
         return replace(chat, messages=self._place_system_messages(messages))
 
     def render(self, chat: Chat, settings: Json) -> str:
         """Return the text of the prompt for a chat that has been adapted."""
-        return templates.render(self.tokenizer, **self._arguments(chat, settings))
+        return self._applied(templates.render, chat, settings)
 
     def probe(self, chat: Chat, settings: Json) -> str:
         """Render a trial chat, or return no text if the template refuses it."""
-        return templates.probe(self.tokenizer, **self._arguments(chat, settings))
+        return self.traits.render(chat.messages, *chat.tools, settings=settings)
 
     def prompt(self, chat: Chat, settings: Json, *, is_open: bool = False) -> list[int]:
         """Return the tokens of the prompt for a chat that has been adapted. If it ``is_open``, they
         end inside its last message."""
-        arguments = self._arguments(chat, settings)
-        if is_open:
-            arguments |= {"continue_final_message": True, "add_generation_prompt": False}
-        return templates.tokenize(self.tokenizer, **arguments)
+        options = (
+            {"continue_final_message": True, "add_generation_prompt": False} if is_open else {}
+        )
+        return self._applied(templates.tokenize, chat, settings, **options)
 
     def tokens(self, chat: Chat, settings: Json) -> list[int]:
         """Return the adapted prompt of a chat that awaits a reply. For any other chat, such as a
@@ -86,7 +92,8 @@ class ChatTemplate:
         def continued(text: str) -> list[int]:
             said = {"content": [text_part(text)]}
             results = [
-                {"role": "tool", "tool_call_id": call.get("id"), **_name_of(call), **said}
+                {"role": "tool", "tool_call_id": call.get("id"), **said}
+                | {"name": function_of(call).get("name")}
                 for call in last.get("tool_calls") or ()
             ]
             messages = [*chat.messages, *(results or [{"role": "user", **said}])]
@@ -99,20 +106,21 @@ class ChatTemplate:
         """Return the positions in the chat's prompt of its first few marks. It renders the chat
         once, and encodes no text twice."""
         probed, probes = with_probes(self.adapt(chat))
-        text = self.probe(probed, settings) if probes else ""
-        return locate(text, probes, prompt, self._encode_stretch) if text else []
+        with contextlib.suppress(InputError):
+            if probes:
+                return locate(self.render(probed, settings), probes, prompt, self._encode_stretch)
+        return []
 
     def _needs_plain_tools(self, chat: Chat) -> bool:
         if chat.tools or chat.changed_tools:
             return self.describes_tools
         has_calls = any(message.get("tool_calls") for message in chat.messages)
-        return (
-            has_calls and self.describes_tools and not any(map(self._shows_arguments, _ARGUMENTS))
-        )
+        return has_calls and self.describes_tools and not self.traits.shows_calls
 
     def _as_result(self, message: Json) -> Json:
         """Turn the older role ``function``, which few templates know, into ``tool``."""
-        if message["role"] != "function" or self._shows_in_order("user", "assistant", "function"):
+        role = message["role"]
+        if role != "function" or self.traits.shows_in_order("user", "assistant", role):
             return message
         return message | {"role": "tool", "tool_call_id": LEGACY_CALL_ID}
 
@@ -122,16 +130,16 @@ class ChatTemplate:
             return message
         if message.get("tool_calls"):
             message = message | {"tool_calls": list(map(self._as_readable, message["tool_calls"]))}
-        parts, names = _without_space_before_calls(message)["content"], _THINKING_NAMES
+        parts, names = _without_space_before_calls(message)["content"], THINKING_FIELDS
         thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
-        if not thinking or self._thinking_name is None:
+        if not thinking or (field := self.traits.thinking_field) is None:
             return message | {"content": parts}
-        before, after = self._around_thinking
+        before, after = self.traits.around_thinking
         thinking = thinking.removeprefix(before).removesuffix(after)
-        if message.get("tool_calls") and not self._shows_thinking(self._thinking_name, "text"):
+        if message.get("tool_calls") and not self.traits.shows_thinking(field, "text"):
             thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
         given = filter(message.get, names)
-        return message | {"content": parts} | dict.fromkeys([self._thinking_name, *given], thinking)
+        return message | {"content": parts} | dict.fromkeys([field, *given], thinking)
 
     def _as_readable(self, call: Json) -> Json:
         """Give a call's arguments the form that the template reads. Most take them as an object,
@@ -139,23 +147,24 @@ class ChatTemplate:
         if "function" not in call:
             return call
         arguments = call["function"]["arguments"]
-        if self._shows_arguments("text") and not self._shows_arguments("object"):
+        if self.traits.takes_only_text_arguments:
             is_text = isinstance(arguments, str)
             arguments = arguments if is_text else json.dumps(arguments, ensure_ascii=False)
-        elif not isinstance(arguments, dict) and not self._shows_arguments("list"):
+        elif not isinstance(arguments, dict) and not self.traits.shows_arguments("list"):
             arguments = {"input": arguments}
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _place_system_messages(self, messages: list[Json]) -> list[Json]:
         """Join to a neighbour each system message that the template would refuse, drop or move."""
-        if self._shows_in_order("system", "user", "assistant", "system", "user"):
+        shows = self.traits.shows_in_order
+        if shows("system", "user", "assistant", "system", "user"):
             return messages
         placed: list[Json] = []
         is_open = False  # the last message was a system message, and a user's may join it
         for message in messages:
             role, parts = message["role"], message["content"]
             last_role = placed[-1]["role"] if placed else "system"
-            if role == "system" and not (last_role == role and self._shows_in_order(role, "user")):
+            if role == "system" and not (last_role == role and shows(role, "user")):
                 parts = [text_part("<system>\n"), *parts, text_part("\n</system>")]
                 joins = last_role in ("user", "tool")
                 message, is_open = {"role": "user", "content": parts}, is_open or not joins
@@ -168,59 +177,31 @@ class ChatTemplate:
                 placed.append(message | {"content": list(parts)})
         return placed
 
-    @functools.cached_property
-    def _thinking_name(self) -> str | None:
-        return next((name for name in _THINKING_NAMES if self._shows_thinking(name, "")), None)
+    def _nearest_effort(self, wanted: str) -> Json:
+        """Return the variables of the template's nearest level, and of the higher one in a tie.
+        A request for little thinking never gets none."""
+        own, rank = self.traits.efforts, EFFORTS.index
+        if wanted not in EFFORTS:
+            return {}
+        levels = [
+            each for each in reversed(EFFORTS) if each in own and each in (wanted, *EFFORTS[1:])
+        ]
+        return own[min(levels, key=lambda each: abs(rank(each) - rank(wanted)))] if levels else {}
 
-    @functools.cached_property
-    def _around_thinking(self) -> tuple[str, str]:
-        """Return the line breaks that the template puts around thinking. The model wrote them too,
-        and Gemma 4's template would show them twice."""
-        shown = self._with_calls([{}], {"content": [], str(self._thinking_name): PROBE})
-        before, _, after = shown.partition(PROBE)
-        return "\n" * before.endswith("\n"), "\n" * after.startswith("\n")
-
-    @functools.cached_property
-    def _takes_one_call(self) -> bool:
-        """Tell whether a message may have only one call. Of two, gpt-oss's template drops one, and
-        Llama 3's refuses both."""
-        shown = self._with_calls([{}, _ARGUMENTS["object"]], {"content": []})
-        return self._shows_arguments("object") and PROBE not in shown
-
-    def _try_arguments(self, form: str) -> bool:
-        return PROBE in self._with_calls([_ARGUMENTS[form]], {"content": []})
-
-    def _try_thinking(self, name: str, content: str) -> bool:
-        """Tell whether the template shows that field of a tool call's message. That of gpt-oss
-        takes it only if the message has no content."""
-        return PROBE in self._with_calls([{}], {"content": [text_part(content)], name: PROBE})
-
-    def _with_calls(self, arguments: list[Any], fields: Json) -> str:
-        """Render a chat in which a reply with these fields makes a call for each item."""
-        calls = [tool_call(f"call0000{at}", "f", each) for at, each in enumerate(arguments, 1)]
-        reply = {"role": "assistant", "tool_calls": calls, **fields}
-        result = {"role": "tool", "content": [text_part("c")], "name": "f"}
-        results = [result | {"tool_call_id": call["id"]} for call in calls]
-        return self._try([{"role": "user", "content": [text_part("a")]}, reply, *results])
-
-    def _try_roles(self, *roles: str) -> bool:
-        """Tell whether the template takes messages of these roles, and shows each in its place."""
-        texts = [f"{PROBE}{idx}" for idx in range(len(roles))]
-        found = self._try(
-            [{"role": r, "content": [text_part(t)]} for r, t in zip(roles, texts, strict=True)]
-        )
-        places = [found.find(text) for text in texts]
-        return min(places) >= 0 and places == sorted(places)
-
-    def _try(self, messages: list[Json], *tools: Json) -> str:
-        return self.probe(Chat(messages, list(tools)), {"enable_thinking": True})
+    def _applied(self, apply: Callable[..., _T], chat: Chat, settings: Json, **options: bool) -> _T:
+        """Apply the template to the chat, or if it refuses, to the first repair that it takes."""
+        refusals = []
+        for each in itertools.chain([chat], repaired(chat, self.traits)):
+            try:
+                return apply(
+                    self.tokenizer, **as_keywords(self.tokenizer, each, settings) | options
+                )
+            except InputError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def _encode(self, text: str) -> list[int]:
         return encode_as_is(text, self.tokenizer)
-
-    def _arguments(self, chat: Chat, settings: Json) -> Json:
-        variables = as_variables(self.tokenizer, settings)
-        return variables | chat.request() | {"add_generation_prompt": True}
 
 
 def _without_space_before_calls(message: Json) -> Json:
@@ -256,7 +237,3 @@ def _one_call_each(messages: list[Json]) -> list[Json]:
             if message["role"] == "assistant":
                 unanswered.clear()
     return [message for group in groups for message in group]
-
-
-def _name_of(call: Json) -> Json:
-    return {"name": call.get("function", call).get("name")}
