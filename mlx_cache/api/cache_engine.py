@@ -12,8 +12,8 @@ from mlx_cache.api import exchange, generation, scoring
 from mlx_cache.api.batch_generate import CachedBatchResponse, generate_batch
 from mlx_cache.api.chat_model import ChatModel
 from mlx_cache.api.chats import ChatEngine
-from mlx_cache.api.prompts import open_prompt, warm
-from mlx_cache.chat.prompts import without_chat
+from mlx_cache.api.prompts import open_prompt, replace_earlier_days, warm
+from mlx_cache.chat.prompts import is_chat, without_chat
 from mlx_cache.errors import InputError
 from mlx_cache.layers import ModelCacheConfig
 from mlx_cache.models.libraries import is_vlm, require_text_model
@@ -95,10 +95,9 @@ class CacheEngine(ChatEngine):
     def stream_generate(
         self, prompt: PromptLike | ChatLike, **options: Any
     ) -> Generator[generation.CachedResponse, None, None]:
-        prompt, options = without_chat(prompt, options, self._tracked.tokenizer, wants_reply=True)
-        return generation.responses(
-            self._manager, self._text_model, self._tracked.tokenizer, prompt, options
-        )
+        tokenizer, notes = self._tracked.tokenizer, self._manager.store.notes
+        prompt, options = without_chat(prompt, options, tokenizer, notes, wants_reply=True)
+        return generation.responses(self._manager, self._text_model, tokenizer, prompt, options)
 
     def generate_step(
         self, prompt: PromptLike, **options: Any
@@ -121,11 +120,14 @@ class CacheEngine(ChatEngine):
         """Warm the cache with the whole prompt. A pinned prompt is never evicted."""
         request = self._open_any(prompt, options)
         warm(self._manager, request, options.get("prompt_progress_callback"), pin=pin)
+        if pin and is_chat(prompt):
+            replace_earlier_days(self._manager, request)
         return request.reuse
 
     def unpin(self, prompt: PromptLike | ChatLike, **options: Any) -> bool:
         """Let a pinned prompt be evicted again. False if it was not pinned."""
-        return self._open_any(prompt, options).unpin()
+        request = self._open_any(prompt, options)
+        return request.unpin() | (is_chat(prompt) and replace_earlier_days(self._manager, request))
 
     def explain(self, prompt: PromptLike | ChatLike, **options: Any) -> Explanation:
         """Say what the prompt would reuse. This reads no state, and changes nothing."""
@@ -200,7 +202,9 @@ class CacheEngine(ChatEngine):
         return self._tracked
 
     def _open_any(self, prompt: Any, given: dict[str, Any]) -> CachedRequest[Any]:
-        prompt, given = without_chat(prompt, given, self._tracked.tokenizer)
+        prompt, given = without_chat(
+            prompt, given, self._tracked.tokenizer, self._manager.store.notes
+        )
         if not is_vlm(self._model):
             return self._open(prompt, given)
         from mlx_cache.api.vlm import open_request

@@ -46,11 +46,11 @@ def stream_generate(
     **options: Any,
 ) -> Generator[generation.CachedResponse, None, None]:
     """Call ``mlx_lm.stream_generate`` through the cache. Each response has a ``reuse``."""
-    prompt, options = without_chat(prompt, options, tokenizer, wants_reply=True)
+    manager, tracked = _engine_parts(model, tokenizer, engine)
+    notes = manager.store.notes
+    prompt, options = without_chat(prompt, options, tokenizer, notes, wants_reply=True)
     options |= {"max_tokens": max_tokens, "draft_model": draft_model, "stream": stream}
-    return generation.responses(
-        *_engine_parts(model, tokenizer, engine), tokenizer, prompt, options
-    )
+    return generation.responses(manager, tracked, tokenizer, prompt, options)
 
 
 def generate_step(

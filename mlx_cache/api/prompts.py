@@ -5,6 +5,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
+from mlx_cache.chat.dated_pins import note_pin, predecessors
+from mlx_cache.chat.dialect import dialect_of
+from mlx_cache.chat.templates import dates
 from mlx_cache.errors import InputError
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
@@ -32,6 +35,19 @@ def open_prompt(
     return CachedRequest(
         manager, runner, tokens, salt=options.salt, store=options.store, max_skipped=max_skipped
     )
+
+
+def replace_earlier_days(manager: StoreManager, request: CachedRequest[Any]) -> bool:
+    """Release the pins that hold the request's chat under an earlier date, and tell whether there
+    were any. The request's own pin can then be found on a later day."""
+    if not dialect_of(request.runner.tokenizer).template.traits.prints_date:
+        return False
+    store, moment = manager.store, dates.now()
+    earlier = predecessors(store, request, moment, None)
+    note_pin(store, request.tokens, moment, next((p.origin for p in earlier if p.origin), None))
+    for pin in earlier:
+        store.unpin(pin.chain)
+    return bool(earlier)
 
 
 def warm(

@@ -6,27 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_cache.chat.dialect import dialect_of
+from mlx_cache.chat.recalling import note_request, recalled
 from mlx_cache.chat.requests.reading import read_prompt_turn, require_text_chat
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.errors import InputError
+from mlx_cache.store.notes import Notes
 from mlx_cache.textfile import read_text
 
 
 def without_chat(
-    prompt: Any, given: dict[str, Any], tokenizer: Any, *, wants_reply: bool = False
+    prompt: Any, given: dict[str, Any], tokenizer: Any, notes: Notes, *, wants_reply: bool = False
 ) -> tuple[Any, dict[str, Any]]:
     """Turn a prompt that is a chat into its tokens, and return it with the caller's options. The
     options lose ``tools``, and gain the body's ``cache_salt`` and ``cache_store``."""
     tools, options = given.get("tools"), {k: v for k, v in given.items() if k != "tools"}
-    if not _is_chat(prompt):
+    if not is_chat(prompt):
         if tools is not None:
             raise InputError("tools go with a list of messages, not with text or tokens")
         return prompt, options
     turn = read_chat(prompt, tools)
     if turn.salt is not None and options.get("salt") is None:
         options["salt"] = turn.salt
-    tokens = chat_tokens(turn, tokenizer, wants_reply=wants_reply)
-    return tokens, options | ({} if turn.stores else {"store": False})
+    options |= {} if turn.stores else {"store": False}
+    turn = replace(turn, salt=options.get("salt"), stores=bool(options.get("store", True)))
+    return chat_tokens(turn, tokenizer, notes, wants_reply=wants_reply), options
 
 
 def read_chat(given: Any, tools: Any = None) -> Turn:
@@ -38,14 +41,17 @@ def read_chat(given: Any, tools: Any = None) -> Turn:
     return require_text_chat(read_prompt_turn(body if tools is None else body | {"tools": tools}))
 
 
-def chat_tokens(turn: Turn, tokenizer: Any, *, wants_reply: bool = False) -> list[int]:
+def chat_tokens(
+    turn: Turn, tokenizer: Any, notes: Notes | None = None, *, wants_reply: bool = False
+) -> list[int]:
     """Return the tokens that the server makes of the turn's chat, to answer it or to warm it."""
     if tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
-    template = dialect_of(tokenizer).template
-    turn = replace(turn, template_settings=template.settings(turn))
+    template, notes = dialect_of(tokenizer).template, notes or Notes([])
+    turn = recalled(turn, template, notes)
     assert turn.chat is not None
     if wants_reply:
+        note_request(turn, notes)
         return template.prompt(template.adapt(turn.chat), turn.template_settings)
     return template.tokens(turn.chat, turn.template_settings)
 
@@ -58,7 +64,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise InputError(f"{os.fspath(path)} is not JSON: {error}") from None
 
 
-def _is_chat(prompt: Any) -> bool:
+def is_chat(prompt: Any) -> bool:
     if isinstance(prompt, list | tuple):
         return bool(prompt) and isinstance(prompt[0], dict)
     return isinstance(prompt, dict | os.PathLike)

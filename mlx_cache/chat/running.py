@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from mlx_cache.chat.replies.events import End, Event
+from mlx_cache.chat.recalling import note_reply, note_request
+from mlx_cache.chat.replies.events import End, Event, Logprob, as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.drafts.following import FollowingDrafter
@@ -23,6 +25,7 @@ class _Choice:
     started: Started | None = None  # until its first token has been read
     prediction: FollowingDrafter | None = None  # here it only counts
     drafted_tokens: int = 0
+    said: list[Event] = field(default_factory=list)
 
     def feed(self, token: Token) -> list[Event]:
         if self.parser.has_ended:
@@ -62,6 +65,7 @@ class RunningTurn:
 
     def submit(self) -> None:
         """Hand the jobs to the engine. This may read the disk, so it is not for an event loop."""
+        note_request(self.turn, self._renderer.notes)
         self._renderer.engine.submit(*(choice.job for choice in self._choices))
 
     def cancel(self) -> None:
@@ -76,8 +80,10 @@ class RunningTurn:
             case Token():
                 started, choice.started = choice.started, None
                 events = choice.feed(output)
-                if choice.parser.has_ended:
+                choice.said += (event for event in events if not isinstance(event, Logprob))
+                if events and choice.parser.has_ended:
                     self._renderer.engine.cancel(choice.job)
+                    note_reply(self.turn, self.reply(index), self._renderer.notes)
                 return [started, *events] if started else [*events]
             case Started() if choice.job.is_counted:
                 choice.started = output
@@ -87,6 +93,10 @@ class RunningTurn:
             case Exception() if not choice.parser.has_ended:
                 raise output
         return []
+
+    def reply(self, index: int) -> Json:
+        """Return what a choice has said, as the assistant's message of chat completions."""
+        return as_message(self._choices[index].said)
 
     def _add_choices(self, prompt: Prompt, family: object) -> None:
         turn, renderer = self.turn, self._renderer

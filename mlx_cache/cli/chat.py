@@ -13,7 +13,7 @@ from rich.markup import escape
 
 from mlx_cache import outfile
 from mlx_cache.api.generation import responses
-from mlx_cache.chat.prompts import chat_tokens, read_chat
+from mlx_cache.chat.prompts import without_chat
 from mlx_cache.chat.requests.chat import standard_role
 from mlx_cache.cli import conversation, flags
 from mlx_cache.cli.conversation import Messages
@@ -94,7 +94,8 @@ def _converse(
                 ui.say_help()
             else:
                 messages.append({"role": "user", "content": query})
-                prompt = chat_tokens(read_chat(conversation.for_template(messages)), tokenizer)
+                chat, notes = conversation.for_template(messages), manager.store.notes
+                prompt, _ = without_chat(chat, options, tokenizer, notes, wants_reply=True)
                 pieces = []
                 for response in responses(manager, tracked, tokenizer, prompt, options):
                     ui.stream_token(response.text)

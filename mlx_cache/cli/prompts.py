@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from mlx_cache.api.prompts import open_prompt, warm
+from mlx_cache.api.prompts import open_prompt, replace_earlier_days, warm
 from mlx_cache.cli import flags, folder, prompt_forms, repin
 from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, visible
 from mlx_cache.engine.drafts.trial import draft_verdict
@@ -18,6 +18,7 @@ from mlx_cache.models.options import Options
 from mlx_cache.models.probe import Layout, checkpoint_nbytes
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
+from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.reuse.room import can_begin
 from mlx_cache.sizes import format_size
@@ -54,6 +55,8 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
             if request.refusal or type(error) is not CacheError or request.runner.ranks.size > 1:
                 raise  # its cause may be neither this rank's folder nor its limit
             raise CacheError(f"cannot pin the prompt: {_why_no_room(args, store)}") from error
+        if args.pin:
+            replace_earlier_days(manager, request)
         store.flush()
         with together():
             if request.refusal or not request.explain().reuse.matched_tokens:
@@ -95,8 +98,8 @@ def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def _unpin_prompt(args: argparse.Namespace) -> int:
-    with _looking_up(args) as request:
-        if not request.unpin():
+    with _looking_up(args) as (manager, request):
+        if not request.unpin() | replace_earlier_days(manager, request):
             raise InputError(
                 "that prompt is not pinned. Give the flags that warm was given, or its --id from ls"
             )
@@ -104,17 +107,17 @@ def _unpin_prompt(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _looking_up(args: argparse.Namespace) -> Iterator[CachedRequest[Any]]:
+def _looking_up(args: argparse.Namespace) -> Iterator[tuple[StoreManager, CachedRequest[Any]]]:
     """Open the prompt for a command that stores nothing, and so must evict nothing."""
     model, tokenizer, tokens = flags.load_with_prompt(args)
     with flags.open_cache(args, model, tokenizer, disk_limit=None) as (manager, tracked):
         options = flags.state_options(args) | flags.draft_options(args, model, tokenizer)
-        yield open_prompt(manager, tracked, tokens, options)
+        yield manager, open_prompt(manager, tracked, tokens, options)
 
 
 def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = flags.parse_with_model(parser, argv, _REQUEST_FLAGS)
-    with _looking_up(args) as request:
+    with _looking_up(args) as (_, request):
         found = request.explain_on_all_ranks()
     texts = found.texts(request.runner.tokenizer)
     if args.json:

@@ -105,6 +105,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
         max_queued=args.max_queued,
         wires_memory=not args.no_wired_memory,
         system_prompt=system_prompt,
+        system_prompt_file=args.system_prompt_file,
         prefills_ahead=args.prefill_ahead,
         allows_picture_urls=not args.no_picture_urls,
         trace_file=None if args.record is None else TraceFile(args.record),

@@ -27,12 +27,17 @@ async def warm(service: Service, body: Json) -> Json:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
         with service.activity.tracking("/cache/warm", turn) as record:
             record.on_prompts([prompt], turn, renderer.info)
+            pinned = prompt, turn.salt, None if turn.keeps_date else turn.date
+            if pin:
+                await asyncio.to_thread(service.pins.make_room, *pinned)
             warming = await asyncio.to_thread(
                 start_warming, scheduler, prompt, turn.salt, Priority.WARM, pin=pin
             )
             started = await asyncio.wrap_future(warming.done)  # no worker is held meanwhile
             record.on_started(started, renderer.tokenizer)
             stored = await asyncio.to_thread(finish_warming, scheduler, warming, pin=pin)
+            if pin:
+                await asyncio.to_thread(service.pins.on_pinned, *pinned)
     return asdict(started.reuse) | {"stored_tokens": stored, "pinned": pin}
 
 
@@ -49,7 +54,7 @@ async def explain(service: Service, body: Json) -> Json:
 async def unpin(service: Service, body: Json) -> Json:
     def run(renderer: Renderer) -> Json:
         turn, prompt = _render(service, renderer, body)
-        return {"unpinned": service.scheduler.on_prompt(PromptAction.UNPIN, prompt, turn.salt)}
+        return {"unpinned": service.pins.unpin(prompt, turn.salt, turn.date)}
 
     return await asyncio.to_thread(run, await service.models.whichever())
 

@@ -14,11 +14,11 @@ from typing import Any, Self
 
 import uvicorn
 
+from mlx_cache.chat.prompts import chat_tokens
 from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.engine.follower import Follower
-from mlx_cache.engine.policy import Priority
+from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.served import ServedEngine
-from mlx_cache.engine.warming import renew_pins, warm_and_pin
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.loading.generation_config import describe_sampling
 from mlx_cache.reuse.ranks import Ranks
@@ -29,6 +29,7 @@ from mlx_cache.server.peers import Peers, exit_without_ranks
 from mlx_cache.server.service import Service
 from mlx_cache.server.settings import Settings
 from mlx_cache.sizes import format_size
+from mlx_cache.tokens import as_tokens
 
 _TOKENIZERS_LOG = logging.getLogger("transformers.tokenization_utils_base")
 _BACKLOG = 2048
@@ -75,10 +76,10 @@ class Server:
             self._open_store()
             self.app = App(self.service, access)
             stack.enter_context(_serving_http(self.app, listener))
+            stack.callback(self.service.pins.look_at, None)  # which ends its thread
             stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
             _say(_addresses(address, self.port, has_page=access.has_admin_routes))
-            if names.served:
-                threading.Thread(target=renew_pins, args=[scheduler], daemon=True).start()
+            self.service.pins.start()
             self._stack = stack.pop_all()
         return self
 
@@ -92,7 +93,8 @@ class Server:
             if renderer is None:
                 raise InputError("--system-prompt-file needs --model")
             body = {"messages": [{"role": "system", "content": settings.system_prompt}]}
-            prompt = renderer.opening(renderer.prepare(read_prompt_turn(body, settings.defaults)))
+            turn = read_prompt_turn(body, settings.defaults)
+            prompt = Prompt(as_tokens(chat_tokens(turn, renderer.tokenizer)))
             if len(prompt.tokens) >= renderer.context_length:
                 raise InputError(
                     f"the system prompt has {len(prompt.tokens):,} tokens, "
@@ -109,7 +111,7 @@ class Server:
             )
             _say(describe_sampling(renderer.info.sampling, settings.defaults.sampling))
         if prompt:
-            warm_and_pin(scheduler, prompt, Priority.WARM)
+            self.service.pins.pin_file(prompt, str(settings.system_prompt_file))
             _say(f"pinned the system prompt, {len(prompt.tokens):,} tokens")
         scheduler.on_store("enforce_disk_limit")  # last, since it evicts
 

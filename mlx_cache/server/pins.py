@@ -7,26 +7,16 @@ import numpy as np
 from mlx_cache.reuse.labels import label
 from mlx_cache.store import PrefixStore
 from mlx_cache.store.tiers.base import Origin, prompt_id
-from mlx_cache.store.tiers.entry import Kind, path_order
 from mlx_cache.tokens import TOKEN_DTYPE
 
 
 def whole_texts(store: PrefixStore, tokenizer: Any) -> dict[str, str]:
     """Return by id the text of each pin that has no salt, and that this tokenizer can read."""
-    token_bytes, texts = _token_bytes(store), {}
+    token_bytes = {prompt_id(chain.key): chain.tokens for chain in store.pinned_chains()}
+    texts = {}
     for pin in store.pins():
-        tokens = np.frombuffer(token_bytes.get(pin.id, b""), TOKEN_DTYPE)[: pin.tokens]
+        tokens = np.frombuffer(token_bytes.get(pin.id, b""), TOKEN_DTYPE)
         # Another model's tokenizer gives another beginning, and a salted pin has none.
         if pin.text and label("", tokenizer, tokens, Origin()).opening == pin.text:
             texts[pin.id] = tokenizer.decode(tokens[tokens >= 0].tolist())  # without pictures
     return texts
-
-
-def _token_bytes(store: PrefixStore) -> dict[str, bytes]:
-    found = {prompt_id(chain.key): chain.tokens for chain, _ in store.pinned_on_disk()}
-    with store.memory.lock:
-        nodes = [n for n in store.memory.nodes.values() if n.pins and n.entry.kind is Kind.BLOCK]
-        for key in store.memory.pins:
-            blocks = sorted((node.entry for node in nodes if key in node.pins), key=path_order)
-            found[prompt_id(key)] = b"".join(block.tokens for block in blocks)
-    return found

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from mlx_cache.chat.mailbox import Mailbox
-from mlx_cache.chat.replies.events import End, Event, as_message
+from mlx_cache.chat.replies.events import End, Event
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.running import Mail, RunningTurn
@@ -33,7 +33,6 @@ class Replying:
         self._service, self._protocol, self._nbytes = service, protocol, nbytes
         self._turn = protocol.turn
         self._running: RunningTurn | None = None
-        self._said: list[Event] = []  # by the first choice, for ``--prefill-ahead``
         self._sending = asyncio.Lock()  # which keeps the writes in their order
         self._writes: set[asyncio.Future[None]] = set()
         self._is_streaming = False
@@ -100,13 +99,14 @@ class Replying:
                         self._protocol.cached_tokens = running.cached_tokens
                 finally:
                     self._write(events)
-        if self._said and turn.num_samples == 1:
-            message = as_message(self._said)
+        if service.settings.prefills_ahead and turn.num_samples == 1:
             loop = asyncio.get_running_loop()
-            loop.run_in_executor(None, service.ahead.add, self._turn, message, renderer)
+            loop.run_in_executor(None, service.ahead.add, self._turn, running.reply(0), renderer)
 
     def _prepare(self, turn: Turn, renderer: Renderer, mailbox: Mailbox[Mail]) -> RunningTurn:
         running = RunningTurn(turn, renderer, mailbox.put)
+        if running.turn.date:
+            self._service.pins.look_at(turn.salt)
         self._service.ahead.forget_earlier_turns(running.turn)
         for prompt in running.prompts:
             self._protocol.on_prompt(prompt.tokens, renderer.tokenizer)
@@ -120,8 +120,6 @@ class Replying:
         if isinstance(event, Started):
             self._report(event, renderer)
             return ()
-        if index == 0 and self._service.settings.prefills_ahead:
-            self._said.append(event)
         if isinstance(event, End) and self._protocol.report:
             self._record.on_end_of_reply(event)
             self._protocol.report["drafted_tokens"] += event.drafted_tokens

@@ -10,6 +10,7 @@ from mlx_cache.engine.served import ServedEngine
 from mlx_cache.server.activity import Activity
 from mlx_cache.server.ahead import PrefillAhead
 from mlx_cache.server.model_names import ModelNames
+from mlx_cache.server.pin_keeper import PinKeeper
 from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.server.settings import Settings
 from mlx_cache.server.switching import Models
@@ -25,6 +26,7 @@ class Service:
         self.models = Models(scheduler, names, settings.context_length)
         self.activity, self.ahead = Activity(scheduler), PrefillAhead(scheduler)
         self.recent_items = RecentItems()
+        self.pins = PinKeeper(scheduler)
         self.created = int(time.time())
         self._heavy_work = ThreadPoolExecutor(_HEAVY_WORKERS)
 

@@ -28,6 +28,7 @@ class Settings:
     max_queued: int
     wires_memory: bool
     system_prompt: str | None
+    system_prompt_file: str | None
     prefills_ahead: bool
     allows_picture_urls: bool
     trace_file: TraceFile | None

@@ -23,6 +23,7 @@ from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.likeness import COMPARED_TOKENS, branches, most_like
 from mlx_cache.store.lookup import Found, Match, Query, lookup
 from mlx_cache.store.memory import Lease, Memory
+from mlx_cache.store.notes import Notes
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.thinning import Thinner
@@ -53,7 +54,7 @@ class PrefixStore:
         self.backend = backend
         self.memory = Memory(memory_limit)
         self.writers = [TierWriter(tier, self.memory) for tier in tiers]
-        self.conversations = Conversations()
+        self.conversations, self.notes = Conversations(), Notes(self.writers)
         self._variants = Variants()
         self.damaged = 0
         self._empty_namespaces: set[bytes] = set()
@@ -283,11 +284,24 @@ class PrefixStore:
                 found.append((Chain(blocks[0].parent, tokens, blocks[0].num_tokens), label))
         return found
 
+    def pinned_chains(self) -> list[Chain]:
+        """Return each pinned prompt of which memory or the disk has every block."""
+        found = {chain.key: chain for chain, _ in self.pinned_on_disk()}
+        with self.memory.lock:
+            nodes = [n for n in self.memory.nodes.values() if n.pins and n.entry.kind is Kind.BLOCK]
+            for key, pin in self.memory.pins.items():
+                blocks = sorted((node.entry for node in nodes if key in node.pins), key=path_order)
+                tokens = b"".join(block.tokens for block in blocks)[: pin.tokens * TOKEN_NBYTES]
+                if blocks:
+                    found[key] = Chain(blocks[0].parent, tokens, blocks[0].num_tokens)
+        return list(found.values())
+
     def clear(self) -> None:
         """Drop all that memory, the write queues and the disk hold, pins too. A remote keeps what
         it has. A request that is running goes on, and may store its state afterwards."""
         self.memory.clear()
         self.conversations.clear()
+        self.notes.clear()
         for writer in self.writers:
             writer.cancel_all()
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from mlx_cache.chat.requests.chat import Chat, Json
 from mlx_cache.engine.sampling import Sampling
@@ -38,6 +39,8 @@ class Turn:
     template_settings: Json = field(default_factory=dict)
     effort: str | None = None  # of thinking, as the client has named it
     keeps_thinking: bool = False  # of earlier turns, if the template has a switch for that
+    date: datetime | None = None  # for a template that prints one; it is set before rendering
+    keeps_date: bool = False  # that is the date of an earlier turn
     # By address, each picture's file, or why there is none. They are set before rendering.
     downloads: Mapping[str, bytes | InputError] = field(default_factory=dict)
     role_mapping: dict[str, str] | None = None  # for a model that has no chat template

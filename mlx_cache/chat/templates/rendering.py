@@ -10,6 +10,7 @@ from mlx_lm.server import convert_chat
 
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.errors import ContextOverflowError
+from mlx_cache.chat.recalling import recalled
 from mlx_cache.chat.replies.grammars.compiling import Grammars
 from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat
@@ -21,6 +22,7 @@ from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.models.loading.generation_config import left_to_checkpoint
 from mlx_cache.models.loading.served import ModelInfo
+from mlx_cache.store.notes import Notes
 from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is, require_in_vocabulary
 
 logger = logging.getLogger("mlx_cache")
@@ -57,6 +59,10 @@ class Renderer:
         fitting = self.engine.fitting_length()
         return min(fitting, self._stated_length or fitting)
 
+    @property
+    def notes(self) -> Notes:
+        return self.engine.manager.store.notes
+
     async def with_pictures(self, turn: Turn) -> Turn:
         """Download the pictures that the model will see. Call it on the event loop, where a slow
         host holds no thread, and where a client that hangs up ends its downloads."""
@@ -79,7 +85,7 @@ class Renderer:
             self._has_warned = True
             logger.warning("a request has tools, and this model has no known way to call one")
         chat = self._orders.stable(chat, turn.salt, remember=remember)
-        return dataclasses.replace(turn, chat=chat, template_settings=self._template.settings(turn))
+        return recalled(dataclasses.replace(turn, chat=chat), self._template, self.notes)
 
     def prompts(self, turn: Turn) -> list[Prompt]:
         """Return the prompts of a prepared turn, each of which leaves room for a reply."""

@@ -44,6 +44,7 @@ class ChatTemplate:
         """Return the turn's variables, with those by which this template thinks as it asks."""
         traits, given = self.traits, turn.template_settings
         implied = dict(traits.keeping_thinking) if turn.keeps_thinking else {}
+        implied |= traits.date_variables(turn.date) if turn.date else {}
         thinks = given.get("enable_thinking", traits.thinks_by_default)
         if thinks is not None and traits.thinking_switch:
             implied[traits.thinking_switch] = thinks

@@ -176,10 +176,13 @@ class Traits:
 
     # Dates
 
+    def date_variables(self, moment: datetime) -> Json:
+        return date_variables(self._source, moment)
+
     def dated_lines(self, moment: datetime) -> list[str]:
         """Return the lines of a trial prompt, as they are at that moment. LFM2's template prints
         the date only with tools, and Mistral's only with no system prompt."""
-        settings = date_variables(self._source, moment)
+        settings = self.date_variables(moment)
         return self.render([self.message("user")], _TOOL, settings=settings).splitlines()
 
     @functools.cached_property

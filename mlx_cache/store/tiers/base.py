@@ -13,6 +13,7 @@ class TierError(Exception):
     """The tier cannot be used just now. The store makes it a counted miss."""
 
 
+MAX_NOTES = 20_000
 UNKNOWN = "unknown"  # version 0.1 recorded neither a library nor a salt
 
 
@@ -183,6 +184,14 @@ class Tier(Catalog):
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         """Return a few of the namespaces that a model of that name has here under that salt."""
         return {}
+
+    def notes(self, keys: Sequence[bytes]) -> dict[bytes, str]:
+        """Return the JSON of each of these notes that is here."""
+        return {}
+
+    def put_note(self, key: bytes, text: str, *, is_lasting: bool) -> None:
+        """Keep a note. Unless it ``is_lasting``, newer ones will push it out."""
+        return
 
     def clear(self) -> None:
         """Remove every entry, unless other machines share the tier."""

@@ -155,6 +155,20 @@ class Index:
         values = namespace, label.model, *label.origin
         self._run("INSERT OR REPLACE INTO origins VALUES (?, ?, ?, ?, ?)", *values)
 
+    def notes(self, keys: Sequence[bytes]) -> dict[bytes, str]:
+        query = "SELECT key, note FROM notes WHERE key IN ({}) AND json_valid(note)"
+        has_table = self._run("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
+        return dict(self._run_in(query, keys)) if has_table else {}
+
+    def put_note(self, key: bytes, text: str, is_lasting: bool, num_kept: int) -> None:
+        """Add a note. The table is made here, since an earlier release's index has none."""
+        with self._transaction():
+            columns = "key BLOB UNIQUE, note TEXT, is_lasting INTEGER"
+            self._run(f"CREATE TABLE IF NOT EXISTS notes ({columns}) STRICT")
+            self._run("REPLACE INTO notes VALUES (?, ?, ?)", key, text, is_lasting)
+            newest = "(SELECT max(rowid) FROM notes)"
+            self._run(f"DELETE FROM notes WHERE rowid <= {newest} - ? AND NOT is_lasting", num_kept)
+
     def has_any_trace(self, traces: Sequence[bytes]) -> bool:
         return bool(self._run_in("SELECT 1 FROM traces WHERE trace IN ({})", traces))
 

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from mlx_cache.sizes import format_size
 from mlx_cache.store.tiers.base import (
+    MAX_NOTES,
     Origin,
     Pin,
     PinnedPrompt,
@@ -31,6 +32,7 @@ logger = logging.getLogger("mlx_cache")
 
 _MAX_DEFAULT_LIMIT = 100 * 10**9
 _EMPTY_INDEX_NBYTES = 52_000
+_NBYTES_A_NOTE = 1 << 16  # of the limit, so that notes take little of it
 
 
 class DiskTier(Tier):
@@ -168,6 +170,16 @@ class DiskTier(Tier):
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         return self.folder.read(lambda index: index.origins(model, salt_hash))
+
+    def notes(self, keys: Sequence[bytes]) -> dict[bytes, str]:
+        return self.folder.read(lambda index: index.notes(keys))
+
+    def put_note(self, key: bytes, text: str, *, is_lasting: bool) -> None:
+        def put(index: Index) -> None:
+            num_kept = min(MAX_NOTES, 16 + self._limit_now(index) // _NBYTES_A_NOTE)
+            index.put_note(key, text, is_lasting, num_kept)
+
+        self.folder.change(put)
 
     def clear(self) -> None:
         upkeep.clear(self.folder)

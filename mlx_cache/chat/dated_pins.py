@@ -1,0 +1,74 @@
+"""Finding the pins that a newer one replaces: those of an earlier day, or of an edited file."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from mlx_cache.chat.dialect import dialect_of
+from mlx_cache.reuse.request import CachedRequest
+from mlx_cache.store import Chain, PrefixStore
+from mlx_cache.store.notes import note_key
+from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is
+
+
+@dataclass(frozen=True)
+class NotedPin:
+    chain: Chain
+    tokens: Tokens
+    date: datetime | None  # that its template was given; None if it is not to follow the date
+    origin: str | None  # a hash of the path of the file that the server pinned it from
+
+    def as_of(self, moment: datetime | None, tokenizer: Any) -> Tokens:
+        """Return the tokens that the pin's chat has at another moment."""
+        if not (self.date and moment) or self.tokens.min() < 0:
+            return self.tokens
+        lines_at = dialect_of(tokenizer).template.traits.dated_lines
+        text = original = tokenizer.decode(self.tokens.tolist())
+        for old, new in zip(lines_at(self.date), lines_at(moment), strict=False):
+            text = text.replace(old, new, 1)
+        if text == original or encode_as_is(original, tokenizer) != self.tokens.tolist():
+            return self.tokens
+        return as_tokens(encode_as_is(text, tokenizer))
+
+
+def note_pin(store: PrefixStore, tokens: Tokens, date: datetime | None, origin: str | None) -> None:
+    """Note what ``noted_pins`` tells of a pin. Some options store all but a prompt's last token, so
+    that one is in the note and not in its key."""
+    value = [int(tokens[-1]), date and date.isoformat(), origin]
+    store.notes.write(_key(tokens[:-1]), value, is_lasting=True)
+
+
+def noted_pins(store: PrefixStore) -> Iterator[NotedPin]:
+    for chain in store.pinned_chains():
+        stored = np.frombuffer(chain.tokens, TOKEN_DTYPE)
+        for head in (stored[:-1], stored):
+            with contextlib.suppress(LookupError, TypeError, ValueError):  # none, or a damaged one
+                last, day, origin = store.notes.read([key := _key(head)])[key]
+                tokens = np.append(head, np.array(last, TOKEN_DTYPE))
+                if np.array_equal(tokens[: len(stored)], stored):
+                    yield NotedPin(chain, tokens, day and datetime.fromisoformat(day), origin)
+
+
+def predecessors(
+    store: PrefixStore, request: CachedRequest[Any], date: datetime | None, origin: str | None
+) -> list[NotedPin]:
+    """Return the pins, of the request's model and salt, that hold its prompt under another date or
+    that came from the same file."""
+    if not (date or origin) or request.refusal:
+        return []
+    own, tokenizer = request.keys.prompt_chain(), request.runner.tokenizer
+    return [
+        pin
+        for pin in noted_pins(store)
+        if pin.chain.namespace == own.namespace and pin.chain.key != own.key
+        if (origin and pin.origin == origin)
+        or np.array_equal(pin.as_of(date, tokenizer), request.tokens)
+    ]
+
+
+def _key(head: Tokens) -> bytes:
+    return note_key("pin", head.tobytes().hex())

@@ -1,0 +1,54 @@
+"""Small facts about how stored prompts were rendered, so that later ones are rendered alike."""
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+
+from mlx_cache.store.tiers.base import MAX_NOTES
+from mlx_cache.store.writer import TierWriter
+
+_MAX_CHARACTERS = 1024
+
+
+def note_key(*parts: Any) -> bytes:
+    return xxhash.xxh3_128_digest(json.dumps(parts, default=repr).encode())
+
+
+class Notes:
+    """JSON values by key, in memory and in the disk's index. They must hold no text of a prompt,
+    since they outlive its entries. The oldest are forgotten, and a lost one costs a miss."""
+
+    def __init__(self, writers: Sequence[TierWriter]) -> None:
+        self._disks = [writer for writer in writers if writer.is_local]
+        self._recent: dict[bytes, str] = {}  # the oldest first
+        self._lasting: dict[bytes, str] = {}
+        self._lock = threading.Lock()
+
+    def read(self, keys: Sequence[bytes]) -> dict[bytes, Any]:
+        with self._lock:
+            found = {k: t for k in keys if (t := self._recent.get(k) or self._lasting.get(k))}
+        missing = [key for key in keys if key not in found]
+        for disk in self._disks if missing else ():
+            found |= disk.attempt(functools.partial(disk.tier.notes, missing), dict[bytes, str]())
+        return {key: json.loads(text) for key, text in found.items()}
+
+    def write(self, key: bytes, value: Any, *, is_lasting: bool = False) -> None:
+        """Keep a value, unless it is long. One that ``is_lasting`` stays until ``clear``."""
+        if len(text := json.dumps(value, separators=(",", ":"))) > _MAX_CHARACTERS:
+            return
+        with self._lock:
+            self._recent.pop(key, None)
+            (self._lasting if is_lasting else self._recent)[key] = text
+            if len(self._recent) > MAX_NOTES:
+                del self._recent[next(iter(self._recent))]
+        for disk in self._disks:
+            disk.submit(functools.partial(disk.tier.put_note, key, text, is_lasting=is_lasting))
+
+    def clear(self) -> None:
+        """Forget what memory holds. The disk's notes go with its index."""
+        with self._lock:
+            self._recent, self._lasting = {}, {}
