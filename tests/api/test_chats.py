@@ -116,7 +116,7 @@ def test_a_tool_loop_is_the_servers_and_each_turn_extends_the_last(scripted):
 
 
 def test_a_chat_hits_what_prefill_has_stored_under_a_real_template():
-    messages, thinking = [system(), user("Hi")], {"reasoning_effort": "high"}
+    messages, thinking = [system(), user("Hi")], {"reasoning_effort": "low"}
     with CacheEngine(shared("llama"), tokenizer(real_template("qwen3_8"))) as engine:
         stored = engine.prefill({"messages": messages, **thinking}).prompt_tokens
         assert engine.chat(messages, max_tokens=1).reuse.cached_tokens < stored / 2
