@@ -79,7 +79,8 @@ class RunningTurn:
         match output:
             case Token():
                 started, choice.started = choice.started, None
-                events = choice.feed(output)
+                is_stop = output.id in self.turn.stop_tokens
+                events = choice.feed(replace(output, finish="stop") if is_stop else output)
                 choice.said += (event for event in events if not isinstance(event, Logprob))
                 if events and choice.parser.has_ended:
                     self._renderer.engine.cancel(choice.job)
@@ -105,6 +106,7 @@ class RunningTurn:
         grammar, enforced = renderer.grammars.of(turn, begins_thinking=begins_thinking)
         sampling = replace(turn.sampling, grammar=grammar)
         sampling.check(renderer.info.vocab_size)
+        may_end_early = turn.stops or turn.stop_tokens or turn.max_calls is not None
         for sample in range(turn.num_samples):
             job = Job(
                 prompt,
@@ -116,7 +118,7 @@ class RunningTurn:
                 is_counted=sample == 0,
                 shows_text=sample == 0 and not turn.is_private,
                 family=family,
-                num_read=0 if turn.stops or turn.max_calls is not None else None,
+                num_read=0 if may_end_early else None,
                 prediction=renderer.predicted_tokens(turn),
             )
             parser = ReplyParser(
@@ -132,7 +134,8 @@ class RunningTurn:
     def _hear(self, index: int, output: Output) -> None:
         choice, is_urgent = self._choices[index], isinstance(output, Exception)
         if isinstance(output, Token):
-            is_urgent = output.finish is not None or not choice.has_begun
+            is_last = output.finish is not None or output.id in self.turn.stop_tokens
+            is_urgent = is_last or not choice.has_begun
             choice.has_begun = True
         self._post((index, output), is_urgent)
 

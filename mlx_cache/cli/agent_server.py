@@ -66,7 +66,8 @@ class ServerAddress:
             self._ask("/v1/completions", body, timeout_s=_LOAD_TIMEOUT_S)
             if "context_length" not in (served := self._served()):
                 raise self._conflict(f"has another model loaded in place of {served['id']!r}")
-        return Endpoint(self.url, served["id"], served["context_length"], self.api_key)
+        sees = "image" in served.get("input_modalities", ())
+        return Endpoint(self.url, served["id"], served["context_length"], self.api_key, sees)
 
     def _served(self) -> Any:
         status, served = self._ask(f"/v1/models/{DEFAULT_MODEL}")

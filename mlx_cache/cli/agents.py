@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mlx_cache.cli.agent_programs import codex_catalog, is_opencode_1
 from mlx_cache.errors import InputError
 
 KEY_VARIABLE = "MLX_CACHE_API_KEY"  # the key goes by the environment: flags show in process lists
@@ -15,7 +15,8 @@ DEFAULT_MODEL = "default_model"  # every server takes it as the name of its --mo
 _PROVIDER = "mlx-cache"
 _TIMEOUT_MS = 3_600_000  # a long prompt's prefill outlasts the agents' own five or ten minutes
 _MAX_REPLY_TOKENS = 32_000
-_VERSION_TIMEOUT_S = 30
+# Claude Code compacts at the context, less its output limit up to the first, less the second.
+_CLAUDE_MAX_RESERVE, _CLAUDE_MARGIN = 20_000, 13_000
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,21 @@ class Endpoint:
     model: str
     context_length: int
     api_key: str | None
+    sees_pictures: bool = False
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["text", "image"] if self.sees_pictures else ["text"]
+
+    @property
+    def compaction_tokens(self) -> int:
+        """Return where Codex compacts, and opencode is told to. The rest is for the summary."""
+        return self.context_length * 9 // 10
 
     @property
     def reply_tokens(self) -> int:
-        """Agents keep this much of the context free, so it must leave room for the prompt."""
+        """Return the limit on a reply. Claude Code and opencode would keep that much of the context
+        free. The server ends a reply where the context does, so they are told of a longer one."""
         return min(_MAX_REPLY_TOKENS, self.context_length // 4)
 
 
@@ -43,12 +55,13 @@ def _claude(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     roles = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU")]
     roles = ["ANTHROPIC_MODEL", *roles, "CLAUDE_CODE_SUBAGENT_MODEL"]
     clouds = [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")]
+    reserve = min(endpoint.reply_tokens, _CLAUDE_MAX_RESERVE)
     variables = {
         "ANTHROPIC_BASE_URL": endpoint.url,
         "ANTHROPIC_AUTH_TOKEN": "none",
         **dict.fromkeys(["ANTHROPIC_API_KEY", *clouds], ""),
         **dict.fromkeys(roles, DEFAULT_MODEL if is_mistaken else endpoint.model),
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context_length),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context_length + reserve),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.reply_tokens),
         "API_TIMEOUT_MS": str(_TIMEOUT_MS),
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_TIMEOUT_MS),
@@ -68,10 +81,12 @@ def _codex(endpoint: Endpoint, arguments: list[str]) -> Invocation:
         "stream_idle_timeout_ms": _TIMEOUT_MS,
         **({"env_key": KEY_VARIABLE} if endpoint.api_key else {}),
     }
+    catalog = codex_catalog(endpoint.model, endpoint.context_length, endpoint.modalities)
     config = {
         "model": endpoint.model,
         "model_provider": _PROVIDER,
         "model_context_window": endpoint.context_length,
+        **({"model_catalog_json": str(catalog)} if catalog else {}),
         "web_search": "disabled",  # a hosted tool, which the server would refuse
         **{f"model_providers.{_PROVIDER}.{name}": value for name, value in provider.items()},
     }
@@ -94,13 +109,18 @@ def _codex(endpoint: Endpoint, arguments: list[str]) -> Invocation:
 def _opencode(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     """Configure opencode 1 or 2. See opencode.ai/docs/config and /providers."""
     timeouts = dict.fromkeys(("timeout", "headerTimeout", "chunkTimeout"), _TIMEOUT_MS)
-    limit = {"context": endpoint.context_length, "output": endpoint.reply_tokens}
+    reply_tokens = endpoint.reply_tokens
+    model = {
+        "limit": {"context": endpoint.compaction_tokens + reply_tokens, "output": reply_tokens},
+        "modalities": {"input": endpoint.modalities, "output": ["text"]},
+        "attachment": endpoint.sees_pictures,
+    }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": _PROVIDER,
         **({"env": [KEY_VARIABLE]} if endpoint.api_key else {}),
         "options": {"baseURL": f"{endpoint.url}/v1", **timeouts},
-        "models": {endpoint.model: {"limit": limit}},
+        "models": {endpoint.model: model},
     }
     config = _inline_opencode_config() | {
         **dict.fromkeys(("model", "small_model"), f"{_PROVIDER}/{endpoint.model}"),
@@ -109,7 +129,7 @@ def _opencode(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     }
     options, operands = _split_operands(arguments)
     # Version 2 otherwise joins a background service, which does not see this environment.
-    if "--standalone" not in options and not _is_opencode_1():
+    if "--standalone" not in options and not is_opencode_1():
         options.append("--standalone")
     variables = {"OPENCODE_CONFIG_CONTENT": _json(config)} | _key_variable(endpoint)
     return Invocation(variables, [*options, *operands])
@@ -122,21 +142,21 @@ AGENTS: dict[str, Callable[[Endpoint, list[str]], Invocation]] = {
 }
 
 
+def rooms(endpoint: Endpoint) -> dict[str, int]:
+    """Return, for each agent, the tokens between its first prompt and its compaction. The prompts'
+    sizes are those of the versions in docs/agents.md."""
+    return {
+        "claude": endpoint.context_length - _CLAUDE_MARGIN - 12_700,
+        "codex": endpoint.compaction_tokens - 9_300,
+        "opencode": endpoint.compaction_tokens - 7_800,
+    }
+
+
 def _inline_opencode_config() -> dict[str, Any]:
     try:
         return {**json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}")}
     except (ValueError, TypeError) as error:
         raise InputError("OPENCODE_CONFIG_CONTENT is set, but not to a JSON object") from error
-
-
-def _is_opencode_1() -> bool:
-    try:
-        said = subprocess.check_output(
-            ["opencode", "--version"], stdin=subprocess.DEVNULL, timeout=_VERSION_TIMEOUT_S
-        )
-    except (OSError, subprocess.SubprocessError):
-        return False
-    return re.match(rb"\D*1\.", said) is not None
 
 
 def _split_operands(arguments: list[str]) -> tuple[list[str], list[str]]:

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import importlib.util
+import itertools
 import json
 import os
 import shlex
@@ -9,20 +11,27 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+import time
 import urllib.request
+from dataclasses import replace
 
 from mlx_cache import checks
 from mlx_cache.cli import serve_flags
 from mlx_cache.cli.agent_server import ServerAddress, listed_name, say, started
-from mlx_cache.cli.agents import AGENTS, KEY_VARIABLE, Endpoint, Invocation
+from mlx_cache.cli.agents import AGENTS, KEY_VARIABLE, Endpoint, Invocation, rooms
 from mlx_cache.cli.serve import warn_of_removal
 from mlx_cache.errors import InputError
-from mlx_cache.models.loading.models import fetch_model, naming_failures, start_mlx
+from mlx_cache.models.loading.models import fetch_model, model_folder, naming_failures, start_mlx
 from mlx_cache.sizes import parse_size
 
 _FINDING_FLAGS = ("--model", "--host", "--port", "--api-key")  # they apply to a running server too
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)  # the terminal sends these to the agent too
 _MAX_PORT = 65535
+# Without these, each new user message would part at the first reply, whose thinking is dropped.
+_AGENT_FLAGS = ("--keep-thinking", "--prefill-ahead")
+_ENOUGH_ROOM = 22_000  # tokens, for two files of a thousand lines
+_PAUSE_S = 5
 
 
 def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -43,6 +52,8 @@ def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     is_running = address.status() is not None
     if not is_running and args.model is None:
         raise InputError(f"no server is running at {address.url}, so give --model")
+    if not is_running:
+        serve_arguments += [flag for flag in _AGENT_FLAGS if flag not in serve_arguments]
 
     def invoke(endpoint: Endpoint) -> Invocation:
         variables, arguments = AGENTS[args.agent](endpoint, agent_arguments)
@@ -51,6 +62,7 @@ def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if args.print:
         endpoint = address.endpoint(args.model) if is_running else _foreseen(address, args)
         print(_shell_command(invoke(endpoint)))
+        _warn_of_little_room(args.agent, endpoint)
         if not is_running:
             serve = shlex.join(["mlx-cache", "serve", *serve_arguments])
             say(f"no server is running yet. Start it with: {serve}")
@@ -63,6 +75,9 @@ def run_launch(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         endpoint = address.endpoint(args.model)
         if is_running:
             _report_running(endpoint, serve_arguments)
+        if _warn_of_little_room(args.agent, endpoint) and sys.stderr.isatty():
+            say(f"starting it in {_PAUSE_S} seconds, unless you press Ctrl-C")
+            time.sleep(_PAUSE_S)  # the agent will take over the screen
         return signals.run(invoke(endpoint))
 
 
@@ -112,24 +127,42 @@ def _report_running(endpoint: Endpoint, serve_arguments: list[str]) -> None:
         say(f"it keeps the flags that it was started with, so these do nothing: {' '.join(unused)}")
 
 
+def _warn_of_little_room(agent: str, endpoint: Endpoint) -> bool:
+    """Say so if the agent would compact its history too often, and tell whether it would."""
+    by_agent, length = rooms(endpoint), endpoint.context_length
+    if by_agent[agent] >= _ENOUGH_ROOM:
+        return False
+    lengths = itertools.count(length // 1000 * 1000, 1000)
+    enough = (
+        n for n in lengths if rooms(replace(endpoint, context_length=n))[agent] >= _ENOUGH_ROOM
+    )
+    others = " or ".join(name for name, room in by_agent.items() if room >= _ENOUGH_ROOM)
+    say(
+        f"a context of {length:,} tokens leaves {agent} about {max(0, by_agent[agent]):,} beyond "
+        "its own prompt, so it will compact its history often, and may give up after a large file. "
+        f"It needs a context of {next(enough):,}. Choose a model that has one, or raise "
+        "--context-length if you have set it. If memory is the limit, take a smaller model or "
+        "raise --total-memory." + (f" This context is enough for {others}." if others else "")
+    )
+    return True
+
+
 def _foreseen(address: ServerAddress, args: argparse.Namespace) -> Endpoint:
     """Describe a server that has not started. Memory may leave it a shorter context."""
-    length = args.context_length
-    if length is None:
-        length = _configured_context_length(args.model)
-    if not length:
-        raise InputError("give --context-length in tokens, or start the server first")
-    checks.whole("--context-length", length, minimum=1)
-    return Endpoint(address.url, listed_name(args.model), length, address.api_key)
-
-
-def _configured_context_length(model: str) -> int | None:
     start_mlx()
     from mlx_cache.models.loading.served import context_length
 
-    with naming_failures(model):
-        path = fetch_model(model, ["config.json"]) / "config.json"
-        return context_length(json.loads(path.read_bytes()))
+    length, config = args.context_length, {}
+    with naming_failures(args.model):
+        if length is None or model_folder(args.model):
+            path = fetch_model(args.model, ["config.json"]) / "config.json"
+            config = json.loads(path.read_bytes())
+        length = context_length(config) if length is None else length
+    if not length:
+        raise InputError("give --context-length in tokens, or start the server first")
+    checks.whole("--context-length", length, minimum=1)
+    sees = bool(config.get("vision_config") and importlib.util.find_spec("mlx_vlm"))
+    return Endpoint(address.url, listed_name(args.model), length, address.api_key, sees)
 
 
 def _proxy_exemption(host: str) -> dict[str, str]:

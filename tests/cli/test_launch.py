@@ -12,13 +12,14 @@ import socket
 import subprocess
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import psutil
 import pytest
 
 from mlx_cache.cli import main, serve_flags
-from mlx_cache.cli.agents import AGENTS, Endpoint
+from mlx_cache.cli.agents import AGENTS, Endpoint, rooms
 from tests.server.support import running, user
 from tests.servers import free_port
 from tests.support import ROOT, entry_files, save_model
@@ -75,10 +76,12 @@ def test_an_agent_gets_the_running_server_which_is_left_alone(
     flags = "--port", server.port, "--api-key", KEY, "--no-disk"
     out, err = launch(agent, "--model", model, *flags, "--", *ODD_WORDS, status=7)
     report = json.loads(out)
-    expected = {"status": 200, "model": model, "context": 900, "timeout_ms": 3_600_000}
+    context = {"claude": 900 + 225, "codex": 900, "opencode": 810 + 225}[agent]
+    expected = {"status": 200, "model": model, "context": context, "timeout_ms": 3_600_000}
     assert report.items() >= (expected | {"rest": ODD_WORDS}).items()
     assert KEY not in "".join(report["words"])
     assert "these do nothing: --no-disk\n" in err
+    assert f"a context of 900 tokens leaves {agent} about 0 " in err
     assert server.call("GET", "/health")["ready"]
     assert [path.name for path in tmp_path.iterdir()] == ["bin"]
 
@@ -99,7 +102,8 @@ def test_print_needs_no_server_and_no_agent(model, launch, programs, tmp_path):
     words = "codex", "--print", "--model", model, "--port", (port := free_port())
     out, err = launch(*words, status=0)
     assert "model_context_window=4096" in out
-    assert f"Start it with: mlx-cache serve --model '{model}' --port {port}\n" in err
+    flags = f"--model '{model}' --port {port} --keep-thinking --prefill-ahead"
+    assert f"Start it with: mlx-cache serve {flags}\n" in err
     assert "model_context_window=64" in launch(*words, "--context-length", 64, status=0).out
     assert "give --context-length" in launch(*words, "--context-length", 0, status=2).err
     assert list(tmp_path.iterdir()) == []
@@ -140,7 +144,7 @@ def test_a_server_that_was_switched_to_another_model_loads_its_own_again(model, 
     with running(model) as server:
         server.chat([user("Hi")], model=str(save_model("llama", tmp_path)), max_tokens=1)
         report = json.loads(launch("claude", "--port", server.port, status=7).out)
-        assert (report["model"], report["context"], report["status"]) == (model, 4096, 200)
+        assert (report["model"], report["context"], report["status"]) == (model, 5120, 200)
 
 
 def test_a_server_that_it_starts_outlives_ctrl_c_and_is_flushed_at_the_end(model, tmp_path):
@@ -188,6 +192,41 @@ def test_claude_is_given_no_name_for_which_it_would_assume_a_context_length():
         variables = AGENTS["claude"](endpoint, []).variables
         assert {value for key, value in variables.items() if key.endswith("_MODEL")} == {name}
         assert variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] == "10000"
+
+
+@pytest.mark.parametrize("length", [32_768, 40_960, 262_144])
+def test_the_room_is_what_each_agent_will_work_out_from_its_settings(length):
+    endpoint = Endpoint(ENDPOINT.url, "m", length, None)
+    claude, opencode = (AGENTS[name](endpoint, []).variables for name in ("claude", "opencode"))
+    context, output = (int(claude[f"CLAUDE_CODE_MAX_{n}_TOKENS"]) for n in ("CONTEXT", "OUTPUT"))
+    assert rooms(endpoint)["claude"] + 12_700 == context - min(output, 20_000) - 13_000
+    assert context - min(output, 20_000) == length  # near which it stops sending
+    config = json.loads(opencode["OPENCODE_CONFIG_CONTENT"])
+    limit = config["provider"]["mlx-cache"]["models"]["m"]["limit"]
+    assert rooms(endpoint)["opencode"] + 7_800 == limit["context"] - limit["output"] < length
+
+
+def test_too_little_room_is_said_with_what_would_help(model, launch):
+    words = "claude", "--print", "--model", model, "--port", free_port(), "--context-length"
+    err = launch(*words, 40_960, status=0).err
+    for said in ("claude about 15,260 ", "a context of 48,000", "enough for codex or opencode"):
+        assert said in err
+    assert "leaves" not in launch(*words, 48_000, status=0).err
+
+
+@pytest.mark.parametrize("modalities", [["text"], ["text", "image"]])
+def test_opencode_and_a_codex_that_takes_a_catalog_are_told_of_the_model(modalities, monkeypatch):
+    endpoint = Endpoint(ENDPOINT.url, "m", 40_000, None, "image" in modalities)
+    config = json.loads(AGENTS["opencode"](endpoint, []).variables["OPENCODE_CONFIG_CONTENT"])
+    assert config["provider"]["mlx-cache"]["models"]["m"]["modalities"]["input"] == modalities
+    monkeypatch.setenv("STAND_IN_CATALOG", "lists")
+    assert "model_catalog_json" not in str(AGENTS["codex"](endpoint, []).arguments)
+    monkeypatch.setenv("STAND_IN_CATALOG", "takes")
+    settings = tomllib.loads("\n".join(AGENTS["codex"](endpoint, []).arguments[1::2]))
+    (entry,) = json.loads(Path(settings["model_catalog_json"]).read_text())["models"]
+    expected = {"slug": "m", "context_window": 40_000, "input_modalities": modalities}
+    expected["model_messages"] = {"instructions_template": "Short."}
+    assert (entry.items() >= expected.items(), "use_responses_lite" in entry) == (True, False)
 
 
 def test_all_of_codexs_overrides_come_before_its_subcommand():

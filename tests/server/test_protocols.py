@@ -190,7 +190,7 @@ REFUSED = [
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
     ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
     ("messages", {"max_tokens": None}, "max_tokens is missing"),
-    ("messages", {"max_tokens": -1, "stream": True}, "max_tokens"),
+    ("messages", {"max_tokens": -2, "stream": True}, "max_tokens"),
     ("responses", {"conversation": "conv_1"}, "conversation"),
     ("responses", {"tools": [{"type": "web_search"}]}, "web_search"),
     ("responses", {"text": {"format": {"type": "grammar"}}}, "text.format"),
@@ -221,7 +221,7 @@ def test_a_malformed_body_gets_a_400_and_a_huge_one_a_413(server):
     changes = [
         *({"messages": each} for each in (None, "Hi", [], [5], [{}], [user(5)], [user([5])])),
         *({name: 5} for name in ("tools", "stop", "cache_salt", "cache_store", "draft_model")),
-        *({"stop": [5]}, {"seed": -1}, {"logit_bias": {"1": None}}, {"chat_template_kwargs": [1]}),
+        *({"stop": [5]}, {"seed": -2}, {"logit_bias": {"1": None}}, {"chat_template_kwargs": [1]}),
     ]
     garbage = [b"", b"{", b"[]", b"\xff\xff{}", b"[" * 10**5, b'{"temperature": NaN}']
     paths = [*ROUTES.values(), "/v1/completions", "/v1/messages/count_tokens", "/cache/warm"]

@@ -58,6 +58,7 @@ class PromptFields(Fields):
     adapters: str | None = None
     draft_model: str | None = None
     chat_template_kwargs: Json = {}
+    documents: List[Json] | None = None
     role_mapping: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     cache_salt: str | None = None
     cache_store: bool = True
@@ -70,11 +71,15 @@ class PromptFields(Fields):
 
     def turn(self, chat: Chat | None, defaults: Defaults) -> Turn:
         thinking = {} if self._thinks is None else {"enable_thinking": self._thinks}
+        documents = {"documents": self.documents} if self.documents else {}
         is_effort_given = any("reasoning_" in name for name in self.chat_template_kwargs)
         return Turn(
             ModelChoice(self.model, self.adapters, self.draft_model),
             chat,
-            template_settings=defaults.template_settings | thinking | self.chat_template_kwargs,
+            template_settings=defaults.template_settings
+            | thinking
+            | documents
+            | self.chat_template_kwargs,
             effort=None if is_effort_given else self._effort,
             keeps_thinking=defaults.keeps_thinking,
             role_mapping=self.role_mapping,
@@ -117,6 +122,9 @@ class ReplyFields(Fields):
 
     stream: bool = False
     stop: str | List[str] = []
+    stop_token_ids: Annotated[List[Count], Field(max_length=_MAX_STOP_WORDS)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = False
     temperature: _Positive | None = None
     top_p: _Share | None = None
     top_k: Count | None = None
@@ -157,5 +165,8 @@ class ReplyFields(Fields):
             sampling=Sampling(**stated),
             stated_sampling=frozenset(stated),
             stops=stops,
+            stop_tokens=frozenset(self.stop_token_ids),
+            bans_end=self.ignore_eos,
+            skips_special_tokens=self.skip_special_tokens,
             is_streamed=self.stream,
         )

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from mlx_cache.chat.errors import refusal
-from mlx_cache.chat.requests import anthropic, constraints, responses
+from mlx_cache.chat.errors import FieldError, refusal
+from mlx_cache.chat.requests import anthropic, constraints, foreign, responses
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.fields import Fields, Json, field
 from mlx_cache.chat.requests.options import (
@@ -44,6 +44,14 @@ def read_turn(
 ) -> Turn:
     """Check a body and return its turn. Without ``wants_reply``, only the fields that decide the
     prompt are read."""
+    try:
+        own = foreign.in_own_terms(body, is_chat=protocol != "text")
+        return _read_turn(own, protocol, defaults, wants_reply)
+    except FieldError as error:
+        raise foreign.under_given_name(error, body) from None
+
+
+def _read_turn(body: Json, protocol: ProtocolName, defaults: Defaults, wants_reply: bool) -> Turn:
     if protocol == "responses":
         body = responses.with_updates(body)
     chat = None if protocol == "text" else _CHAT_READERS[protocol](body)
@@ -96,12 +104,15 @@ class _Completion(ReplyFields):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n: Annotated[int, Field(ge=1, le=_MAX_CHOICES)] = 1
+    best_of: int | None = None
     prediction: _Prediction | None = None
     stream_options: Json = {}
     top_logprobs: Annotated[int, Field(ge=-1, le=20)] = -1  # mlx-lm takes -1 for none
 
     def _completed(self, turn: Turn, body: Json, defaults: Defaults, top: int | None) -> Turn:
         """``top`` is how many alternatives the protocol's own ``logprobs`` field asks for."""
+        if self.best_of not in (None, 1, self.n):
+            raise refusal("best_of")
         if self.prediction and self.n > 1:
             raise refusal("prediction", "is for one reply, so n must be 1")
         limit = self.max_completion_tokens or self.max_tokens or defaults.max_tokens
@@ -116,7 +127,7 @@ class _Completion(ReplyFields):
 
 class _ChatCompletion(_Completion):
     refused: ClassVar[tuple[str, ...]] = (
-        *("echo", "audio", "web_search_options", "functions", "function_call"),
+        *("echo", "suffix", "audio", "web_search_options", "functions", "function_call"),
     )
 
     logprobs: bool = False
@@ -126,12 +137,10 @@ class _ChatCompletion(_Completion):
 
 
 class _TextCompletion(_Completion):
-    refused: ClassVar[tuple[str, ...]] = ("suffix",)
-
     prompt: str | List[int] | List[str] | List[List[int]]
     logprobs: bool | TopLogprobs = False
+    suffix: str = ""
     echo: bool = False
-    best_of: int | None = None
 
     def with_reply(self, turn: Turn, body: Json, defaults: Defaults) -> Turn:
         prompt: Any = self.prompt
@@ -141,13 +150,14 @@ class _TextCompletion(_Completion):
             raise refusal("prompt", f"and n may ask for {_MAX_CHOICES} choices in all")
         if self.prediction and len(given) > 1:
             raise refusal("prediction", "is for one reply, so there must be one prompt")
-        if self.best_of not in (None, self.n):
-            raise refusal("best_of")
         top = (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs
         turn = self._completed(turn, body, defaults, top)
         if self.echo and turn.sampling.top_logprobs is not None:
             raise refusal("echo", "is not supported together with logprobs")
-        return replace(turn, texts=tuple(encodable(t) if isinstance(t, str) else t for t in given))
+        if self.suffix and not all(isinstance(text, str) for text in given):
+            raise refusal("suffix", "needs a prompt that is text")
+        texts = tuple(encodable(text) if isinstance(text, str) else text for text in given)
+        return replace(turn, texts=texts, suffix=encodable(self.suffix) or None)
 
 
 class _Message(ReplyFields):
@@ -167,15 +177,17 @@ class _Response(ReplyFields):
     refused: ClassVar[tuple[str, ...]] = ("conversation", "prompt", "background")
 
     max_output_tokens: Limit | None = None
+    max_tokens: Limit | None = None
     top_logprobs: TopLogprobs = 0
     include: List[str] = []
     store: bool = True
 
     def with_reply(self, turn: Turn, body: Json, defaults: Defaults) -> Turn:
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        limit = self.max_output_tokens or self.max_tokens or defaults.max_tokens
         return replace(
             self._sampled(turn, defaults, self.top_logprobs if has_logprobs else None),
-            max_tokens=self.max_output_tokens or defaults.max_tokens or _CHAT_MAX_TOKENS,
+            max_tokens=limit or _CHAT_MAX_TOKENS,
             **constraints.of_responses(body),
         )
 

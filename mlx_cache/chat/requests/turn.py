@@ -36,6 +36,7 @@ class Turn:
     model: ModelChoice
     chat: Chat | None = None
     texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
+    suffix: str | None = None  # the text that is to follow the reply to each of those
     template_settings: Json = field(default_factory=dict)
     effort: str | None = None  # of thinking, as the client has named it
     keeps_thinking: bool = False  # of earlier turns, if the template has a switch for that
@@ -51,6 +52,9 @@ class Turn:
     num_samples: int = 1  # of each prompt
     max_tokens: int = 1
     stops: tuple[str, ...] = ()
+    stop_tokens: frozenset[int] = frozenset()  # which end the reply as the model's own end does
+    bans_end: bool = False  # the model's own end tokens are never drawn
+    skips_special_tokens: bool = False  # in the reply to a text; that to a chat never shows them
     max_calls: int | None = None  # of tools
     tool_choice: ToolChoice = ToolChoice()
     output_format: OutputFormat | None = None

@@ -1,8 +1,10 @@
 """Turning a turn into prompts. No other code of the server applies a template or tokenizes."""
 
 import dataclasses
+import functools
 import json
 import logging
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +18,7 @@ from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates import pictures
+from mlx_cache.chat.templates.infill import Infill
 from mlx_cache.chat.templates.picture_files import download
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
@@ -76,6 +79,11 @@ class Renderer:
         ``remember`` says whether later requests should keep the order of its tools."""
         stated = {name: getattr(turn.sampling, name) for name in turn.stated_sampling}
         own = left_to_checkpoint(self.info.sampling, stated)
+        if turn.bans_end:
+            bans = dict.fromkeys(self.tokenizer.eos_token_ids, -math.inf)
+            own |= {"logit_bias": {**turn.sampling.logit_bias, **bans}}
+        if turn.suffix is not None:
+            turn = dataclasses.replace(turn, stop_tokens=turn.stop_tokens | self._infill.end_tokens)
         turn = dataclasses.replace(turn, sampling=dataclasses.replace(turn.sampling, **own))
         if turn.chat is None:
             return turn
@@ -98,9 +106,13 @@ class Renderer:
         prompts = []
         for text in turn.texts:
             if isinstance(text, str):
-                self._refuse_huge(text)
-            require_in_vocabulary(tokens := as_tokens(text, self.tokenizer), self.info.vocab_size)
-            prompts.append(_within(Prompt(tokens), limit))
+                self._refuse_huge(text + (turn.suffix or ""))
+            if turn.suffix is None:
+                prompt = Prompt(as_tokens(text, self.tokenizer))
+            else:
+                prompt = self._infill.prompt(str(text), turn.suffix)
+            require_in_vocabulary(prompt.tokens, self.info.vocab_size)
+            prompts.append(_within(prompt, limit))
         return prompts
 
     def count(self, turn: Turn) -> int:
@@ -168,6 +180,10 @@ class Renderer:
             count += len(self.tokenizer.encode(text[start : (end := start + _PIECE_CHARACTERS)]))
             if count > 2 * limit and end < len(text):
                 raise ContextOverflowError(count * len(text) // end, limit)
+
+    @functools.cached_property
+    def _infill(self) -> Infill:
+        return Infill(self.tokenizer)
 
     @property
     def _most_characters(self) -> int:

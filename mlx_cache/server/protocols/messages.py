@@ -43,7 +43,7 @@ class Messages(BlockProtocol):
 
     def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
         super().__init__(turn, body, recent_items)
-        self._only_warms = body["max_tokens"] == 0
+        self._only_warms = body.get("max_tokens") == 0
         self.result = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",

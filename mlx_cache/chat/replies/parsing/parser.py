@@ -90,7 +90,8 @@ class ReplyParser:
         if self.has_ended:
             return []
         self._num_tokens += 1
-        if token.finish != "stop":
+        skips = self._turn.skips_special_tokens and self._turn.chat is None
+        if token.finish != "stop" and not (skips and self._is_special(token.id)):
             self._detokenizer.add_token(token.id)
         if token.finish:
             self._detokenizer.finalize()
@@ -148,6 +149,10 @@ class ReplyParser:
         self.has_ended |= self._stops.found is not None
         if self.has_ended:
             yield from _as_text(self._stops.release())
+
+    def _is_special(self, token: int) -> bool:
+        decode = self._tokenizer.decode
+        return bool(decode([token], skip_special_tokens=True) != decode([token]))
 
     def _logprob(self, token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         raw = self._bytes_of(token)
