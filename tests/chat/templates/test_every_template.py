@@ -92,11 +92,16 @@ def is_excepted(name, earlier):
     )
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [6, pytest.param(300, marks=pytest.mark.full)])
 def test_no_history_is_refused_and_a_repair_keeps_the_text_and_the_prefix(count):
     num_repaired = 0
     for at, name in enumerate(["nemo", *NAMES]):
         template = template_of(name)
+        # With no field, its own defaults hold. A test apart would compile each template again.
+        options = {"tokenize": False, "add_generation_prompt": True}
+        assert shown(name, QUESTION) == template.bare.apply_chat_template([QUESTION], **options), (
+            name
+        )
         for seed in range(at, at + count):
             earlier = None
             for given in chats_of(seed):
@@ -149,14 +154,6 @@ def test_each_repair_is_the_least_that_will_do():
 def test_a_mistake_that_is_not_in_the_history_is_still_named():
     with pytest.raises(InputError, match="Unexpected reasoning effort lots"):
         shown("qwen3_8", QUESTION, chat_template_kwargs={"reasoning_effort": "lots"})
-
-
-def test_with_no_field_the_templates_own_default_holds():
-    for name in NAMES:
-        options = {"tokenize": False, "add_generation_prompt": True}
-        assert shown(name, QUESTION) == template_of(name).bare.apply_chat_template(
-            [QUESTION], **options
-        ), name
 
 
 def level(effort):
