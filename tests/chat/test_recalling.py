@@ -22,7 +22,7 @@ from mlx_cache.tokens import as_tokens
 from tests.chat.replies.support import real_template
 from tests.chat.requests.support import TEMPLATE as PLAIN
 from tests.chat.requests.support import said
-from tests.chat.templates.test_every_template import NAMES, template_of
+from tests.chat.templates.real import NAMES, template_of
 from tests.server.support import TEMPLATE, running, save_scripted, system, until, user
 
 DATED = "Day {{ strftime_now('%d %b %Y') }}.{{ '\\n' }}" + TEMPLATE

@@ -9,7 +9,7 @@ from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.chat.requests.reading import read_turn
 from mlx_cache.chat.templates.infill import Infill
-from tests.chat.requests.test_own_settings import BODIES
+from tests.chat.requests.support import BODIES
 from tests.server.support import ANSWER, running, user
 from tests.support import save_model
 

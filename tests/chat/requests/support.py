@@ -31,3 +31,11 @@ READERS = {
 
 def said(role, content):
     return {"role": role, "content": content}
+
+
+BODIES = {
+    "chat": {"messages": [said("user", "Hi")]},
+    "text": {"prompt": "Hi"},
+    "messages": {"messages": [said("user", "Hi")], "max_tokens": 9},
+    "responses": {"input": "Hi"},
+}

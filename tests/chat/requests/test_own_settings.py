@@ -10,15 +10,10 @@ from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.chat.requests.reading import read_turn
 from mlx_cache.models.loading.generation_config import checkpoint_sampling
+from tests.chat.requests.support import BODIES
 from tests.server.support import running, user
 from tests.support import save_model
 
-BODIES = {
-    "chat": {"messages": [user("Hi")]},
-    "text": {"prompt": "Hi"},
-    "messages": {"messages": [user("Hi")], "max_tokens": 9},
-    "responses": {"input": "Hi"},
-}
 OWN = {"temperature": 1.5, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1.3}
 
 
