@@ -134,6 +134,22 @@ def save_model(name, folder, **changes):
     return folder
 
 
+def in_4_bits(folder):
+    """Rewrite a saved model as most are published: in bfloat16, with 4-bit projections."""
+    path, packed = str(folder / "model.safetensors"), {}
+    for name, weight in mx.load(path).items():
+        packed[name] = weight = weight.astype(mx.bfloat16)
+        if name.endswith("_proj.weight") and "vision" not in name and weight.shape[-1] % 32 == 0:
+            names = [name.replace("weight", part) for part in ("weight", "scales", "biases")]
+            packed.update(zip(names, mx.quantize(weight, group_size=32), strict=True))
+    mx.eval(packed)
+    mx.save_safetensors(path, packed, {"format": "mlx"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization"] = {"group_size": 32, "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 @contextlib.contextmanager
 def as_release(version):
     """Store as 0.1, or as 0.2 and 0.3, did: under a hash of a sample of each weight."""

@@ -16,10 +16,10 @@ from mlx_cache.api import own_cache
 from mlx_cache.api.entry_points import uncached
 from mlx_cache.engine.core import Limits
 from mlx_cache.engine.jobs import Job, Output, Prompt, Started, Token
-from mlx_cache.engine.memory import default_total_nbytes
 from mlx_cache.engine.offline import fastest_batching, run_offline
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.errors import InputError
+from mlx_cache.models.measuring import default_total_nbytes
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel

@@ -10,10 +10,10 @@ import mlx.core as mx
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.core import Limits
-from mlx_cache.engine.memory import default_total_nbytes
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import CacheError, UnsupportedError
 from mlx_cache.models.loading.given import described_as_given
+from mlx_cache.models.measuring import default_total_nbytes
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.manager import StoreManager
 

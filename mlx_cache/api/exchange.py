@@ -74,7 +74,7 @@ def export_file(
     runner.end_step(cache)
     rows = {name: array[..., :length, :] for name, array in state.capture_rows(cache).items()}
     checkpoint = state.capture_checkpoint(cache)
-    exact = runner.new_cache(quantized=length >= runner.options.quantized_kv_start)
+    exact = runner.new_cache(quantized=length >= runner.options.kv_start)
     state.restore(exact, rows | checkpoint.arrays, checkpoint.meta, length)
     defaults = {"model": runner.name, "tokenizer_config": "{}"}
     cache_files.save(target, exact, defaults | metadata | _stamp(request))

@@ -48,6 +48,8 @@ def resume(
             ):
                 model = drafting
         keywords = _resumed(request, keywords) | {"prompt_cache": cache}
+        if request.runner.quantizes_beside_windows:
+            model, keywords["kv_bits"] = _quantizing(model, request.runner), None
         items = start(model, as_array(request.inputs[request.position :]), **keywords)
         stack.callback(_on_stream, stream, items.close)
         with contextlib.suppress(GeneratorExit):  # the reader stopped; what it saw has been fed
@@ -156,6 +158,17 @@ def _resumed(request: CachedRequest[MLXRunner], keywords: dict[str, Any]) -> dic
 
         keywords["logits_processors"] = [process]
     return keywords
+
+
+def _quantizing(model: Any, runner: MLXRunner) -> Callable[..., mx.array]:
+    """Return a stand-in for the model that quantizes after each step, in mlx-lm's place."""
+
+    def step(tokens: mx.array, cache: Any) -> mx.array:
+        logits: mx.array = model(tokens, cache=cache)
+        runner.end_step(cache)
+        return logits
+
+    return step
 
 
 def _on_stream(stream: Any, call: Callable[[], Any]) -> None:

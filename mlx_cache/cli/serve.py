@@ -50,9 +50,9 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     """Check every flag and build the server's settings, before a model loads."""
     from mlx_cache.chat.requests.options import Defaults
     from mlx_cache.engine.core import Limits
-    from mlx_cache.engine.memory import default_total_nbytes
     from mlx_cache.models.batching.batches import Batching
     from mlx_cache.models.loading.models import LoadSettings
+    from mlx_cache.models.measuring import default_total_nbytes
     from mlx_cache.models.options import Options
     from mlx_cache.server.settings import Settings
     from mlx_cache.server.trace_file import TraceFile

@@ -11,17 +11,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
-from mlx_cache.engine import costs, policy
+from mlx_cache.engine import policy
 from mlx_cache.engine.decoding import BatchDecoder
 from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS
+from mlx_cache.engine.drafts.lookup import LookupDrafter
 from mlx_cache.engine.drafts.trial import DraftVerdict, draft_verdict
-from mlx_cache.engine.footprint import Footprint, tightest
 from mlx_cache.engine.jobs import Job, Progress, Stored
 from mlx_cache.engine.memory import MemoryBound
+from mlx_cache.engine.pace import Pace
 from mlx_cache.engine.policy import (
     Admit,
     CommitCaptures,
@@ -34,16 +35,21 @@ from mlx_cache.engine.policy import (
 )
 from mlx_cache.engine.rank_channel import RankChannel, step_as_data, step_from_data
 from mlx_cache.engine.sequence import LiveSequence
+from mlx_cache.models import measuring, shards
 from mlx_cache.models.batching.batches import Batching
 from mlx_cache.models.batching.prefills import new_shared_prefill
-from mlx_cache.models.loading.models import LoadError
+from mlx_cache.models.footprint import Footprint, tightest
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
+
+if TYPE_CHECKING:
+    from mlx_cache.models.vision.runner import VLMRunner
 
 logger = logging.getLogger("mlx_cache")
 
 _OVERLAP_S = 60.0  # for this long after requests have overlapped, another is expected at any time
 _NO_LIMIT_S = 1e9
+_PIPELINE_STEP_S = 2.5  # Metal kills a command buffer that has waited 5 s for another stage
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class EngineCore:
         channel: RankChannel,
         counts: Counter[str],
         max_tokens: int = 1 << 20,
+        vision: "VLMRunner | None" = None,
     ) -> None:
         """``manager`` must be set before the first sequence. ``max_tokens`` is the model's context
         length, which the passes that measure its costs stay within."""
@@ -78,19 +85,17 @@ class EngineCore:
         self.prefill_s, self.decode_s, self.num_decode_steps = 0.0, 0.0, 0  # in all
         self._limits, self._counts, self._ids = limits, counts, itertools.count()
         self._ranks, self._step_s = runner.ranks, limits.step_s or _NO_LIMIT_S
-        room_nbytes = self.bound.shared_nbytes
-        if limits.owns_device:
-            mx.set_cache_limit(self.bound.pool_nbytes)
-        if limits.step_s is None:
-            self.footprint, self._pace = costs.estimate(runner), costs.Pace()
-        else:
-            measure = costs.measure if limits.owns_process else costs.measure_beside_others
-            self.footprint, self._pace = measure(runner, max_tokens, room_nbytes)
+        self._is_pipeline = shards.is_pipeline(runner.target.model)
+        room_nbytes, self._pace = self.bound.shared_nbytes, Pace()
+        runner.footprint = _footprint(runner, limits, max_tokens, room_nbytes, self._pace)
+        self.footprint, self._tower = runner.footprint, vision and vision.tower
+        if vision:
+            vision.footprint = measuring.after_trial(vision, runner.footprint)
         gathered = self._ranks.gather([dataclasses.astuple(self.footprint), room_nbytes])
         if self._ranks.rank == 0:
             self.footprint = tightest([(Footprint(*own), room) for own, room in gathered])
         self._draft_verdict = None if limits.step_s is None else _tried_drafts(runner, room_nbytes)
-        self._decoder, self._longest_tokens = self._new_decoder(), _quantizable_length(runner)
+        self._decoder = self._new_decoder()
         self._shared_prefill = new_shared_prefill(runner, limits.batching)
         self._overlap_until, self._step_ended = 0.0, time.perf_counter()
         self.state = policy.SchedulerState(
@@ -102,14 +107,16 @@ class EngineCore:
             max_width=1 + MAX_DRAFT_TOKENS * bool(self._draft_verdict),
         )
 
-    def fitting_length(self, beside_nbytes: int = 0) -> int:
-        """Return the most tokens of prompt and reply that fit in memory, on any thread."""
-        schedule, room = self.runner.schedule, self._room_nbytes() - beside_nbytes
+    def fitting_length(self, picture_nbytes: int = 0) -> int:
+        """Return the most tokens of prompt and reply that fit in memory, on any thread. A prompt
+        with pictures needs that much more for them, and the tower."""
+        tower_nbytes = self._tower.nbytes if self._tower and picture_nbytes else 0
+        schedule, room = self.runner.schedule, self._room_nbytes() - picture_nbytes - tower_nbytes
         length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
         if schedule.split_limit is not None:
             widest = self.footprint.longest(room, schedule.step)
             length = max(min(length, schedule.split_limit), widest)
-        return min(length, self._longest_tokens or length)
+        return length
 
     def unforeseen_share(self) -> float:
         """Return the part of this rank's room that pins and unpredicted bytes have taken."""
@@ -178,7 +185,7 @@ class EngineCore:
     def _take(self, step: policy.Step, has_mail: Callable[[], bool] = bool) -> None:
         state, manager, owns_device = self.state, self.manager, self._limits.owns_device
         assert manager is not None
-        needed_nbytes = policy.needed_nbytes(state, step)
+        needed_nbytes = self._needed_nbytes(step, manager)
         is_short = manager.store.memory.nbytes + needed_nbytes > self.bound.shared_nbytes
         if is_short and isinstance(step, Admit):  # a resident that is taken over needs no new room
             admitted = self.sequences[step.id]
@@ -201,6 +208,20 @@ class EngineCore:
         if owns_device:
             self.bound.after_step(manager, needed_nbytes)
         self._let_store_grow()
+
+    def _needed_nbytes(self, step: policy.Step, manager: StoreManager) -> int:
+        """Return what the step needs. A tower that no picture needs stays only if it displaces
+        nothing."""
+        nbytes, tower = policy.needed_nbytes(self.state, step), self._tower
+        admitted = [self.state.sequences[step.id]] if isinstance(step, Admit) else []
+        if not (tower and tower.is_loaded):
+            return nbytes
+        if any(each.tower_nbytes for each in (*self.state.running, *admitted)):
+            return nbytes
+        if nbytes + tower.nbytes + manager.store.memory.nbytes <= self.bound.shared_nbytes:
+            return nbytes + tower.nbytes
+        tower.release()
+        return nbytes
 
     def _release_finished(self) -> bool:
         """Release the sequences whose jobs are over, and tell whether there were any."""
@@ -231,7 +252,7 @@ class EngineCore:
     def _let_store_grow(self) -> None:
         """Give the store the room of a prefill's scratch, which is not held between steps."""
         if self.manager:
-            self.bound.leave_room(self.manager, policy.needed_nbytes(self.state, Decode()))
+            self.bound.leave_room(self.manager, self._needed_nbytes(Decode(), self.manager))
 
     def _carry_out(
         self, step: Admit | Prefill | CommitCaptures | Suspend, sequence: LiveSequence
@@ -245,13 +266,13 @@ class EngineCore:
                 if lending:
                     self._note_captures(lending)
                 self._after_prefill(sequence)
-            case Prefill() if sequence.see_next_picture(step.num_tokens):
+            case Prefill() if sequence.see_next_picture(step.num_tokens, self._step_s / 2):
                 self._after_prefill(sequence)  # the tower has had a step of its own
             case Prefill():
                 self._prefill(sequence, step)
                 self._after_prefill(sequence)
             case CommitCaptures():
-                sequence.request.commit_so_far()
+                sequence.request.economize()
                 status.captured_nbytes = 0
             case Suspend():
                 if status.phase is Phase.DECODING:
@@ -270,16 +291,21 @@ class EngineCore:
         sequence.prefill(step.num_tokens, is_fork=step.ends_at_fork, commits_steps=commits_steps)
         self._pace.observe(step.num_tokens, status.position, time.perf_counter() - started)
         scratch_nbytes = mx.get_peak_memory() - max(before, mx.get_active_memory())
-        footprint = self.state.footprint
-        missed = scratch_nbytes - footprint.scratch(step.num_tokens, status.position)
-        if missed > 0 and self._limits.owns_device:
-            # The prediction was too low for this device, so later steps are narrower.
-            more = -(-missed // max(step.num_tokens, policy.MIN_STEP_TOKENS))
-            self.state.footprint = dataclasses.replace(
-                footprint, width_nbytes=footprint.width_nbytes + more
-            )
+        if self._limits.owns_device:
+            self._learn(step.num_tokens, status.position, scratch_nbytes)
         if status.position < status.prefill_end:
             sequence.job.tell(Progress(status.position, len(sequence.request.tokens)))
+
+    def _learn(self, width: int, end: int, scratch_nbytes: int) -> None:
+        """Make the next steps narrower if this one took more than was predicted. What is added for
+        that fades, so that one odd step does not narrow all later ones."""
+        measured = self.footprint
+        missed_nbytes = scratch_nbytes - measured.scratch(width, end)
+        earlier = self.state.footprint.width_nbytes - measured.width_nbytes
+        added = max(-(-missed_nbytes // max(width, policy.MIN_STEP_TOKENS)), earlier * 3 // 4)
+        self.state.footprint = dataclasses.replace(
+            measured, width_nbytes=measured.width_nbytes + added
+        )
 
     def _prefill_together(self, sequences: list[LiveSequence]) -> None:
         rows = [each.remaining_prefill() for each in sequences]
@@ -291,12 +317,13 @@ class EngineCore:
 
     def _after_prefill(self, sequence: LiveSequence) -> None:
         status, request = sequence.status, sequence.request
-        self._note_bytes(sequence, costs.cache_nbytes(request.cache))
+        self._note_bytes(sequence, measuring.cache_nbytes(request.cache))
         if status.position < status.prefill_end:
             self._note_pace(sequence)
         elif sequence.job.max_tokens:
             self._decoder.join(sequence)
             status.phase = Phase.DECODING
+            self._note_captures(sequence)
         else:
             sequence.store()
             self._forget(sequence)
@@ -313,7 +340,7 @@ class EngineCore:
                 break
         for sequence in first if self.runner.needs_checkpoint else ():
             cache = sequence.request.current_cache()  # a ring has dropped its last step's rows
-            self._note_bytes(sequence, costs.cache_nbytes(cache, is_evaluated=False))
+            self._note_bytes(sequence, measuring.cache_nbytes(cache, is_evaluated=False))
         for sequence in replies if self.runner.needs_checkpoint else ():
             self._note_captures(sequence)
 
@@ -321,18 +348,24 @@ class EngineCore:
         status, embeddings = sequence.status, sequence.request.embeddings
         cache_nbytes += 0 if embeddings is None else embeddings.nbytes
         predicted = self.footprint.held(status.reserved_tokens)
-        status.surplus_nbytes = max(0, cache_nbytes - predicted) + sequence.picture_nbytes()
+        sequence.note_pictures()
+        status.surplus_nbytes += max(0, cache_nbytes - predicted)
         self._note_captures(sequence)
 
     def _note_captures(self, sequence: LiveSequence) -> None:
-        foreseen = (
-            0 if self.runner.window else costs.CHECKPOINTS_HELD * self.runner.checkpoint_nbytes
-        )
-        sequence.status.captured_nbytes = max(0, sequence.request.captured_nbytes() - foreseen)
+        """The footprint has room for the latest recurrent checkpoint of a prefill."""
+        status, runner = sequence.status, self.runner
+        is_replying = status.phase is Phase.DECODING
+        is_spare = not runner.window and status.position <= status.prefill_end
+        captured_nbytes = sequence.request.captured_nbytes(is_replying=is_replying)
+        status.captured_nbytes = max(0, captured_nbytes - is_spare * runner.checkpoint_nbytes)
 
     def _note_pace(self, sequence: LiveSequence) -> None:
         status = sequence.status
         status.tokens_per_s = self._pace.tokens_per_s(status.position, self._step_s)
+        if self._is_pipeline and status.fixed_width is None:
+            width = _PIPELINE_STEP_S * self._pace.tokens_per_s(status.position, _PIPELINE_STEP_S)
+            status.next_cut = min(status.next_cut, status.position + int(width))
 
     def _find_lenders(
         self, borrowers: Iterable[LiveSequence], lenders: Iterable[LiveSequence]
@@ -410,20 +443,28 @@ def _tried_drafts(runner: MLXRunner, room_nbytes: int) -> DraftVerdict | None:
     return None if verdict.refusal and not runner.draft else verdict
 
 
-def _quantizable_length(runner: MLXRunner) -> int | None:
-    """Return the longest sequence allowed, if mlx-lm cannot quantize this model's cache."""
-    can_quantize, start = True, runner.options.quantized_kv_start
-    try:
-        runner.new_cache(quantized=runner.options.kv_bits is not None)
-    except NotImplementedError:
-        can_quantize = False
-    if all(runner.ranks.gather(can_quantize)):
-        return None
-    if start <= 2:
-        raise LoadError(runner.name, "mlx-lm cannot apply --kv-bits to its cache")
-    logger.warning(
-        "mlx-lm cannot apply --kv-bits to this model's cache, so a prompt and its reply "
-        "must stay under --quantized-kv-start, %d tokens",
-        start,
+def _footprint(
+    runner: MLXRunner, limits: Limits, max_tokens: int, room_nbytes: int, pace: Pace
+) -> Footprint:
+    """Measure the model, unless only a batch is awaited. After a restart every request may be a
+    hit, so these passes also give the first pace."""
+    if limits.step_s is None:
+        found = measuring.estimate(runner.layouts, runner.options, room_nbytes)
+        found = measuring.after_trial(runner, found)
+    else:
+        measure = measuring.measure if limits.owns_process else measuring.measure_beside_others
+        found = measure(runner, max_tokens, room_nbytes, pace.observe)
+    return with_lookup(found) if runner.options.drafts else found
+
+
+def with_lookup(found: Footprint) -> Footprint:
+    """Add the index of a sequence's own text, from which its drafts come."""
+    fixed_nbytes = LookupDrafter.nbytes_for(0)
+    token_nbytes = LookupDrafter.nbytes_for(1) - fixed_nbytes
+    return dataclasses.replace(
+        found,
+        state_nbytes=found.state_nbytes + fixed_nbytes,
+        token_nbytes=found.token_nbytes + token_nbytes,
+        quantized_token_nbytes=found.quantized_token_nbytes
+        and found.quantized_token_nbytes + token_nbytes,
     )
-    return start - 1

@@ -12,10 +12,11 @@ from mlx_cache.engine.drafts.following import FollowingDrafter
 from mlx_cache.engine.drafts.speculation import Speculation
 from mlx_cache.engine.drafts.trial import DraftVerdict
 from mlx_cache.engine.sequence import LiveSequence
-from mlx_cache.layers.state import Cache
+from mlx_cache.layers.state import Cache, make_room
 from mlx_cache.models.batching.batches import Batching, MixedBatch, batching_verdict
 from mlx_cache.models.ranks import MLXRanks
 from mlx_cache.models.runner import MLXRunner, as_array
+from mlx_cache.reuse.passes import SPARE_TOKENS
 
 _CLEAR_POOL_STEPS = 256  # as in mlx-lm
 
@@ -34,6 +35,7 @@ class _Member:
     logprobs: mx.array | None = None  # from which it was drawn; None for the prompt's last
     is_told: bool = False
     speculation: Speculation | None = None
+    num_rows: int = 0  # that its cache is known to have room for
 
 
 class BatchDecoder:
@@ -60,7 +62,7 @@ class BatchDecoder:
         request, (cache, runner) = sequence.request, sequence.for_decoding()
         if sequence.sampler.processors:
             sequence.sampler.begin(as_array(request.inputs[:-1]))
-        self._batch.add(sequence, runner.parts(cache)[0][1], runner)
+        self._batch.add(sequence, runner.target_layers(cache), runner)
         member = self._members[sequence] = _Member(sequence, cache, as_array(request.inputs[-1:]))
         if self.pads and len(self._members) > 1:  # their caches are merged at the next step
             for each in self._members.values():
@@ -118,6 +120,7 @@ class BatchDecoder:
     def _advance(self, members: list[_Member], max_width: int) -> None:
         """Feed each of these members its token, and draw the next."""
         for member in members:
+            self._make_room(member, max_width)
             member.sequence.follow_reader()
             is_behind = member.speculation is not None and member.speculation.has_backlog
             member.sequence.request.before_step(can_undo=not (self.pads or is_behind))
@@ -137,6 +140,13 @@ class BatchDecoder:
                 is_end = fed in sequence.runner.tokenizer.eos_token_ids
                 sequence.request.on_token(fed, is_end_token=is_end)
             member.token, member.logprobs, member.is_told = token, logprobs, False
+
+    def _make_room(self, member: _Member, width: int) -> None:
+        """Grow a cache before the pass that would, so that only one array is held twice."""
+        status, runner = member.sequence.status, member.sequence.runner
+        needed = min(status.position + width, status.max_length)
+        if needed > member.num_rows and not runner.target.layout.refusal:
+            member.num_rows = make_room(member.cache, needed, needed + SPARE_TOKENS // 2)
 
     def _own_logits(self, members: list[_Member], max_width: int) -> dict[_Member, mx.array]:
         """Return the logits of the members that need no place in the batch's pass."""

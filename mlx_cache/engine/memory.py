@@ -2,19 +2,13 @@
 
 import mlx.core as mx
 
-from mlx_cache.reuse.manager import StoreManager, physical_nbytes
+from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.store.writer import BATCH_NBYTES
 
-_MAX_RESERVE_NBYTES = 3 << 30
-_POOL_DIVISOR = 8
-
-
-def default_total_nbytes() -> int:
-    """Return Metal's recommended working set less a reserve, or most of the machine's memory."""
-    recommended = mx.device_info().get("max_recommended_working_set_size")
-    if recommended is None:
-        return physical_nbytes() * 3 // 4
-    return int(recommended) - min(int(recommended) // 16, _MAX_RESERVE_NBYTES)
+# MLX's pool of freed buffers gets between these parts of the free memory.
+_LEAST_POOL_DIVISOR, _MOST_POOL_DIVISOR = 32, 8
+_COPIES_DIVISOR = 8
+_OVERSHOOT_DIVISOR = 16  # MLX notices that it is past its limit only after it has allocated
 
 
 class MemoryBound:
@@ -23,10 +17,10 @@ class MemoryBound:
     def __init__(self, total_nbytes: int, weights_nbytes: int) -> None:
         self.total_nbytes, self.weights_nbytes = total_nbytes, weights_nbytes
         self.predicted_peak_nbytes = self.measured_peak_nbytes = weights_nbytes
-        free = max(0, total_nbytes - weights_nbytes)
-        self.pool_nbytes = free // _POOL_DIVISOR  # freed buffers that MLX may keep for reuse
-        copies = min(2 * BATCH_NBYTES, free // _POOL_DIVISOR)  # on their way to or from a tier
-        self.shared_nbytes = free - self.pool_nbytes - copies  # by sequences, scratch and the store
+        free = self._free_nbytes = max(0, total_nbytes - weights_nbytes)
+        copies = min(2 * BATCH_NBYTES, free // _COPIES_DIVISOR)  # on their way to or from a tier
+        # For sequences, scratch and the store.
+        self.shared_nbytes = free - free // _LEAST_POOL_DIVISOR - copies
         self._foreign_nbytes: int | None = None  # what MLX holds for others in this process
 
     def room_nbytes(self, manager: StoreManager | None) -> int:
@@ -42,12 +36,19 @@ class MemoryBound:
         manager.cap_memory(self, left_nbytes, needed_nbytes)
 
     def before_step(self, manager: StoreManager, needed_nbytes: int) -> None:
-        """Leave room for a step, and reset MLX's peak in order to measure that step."""
+        """Leave room for a step, set MLX's limits, and reset its peak to measure that step."""
         memory = manager.store.memory
         if self._foreign_nbytes is None:
             ours = self.weights_nbytes + memory.residents.nbytes
             self._foreign_nbytes = max(0, mx.get_active_memory() - ours)
         self.leave_room(manager, needed_nbytes)
+        unclaimed = max(0, self.shared_nbytes - needed_nbytes - memory.limit)
+        least, most = (self._free_nbytes // n for n in (_LEAST_POOL_DIVISOR, _MOST_POOL_DIVISOR))
+        mx.set_cache_limit(pool_nbytes := min(least + unclaimed, most))
+        # MLX allocates for many operations ahead of the device. Past this limit it waits instead.
+        entries_nbytes = memory.nbytes - memory.residents.nbytes + pool_nbytes - least
+        on_device = self.shared_nbytes - entries_nbytes - self._free_nbytes // _OVERSHOOT_DIVISOR
+        mx.set_memory_limit(self._foreign_nbytes + self.weights_nbytes + max(0, on_device))
         predicted = self.weights_nbytes + needed_nbytes + memory.nbytes
         self.predicted_peak_nbytes = max(self.predicted_peak_nbytes, predicted)
         mx.reset_peak_memory()

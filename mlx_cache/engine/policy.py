@@ -1,10 +1,12 @@
 """What the model does next. Pure functions of integers, so they are tested without a model."""
 
+import bisect
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
 
-from mlx_cache.engine.footprint import Footprint
+from mlx_cache.models.footprint import Footprint
 from mlx_cache.reuse.sharing import WORTH_SHARING
 
 MIN_STEP_TOKENS = 16  # a narrower pass takes about as long
@@ -16,6 +18,7 @@ _DECODE_DIVISOR = 4  # replies are owed a quarter of the time that each prefill 
 _IDLE_STEP_MS = 200
 _RUN_TOKENS = 32  # the most of a reply between two decisions
 _NARROW_DRAFT_WIDTH = 8  # where memory is too short for the widest
+_EFFICIENT_TOKENS = 512  # in a narrower step, experts get too few rows for their fast kernel
 _LEAST_SCRATCH_DIVISOR = 8  # a prefill step may always use this part of the free room
 
 
@@ -42,12 +45,14 @@ class SequenceStatus:
     phase: Phase = Phase.WAITING
     position: int = 0  # the tokens that its cache holds; while it waits, that the store holds
     next_cut: int = 0  # where its next pass ends if it is alone
+    checkpoints: Sequence[int] = ()  # where that pass takes one on its way
     fixed_width: int | None = None  # the width of its passes, if its state depends on the cuts
     can_suspend: bool = True  # if not, room for ``max_length`` is set aside when it is admitted
     awaits_first_token: bool = True
     can_share_pass: bool = False  # all that it has left can be prefilled in a pass with others
     tokens_per_s: int = 1  # of a prefill step from its position
     surplus_nbytes: int = 0  # what its cache was seen to hold beyond the prediction
+    tower_nbytes: int = 0  # the vision tower's weights, while it has pictures left to embed
     captured_nbytes: int = 0  # state that it has set aside, and not yet committed
     # While it waits: the running sequence that has prefilled, or will, the most of what it lacks.
     lender: "SequenceStatus | None" = None
@@ -132,7 +137,8 @@ class Decode:
 
 @dataclass(frozen=True)
 class CommitCaptures:
-    """Move the state that a sequence has captured into the store, which can evict it."""
+    """Move the state that a sequence has captured into the store, which can evict it. From then
+    on it captures less."""
 
     id: int
 
@@ -204,8 +210,7 @@ def needed_nbytes(state: SchedulerState, step: Step) -> int:
         running.append(state.sequences[step.id])
     scratch = _least_scratch(state, running)
     if isinstance(step, Prefill):
-        end = state.sequences[step.id].position + step.num_tokens
-        scratch = state.footprint.scratch(step.num_tokens, end)
+        scratch = _prefill_scratch(state, state.sequences[step.id], step.num_tokens)
     if isinstance(step, Decode) and step.max_width > 1:
         scratch = max(scratch, _draft_scratch(state, running, step.max_width))
     if isinstance(step, PrefillTogether):
@@ -219,7 +224,12 @@ def held_nbytes(
     held = [_cache_nbytes(state, each, headroom_tokens) for each in sequences]
     if state.pads and len(held) > 1:  # and all of it is copied when one joins or leaves
         held = [2 * max(held)] * len(held)
-    return sum(held) + sum(each.surplus_nbytes + each.captured_nbytes for each in sequences)
+    others = sum(each.surplus_nbytes + each.captured_nbytes for each in sequences)
+    return sum(held) + others + _tower_nbytes(sequences)
+
+
+def _tower_nbytes(sequences: list[SequenceStatus]) -> int:
+    return max((each.tower_nbytes for each in sequences), default=0)
 
 
 def _cache_nbytes(state: SchedulerState, sequence: SequenceStatus, headroom_tokens: int) -> int:
@@ -244,11 +254,18 @@ def _least_scratch(
     return max((scratch(s.fixed_width or narrowest, s.reserved_tokens) for s in running), default=0)
 
 
+def _prefill_scratch(state: SchedulerState, sequence: SequenceStatus, width: int) -> int:
+    """Return the scratch of a prefill step, with the checkpoints that it takes before its end."""
+    end, footprint = sequence.position + width, state.footprint
+    num_inside = bisect.bisect_left(sequence.checkpoints, end)
+    return footprint.scratch(width, end) + num_inside * footprint.checkpoint_nbytes
+
+
 def _draft_scratch(state: SchedulerState, running: list[SequenceStatus], width: int) -> int:
     """Return the scratch of one pass of that width, with the logits of one for each reply."""
     ends = [each.position + width for each in running if each.phase is Phase.DECODING]
     logits_nbytes = len(ends) * width * state.footprint.logits_nbytes
-    return state.footprint.scratch(width, max(ends, default=0)) + logits_nbytes
+    return state.footprint.scratch(width, max(ends, default=0), in_segments=False) + logits_nbytes
 
 
 def _draft_width(state: SchedulerState, running: list[SequenceStatus]) -> int:
@@ -280,7 +297,7 @@ class _Admission:
         is_long = waiting.tokens_left > SHORT_TOKENS
         if len(running) >= state.max_running or (is_long and self._has_enough_prefills):
             return False
-        if state.pads:  # each cache's size then depends on the others
+        if state.pads or waiting.tower_nbytes:  # its bytes then depend on the others
             held = held_nbytes(state, [*running, waiting], _HEADROOM_TOKENS)
         else:
             held = self._held_nbytes + held_nbytes(state, [waiting], _HEADROOM_TOKENS)
@@ -307,8 +324,8 @@ class _Admission:
 
 def _give_way(state: SchedulerState, running: list[SequenceStatus]) -> Step | None:
     """Work for which nobody waits yields to any request, and warming to one that lacks room.
-    Replies that have outgrown the room commit what they have captured, and then the newest is
-    suspended."""
+    Sequences commit what they have captured if that lets another in, or if they have outgrown the
+    room. After that, the newest is suspended."""
     idle = next((each for each in running if each.priority is Priority.IDLE), None)
     if idle and any(each.priority is not Priority.IDLE for each in state.sequences.values()):
         return Suspend(idle.id)
@@ -316,12 +333,23 @@ def _give_way(state: SchedulerState, running: list[SequenceStatus]) -> Step | No
         blocked = _blocked_replies(state, running)
         if any(each.lender is not warm for each in blocked):
             return Suspend(warm.id)
-    if not running or _fits(state, running):
+    if not running:
         return None
-    if (fullest := max(running, key=lambda each: each.captured_nbytes)).captured_nbytes:
+    fits, fullest = _fits(state, running), max(running, key=lambda each: each.captured_nbytes)
+    if fullest.captured_nbytes and (not fits or _do_captures_block(state, running)):
         return CommitCaptures(fullest.id)
-    movable = [each for each in running if each.can_suspend]
+    movable = [] if fits else [each for each in running if each.can_suspend]
     return Suspend(movable[-1].id) if movable and len(running) > 1 else None
+
+
+def _do_captures_block(state: SchedulerState, running: list[SequenceStatus]) -> bool:
+    """Tell whether the oldest request waits only for the room that captured state takes."""
+    oldest = _oldest(state)
+    if oldest is None or oldest.phase is not Phase.WAITING:
+        return False
+    room_nbytes = state.room_nbytes + sum(each.captured_nbytes for each in running)
+    without = _Admission(replace(state, room_nbytes=room_nbytes), running)
+    return without.allows(oldest) and not _Admission(state, running).allows(oldest)
 
 
 def _blocked_replies(state: SchedulerState, running: list[SequenceStatus]) -> list[SequenceStatus]:
@@ -452,9 +480,14 @@ def _together(
 
 
 def _scratch_together(state: SchedulerState, group: list[SequenceStatus]) -> int:
-    """Each cache may be copied to grow, as in a pass of its own."""
+    """Count for each sequence what a pass of its own would take."""
     width = max(each.tokens_left for each in group)
-    return sum(state.footprint.scratch(width, each.prefill_end) for each in group)
+    footprint = state.footprint
+    return sum(
+        footprint.scratch(width, each.prefill_end, in_segments=False)
+        + len(each.checkpoints) * footprint.checkpoint_nbytes
+        for each in group
+    )
 
 
 def _prefill(
@@ -463,7 +496,12 @@ def _prefill(
     position, forks = chosen.position, _forks(state, chosen)
     width = min(at for at in (chosen.next_cut, *forks) if at > position) - position
     if chosen.fixed_width is None:
-        most = state.footprint.widest(_scratch_budget(state, chosen, running), position, width)
+        scratch = functools.partial(_prefill_scratch, state, chosen)
+        most = bisect.bisect(
+            range(1, width + 1), _scratch_budget(state, chosen, running), key=scratch
+        )
+        if most in (at - position for at in chosen.checkpoints):  # there is no room to pass it
+            width = most
         is_alone = len(state.sequences) == 1 and not state.expects_overlap
         if not is_alone or chosen.priority is not Priority.REPLY:
             step_ms = max(state.step_ms - state.delay_ms, state.step_ms // 4)
@@ -476,8 +514,10 @@ def _prefill(
 def _scratch_budget(
     state: SchedulerState, chosen: SequenceStatus, running: list[SequenceStatus]
 ) -> int:
-    """A wide step must not push out of the store what this prompt or a waiting one needs there."""
+    """A step must not push out of the store what a waiting prompt needs there. Nor may it push out
+    this prompt's own prefix, to be wider than it takes to be efficient."""
     least = state.footprint.scratch(MIN_STEP_TOKENS, chosen.position + MIN_STEP_TOKENS)
     spare = state.room_nbytes - held_nbytes(state, running) - least
-    kept = max(_awaited_nbytes(state), state.footprint.stored(chosen.prefill_end))
-    return least + max(spare - kept, spare // _LEAST_SCRATCH_DIVISOR)
+    efficient = state.footprint.scratch(_EFFICIENT_TOKENS, chosen.position + _EFFICIENT_TOKENS)
+    wanted = max(spare - state.footprint.stored(chosen.prefill_end), efficient - least)
+    return least + max(min(wanted, spare - _awaited_nbytes(state)), spare // _LEAST_SCRATCH_DIVISOR)

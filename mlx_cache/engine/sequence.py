@@ -63,7 +63,8 @@ class LiveSequence:
         length, spans = len(job.prompt.tokens), self.request.keys.spans
         schedule = runner.schedule
         # Prefilling a reply again must give the state that decoding it gave, and the same draws.
-        is_replayable = schedule.split_limit is None and schedule.quantize_from is None
+        has_fixed_rows = schedule.quantize_from is None or schedule.stores_quantized_reply
+        is_replayable = schedule.split_limit is None and has_fixed_rows
         self.status = SequenceStatus(
             0,
             length - bool(job.max_tokens),
@@ -72,7 +73,7 @@ class LiveSequence:
             fixed_width=schedule.step if spans[-1].fixed_splits else None,
             can_suspend=is_replayable or not job.max_tokens,
         )
-        self.status.surplus_nbytes = self.picture_nbytes()
+        self.note_pictures()
         self.status.can_share_pass = self._is_plain_text
 
     @property
@@ -125,8 +126,7 @@ class LiveSequence:
             # MLX copies no buffer for this, until one of the two writes to it.
             request.skip_to(length, copy.deepcopy(lender.request.current_cache()))
         else:
-            known = stored if self.runner.ranks.size == 1 else 0  # the same on every rank
-            self.runner.spare_tokens = min(SPARE_TOKENS, status.max_length - known + 1)
+            self.runner.spare_tokens = min(SPARE_TOKENS, status.max_length - status.prefill_end)
             request.restore()
             if lender and request.position > unshared:
                 request.report(Cause.SHARED.of(request.position))
@@ -149,20 +149,23 @@ class LiveSequence:
             self.job.tell(output)
         return shared_tokens
 
-    def picture_nbytes(self) -> int:
-        """Return what the vision tower and its embeddings need for the pictures still to come."""
-        start, runner = self.request.position, self._pictured
-        return runner.prompt.scratch_nbytes(start, runner.schedule.step) if runner else 0
+    def note_pictures(self) -> None:
+        """Set the status's surplus to what the pictures that are still to come will need."""
+        start, runner, status = self.request.position, self._pictured, self.status
+        nbytes = runner.prompt.scratch_nbytes(start, runner.schedule.step) if runner else 0
+        status.surplus_nbytes = nbytes
+        status.tower_nbytes = runner.tower.nbytes if runner and runner.tower and nbytes else 0
 
     def step_tokens(self, wanted: int) -> int:
         """Return how many tokens the next step takes, since some pictures cannot be divided."""
         start, runner = self.request.position, self._pictured
         return runner.step_end(start, start + wanted) - start if runner else wanted
 
-    def see_next_picture(self, wanted: int) -> bool:
-        """Run the tower on one picture, if a step of about that many tokens still lacks one."""
+    def see_next_picture(self, wanted: int, within_s: float) -> bool:
+        """Run the tower for a while, if a step of about that many tokens still lacks a picture."""
         start, runner = self.request.position, self._pictured
-        return bool(runner and runner.embedded.see_next(start, start + self.step_tokens(wanted)))
+        end = start + self.step_tokens(wanted)
+        return bool(runner and runner.embedded.see_next(start, end, within_s))
 
     def for_decoding(self) -> tuple[Cache, MLXRunner]:
         """Return the cache to decode on, and the runner whose batch the sequence joins."""
@@ -243,7 +246,8 @@ class LiveSequence:
         self.request = self._open(dataclasses.replace(prompt, tokens=tokens), is_counted=False)
         status.phase, status.position = Phase.WAITING, self.request.stored_tokens()
         status.prefill_end = len(tokens) - bool(self.job.max_tokens)
-        status.surplus_nbytes, status.captured_nbytes = self.picture_nbytes(), 0
+        status.captured_nbytes = 0
+        self.note_pictures()
 
     def _open(self, prompt: Prompt, *, is_counted: bool) -> CachedRequest[MLXRunner]:
         how = {"salt": self.job.salt, "store": self.job.stores, "is_counted": is_counted}
@@ -262,5 +266,6 @@ class LiveSequence:
         request, status = self.request, self.status
         status.phase, status.position = Phase.PREFILLING, request.position
         status.next_cut = next(iter(request.remaining_cuts()), status.prefill_end)
+        status.checkpoints = [request.position + at for at in request.cuts_inside(status.next_cut)]
         is_one_pass = status.next_cut == status.prefill_end
         status.can_share_pass = self._is_plain_text and is_one_pass

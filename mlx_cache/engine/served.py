@@ -102,6 +102,7 @@ class ServedEngine(EngineThread):
             "current_step_seconds": int(time.monotonic() - busy_since) if busy_since else 0,
             "total_memory_limit": self.limits.total_nbytes,
             "weights_bytes": model.bound.weights_nbytes if model else 0,
+            "fitting_tokens": model.fitting_length() if model else 0,
             "running_bytes": held_nbytes(model.state, running) if model else 0,
             "predicted_peak_bytes": model.bound.predicted_peak_nbytes if model else 0,
             "measured_peak_bytes": model.bound.measured_peak_nbytes if model else 0,

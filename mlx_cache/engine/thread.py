@@ -118,9 +118,9 @@ class EngineThread:
         if (model := self._model) and not model.sequences:
             model.state.footprint = model.footprint
 
-    def fitting_length(self, beside_nbytes: int = 0) -> int:
+    def fitting_length(self, picture_nbytes: int = 0) -> int:
         """Return the most tokens of prompt and reply that fit in memory."""
-        return self._loaded().fitting_length(beside_nbytes)
+        return self._loaded().fitting_length(picture_nbytes)
 
     def submit(self, *jobs: Job) -> None:
         """Add jobs at one moment. If the model is at work, the calling thread first reads what they
@@ -192,7 +192,8 @@ class EngineThread:
     def _new_core(self, loaded: Loaded) -> EngineCore:
         length = loaded.info.context_length or 1 << 20
         return EngineCore(
-            loaded.runner, self.limits, self._manager, self._orders, self._counts, length
+            *(loaded.runner, self.limits, self._manager, self._orders, self._counts),
+            *(length, loaded.vision),
         )
 
     def _join(self) -> None:
@@ -212,6 +213,7 @@ class EngineThread:
 
     def _run(self, wires_memory: bool) -> None:
         pool_nbytes = mx.set_cache_limit(0) if self.limits.owns_device else None
+        limit_nbytes = mx.get_memory_limit()
         wired_nbytes = maybe_set_recommended_wired_limit() if wires_memory else None
         try:
             self._work()
@@ -228,6 +230,7 @@ class EngineThread:
             gc.collect()  # on the thread that made the arrays
             if pool_nbytes is not None:
                 mx.set_cache_limit(pool_nbytes)
+                mx.set_memory_limit(limit_nbytes)
             if wired_nbytes is not None:
                 mx.set_wired_limit(wired_nbytes)
             # Otherwise MLX frees this thread's state after join() has returned, and aborts the

@@ -1,15 +1,18 @@
 """The state of a whole cache, as flat tables of arrays named "layer[.member].array"."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_cache.layers.handler import CacheTypeHandler, LayerState
+from mlx_cache.layers.handler import CacheType, CacheTypeHandler, LayerState
 from mlx_cache.layers.registry import CacheTypeRegistry, unknown_class
 from mlx_cache.layers.windows import WindowHandler
 
 Cache = list[Any]  # stock mlx-lm cache objects, one a layer
+_GROWING = (CacheType.KVCACHE, CacheType.QUANTIZED_KVCACHE)  # they write into spare rows
+_WORTH_WAITING_NBYTES = 1 << 20
 
 
 class Leaf(NamedTuple):
@@ -119,6 +122,23 @@ def restore(
         if name in by_leaf or name in meta:
             state = LayerState(by_leaf.get(name, {}), dict(meta.get(name, {})))
             handler.restore(layer, state, num_tokens)
+
+
+def make_room(cache: Cache, num_rows: int, wanted_rows: int) -> int:
+    """Give ``wanted_rows`` to each array that has fewer than ``num_rows``, and return the fewest
+    that any then has. mlx-lm would copy every layer at once, and again after 256 more tokens."""
+    fewest = sys.maxsize
+    for _, layer, handler in leaves(cache):
+        arrays = dict(handler.capture(layer).arrays) if handler.cache_type in _GROWING else {}
+        for name in arrays:
+            if arrays[name].shape[-2] < num_rows:
+                padding = [(0, 0)] * (arrays[name].ndim - 2) + [(0, wanted_rows - layer.offset)]
+                arrays[name] = mx.pad(arrays[name][..., : layer.offset, :], [*padding, (0, 0)])
+                handler.restore(layer, LayerState(arrays), layer.offset)
+                if arrays[name].nbytes > _WORTH_WAITING_NBYTES:
+                    mx.eval(arrays[name])  # which frees the old one before the next is copied
+            fewest = min(fewest, arrays[name].shape[-2])
+    return fewest
 
 
 def _windows(cache: Cache) -> list[tuple[str, Any, WindowHandler]]:

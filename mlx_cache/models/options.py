@@ -40,6 +40,15 @@ class Options:
     kv_bits: int | None = None
     kv_group_size: int = _ORDINARY["kv_group_size"].default
     quantized_kv_start: int = _ORDINARY["quantized_kv_start"].default
+    # Quantize every sequence at one token, where mlx-lm does it for a long prompt. Its state then
+    # depends on its tokens alone, so a reply can be stored and suspended.
+    rounds_kv_start: bool = False
+
+    @property
+    def kv_start(self) -> int:
+        """The cache is quantized after the first pass that reaches this position."""
+        start, step = self.quantized_kv_start, self.prefill_step_size
+        return max(1, -(-start // step)) * step if self.rounds_kv_start else start
 
     @property
     def of_state(self) -> str:

@@ -27,6 +27,7 @@ from mlx_cache.models import shards
 from mlx_cache.models.libraries import is_vlm, require_text_model
 from mlx_cache.models.segment_trial import segmented_modules
 from mlx_cache.models.segments import ModulePath
+from mlx_cache.models.widths import Widths
 from mlx_cache.store.backends import Backend
 from mlx_cache.store.backends.tensors import DTYPES, Misfit, Spec, Specs, difference, with_rows
 
@@ -61,6 +62,7 @@ class Layout:
     segmented: Sequence[ModulePath] | None = None
     group: Any = None  # the ``mx.distributed.Group`` that shares the model, if one does
     needs_equal_graphs: bool = False  # on every rank, or MLX might order their collectives apart
+    widths: Widths = field(default_factory=Widths)
 
     def misfit(self, cache: state.Cache, backend: Backend) -> Misfit | None:
         """Return how a caller's cache differs from this layout, if it does."""
@@ -180,6 +182,7 @@ def _probe(model: Any, max_kv_size: int | None, backend: Backend) -> Layout:
         refusal,
         has_adapter,
         vocab_size,
+        widths=Widths.of(model, vocab_size),
     )
     return _with_storage(model, layout, state.checkpointed(cache), late) if late else layout
 

@@ -1,23 +1,31 @@
 """The ``ModelRunner`` for mlx-lm's models."""
 
+import contextlib
+import copy
+import functools
 import hashlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 from mlx_lm.generate import maybe_quantize_kv_cache
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from mlx_cache.layers import LayerState, ModelCacheConfig, state
+from mlx_cache.layers.handler import CacheType
+from mlx_cache.models import measuring
+from mlx_cache.models.attention import Attention
+from mlx_cache.models.batching.shared_modules import arrays_in
+from mlx_cache.models.footprint import Footprint
 from mlx_cache.models.identity.outline import Outline
 from mlx_cache.models.options import Options
 from mlx_cache.models.ranks import MLXRanks, joint_snapshot
 from mlx_cache.models.segments import Hook, Segmenter, hooked
 from mlx_cache.models.tracked import Snapshot, TrackedModel
 from mlx_cache.reuse.checkpoints import Boundaries
-from mlx_cache.reuse.passes import SPARE_TOKENS, Schedule, Span
+from mlx_cache.reuse.passes import SPARE_TOKENS, UNBOUNDED, Schedule, Span
 from mlx_cache.reuse.runner import ModelRunner, Sampled, StateSize
 from mlx_cache.store import Checkpoint, Restored, WindowRows
 from mlx_cache.store.backends import Arrays
@@ -25,11 +33,14 @@ from mlx_cache.store.backends.tensors import Misfit, Specs, total_nbytes, with_r
 from mlx_cache.store.tiers.format import state_dtype
 from mlx_cache.tokens import Tokens
 
+_LEAST_STEP_TOKENS = 64  # where nothing fits, the system may still page enough out
+
 
 class MLXRunner(ModelRunner):
     """Runs one of mlx-lm's models. A draft model's layers follow the target's in each cache."""
 
     spare_tokens = SPARE_TOKENS
+    footprint: Footprint | None = None  # set by an engine, which then also sizes the steps
 
     def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
         self.tracked, self.options = tracked, options
@@ -39,7 +50,8 @@ class MLXRunner(ModelRunner):
             self.ranks = MLXRanks(group)
             self.target = joint_snapshot(self.ranks, self.target, tracked.library, options.of_state)
         self.draft = None if options.draft_model is None else tracked.draft(options.draft_model)
-        self._models = [self.target, *filter(None, [self.draft])]
+        if options.kv_bits is not None:
+            self._attend_through(Attention())
         if self.target.layout.has_adapter:  # the base's name says nothing of which one it is
             self.name += f"+adapter-{self.target.digest[:6]}"
         self.identity, self.is_claimed = tracked.identity(self.target)
@@ -49,7 +61,7 @@ class MLXRunner(ModelRunner):
             {m.digest: m.earlier_digests[min(idx, len(m.earlier_digests) - 1)] for m in hashed}
             for idx in range(max((len(m.earlier_digests) for m in hashed), default=0))
         ]
-        layouts = [snapshot.layout for snapshot in self._models]
+        layouts = self.layouts = [snapshot.layout for snapshot in self._models]
         self.needs_checkpoint = any(layout.needs_checkpoint for layout in layouts)
         layout = self.target.layout
         self.keeps_residents = not layout.needs_equal_graphs  # a resident has a size of its own
@@ -69,8 +81,17 @@ class MLXRunner(ModelRunner):
         self.schedule = Schedule(
             options.prefill_step_size,
             split_limit,
-            None if options.kv_bits is None else options.quantized_kv_start,
+            None if options.kv_bits is None else options.kv_start,
+            options.rounds_kv_start,
         )
+
+    @property
+    def _models(self) -> list[Snapshot]:
+        return [self.target, *filter(None, [self.draft])]
+
+    def _attend_through(self, attention: Attention) -> None:
+        self.target = replace(self.target, model=attention.adapt(self.target.model))
+        self.draft = self.draft and replace(self.draft, model=attention.adapt(self.draft.model))
 
     @property
     def has_drafter(self) -> bool:
@@ -163,22 +184,23 @@ class MLXRunner(ModelRunner):
             self._quantize(cache, start=0)
         return cache
 
-    def cache_of_zeros(self, num_tokens: int) -> state.Cache:
-        """Make a cache that costs as much to go on from as a real one of that length."""
-        self.feed(short := self.new_cache(), np.arange(2))
+    def cache_of_zeros(self, num_tokens: int, *, quantized: bool = False) -> state.Cache:
+        """Make a lazy cache that costs as much to go on from as a real one of that length."""
+        short, cache = (self.new_cache(quantized=quantized) for _ in range(2))
+        for snapshot, layers in self.parts(short):
+            snapshot.model(mx.array([[0, 1]]), cache=layers)  # never evaluated
 
         def longer(rows: Mapping[str, mx.array], count: int) -> dict[str, mx.array]:
             return {
                 n: mx.zeros((*a.shape[:-2], count, a.shape[-1]), a.dtype) for n, a in rows.items()
             }
 
-        cache, others = self.new_cache(), state.capture_checkpoint(short)
-        rows = state.capture_windows_at(short, 2).arrays
-        windows = state.checkpoint_from_rows(cache, longer(rows, num_tokens))
+        others, rows = state.capture_checkpoint(short), state.capture_windows_at(short, 2).arrays
+        held = min(num_tokens, max(each.config.get_max_window_size() for each in self.layouts))
+        windows = state.checkpoint_from_rows(cache, longer(rows, held))
         arrays = longer(state.capture_rows(short), num_tokens + SPARE_TOKENS)
-        arrays |= others.arrays | windows.arrays
-        state.restore(cache, arrays, others.meta | windows.meta, num_tokens)
-        finish_step(cache)
+        arrays |= {name: mx.zeros_like(each) for name, each in others.arrays.items()}
+        state.restore(cache, arrays | windows.arrays, others.meta | windows.meta, num_tokens)
         return cache
 
     def restore(self, restored: Restored, span: Span) -> state.Cache:
@@ -193,16 +215,54 @@ class MLXRunner(ModelRunner):
             mx.eval([layer.state for layer in cache])
         return cache
 
+    def make_room(self, cache: state.Cache, num_tokens: int, final_tokens: int) -> None:
+        state.make_room(cache, num_tokens, final_tokens + self.spare_tokens)
+
+    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+        if self.footprint or width <= _LEAST_STEP_TOKENS:
+            return width
+        room_nbytes = (total_nbytes or measuring.default_total_nbytes()) - mx.get_active_memory()
+        self._estimate = measuring.estimate(self.layouts, self.options, room_nbytes)
+        footprint = self._footprint_for(width, position + width)
+        # Nothing here keeps MLX from allocating ahead of the device, so half is left for that.
+        fitting = max(_LEAST_STEP_TOKENS, footprint.widest(room_nbytes // 2, position, width))
+        return int(min(self.ranks.gather(fitting)))
+
+    @functools.cached_property
+    def _estimate(self) -> Footprint:
+        return measuring.estimate(self.layouts, self.options, UNBOUNDED)
+
+    def _footprint_for(self, width: int, end: int) -> Footprint:
+        """Return the footprint. Attention has its trial only when a step first needs segments."""
+        if self.footprint or not self._estimate.needs_segments(width, end):
+            return self.footprint or self._estimate
+        return measuring.after_trial(self, self._estimate)
+
     def feed(
         self, cache: state.Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()
     ) -> Mapping[int, LayerState]:
-        if not cuts:
-            for snapshot, layers in self.parts(cache):
-                feed(snapshot.model, layers, tokens, embeddings)
-            return {}
-        model, states = self.in_segments(cache, [(cut, 0) for cut in cuts])
-        feed(model, cache, tokens, embeddings)
+        with self._for_step(cache, len(tokens)) as runner:
+            if not cuts:
+                for snapshot, layers in runner.parts(cache):
+                    feed(snapshot.model, layers, tokens, embeddings)
+                return {}
+            model, states = runner.in_segments(cache, [(cut, 0) for cut in cuts])
+            feed(model, cache, tokens, embeddings)
         return {cut: state for (cut, _), state in states.items()}
+
+    @contextlib.contextmanager
+    def _for_step(self, cache: state.Cache, width: int) -> Iterator[Self]:
+        """Yield a runner for one prefill step, whose attention runs in segments if it is large."""
+        is_known = all(layout.rows is not None for layout in self.layouts)
+        end = width + max(state.token_counts(cache), default=0) if is_known else 0
+        footprint = self._footprint_for(width, end)
+        if width == 1 or not footprint.needs_segments(width, end):
+            yield self
+            return
+        runner, attention = copy.copy(self), Attention(footprint.segment_pairs)
+        runner._attend_through(attention)
+        with attention.following_rows(cache):
+            yield runner
 
     def with_hook(self, hook: Hook) -> Callable[..., mx.array]:
         """Return a stand-in for the model, whose recurrent modules the hook calls. It feeds a draft
@@ -265,14 +325,14 @@ class MLXRunner(ModelRunner):
             return None
         first, step = min(map(_layer_of, self.target.layout.rows)), self.options.prefill_step_size
         cache = self.new_cache(quantized=span.quantized_at is not None)
-        _, layers = self.parts(cache)[0]
+        layers = self.target_layers(cache)
         for start in range(0, len(tokens), step):
             self.target.model(as_array(tokens[start : start + step])[None], cache=layers)
             mx.eval([layer.state for layer in layers[: first + 1]])
         return state.capture_rows(layers[: first + 1])
 
     def end_step(self, cache: state.Cache) -> None:
-        self._quantize(cache, self.options.quantized_kv_start)
+        self._quantize(cache, self.options.kv_start)
 
     def rows(self, cache: state.Cache) -> Arrays:
         return state.capture_rows(cache)
@@ -294,7 +354,25 @@ class MLXRunner(ModelRunner):
         return None if found == wanted else Misfit("it is not quantized as kv_bits says")
 
     def _quantize(self, cache: state.Cache, start: int) -> None:
-        maybe_quantize_kv_cache(cache, start, self.options.kv_group_size, self.options.kv_bits)
+        """Windows stay plain. If there is nothing else to quantize, mlx-lm says that it cannot."""
+        bits, group_size = self.options.kv_bits, self.options.kv_group_size
+        if bits is None or not self.quantizes_beside_windows:
+            maybe_quantize_kv_cache(cache, start, group_size, bits)
+            return
+        for idx, layer in enumerate(cache):
+            if type(layer) is KVCache and layer.offset >= start:
+                cache[idx] = layer.to_quantized(group_size, bits)
+
+    @functools.cached_property
+    def quantizes_beside_windows(self) -> bool:
+        """Whether ``kv_bits`` is set for a model with both full attention and windows, which
+        mlx-lm refuses."""
+        kinds = {each.cache_type for layout in self.layouts for each in layout.config.layer_configs}
+        has_both = {CacheType.KVCACHE, CacheType.ROTATING_KVCACHE} <= kinds
+        return has_both and self.options.kv_bits is not None
+
+    def target_layers(self, cache: state.Cache) -> state.Cache:
+        return self.parts(cache)[0][1]
 
     def parts(self, cache: state.Cache) -> list[tuple[Snapshot, state.Cache]]:
         """Pair the model, and any draft model, with its own layers of the cache."""
@@ -306,11 +384,6 @@ class MLXRunner(ModelRunner):
 
 def as_array(tokens: Tokens) -> mx.array:
     return mx.array(tokens.astype(np.int32))
-
-
-def arrays_in(tree: Any) -> list[mx.array]:
-    leaves: Any = tree_flatten(tree)
-    return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
 
 
 def feed(model: Any, layers: state.Cache, tokens: Tokens, embeddings: Any = None) -> None:

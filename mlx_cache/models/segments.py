@@ -25,13 +25,21 @@ Hook = Callable[[ModulePath, Any, tuple[Any, ...], dict[str, Any]], Any]  # make
 
 
 def recurrent_modules(model: Any, cache: Cache, tokens: mx.array) -> list[ModulePath]:
-    """Find the innermost modules that are handed an ``ArraysCache``. Nothing is evaluated."""
+    """Find the innermost modules that are handed an ``ArraysCache``."""
+    return innermost_modules(model, cache, tokens, lambda given, _: any(map(_is_recurrent, given)))
+
+
+def innermost_modules(
+    model: Any, cache: Cache, tokens: mx.array, fits: Callable[[Sequence[Any], Any], bool]
+) -> list[ModulePath]:
+    """Find the innermost modules whose arguments and output fit. Nothing is evaluated."""
     handed: list[ModulePath] = []
 
     def note(path: ModulePath, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(map(_is_recurrent, (*args, *kwargs.values()))):
+        output = module(*args, **kwargs)
+        if fits([*args, *kwargs.values()], output):
             handed.append(path)
-        return module(*args, **kwargs)
+        return output
 
     hooked(model, modules_with_cache(model), note)(tokens, cache=cache)
     outer = {path[:length] for path in handed for length in range(len(path))}
@@ -43,7 +51,7 @@ class RecurrentCall:
 
     def __init__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.module = module
-        self._given = dict(zip(_parameters(module), args, strict=False)) | kwargs
+        self._given = named_arguments(module, args, kwargs)
         self.layer = next(filter(_is_recurrent, self._given.values()))
         self.step_shape = next(iter(self._given.values())).shape[:2]
 
@@ -138,6 +146,10 @@ def modules_by_path(node: Any, path: ModulePath = ()) -> Iterator[tuple[ModulePa
 
 def modules_with_cache(model: Any) -> list[ModulePath]:
     return [path for path, each in modules_by_path(model) if path and "cache" in _parameters(each)]
+
+
+def named_arguments(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameters(module), args, strict=False)) | kwargs
 
 
 def _parameters(module: Any) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mlx_cache.reuse.checkpoints import (
+    STRIDES_HELD,
     is_reply_checkpoint,
     is_stride,
     outdated_strides,
@@ -31,6 +32,7 @@ class Captures:
         self._last_step: int | None = None  # a checkpoint held only in case the prefill ends early
         self._strides: list[int] = []  # the positions of the reply's latest checkpoints
         self._undo: Callable[[], Checkpoint] | None = None
+        self._is_frugal = False  # memory is short, so nothing is held just in case
         self.read_position = UNBOUNDED  # a reader that may end the reply has come this far
 
     def arrays(self) -> list[Arrays]:
@@ -38,10 +40,15 @@ class Captures:
         checkpoints = [checkpoint.arrays for checkpoint in self._checkpoints.values()]
         return [*checkpoints, *(rows.arrays for rows in self._window_rows)]
 
-    @property
-    def num_deferred(self) -> int:
-        """How many checkpoints wait to be computed. Each may hold an earlier one until then."""
-        return len(self._deferred)
+    def num_due(self, *, is_replying: bool) -> int:
+        """Count the checkpoints that wait to be computed, each of which may hold an earlier one
+        until then, and the strides that a reply has yet to take."""
+        takes_strides = is_replying and not (self._is_frugal or self._runner.window)
+        return len(self._deferred) + takes_strides * max(0, STRIDES_HELD - len(self._strides))
+
+    def economize(self) -> None:
+        self._is_frugal = True
+        self.forget_strides()
 
     def take(self, position: int, cache: Cache) -> None:
         """Capture what it takes to resume where the cache is now."""
@@ -58,10 +65,12 @@ class Captures:
     ) -> None:
         runner = self._runner
         if runner.window:
-            for at in (at for at in plan.cheap_checkpoints if self._prefilled < at <= position):
+            cheap = () if self._is_frugal else plan.cheap_checkpoints
+            for at in (at for at in cheap if self._prefilled < at <= position):
                 self._checkpoints[at] = runner.checkpoint_inside(cache, at, None)
             self._prefilled = position
-            wanted = window_ranges(plan, position, runner.window, self._block_size)
+            resumable = 0 if self._is_frugal else position  # in case the prefill ends early
+            wanted = window_ranges(plan, resumable, runner.window, self._block_size)
             self._window_rows = [
                 rows
                 for rows in self._window_rows
@@ -97,7 +106,7 @@ class Captures:
         self._undo = compute or (runner.remember(cache()) if can_undo else None)
         if is_reply_checkpoint(position, runner.schedule):
             self.take(position, cache())
-        elif is_stride(position, runner.schedule):
+        elif is_stride(position, runner.schedule) and not self._is_frugal:
             if compute:
                 self._deferred[position] = compute
             else:

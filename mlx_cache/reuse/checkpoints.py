@@ -15,6 +15,7 @@ from mlx_cache.store.retention import REWRITE_TOKENS, Retention, TurnRelation, s
 from mlx_cache.store.tiers.entry import TOKEN_NBYTES
 
 _REPLY_STRIDE = REWRITE_TOKENS // 2
+STRIDES_HELD = 2
 _DRIFT_TOKENS = 24  # a clock or a counter makes prompts part a few tokens earlier next time
 _GAP_TOKENS = 512  # between checkpoints near the end
 _KEPT_WINDOW_TOKENS = 2048  # window rows before a prompt's last so many stay only where planned
@@ -225,7 +226,7 @@ def is_stride(position: int, schedule: Schedule) -> bool:
 def outdated_strides(strides: Sequence[int], end: int | None = None) -> set[int]:
     """Return the strides to drop. Two are held, and after the reply one that serves a rewrite."""
     near_the_end = [at for at in strides[-1:] if end and end - _REPLY_STRIDE <= at < end]
-    return {*strides[:-2], *near_the_end}
+    return {*strides[:-STRIDES_HELD], *near_the_end}
 
 
 # At the end of a turn

@@ -10,7 +10,7 @@ from enum import Enum
 from mlx_cache.errors import InputError
 from mlx_cache.reuse.labels import label
 from mlx_cache.reuse.origins import origin_of
-from mlx_cache.reuse.passes import UNBOUNDED, Span, plan_spans
+from mlx_cache.reuse.passes import UNBOUNDED, Span, plan_spans, reply_spans
 from mlx_cache.reuse.runner import ModelRunner
 from mlx_cache.store import Chain, Match, PrefixStore, Query, Restored
 from mlx_cache.store.behaviour import in_variant
@@ -58,7 +58,8 @@ class PromptKeys:
 
     def span_at(self, position: int) -> Span | None:
         """Return the position's span, or None if a cold run might not reach the state there."""
-        return next((span for span in self.spans if span.start < position <= span.end), None)
+        spans = [*self.spans, *reply_spans(self.spans[-1], self._runner.schedule)]
+        return next((span for span in spans if span.start < position <= span.end), None)
 
     def chain(self, span: Span, tokens: Tokens, earlier: int | None = None) -> Chain:
         """Return the tokens' chain in the span's namespace. ``earlier`` picks one of the runner's

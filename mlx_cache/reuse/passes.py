@@ -18,6 +18,7 @@ class Schedule:
     step: int
     split_limit: int | None = None  # past this position, the state depends on the cuts
     quantize_from: int | None = None  # it quantizes at its first cut at or after this position
+    stores_quantized_reply: bool = False  # that is a multiple of ``step``, so the same cut for all
 
     def quantization_cut(self, num_tokens: int, resumed: int = 0) -> int | None:
         """Return where a prefill that counts its steps from ``resumed`` quantizes, if it does."""
@@ -85,6 +86,15 @@ def plan_spans(num_tokens: int, schedule: Schedule, *, sees_prefill: bool = True
         Span(start, stop, quantized_at if start >= quantized_at else None, start >= fixed_from)
         for start, stop in itertools.pairwise([*edges, end])
     ]
+
+
+def reply_spans(last: Span, schedule: Schedule) -> list[Span]:
+    """Return the span that a reply enters by being quantized after the prompt's ``last`` span, if
+    a longer prompt would be quantized at the same token."""
+    start = schedule.quantize_from
+    if start is None or not schedule.stores_quantized_reply or schedule.split_limit is not None:
+        return []
+    return [Span(start, UNBOUNDED, quantized_at=start)] if last.quantized_at is None else []
 
 
 def plan_steps(num_tokens: int, resumed: int, step: int) -> list[int]:

@@ -70,7 +70,7 @@ class CachedRequest(Generic[Runner]):
         ``max_skipped`` is the position from which the caller needs the logits."""
         self.runner, self.tokens, self.stores = runner, tokens, store
         self.inputs = tokens if inputs is None else inputs
-        self._marks, self._max_skipped = marks, max_skipped
+        self._marks, self._max_skipped, self._sees_prefill = marks, max_skipped, sees_prefill
         self._has_other_endings = False
         self._earlier: int | None = None  # the earlier digest that the restored state lay under
         self._embeddings: Any = None
@@ -226,6 +226,7 @@ class CachedRequest(Generic[Runner]):
                 runner.spare_tokens,
                 window_specs=runner.window_specs,
                 take_resident=takes,
+                min_rows=min(span.end, length) + runner.spare_tokens if self._sees_prefill else 0,
             ),
             ceiling,
         )
@@ -349,7 +350,8 @@ class CachedRequest(Generic[Runner]):
         length, saver = len(self.tokens), self._saver
         for done in sorted({0, self.position}):
             self._report_progress(on_step, done)
-        for cut in sorted(c for c in {*self.remaining_cuts(), end} if self.position < c <= end):
+        while self.position < end:
+            cut = self._make_room_for(min([end, *self.remaining_cuts()]))
             if on_step and saver.is_on and not self.runner.is_current():
                 saver.is_on = False  # the callback has changed the model, and may change it back
             start, embeddings = self.position, self._embeddings
@@ -360,6 +362,16 @@ class CachedRequest(Generic[Runner]):
             if cut in saver.plan.steps:
                 self._end_step(commit=commit_steps and cut < length - 1)
                 self._report_progress(on_step, cut)
+
+    def _make_room_for(self, cut: int) -> int:
+        """Grow the cache for a pass to that cut. Return where it must end instead, if its scratch
+        would not fit and the state does not depend on the cuts."""
+        runner, start, span = self.runner, self.position, self.keys.span_at(cut)
+        if span and not self.is_bypassed:
+            runner.make_room(self._cache, cut, min(span.end, len(self.tokens)))
+        if span is None or span.fixed_splits:
+            return cut
+        return start + runner.fitting_width(start, cut - start, self._manager.total_nbytes)
 
     def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
         """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""
@@ -383,12 +395,14 @@ class CachedRequest(Generic[Runner]):
         self._saver.mark_fork()
         self.commit_prefill()
 
-    def captured_nbytes(self) -> int:
-        """Count the bytes that have been set aside on the device for a later commit."""
-        return self._saver.captured_nbytes()
+    def captured_nbytes(self, *, is_replying: bool) -> int:
+        """Count the bytes that are set aside on the device for a later commit, with those that a
+        reply's next steps will set aside."""
+        return self._saver.captured_nbytes(is_replying=is_replying)
 
-    def commit_so_far(self) -> None:
-        """Move that state into the store, during the prefill or the reply."""
+    def economize(self) -> None:
+        """Move that state into the store, and from now on capture only what the plan needs."""
+        self._saver.captures.economize()
         self.commit_prefill()
         if self._reply and self._saver.is_capturing:
             self._saver.commit_turn(self._fed_tokens(), self.current_cache, resident=False)

@@ -81,6 +81,15 @@ class ModelRunner(ABC):
         """Run the model on the tokens in one pass, and evaluate the cache. For each cut, counted
         from the first of them, gives what ``checkpoint_inside`` needs."""
 
+    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+        """Return how many of those tokens one pass from that position can take, within the
+        caller's bound on memory or else the device's. Every rank gets the same number."""
+        return width
+
+    def make_room(self, cache: Cache, num_tokens: int, final_tokens: int) -> None:
+        """If the cache cannot take that many tokens without growing, grow it once and for all."""
+        return
+
     @abstractmethod
     def rows(self, cache: Cache) -> Arrays:
         """Return the cache's own arrays with one row a token, each (1, ..., tokens or more,

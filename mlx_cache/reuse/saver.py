@@ -97,10 +97,11 @@ class StateSaver:
             plan, self._marks, length, self.resumed, runner.schedule, in_one_pass=in_one_pass
         )
 
-    def captured_nbytes(self) -> int:
+    def captured_nbytes(self, *, is_replying: bool) -> int:
         arrays = [*self.captures.arrays(), *(commit.rows for commit in self._set_aside)]
-        deferred_nbytes = self.captures.num_deferred * self._runner.checkpoint_nbytes
-        return deferred_nbytes + sum(array.nbytes for each in arrays for array in each.values())
+        num_due = self.captures.num_due(is_replying=is_replying) if self.is_capturing else 0
+        due_nbytes = num_due * self._runner.checkpoint_nbytes
+        return due_nbytes + sum(array.nbytes for each in arrays for array in each.values())
 
     def mark_fork(self) -> None:
         """Other prompts will go on from where the prefill is now."""
@@ -278,4 +279,6 @@ class StateSaver:
             relation=self._relation,
         )
         turn = StoredTurn(chain.namespace, chain.tokens, length, self.plan.user_end)
-        return replace(commit, retention=retention, turn=turn, predecessor=self._predecessor)
+        is_in_prompts_span = chain.namespace == self._keys.prompt_chain().namespace
+        predecessor = self._predecessor if is_in_prompts_span else None
+        return replace(commit, retention=retention, turn=turn, predecessor=predecessor)

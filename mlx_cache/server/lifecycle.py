@@ -21,9 +21,11 @@ from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.served import ServedEngine
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.loading.generation_config import describe_sampling
+from mlx_cache.models.measuring import DeviceMemory
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.server.access import Access
 from mlx_cache.server.app import App
+from mlx_cache.server.context_note import context_note
 from mlx_cache.server.model_names import ModelNames
 from mlx_cache.server.peers import Peers, exit_without_ranks
 from mlx_cache.server.service import Service
@@ -104,11 +106,10 @@ class Server:
         stats = scheduler.stats_with_store()
         _say(_whereabouts(stats, settings.store_options["cache_dir"]))
         if renderer:
-            total, fitting = format_size(settings.limits.total_nbytes), scheduler.fitting_length()
-            _say(
-                f"a prompt and its reply may have {renderer.context_length:,} tokens "
-                f"({fitting:,} would fit in {total} of memory)"
-            )
+            stated = settings.context_length
+            stated = renderer.info.context_length if stated is None else stated
+            sizes = scheduler.fitting_length(), settings.limits.total_nbytes, DeviceMemory.here()
+            _say(context_note(stated, *sizes, can_quantize=renderer.info.can_quantize))
             _say(describe_sampling(renderer.info.sampling, settings.defaults.sampling))
         if prompt:
             self.service.pins.pin_file(prompt, str(settings.system_prompt_file))

@@ -164,9 +164,11 @@ class PrefixStore:
         *,
         window_specs: Specs | None = None,
         take_resident: bool = True,
+        min_rows: int = 0,
     ) -> Restored:
         """Restore the longest usable prefix: by taking over a resident, or into new arrays with
-        room for ``spare_tokens`` more. The specs are one token's rows, if they are known."""
+        room for ``spare_tokens`` more and ``min_rows`` in all. The specs are one token's rows, if
+        they are known."""
         fault = None
         for _ in range(_MAX_ATTEMPTS):
             restored = Restored(lookup(query, self.places), fault=fault)
@@ -179,9 +181,10 @@ class PrefixStore:
                 restorer = Restorer(self.backend, lease, query.chain.behaviour)
                 if take_resident:
                     self._take_resident(query, specs, restored)
+                spare = max(spare_tokens, min_rows - restored.match.cached_tokens)
                 try:
                     is_whole = self._read(
-                        restorer, restored, query.window, specs, window_specs, spare_tokens
+                        restorer, restored, query.window, specs, window_specs, spare
                     )
                 except (MemoryError, RuntimeError) as error:  # how MLX and torch run out of memory
                     fault = Cause.UNREADABLE.of("the stored state", str(error) or "out of memory")

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_cache
 from mlx_cache import CacheEngine
-from mlx_cache.engine.costs import estimate
+from mlx_cache.models.measuring import estimate
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
@@ -175,7 +175,7 @@ def test_a_batch_runs_only_what_fits_in_memory_and_leaves_mlxs_limits_alone():
     model, sizes = shared("llama"), []
     prompts = [tokens(600, seed) for seed in range(6)]
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options())
-    footprint = estimate(runner)
+    footprint = estimate(runner.layouts, runner.options, 1 << 40)
     room = 2.5 * footprint.held(604) + footprint.scratch(16, 604)
     engine = CacheEngine(model, tokenizer(), total_memory=runner.weights_nbytes + int(room * 4 / 3))
 

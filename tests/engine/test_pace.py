@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlx_cache.engine.costs import Pace
+from mlx_cache.engine.pace import Pace
 
 TRIAL = [(0, 1, 5.0), (0, 8, 1.0)]  # it ends at the first slow pass, and the first loads kernels
 

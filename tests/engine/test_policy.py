@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import pytest
 
 from mlx_cache.engine import policy
-from mlx_cache.engine.footprint import Footprint
 from mlx_cache.engine.policy import (
     Admit,
     Decode,
@@ -21,6 +20,7 @@ from mlx_cache.engine.policy import (
     SequenceStatus,
     Suspend,
 )
+from mlx_cache.models.footprint import Footprint
 from tests import zoo
 
 STEP_MS, STOCK_STEP, DECODE_MS = 200, 2048, 10

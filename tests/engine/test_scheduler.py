@@ -5,14 +5,15 @@ import functools
 import threading
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlx_cache import InputError
-from mlx_cache.engine import costs
 from mlx_cache.engine.core import EngineCore
 from mlx_cache.engine.decoding import BatchDecoder
+from mlx_cache.engine.pace import Pace
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.models.loading.served import context_length
 from mlx_cache.models.runner import MLXRunner
@@ -20,7 +21,7 @@ from mlx_cache.store.tiers.disk import DiskTier
 from tests.api.drivers import Server, Submitted
 from tests.engine.stress import overlap, with_room_for
 from tests.server.support import until
-from tests.support import cold, save_model, shared, tokens
+from tests.support import cold, in_4_bits, save_model, shared, tokens
 
 KINDS = ["llama", "gemma3_text", "qwen3_5"]  # full attention, windows and recurrent
 SYSTEM = tokens(120)
@@ -70,10 +71,11 @@ def together(scheduler, prompts, max_tokens=4, **how):
     return submitted
 
 
-def assert_cold(name, submitted, tolerance=2e-4, **options):
+def assert_cold(model, submitted, tolerance=2e-4, **options):
+    model = shared(model) if isinstance(model, str) else model
     for each in submitted:
         found, prompt = each.answer(), each.job.prompt.tokens.tolist()
-        reply, logprobs = cold(shared(name), prompt, max_tokens=each.job.max_tokens, **options)
+        reply, logprobs = cold(model, prompt, max_tokens=each.job.max_tokens, **options)
         assert found.tokens == reply
         np.testing.assert_allclose(found.logprobs, logprobs.max(1), atol=tolerance)
 
@@ -99,7 +101,7 @@ def test_nested_prefixes_and_equal_prompts_are_prefilled_once(
 
 @pytest.mark.parametrize("name", KINDS)
 def test_short_prefills_share_one_pass_and_leave_state_for_the_next_turn(name, start, monkeypatch):
-    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 100_000)
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 100_000)
     scheduler, histories = start(name), [SYSTEM, SYSTEM[:70], tokens(17, 5), []]
     for history in filter(None, histories):
         together(scheduler, [history], 1)[0].answer()
@@ -178,12 +180,12 @@ def test_replies_that_join_and_leave_have_their_own_answers(name, batching, star
     assert following.answer().cached == len(turn)
 
 
-@pytest.mark.parametrize("start_at", [0, 40, 125, 135])
-def test_quantized_caches_batch_and_share_only_what_a_cold_run_has(start_at, start, tmp_path):
+@pytest.mark.parametrize(("start_at", "rounded"), [(0, 32), (40, 64), (125, 128), (135, 160)])
+def test_quantized_caches_batch_and_share_only_what_a_cold_run_has(start_at, rounded, tmp_path):
     options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": start_at}
     options["prefill_step_size"] = 32
     flags = [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", v)]
-    model = save_model("llama", tmp_path, head_dim=32)
+    model, options["quantized_kv_start"] = save_model("llama", tmp_path, head_dim=32), rounded
     with contextlib.closing(Server(model, *flags)) as server:
         prompts = [[*SYSTEM, 1, *tokens(n, n)] for n in (9, 60, 9)] + [[*SYSTEM, 1]]
         submitted = together(server.scheduler, prompts, max_tokens=8)
@@ -196,7 +198,7 @@ def test_quantized_caches_batch_and_share_only_what_a_cold_run_has(start_at, sta
 
 def test_steps_are_short_in_company_and_stocks_alone(start, monkeypatch):
     scheduler, passes = start("llama", "--prefill-step-size", 100), Passes(monkeypatch)
-    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 50)
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 50)
     assert_cold("llama", together(scheduler, [tokens(250, 1)]))
     assert passes.widths == [100, 100, 49]
     passes.widths.clear()
@@ -207,7 +209,7 @@ def test_steps_are_short_in_company_and_stocks_alone(start, monkeypatch):
 
 def test_a_model_that_minds_the_split_keeps_its_cuts_in_company(start, monkeypatch):
     scheduler, passes = start("plamo3", "--prefill-step-size", 64), Passes(monkeypatch)
-    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 1)
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 1)
     submitted = together(scheduler, [[*SYSTEM, 1, 5], [*SYSTEM, 2, 5, 6], [*SYSTEM, 1, 5]])
     assert_cold("plamo3", submitted, prefill_step_size=64)
     assert sorted(passes.widths) == [57, 58, 64, 64]
@@ -287,10 +289,64 @@ def test_the_bound_counts_a_batchs_padding(tmp_path):
         assert server.scheduler.stats()["measured_peak_bytes"] <= 60_000_000
 
 
-def test_a_cache_that_cannot_be_quantized_limits_the_length(start):
-    assert start("gemma3_text", "--kv-bits", 8, "--quantized-kv-start", 100).fitting_length() == 99
-    with pytest.raises(InputError, match="cannot apply --kv-bits"):
-        start("gemma3_text", "--kv-bits", 8, "--quantized-kv-start", 0)
+def test_a_cache_that_cannot_be_quantized_is_refused_at_the_start(start):
+    with pytest.raises(InputError, match="--kv-bits cannot be applied"):
+        start("deepseek_v3", "--kv-bits", 8, "--kv-group-size", 32)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_5"])
+def test_a_quantized_reply_can_be_suspended_and_its_next_turn_hits(
+    name, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mlx_cache.engine.policy._HEADROOM_TOKENS", 4)
+    flags = "--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0
+    flags += "--prefill-step-size", 16
+    alone, tight = start(name, *flags), start(name, *flags, cache_dir=tmp_path, memory_limit=0)
+    with_room_for(tight, 2, 45)
+
+    def assert_as_alone(submitted):
+        prompt, found = submitted.job.prompt.tokens.tolist(), submitted.answer()
+        expected = together(alone, [prompt], len(found.tokens), stores=False)[0].answer()
+        assert found.tokens == expected.tokens
+        np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=5e-3)
+
+    for each in (first := together(tight, [tokens(30, 1), tokens(30, 2)], max_tokens=40)):
+        assert_as_alone(each)
+    assert tight.stats()["suspensions"] > 0
+    turn = tokens(30, 2) + first[1].answer().tokens
+    (following,) = together(tight, [turn + tokens(5)])
+    assert_as_alone(following)
+    assert following.answer().cached == len(turn)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_4_bit_bfloat16_model_shares_batches_and_hits(name, tmp_path):
+    model = mlx_lm.load(str(folder := in_4_bits(save_model(name, tmp_path))))[0]
+    forced = Sampling(top_logprobs=0, logit_bias={7: 6.0})  # so that no near tie parts two replies
+    options = {"logits_processors": make_logits_processors(forced.logit_bias)}
+    with contextlib.closing(Server(folder, "--dtype", "bfloat16", block_size=16)) as server:
+        for prompts in ([[*SYSTEM, n, 5] for n in (1, 2)], [[*SYSTEM, 1, 5, 7, 7, 3]]):
+            submitted = together(server.scheduler, prompts, 2, sampling=forced)
+            assert_cold(model, submitted, tolerance=0.07, **options)
+            assert max(each.answer().cached for each in submitted) >= len(SYSTEM)
+
+
+def test_one_odd_step_narrows_only_the_next_few(start):
+    core = start("llama")._model
+    usual = core.footprint.scratch(512, 512)
+    core._learn(512, 512, 10 * usual)
+    assert core.state.footprint.scratch(512, 512) >= 10 * usual
+    for _ in range(30):
+        core._learn(512, 512, usual)
+    assert core.state.footprint.scratch(512, 512) < 1.01 * usual
+
+
+def test_a_pipelines_step_ends_before_metals_watchdog(start, monkeypatch):
+    scheduler, passes = start("llama"), Passes(monkeypatch)
+    scheduler._model._is_pipeline = True
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 40)
+    assert_cold("llama", together(scheduler, [tokens(250, 1)]))
+    assert passes.widths == [100, 100, 49]
 
 
 def test_a_model_that_does_not_fit_is_refused_by_name(folder):
@@ -338,7 +394,7 @@ def test_replies_with_a_draft_model_take_turns_and_share(folder, start):
 
 
 def test_the_pace_sizes_a_step_for_a_context_that_it_has_not_seen():
-    pace = costs.Pace()
+    pace = Pace()
     pace.observe(500, 1000, 0.5)
     assert pace.tokens_per_s(0, 0.5) == 800
     width = pace.tokens_per_s(8000, 0.5) * 0.5

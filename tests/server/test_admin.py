@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from mlx_cache.engine import costs
+from mlx_cache.engine.pace import Pace
 from mlx_cache.engine.policy import Priority
 from mlx_cache.models.runner import MLXRunner
 from tests.server.support import ROUTES, SYSTEM, TEMPLATE, THOUGHT, running, system, until, user
@@ -64,7 +64,7 @@ def test_a_miss_is_compared_with_the_stored_prompt_that_is_most_like_it(server):
 
 
 def test_the_time_saved_is_the_pace_of_the_skipped_tokens_less_the_restore(server, monkeypatch):
-    monkeypatch.setattr(costs.Pace, "saved_s", lambda pace, num_tokens: 10 * num_tokens**2)
+    monkeypatch.setattr(Pace, "saved_s", lambda pace, num_tokens: 10 * num_tokens**2)
     miss, hit = (server.chat([user("Hi")]) for _ in range(2))
     assert miss["seconds_saved"] == 0
     assert 0 < 10 * hit["cached_tokens"] ** 2 - hit["seconds_saved"] < 60
@@ -232,7 +232,7 @@ def test_prefill_ahead_gives_way_after_one_short_step_and_keeps_its_work(scripte
                 until(lambda: not server.scheduler._inbox.empty())
         return feed(runner, cache, tokens, *rest)
 
-    monkeypatch.setattr(costs.Pace, "tokens_per_s", lambda *_: 1)
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 1)
     with running(scripted, "--prefill-ahead") as server:
         monkeypatch.setattr(MLXRunner, "feed", feed_as_a_request_arrives)
         messages = finish_a_tool_loop(server)

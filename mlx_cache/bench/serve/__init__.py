@@ -41,18 +41,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=positive, default=1000, help="in the load test")
     add(
         "--only",
-        choices=["workloads", "ahead", "load", "overlap", "drafts", "memory", "schema", "ranks"],
-        help="overlap, drafts, memory, schema and ranks run only when named here",
+        choices=[
+            "workloads",
+            "ahead",
+            "load",
+            "overlap",
+            "drafts",
+            "memory",
+            "longest",
+            "schema",
+            "ranks",
+        ],
+        help="overlap and those after it run only when named here",
     )
     add("--trace", metavar="FILE", help="only replay it, through each protocol")
     add_template_arguments(parser)
     add = parser.add_argument_group(
-        "with --only overlap, drafts, memory, schema or ranks"
+        "with --only overlap, drafts, memory, longest, schema or ranks"
     ).add_argument
     add(
         "--all-layouts",
         action="store_true",
-        help="run on each of the four life-size layouts (not schema)",
+        help="run on each of the life-size layouts (not schema)",
     )
     add(
         "--shrink",
@@ -62,7 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="make prompts and replies N× shorter",
     )
     overlap.add_arguments(parser.add_argument_group("with --only overlap"))
-    memory.add_arguments(parser.add_argument_group("with --only memory"))
+    memory.add_arguments(parser.add_argument_group("with --only memory or longest"))
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
@@ -82,6 +92,8 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
             return [schema.decode_speed(args, Path(folder), progress)]
         if args.only == "ranks":
             return [ranks.compare(args, layouts(args, Path(folder)), progress)]
+        if args.only == "longest":
+            return [memory.longest_prompt(args, layouts(args, Path(folder)), progress)]
         if args.only == "memory":
             return [memory.under_bound(args, layouts(args, Path(folder)), progress)]
         return [

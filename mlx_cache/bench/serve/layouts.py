@@ -46,9 +46,10 @@ class LayoutModel:
         return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True))
 
     def cold_text(self, answer: Answer) -> str:
-        """Return what stock mlx-lm replies to that answer's request, alone and with no cache."""
-        prompt = self.tokens(answer.messages)
-        return str(generate(self.model, self.tokenizer, prompt, max_tokens=answer.max_tokens))
+        """Return what stock mlx-lm replies to that answer's request, alone and with no cache. Its
+        steps are narrow, since wide ones would take many GB at a long context."""
+        options = {"max_tokens": answer.max_tokens, "prefill_step_size": 256}
+        return str(generate(self.model, self.tokenizer, self.tokens(answer.messages), **options))
 
 
 def layouts(args: argparse.Namespace, folder: Path) -> Iterator[LayoutModel]:

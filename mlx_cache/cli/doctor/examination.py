@@ -16,6 +16,7 @@ from mlx_cache import __version__
 from mlx_cache.cli.doctor import device
 from mlx_cache.cli.doctor.decode_ways import BatchingChecks, Timing, advice
 from mlx_cache.cli.doctor.finding import Finding, Result, attempt
+from mlx_cache.cli.doctor.long_context import check_memory
 from mlx_cache.cli.doctor.reuse import ReuseChecks
 from mlx_cache.engine.drafts.trial import draft_verdict
 from mlx_cache.errors import UnsupportedError, first_line
@@ -63,6 +64,7 @@ def examine(model: Any, tokenizer: Any, num_tokens: int | None = None) -> Report
         has_passed = way is Batching.SEPARATE or findings[f"{way} decoding"].result is Result.PASS
         if all(runner.ranks.gather(has_passed)):
             sound.append(way)
+    findings["a step's memory"] = attempt(functools.partial(check_memory, runner, checks.prompt))
     draft_verdict(runner).measure(runner)
     timings = batching.timings(sound)
     best = advice([each.step_ms for each in timings], batching_verdict(runner).batching)

@@ -118,13 +118,13 @@ class Speculation:
 
     def choose(self, token: int, max_tokens: int, least_rate: float = 1.0) -> list[int]:
         """Return the draft to follow the token that was drawn last. The cache must be settled."""
-        request, options = self._request, self._runner.options
+        request, kv_start = self._request, self._runner.schedule.quantize_from
         if self.verdict.refusal or not request.reply or token in self._end_tokens:
             return []
         self._hear(request.reply, token)
         end = self._end
-        if options.kv_bits is not None and request.position < options.quantized_kv_start:
-            end = min(end, options.quantized_kv_start - 1)  # later tokens see quantized rows
+        if kv_start is not None and request.position < kv_start:
+            end = min(end, kv_start - 1)  # later tokens see quantized rows
         max_tokens = min(max_tokens, end - request.position - 1)
         draft = self._drafts.choose(max_tokens, least_rate)
         num_tokens = self._num_model_tokens(max_tokens, least_rate)
@@ -143,7 +143,7 @@ class Speculation:
 
     def step(self, token: mx.array) -> mx.array:
         """Feed a token of shape (1,) with no draft, and return its logits."""
-        model, layers = self._runner.target.model, self._runner.parts(self._cache)[0][1]
+        model, layers = self._runner.target.model, self._runner.target_layers(self._cache)
         logits: mx.array = model(token[None], cache=layers)[0]
         self.on_shared_step(token)
         if self._model:  # the state before an end token can be recalled only if both are level

@@ -21,7 +21,7 @@ from mlx_cache.models import shards
 from mlx_cache.models.batching.padding import is_close
 from mlx_cache.models.identity.foreign_code import foreign_code
 from mlx_cache.models.probe import EMBEDDINGS
-from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.runner import MLXRunner, finish_step
 from mlx_cache.models.token_head import HeadState, TokenHead
 from mlx_cache.models.tracked import Snapshot, TrackedModel
 from mlx_cache.models.verifying import VerifyingPass
@@ -63,6 +63,7 @@ class DraftVerdict:
         fitting = room_nbytes // 8 // max(1, runner.token_nbytes)
         length = min(runner.ranks.gather(max(2, min(_CONTEXT, fitting, self.max_position // 2))))
         self.is_measured, cache = True, runner.cache_of_zeros(length)
+        finish_step(cache)
         step_s, *drafting_s = (
             _fastest_s(functools.partial(_steps, snapshot.model), layers) / _NUM_STEPS
             for snapshot, layers in runner.parts(cache)

@@ -20,7 +20,13 @@ import mlx.core as mx
 from greenlet import getcurrent, greenlet
 
 from mlx_cache.layers.state import Cache
-from mlx_cache.models.batching.shared_modules import Shapes, Shared, intercepted, rebuilt
+from mlx_cache.models.batching.shared_modules import (
+    IN_PLACE_METHODS,
+    Shapes,
+    Shared,
+    intercepted,
+    rebuilt,
+)
 from mlx_cache.models.segments import ModulePath
 
 
@@ -61,9 +67,8 @@ def _write(name: str, row: Any, *args: Any) -> Any:
     return getattr(row, name)(*args)
 
 
-for _name in dir(mx.array):  # `__setitem__`, and the operators in place, such as `__imul__`
-    if _name == "__setitem__" or (_name.startswith("__i") and hasattr(mx.array, f"__{_name[3:]}")):
-        setattr(_Row, _name, functools.partialmethod(functools.partial(_write, _name)))
+for _name in IN_PLACE_METHODS:
+    setattr(_Row, _name, functools.partialmethod(functools.partial(_write, _name)))
 
 _ADDITION = SyncPoint("addition", mx.add, -1, None)
 

@@ -13,7 +13,7 @@ for long sequences. The rest of the models run in ``lockstep``.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -28,11 +28,9 @@ from mlx_lm.models.cache import (
 
 from mlx_cache.errors import UnsupportedError
 from mlx_cache.layers.state import Cache
-from mlx_cache.models.batching.shared_modules import copy_as, rebuilt
-from mlx_cache.models.segments import modules_by_path
+from mlx_cache.models.batching.shared_modules import ATTENTION, rebound
 from mlx_cache.models.shards import is_pipeline
 
-_ATTENTION = "scaled_dot_product_attention"
 _ATTENTION_CACHES = {KVCache, QuantizedKVCache, RotatingKVCache, ConcatenateKVCache}
 _Stacks = dict[int, tuple[mx.array, list[mx.array]]]  # by its first row's id: a state, its rows
 
@@ -42,13 +40,7 @@ class OnePass:
 
     def __init__(self, model: Any) -> None:
         self._is_pipeline = is_pipeline(model)
-        opening = functools.cache(_opening)
-        changes = {
-            path: functools.partial(copy_as, subclass)
-            for path, module in modules_by_path(model)
-            if (subclass := opening(module.__class__))
-        }
-        self._model = rebuilt(model, changes)
+        self._model = rebound(model, _opening)
         self._stacks: _Stacks = {}
 
     def __call__(self, tokens: Sequence[mx.array], caches: Sequence[Cache]) -> mx.array | None:
@@ -256,19 +248,11 @@ _FAST = SimpleNamespace(**vars(mx.fast) | {"rope": _rope})
 _MX = SimpleNamespace(**vars(mx) | {"fast": _FAST, "array": _array})
 
 
-def _opening(base: type) -> type | None:
-    """A subclass whose methods are the base's own code, but reach the functions above by the names
-    of RoPE and attention. None if no method of the base calls either."""
-    methods = {}
-    for name, method in inspect.getmembers_static(base, inspect.isfunction):
-        used, names = set(method.__code__.co_names), method.__globals__
-        if names.get("mx") is mx and (_ATTENTION in used or {"fast", "rope"} <= used):
-            ours: dict[str, Any] = {"mx": _MX}
-            if _ATTENTION in names:
-                attend = inspect.unwrap(names[_ATTENTION])  # a compressor wraps it for a while
-                ours[_ATTENTION] = functools.partial(_attend_each, attend)
-            methods[name] = FunctionType(
-                method.__code__, names | ours, name, method.__defaults__, method.__closure__
-            )
-            methods[name].__kwdefaults__ = method.__kwdefaults__
-    return type(base.__name__, (base,), methods) if methods else None
+def _opening(names: dict[str, Any], used: set[str]) -> dict[str, Any]:
+    """Return the globals by which a method that calls RoPE or attention reaches those above."""
+    if names.get("mx") is not mx or not (ATTENTION in used or {"fast", "rope"} <= used):
+        return {}
+    if ATTENTION not in names:
+        return {"mx": _MX}
+    attend = inspect.unwrap(names[ATTENTION])  # a compressor wraps it for a while
+    return {"mx": _MX, ATTENTION: functools.partial(_attend_each, attend)}

@@ -6,7 +6,9 @@ no mask and no offset.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
@@ -21,6 +23,13 @@ Shapes = tuple[tuple[int, ...], ...]  # of a call's arguments
 # the order in which a pass reaches them.
 Shared = Mapping[ModulePath, Mapping[str, frozenset[Shapes]]]
 
+ATTENTION = "scaled_dot_product_attention"  # the global by which mlx-lm's models attend
+# ``__setitem__``, and the operators such as ``__imul__``.
+IN_PLACE_METHODS = [
+    name
+    for name in dir(mx.array)
+    if name == "__setitem__" or (name.startswith("__i") and hasattr(mx.array, f"__{name[3:]}"))
+]
 _METHODS = ("__call__", "as_linear")  # a head that is tied to the embedding is its `as_linear`
 
 
@@ -74,6 +83,31 @@ def rebuilt(node: Any, changes: Mapping[ModulePath, Callable[[Any], Any]]) -> An
     return changes[()](copy) if () in changes else copy
 
 
+def rebound(model: Any, replacements: Callable[[dict[str, Any], set[str]], dict[str, Any]]) -> Any:
+    """Return a shallow copy of the model whose methods are its own code, with other values for
+    some of their globals. ``replacements`` is given a method's globals and the names it uses."""
+
+    @functools.cache
+    def subclass_of(base: type) -> type | None:
+        methods = {}
+        for name, method in inspect.getmembers_static(base, inspect.isfunction):
+            code, names = method.__code__, method.__globals__
+            if ours := replacements(names, set(code.co_names)):
+                own = FunctionType(
+                    code, names | ours, name, method.__defaults__, method.__closure__
+                )
+                own.__kwdefaults__, methods[name] = method.__kwdefaults__, own
+        fields = {"__module__": base.__module__, **methods}
+        return type(base.__name__, (base,), fields) if methods else None
+
+    changes = {
+        path: functools.partial(copy_as, subclass)
+        for path, module in modules_by_path(model)
+        if (subclass := subclass_of(module.__class__))
+    }
+    return rebuilt(model, changes)
+
+
 def intercepted(module: Any, methods: Mapping[str, Callable[..., Any]]) -> Any:
     """Return a read-only shallow copy of a module, whose calls go to these functions."""
     copy = copy_as(_intercepting(module.__class__), module)
@@ -91,6 +125,10 @@ def copy_as(subclass: type, module: Any) -> Any:
 def leaves(tree: Any) -> list[Any]:
     pairs: Any = tree_flatten(tree)
     return [leaf for _, leaf in pairs]
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, mx.array)]
 
 
 @functools.cache

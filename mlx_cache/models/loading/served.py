@@ -15,13 +15,15 @@ from mlx_lm.processors import load_processor
 from mlx_lm.utils import load_config
 
 from mlx_cache.errors import InputError, first_line
+from mlx_cache.models import measuring
+from mlx_cache.models.batching.shared_modules import arrays_in
 from mlx_cache.models.loading.drafts import open_draft
 from mlx_cache.models.loading.generation_config import checkpoint_sampling
 from mlx_cache.models.loading.models import LoadSettings, naming_failures, open_model
 from mlx_cache.models.loading.shards import load_shard
 from mlx_cache.models.options import Options
 from mlx_cache.models.ranks import MLXRanks
-from mlx_cache.models.runner import MLXRunner, arrays_in
+from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.store.backends.mlx import MLXBackend
@@ -72,6 +74,7 @@ class ModelInfo:
     context_length: int | None  # by its config
     vocab_size: int | None
     needs_checkpoint: bool
+    can_quantize: bool  # ``--kv-bits`` is not set, and would make its cache smaller
     sampling: Mapping[str, Any]  # the fields of ``Sampling`` that its generation_config.json sets
     vision_processor: "VisionProcessor | None" = None  # if mlx-vlm's model sees the pictures
     file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
@@ -92,7 +95,7 @@ def load_replacing(
     if isinstance(ranks, MLXRanks):
         model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
         tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
-        runner = MLXRunner(tracked, Options(**settings.options))
+        runner = MLXRunner(tracked, _options(settings))
         return described(key, runner, config, load_processor(model, config))
     with naming_failures(key.name):
         model, tokenizer, config, vision = _open(key, settings)
@@ -108,7 +111,7 @@ def load_replacing(
         gc.collect()
         mx.clear_cache()
         mx.eval(models)
-        options = Options.split({"draft_model": draft, **settings.options})[0]
+        options = _options(settings, draft)
         seeing = None
         if vision:
             with _optional_vision(key, is_optional=model is not None):
@@ -130,17 +133,36 @@ def load_replacing(
     return loaded
 
 
+def _options(settings: LoadSettings, draft: Any = None) -> Options:
+    options, _ = Options.split({"draft_model": draft, **settings.options})
+    return replace(options, rounds_kv_start=True)
+
+
 def _with_template(tokenizer: Any, settings: LoadSettings) -> Any:
     if settings.use_default_chat_template and tokenizer.chat_template is None:
         tokenizer.chat_template = tokenizer.default_chat_template
     return tokenizer
 
 
+def _require_quantizable(runner: MLXRunner) -> None:
+    """Raise now what the first long request would. The pass is never evaluated."""
+    try:
+        runner.cache_of_zeros(2, quantized=True)
+    except Exception as error:  # from the model's own code
+        raise InputError(
+            f"--kv-bits cannot be applied to its cache: {first_line(error)}"
+        ) from error
+
+
 def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
+    if runner.options.kv_bits is not None:
+        with naming_failures(key.name), runner.ranks.together():
+            _require_quantizable(runner)
     text_config = config | (config.get("text_config") or {})
     info = ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
+        runner.options.kv_bits is None and measuring.can_quantize(runner.layouts),
         {} if key.folder == Path() else checkpoint_sampling(key.folder, runner.vocab_size),
     )
     return Loaded(info, runner)

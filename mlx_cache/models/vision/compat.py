@@ -27,7 +27,7 @@ from mlx_vlm.generate.common import generation_stream, maybe_quantize_kv_cache  
 from mlx_vlm.models.base import InputEmbeddingsFeatures  # noqa: E402
 from mlx_vlm.models.cache import make_prompt_cache  # noqa: E402
 from mlx_vlm.models.rope_utils import compute_inv_freq  # noqa: E402
-from mlx_vlm.utils import load  # noqa: E402
+from mlx_vlm.utils import load, load_model  # noqa: E402
 
 from mlx_cache.models.segments import shallow_copy  # noqa: E402
 
@@ -37,6 +37,7 @@ __all__ = [
     "generate_step",
     "generation_stream",
     "load",
+    "load_model",
     "make_prompt_cache",
     "maybe_quantize_kv_cache",
 ]

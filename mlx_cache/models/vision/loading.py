@@ -1,5 +1,6 @@
 """Loading an mlx-vlm model, alone or beside the one that mlx-lm has made of the same folder."""
 
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from mlx_cache.models.vision import compat
 from mlx_cache.models.vision.families import FAMILIES, family_of
 from mlx_cache.models.vision.reader import PictureReader
 from mlx_cache.models.vision.runner import VLMRunner
+from mlx_cache.models.vision.tower import Tower
 from mlx_cache.models.vision.tracked import TrackedVLM
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.templates import PROBE, probe
@@ -60,6 +62,8 @@ class VisionModel:
         template = _template_of(processor, chat_template)
         usable = _taking_text(template, processor.tokenizer)
         self._model, self._text_model = model, text[0] if text else None
+        # An adapter may have changed the tower, which then stays as it is.
+        self._reopen = None if adapter else functools.partial(_reopened, folder, dtype, trust)
         tokenizer = text[1] if text else None
         if tokenizer is not None and tokenizer.chat_template == template:
             tokenizer.chat_template = usable
@@ -77,11 +81,20 @@ class VisionModel:
         )
 
     def start(self, options: Options) -> VLMRunner:
-        """Read the weights, once mlx-lm's model has read its own."""
+        """Read the weights, once mlx-lm's model has read its own. The tower's are read only for
+        the model's identity, and then released until a picture comes."""
         _share_weights(self._model, self._text_model)
         mx.eval(self._model)
         tracked = TrackedVLM(self._model, MLXBackend(), self.vision_processor.tokenizer)
-        return _runner_of(tracked, options, self.vision_processor.tokenizer)
+        runner = _runner_of(tracked, options, self.vision_processor.tokenizer)
+        if self._reopen:
+            runner.tower = Tower(self._model, self._reopen)
+        return runner
+
+
+def _reopened(folder: Path, dtype: str, options: dict[str, Any]) -> Any:
+    cast_lazily(model := compat.load_model(folder, lazy=True, **options), dtype)
+    return model
 
 
 def as_given(tracked: TrackedModel) -> tuple[VLMRunner, VisionProcessor]:

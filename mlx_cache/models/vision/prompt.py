@@ -1,5 +1,9 @@
 """A prompt with pictures: the tokens by which it is known, and what the model is fed."""
 
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -7,8 +11,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_cache.models.runner import as_array
+from mlx_cache.models.segments import ModulePath, hooked, modules_by_path
 from mlx_cache.models.vision.families import Family
 from mlx_cache.models.vision.picture import Inputs, Picture
+from mlx_cache.models.vision.tower import Tower
 from mlx_cache.tokens import Tokens, as_tokens
 
 
@@ -96,24 +102,47 @@ class Embedded:
     """A prompt's embeddings, step by step. The vision tower sees one picture at a time, and only
     those that a step reaches."""
 
-    def __init__(self, prompt: VisionPrompt, model: Any) -> None:
+    def __init__(self, prompt: VisionPrompt, model: Any, tower: Tower | None = None) -> None:
+        self._tower = tower
+        self._seeing: Iterator[None] | None = None  # a picture that is part of the way through
         self._prompt, self._model, self._ids = prompt, model, as_array(prompt.ids)[None]
         pictures = [span.picture for span in prompt.spans]
         self.positions = prompt.family.positions(model.language_model, self._ids, pictures)
         self._seen: dict[int, Any] = {}  # what the model has made of a picture, by its start
 
-    def see_next(self, start: int, end: int) -> bool:
-        """Run the tower on the next picture that the step ``[start, end)`` lacks, if one."""
-        prompt = self._prompt
-        span = next((s for s in prompt.spans_in(start, end) if s.start not in self._seen), None)
-        if span is None:
+    def see_next(self, start: int, end: int, within_s: float = math.inf) -> bool:
+        """Run the tower on the next picture that the step ``[start, end)`` lacks, if there is one.
+        After that many seconds it stops between two blocks, and the next call goes on."""
+        lacking = (s for s in self._prompt.spans_in(start, end) if s.start not in self._seen)
+        if self._seeing is None and (span := next(lacking, None)):
+            self._seeing = self._see(span)
+        if self._seeing is None:
             return False
+        deadline = time.perf_counter() + within_s
+        if not any(time.perf_counter() >= deadline for _ in self._seeing):
+            self._seeing = None
+        return True
+
+    def _see(self, span: PictureSpan) -> Iterator[None]:
+        """Embed one picture, and pause after each block of the tower."""
+        prompt, outputs = self._prompt, deque[Any]()
+
+        def note(path: ModulePath, block: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+            outputs.append(block(*args, **kwargs))
+            return outputs[-1]
+
+        if self._tower and not self._tower.is_loaded:
+            self._tower.load()
+            yield
         inputs = prompt.family.as_keywords(span.picture.inputs())
         prompt.prefetch(span.end)
-        features = self._model.get_input_embeddings(self._ids[:, span.start : span.end], **inputs)
+        model = hooked(self._model, _tower_blocks(self._model), note)
+        features = model.get_input_embeddings(self._ids[:, span.start : span.end], **inputs)
+        while outputs:
+            mx.eval(outputs.popleft())
+            yield
         mx.eval(features.inputs_embeds, features.per_layer_inputs, features.deepstack_visual_embeds)
         self._seen[span.start] = features
-        return True
 
     def step(self, start: int, end: int) -> Inputs:
         """Return the language model's keywords for the tokens in ``[start, end)``."""
@@ -161,3 +190,13 @@ class Embedded:
                 features, origin = self._model.get_input_embeddings(self._ids[:, first:last]), first
             pieces.append((features, slice(first - origin, last - origin)))
         return pieces
+
+
+def _tower_blocks(model: Any) -> list[ModulePath]:
+    """List the outermost modules beside the language model that are items of a list."""
+    return [
+        path
+        for path, _ in modules_by_path(model)
+        if path[:1] != ("language_model",)
+        and [idx for idx, key in enumerate(path) if isinstance(key, int)] == [len(path) - 1]
+    ]

@@ -12,6 +12,7 @@ from mlx_cache.models.vision import compat
 from mlx_cache.models.vision.options import ONE_PASS
 from mlx_cache.models.vision.picture import Inputs
 from mlx_cache.models.vision.prompt import Embedded, VisionPrompt
+from mlx_cache.models.vision.tower import Tower
 from mlx_cache.models.vision.tracked import ShiftedCache, TrackedVLM, View
 from mlx_cache.reuse.checkpoints import Boundaries
 from mlx_cache.tokens import Tokens
@@ -19,6 +20,8 @@ from mlx_cache.tokens import Tokens
 
 class VLMRunner(MLXRunner):
     """Runs prompts of text alone. It keeps the model alive."""
+
+    tower: Tower | None = None  # if the model is a server's own, and its tower may be released
 
     def __init__(self, tracked: TrackedVLM, options: Options, tokenizer: Any = None) -> None:
         super().__init__(tracked, options, tokenizer)
@@ -36,6 +39,10 @@ class VLMRunner(MLXRunner):
             return "kv_bits is not cached with sliding windows, or with a prefill in one pass"
         return super().refusal(num_tokens)
 
+    def is_current(self) -> bool:
+        """A server's own model never changes, though its tower's weights come and go."""
+        return self.tower is not None or super().is_current()
+
     def batch_refusal(self) -> str | None:
         return "mlx-lm cannot pad mlx-vlm's caches"
 
@@ -51,7 +58,7 @@ class PictureRunner(VLMRunner):
         vars(self).update(vars(shared))
         self.shared, self.prompt = shared, prompt
         self.target = replace(shared.target, model=View(shared.original))
-        self._models, self._model = [self.target], self.target.model.vlm
+        self._model = self.target.model.vlm
         if self.vocab_size:  # an image token need not have an embedding
             self.vocab_size = max(self.vocab_size, prompt.family.image_token + 1)
         if prompt.is_bidirectional:  # as in mlx-vlm, so that no pass ends inside a picture
@@ -61,7 +68,7 @@ class PictureRunner(VLMRunner):
 
     @functools.cached_property
     def embedded(self) -> Embedded:
-        return Embedded(self.prompt, self._model)
+        return Embedded(self.prompt, self._model, self.tower)
 
     def forget_pictures(self) -> None:
         """Let go of what the tower has made of them."""
@@ -73,6 +80,11 @@ class PictureRunner(VLMRunner):
         if spans:
             found.system_ends.update({spans[0].start, spans[-1].start, spans[-1].end} - {0})
         return found
+
+    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+        if self.prompt.is_bidirectional:  # its one pass has no cuts that a checkpoint could follow
+            return width
+        return super().fitting_width(position, width, total_nbytes)
 
     def step_end(self, start: int, wanted: int) -> int:
         """Return where a step that was to end at ``wanted`` must end instead: not inside a picture
@@ -89,11 +101,12 @@ class PictureRunner(VLMRunner):
         end = start + len(tokens)
         assert self.step_end(start, end) == end, "this pass would change the model's answer"
         wanted = [(cut, 0) for cut in cuts]
-        model, states = self.in_segments(cache, wanted) if cuts else (self.target.model, {})
-        if start < len(self.prompt.ids):
-            feed(functools.partial(model, **self.embedded.step(start, end)), cache, tokens)
-        else:
-            feed(model, self.shifted(cache), tokens)
+        with self._for_step(cache, len(tokens)) as runner:
+            model, states = runner.in_segments(cache, wanted) if cuts else (runner.target.model, {})
+            if start < len(self.prompt.ids):
+                feed(functools.partial(model, **self.embedded.step(start, end)), cache, tokens)
+            else:
+                feed(model, self.shifted(cache), tokens)
         return {cut: state for (cut, _), state in states.items()}
 
     def shifted(self, cache: state.Cache) -> state.Cache:

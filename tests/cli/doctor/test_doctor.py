@@ -1,6 +1,7 @@
 """The doctor passes what is sound, and fails on each planted fault."""
 
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,13 +12,18 @@ from mlx_cache.cli.doctor import device
 from mlx_cache.cli.doctor.decode_ways import advice
 from mlx_cache.cli.doctor.examination import examine
 from mlx_cache.cli.doctor.finding import attempt
+from mlx_cache.cli.doctor.long_context import check_memory
 from mlx_cache.layers.rows import KVCacheHandler
+from mlx_cache.models import measuring
 from mlx_cache.models.batching import one_pass
 from mlx_cache.models.batching.batches import Batching
+from mlx_cache.models.options import Options
+from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.segments import Segmenter
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.mlx import MLXBackend
-from tests.support import build, save_model, shared, tokenizer
+from tests.support import build, save_model, shared, tokenizer, tokens
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +90,16 @@ def test_16_bit_rounding_passes_but_a_fault_of_its_size_does_not(only_reuse, mon
     assert examine(model, tokenizer(), 64).failures == []
     scale_restored_values(monkeypatch, 1.01)
     assert examine(model, tokenizer(), 64).failures == [BITS]
+
+
+def test_a_step_that_takes_more_than_was_predicted_fails(monkeypatch):
+    runner = MLXRunner(TrackedModel(shared("deepseek_v3"), MLXBackend()), Options())
+    assert (found := check_memory(runner, tokens(64))).result == "pass"
+    assert found.note.startswith("at 4,096 tokens: ")
+    monkeypatch.setattr(
+        measuring, "_with_attention", lambda _, f, *rest: replace(f, score_nbytes=0, key_nbytes=0)
+    )
+    assert check_memory(runner, tokens(64)).result == "FAIL"
 
 
 def test_wrong_rows_fail_every_kind_of_reuse(only_reuse, monkeypatch):

@@ -18,8 +18,9 @@ from mlx_cache.engine.drafts.trial import CAUTIOUS_COSTS, DraftVerdict, draft_ve
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.layers.rows import KVCacheHandler
 from mlx_cache.models.batching.batches import new_decode_batch
+from mlx_cache.models.batching.shared_modules import arrays_in
 from mlx_cache.models.options import Options
-from mlx_cache.models.runner import MLXRunner, arrays_in
+from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.verifying import VerifyingPass
 from tests import zoo
 from tests.api.drivers import Server, Submitted

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from mlx_cache.engine.footprint import Footprint, tightest
+from mlx_cache.models.footprint import Footprint, tightest
 from mlx_cache.reuse.agreement import deepest_in_all
 from tests.engine.ranks.stress import harm_one_rank
 from tests.engine.ranks.support import SHARDS, run_ranks

@@ -67,7 +67,7 @@ class Stock:
     def check(self, reply, *items):
         self.check_prompt(reply, *self.prompt(*items))
 
-    def check_prompt(self, reply, prompt, images, **options):
+    def check_prompt(self, reply, prompt, images, tolerance=3e-4, **options):
         found = logprobs(reply)
         options |= {"max_tokens": len(found), "logit_bias": _LETTERS_ONLY, "temperature": 0}
         results = list(
@@ -75,7 +75,7 @@ class Stock:
         )
         assert reply["usage"]["prompt_tokens"] == results[0].prompt_tokens
         expected = [each.logprobs[each.token].item() for each in results[: len(found)]]
-        np.testing.assert_allclose(found, expected, atol=3e-4)
+        np.testing.assert_allclose(found, expected, atol=tolerance)
 
 
 stock = functools.cache(Stock)

@@ -24,7 +24,7 @@ from mlx_cache import CacheEngine, vlm
 from mlx_cache.chat.templates import picture_files, pictures
 from mlx_cache.engine import policy
 from mlx_cache.engine.thread import EngineThread
-from mlx_cache.errors import InputError
+from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.batching.batches import Batching, MixedBatch, batching_verdict
 from mlx_cache.models.loading.models import LoadSettings
 from mlx_cache.models.loading.served import ModelKey, load_replacing
@@ -37,7 +37,7 @@ from tests.models.vision.serving import BIAS, TEMPLATE, ask, body, logprobs, par
 from tests.models.vision.tiny import picture
 from tests.picture_host import hosting
 from tests.server.support import ROUTES, running, until, user
-from tests.support import save_model
+from tests.support import in_4_bits, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +98,7 @@ def test_a_family_is_served_beside_other_requests_and_hits_after_a_restart(
         shared_tokens = server.scheduler.stats()["shared_tokens"]
         runner, vision = server.scheduler.runner, server.scheduler._parts.vision
         assert (runner is vision) == (name in ONLY_MLX_VLM)
+        assert vision.footprint.needs_segments(2048, 1 << 20)
         assert {batching_verdict(each).batching for each in (runner, vision)} == {Batching.UNPADDED}
     assert max(widths) == len(asked)
     assert shared_tokens > len(TEXT)
@@ -141,10 +142,8 @@ def test_text_keeps_mlx_lms_model_and_entries_and_no_weight_is_held_twice(name, 
         mx.array(prompt), model, max_tokens=4, logits_processors=biased
     )
     np.testing.assert_allclose(logprobs(reply), [p[t].item() for t, p in steps], atol=3e-4)
-    own = tree_flatten(stock(folder).model.parameters())
-    tower = [w for path, w in own if not path.startswith("language_model.")]
-    once = [*tower, *(w for _, w in tree_flatten(model.parameters()))]
-    assert held == pytest.approx(sum(w.nbytes for w in once), rel=0.01)
+    once = sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
+    assert held == pytest.approx(once, rel=0.01)
 
 
 def test_a_weight_that_the_libraries_convert_differently_is_not_shared(saved, monkeypatch):
@@ -320,13 +319,14 @@ def test_replies_go_on_between_two_pictures(saved, monkeypatch):
     with running(saved("idefics3"), "--max-stall", 0.001) as server:
         together(server, monkeypatch, [body("Hi.", max_tokens=60), body(TEXT, A, B, C, "?")])
     towers = [at for at, step in enumerate(steps) if step == "tower"]
-    assert len(towers) == 3
+    assert len(towers) >= 3  # and one for each block that outlasts the stall
     assert all(policy.Decode in steps[a:b] for a, b in itertools.pairwise(towers))
 
 
 def test_quantized_state_is_as_in_mlx_vlm(saved):
     flags = "--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0
-    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0}
+    flags += "--prefill-step-size", 32
+    options = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 0, "prefill_step_size": 32}
     oracle = stock(saved("qwen3_5"))
     with running(saved("qwen3_5"), *flags) as server:
         for question in ("What?", "Why?"):
@@ -347,6 +347,39 @@ def test_the_tower_is_within_the_memory_bound(saved):
     with running(saved("qwen3_5"), "--total-memory", "4MB") as server:
         assert logprobs(ask(server, A, "?"))
         assert "--total-memory is 4 MB: send smaller images" in refusal(server, large, "?")
+
+
+def test_the_tower_comes_with_a_picture_and_gives_way_to_text(saved, tmp_path):
+    folder = shutil.copytree(saved("qwen3_5"), tmp_path / "model")
+    with running(folder) as server:
+        core, tower = server.scheduler._model, server.scheduler._parts.vision.tower
+        assert logprobs(ask(server, "Hi."))
+        assert not tower.is_loaded
+        for image in (A, B):
+            stock(folder).check(ask(server, image, "?"), image, "?")
+            assert logprobs(ask(server, "There is room."))
+            assert tower.is_loaded
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(tower, "nbytes", core.bound.shared_nbytes)
+                assert logprobs(ask(server, "Now there is none."))
+            assert not tower.is_loaded
+            assert not any(w.size for _, w in tree_flatten(tower._model.vision_tower.parameters()))
+        weights = mx.load(str(saved("qwen3_5") / "model.safetensors"))
+        weights["vision_tower.blocks.0.norm1.weight"] += 1
+        mx.save_safetensors(str(tmp_path / "new.safetensors"), weights, {"format": "mlx"})
+        (tmp_path / "new.safetensors").replace(folder / "model.safetensors")
+        with pytest.raises(CacheError, match="files have changed"):
+            server.scheduler.call(tower.load)
+
+
+def test_a_4_bit_bfloat16_model_sees_as_in_mlx_vlm_and_hits(saved, tmp_path):
+    folder = in_4_bits(shutil.copytree(saved("qwen3_5"), tmp_path / "model"))
+    oracle = stock(folder)
+    with running(folder, "--dtype", "bfloat16") as server:
+        for question in ("What?", "Why?"):
+            reply = ask(server, TEXT, A, question, max_tokens=1)
+            oracle.check_prompt(reply, *oracle.prompt(TEXT, A, question), tolerance=0.07)
+    assert reply["cache"]["cached_tokens"] > len(TEXT)
 
 
 def test_a_model_whose_vision_fails_to_load_is_served_for_text(saved, tmp_path, caplog):

@@ -2,10 +2,13 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
-from mlx_cache.reuse.passes import SPARE_TOKENS
+from mlx_cache.reuse.passes import SPARE_TOKENS, UNBOUNDED
 from mlx_cache.tokens import MAX_PROMPT_TOKENS
+
+MIN_SEGMENT_TOKENS = 16  # of attention's queries
+SEGMENTS_IN_FLIGHT = 2  # the next is allocated before the last is freed
 
 
 @dataclass(frozen=True)
@@ -14,11 +17,27 @@ class Footprint:
     state_nbytes: int = 0  # what a sequence holds whatever its length
     step_nbytes: int = 0  # scratch of any step
     width_nbytes: int = 0  # scratch for each token of a step
-    score_nbytes: int = 0  # scratch for each pair of a step's token and a token that it attends to
-    growth_nbytes: int = 0  # scratch for each token of the context, while a cache is copied to grow
+    score_nbytes: int = 0  # attention's scratch for each pair of a query and a key
+    key_nbytes: int = 0  # and for each key, as when latent attention expands its rows
+    segments_nbytes: int = UNBOUNDED  # attention that would take more runs in segments within this
+    segment_key_nbytes: int = 0  # what even the least segment takes for each key
+    growth_nbytes: int = 0  # scratch for each token, while one array of a cache is copied to grow
     logits_nbytes: int = 0  # of one token
+    checkpoint_nbytes: int = 0  # of each that is taken inside a step
+    mask_nbytes: int = 1  # for each query and key, since some models make the whole step's mask
     plain_tokens: int = MAX_PROMPT_TOKENS  # a longer sequence has been quantized
     quantized_token_nbytes: int = 0
+
+    @property
+    def segment_pairs(self) -> int:
+        """The most queries × keys that attention's segments may score at one time."""
+        return self.segments_nbytes // SEGMENTS_IN_FLIGHT // max(1, self.score_nbytes)
+
+    def needs_segments(self, width: int, end: int) -> bool:
+        return self._attention(width, end) > self.segments_nbytes
+
+    def _attention(self, width: int, end: int) -> int:
+        return (width * self.score_nbytes + self.key_nbytes) * end
 
     def held(self, length: int) -> int:
         rows = length + SPARE_TOKENS
@@ -29,11 +48,14 @@ class Footprint:
         """Estimate what the store needs for a prefix of that length."""
         return self.held(length - SPARE_TOKENS // 2)
 
-    def scratch(self, width: int, end: int) -> int:
-        """Return the scratch of a step of that many tokens, after which the sequence has
-        ``end``."""
-        by_token = self.width_nbytes + self.score_nbytes * end
-        return self.step_nbytes + self.growth_nbytes * end + width * by_token
+    def scratch(self, width: int, end: int, *, in_segments: bool = True) -> int:
+        """Return the scratch of a step of that many tokens, after which the sequence has ``end``.
+        Only one sequence's own prefill step can run ``in_segments``."""
+        attention = self._attention(width, end)
+        if in_segments and self.needs_segments(width, end):
+            attention = self.segments_nbytes + self.segment_key_nbytes * end
+        by_token = self.width_nbytes + self.mask_nbytes * end
+        return max(self.step_nbytes + width * by_token + attention, self.growth_nbytes * end)
 
     def widest(self, nbytes: int, position: int, most: int) -> int:
         """Return the widest step from that position, up to ``most``, whose scratch fits in those
@@ -56,4 +78,4 @@ def tightest(ranks: Sequence[tuple[Footprint, int]]) -> Footprint:
         for name in asdict(first)
         if name.endswith("_nbytes")
     }
-    return Footprint(**sizes, plain_tokens=first.plain_tokens)
+    return replace(first, **sizes)
