@@ -52,7 +52,7 @@ class ChatReply:
     @functools.cached_property
     def parsed(self) -> Any:
         """Return the text as an instance of ``response_format``'s class, or else as plain JSON.
-        It is None without a format, and for a reply that was cut short or calls tools."""
+        It is None without a JSON format, and for a reply that was cut short or calls tools."""
         if self._format is False or self.finish_reason != "stop":
             return None
         read = json.loads if self._format is True else self._format.model_validate_json
@@ -87,7 +87,8 @@ class ChatCall:
         self.turn = read_turn(_as_json(body | {"messages": messages}), "chat")
         if self.turn.num_samples > 1:
             raise refusal("n", "must be 1: make several calls at once, which share their prefill")
-        self._format = model or self.turn.output_format is not None
+        output = self.turn.output_format
+        self._format = model or (output is not None and output.kind == "json")
         self._events: list[Event] = []
         self._reuse, self._num_calls = Reuse(0), 0
 

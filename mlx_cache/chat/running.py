@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.recalling import note_reply, note_request
 from mlx_cache.chat.replies.events import End, Event, Logprob, as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.thinking_budget import ThinkingBudget
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.rendering import Renderer
@@ -112,7 +114,7 @@ class RunningTurn:
                 prompt,
                 functools.partial(self._hear, len(self._choices)),
                 max_tokens,
-                _with_own_seed(sampling, sample),
+                replace(_with_own_seed(sampling, sample), limit=self._budget(begins_thinking)),
                 salt=turn.salt,
                 stores=turn.stores,
                 is_counted=sample == 0,
@@ -130,6 +132,12 @@ class RunningTurn:
             )
             prediction = None if job.prediction is None else FollowingDrafter(job.prediction)
             self._choices.append(_Choice(job, parser, prediction=prediction))
+
+    def _budget(self, begins_thinking: bool) -> ThinkingBudget | None:
+        turn, tokenizer = self.turn, self._renderer.tokenizer
+        if turn.thinking_budget is None or turn.chat is None or not dialect_of(tokenizer).thinking:
+            return None
+        return ThinkingBudget(tokenizer, turn.thinking_budget, begins_thinking=begins_thinking)
 
     def _hear(self, index: int, output: Output) -> None:
         choice, is_urgent = self._choices[index], isinstance(output, Exception)

@@ -16,11 +16,12 @@ class GrammarError(InputError):
 class Grammar:
     """Compiling takes long, so it is not for the model's thread. Replies can share one."""
 
-    def __init__(self, tokenizer: LLTokenizer, lark: str) -> None:
-        self.start = LLMatcher(tokenizer, lark, log_level=0, limits=LIMITS)
+    def __init__(self, tokenizer: LLTokenizer, source: str) -> None:
+        self.start = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
         self.start.compute_bitmask()  # some faults show only now
         if self.start.is_error():
-            raise GrammarError(self.start.get_error().partition("\n")[0])
+            cause = self.start.get_error().replace("<non-verbose/>", "")
+            raise GrammarError(" ".join(cause.split())[:300])
 
 
 class Matcher:

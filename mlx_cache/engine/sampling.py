@@ -5,10 +5,12 @@ import functools
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
+from numpy.typing import NDArray
 
 from mlx_cache.engine.grammar import Grammar, GrammarError, Matcher
 from mlx_cache.errors import InputError
@@ -21,6 +23,15 @@ class SamplingError(InputError):
     def __init__(self, name: str, why: str) -> None:
         super().__init__(f"{name} {why}")
         self.name = name
+
+
+class TokenLimit(Protocol):
+    """A rule for one reply's tokens, which gives way where it contradicts the grammar."""
+
+    is_active: bool  # once it is not, it allows every token for good
+
+    def allowed(self, reply: list[int], width: int) -> NDArray[np.bool_] | None:
+        """Say which of ``width`` tokens may follow the reply, or return None if all may."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,7 @@ class Sampling:
     num_draft_tokens: int = 3  # the most that a draft model drafts at a time
     top_logprobs: int | None = None  # None for no log-probability at all
     grammar: Grammar | None = None  # which the reply must follow
+    limit: TokenLimit | None = None  # it has state, so no two replies may share it
     # A caller's own, as mlx-lm's batch takes them. The sampler draws for all its rows at once.
     sampler: Callable[[mx.array], mx.array] | None = None
     logits_processors: Sequence[Callable[[mx.array, mx.array], mx.array]] = ()
@@ -104,8 +116,13 @@ class Sampler:
         self._penalty_tokens = sampling.penalty_tokens
         self._context = mx.array([], mx.int32)
         self._matcher = Matcher(sampling.grammar) if sampling.grammar else None
-        self.is_constrained = self._matcher is not None
+        self._limit = sampling.limit
         self.failure: GrammarError | None = None  # once set, no token that is drawn may be used
+
+    @property
+    def is_constrained(self) -> bool:
+        """Tell whether the next token depends on ``masked``, which needs the reply so far."""
+        return self._matcher is not None or (self._limit is not None and self._limit.is_active)
 
     def __call__(self, logprobs: mx.array) -> mx.array:
         if self.is_greedy:
@@ -130,14 +147,22 @@ class Sampler:
         return logits
 
     def masked(self, reply: list[int], logits: mx.array) -> mx.array:
-        """Remove from the logits what the grammar forbids after this reply. A failure raises
-        nothing, since that would fail the whole batch."""
-        if self._matcher is None or self.failure:
+        """Remove from the logits what the grammar or the limit forbids after this reply. A failure
+        raises nothing, since that would fail the whole batch."""
+        if self.failure:
             return logits
+        width = logits.shape[-1]
         try:
-            allowed: Any = self._matcher.allowed(reply, logits.shape[-1])
+            allowed: Any = self._matcher.allowed(reply, width) if self._matcher else None
         except GrammarError as error:
             self.failure = error
+            return logits
+        if self._limit and self._limit.is_active:
+            limited = self._limit.allowed(reply, width)
+            if limited is not None:
+                limited = limited if allowed is None else limited & allowed
+                allowed = limited if limited.any() else allowed
+        if allowed is None:
             return logits
         # The grammar outranks a bias that has banned all that it allows.
         finite = mx.maximum(logits, mx.finfo(logits.dtype).min)

@@ -288,13 +288,6 @@ def test_a_tools_result_that_the_model_cannot_read_does_not_end_the_session(serv
     assert reply["cache"]["prompt_tokens"] == len(f"tool\n{notes}\n\nweather\n\ncut ?") + 3
 
 
-@pytest.mark.parametrize(("written", "inputs"), [({"name": "f"}, [{}]), ({"arguments": {}}, [])])
-def test_a_tool_call_that_lacks_a_field_is_no_server_error(server, written, inputs):
-    server.scheduler.info.tokenizer._tool_parser = lambda text, tools: written
-    message = server.anthropic.messages.create(model="x", max_tokens=20, messages=[user("Hi")])
-    assert [block.input for block in message.content if block.type == "tool_use"] == inputs
-
-
 def test_a_private_requests_text_is_never_logged(server, caplog):
     with caplog.at_level(logging.DEBUG):
         server.chat([user("A secret")], cache_salt="pepper")

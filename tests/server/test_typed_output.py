@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import json
 from typing import Literal
 
 import mlx.core as mx
@@ -111,6 +112,23 @@ def test_forced_and_strict_calls_are_valid(name, server):
     for called, reply in replies:
         assert reply.calls[0][0] == called
         Sky.model_validate(reply.calls[0][1])
+
+
+@pytest.mark.parametrize("name", APIS)
+def test_the_formats_of_other_servers_are_obeyed_or_refused_by_name(name, server):
+    ask = functools.partial(APIS[name](server, stream=name == "chat").ask, thinks=True)
+    for fields, text in [
+        ({"guided_choice": ["\n rain"]}, "\n rain"),
+        ({"guided_regex": "7{3}"}, "777"),
+        ({"grammar": 'root ::= "a" b\nb ::= "c"'}, "ac"),
+        ({"structured_outputs": {"choice": ["sun"]}}, "sun"),
+    ]:
+        reply = ask(**fields)
+        assert (reply.thinking, reply.text, reply.ending) == (THOUGHT, text, "end")
+    assert json.loads(ask(guided_json='{"const": "a"}').text) == "a"
+    with pytest.raises(ERRORS, match=r"structured_outputs\.structural_tag") as raised:
+        ask(structured_outputs={"structural_tag": "{}"})
+    assert raised.value.status_code == 400
 
 
 def at_once(server, *requests):

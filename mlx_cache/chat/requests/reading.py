@@ -10,6 +10,7 @@ from mlx_cache.chat.errors import FieldError, refusal
 from mlx_cache.chat.requests import anthropic, constraints, foreign, responses
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.fields import Fields, Json, field
+from mlx_cache.chat.requests.guided import GuidedFields
 from mlx_cache.chat.requests.options import (
     Defaults,
     Limit,
@@ -58,7 +59,8 @@ def _read_turn(body: Json, protocol: ProtocolName, defaults: Defaults, wants_rep
     turn = PromptFields.read(body).turn(chat, defaults)
     if not wants_reply:
         return turn
-    return _REPLY_FIELDS[protocol].read(body).with_reply(turn, body, defaults)
+    turn = _REPLY_FIELDS[protocol].read(body).with_reply(turn, body, defaults)
+    return GuidedFields.read(body).with_format(turn)
 
 
 def read_prompt_turn(body: Json, defaults: Defaults = _NO_DEFAULTS) -> Turn:
@@ -202,5 +204,6 @@ _REPLY_FIELDS: dict[str, type[ReplyFields]] = {
 CHAT_FIELDS = {
     *PromptFields.model_fields,
     *_ChatCompletion.model_fields,
+    *GuidedFields.model_fields,
     *("tools", "tool_choice", "parallel_tool_calls", "response_format"),
 }

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any, Literal
 
 from mlx_cache.chat.requests.chat import Chat, Json
 from mlx_cache.engine.sampling import Sampling
 from mlx_cache.errors import InputError
+
+FormatKind = Literal["json", "regex", "choice", "grammar"]
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,10 @@ class ModelChoice:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    schema: Json
+    rule: Any  # a JSON schema, a regular expression, a list of choices, or a grammar's text
     param: str  # the field of the request that gave it
+    kind: FormatKind = "json"
+    spacing: str | None = None  # a pattern for the white space in JSON; empty for none
 
 
 @dataclass(frozen=True)

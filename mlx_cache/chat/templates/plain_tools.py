@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from mlx_cache.chat.families import FAMILIES
 from mlx_cache.chat.requests.chat import Chat, Json, function_of
 from mlx_cache.chat.requests.parts import (
     MARK,
@@ -66,6 +67,20 @@ def with_calls_as_text(message: Json) -> Json:
     has_text = any(part.get("text") for part in message["content"])
     kept = {name: value for name, value in message.items() if name != "tool_calls"}
     return kept | {"content": [*message["content"], text_part("\n" * has_text + text)]}
+
+
+def with_python_calls(message: Json) -> Json:
+    """Write a reply's calls into its text, for those of LFM2's templates that would drop them."""
+    if not message.get("tool_calls"):
+        return message
+    form, calls = FAMILIES["pythonic"][0], []
+    for function in map(function_of, message["tool_calls"]):
+        pairs = function.get("arguments", {}).items()
+        values = (f"{key}={_json(v) if isinstance(v, str) else repr(v)}" for key, v in pairs)
+        calls.append(f"{function.get('name')}({form.between_arguments.join(values)})")
+    text = text_part(form.start + str(form.between_calls).join(calls) + form.end)
+    kept = {name: value for name, value in message.items() if name != "tool_calls"}
+    return kept | {"content": [*message["content"], text]}
 
 
 def _result(message: Json, name: Any) -> Json:

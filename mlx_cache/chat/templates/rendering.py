@@ -14,7 +14,6 @@ from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.errors import ContextOverflowError
 from mlx_cache.chat.recalling import recalled
 from mlx_cache.chat.replies.grammars.compiling import Grammars
-from mlx_cache.chat.replies.parsing.call_formats import has_own_calls
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates import pictures
@@ -88,7 +87,7 @@ class Renderer:
         if turn.chat is None:
             return turn
         chat = turn.chat if self._pictures else turn.chat.without_images()
-        can_call = has_own_calls(self.tokenizer) or self._template.describes_tools
+        can_call = dialect_of(self.tokenizer).call_formats(has_tools=True)
         if chat.tools and not (can_call or self._has_warned):
             self._has_warned = True
             logger.warning("a request has tools, and this model has no known way to call one")
@@ -138,10 +137,10 @@ class Renderer:
     def ends_in_thinking(self, prompt: Prompt) -> bool:
         """Tell whether the template has opened the thinking. A message may mention the marker
         too."""
-        if not self.tokenizer.has_thinking:
+        if (thinking := dialect_of(self.tokenizer).thinking) is None:
             return False
-        end = self.tokenizer.decode(prompt.tokens[-len(self.tokenizer.think_start) - 8 :].tolist())
-        return bool(end.rstrip().endswith(self.tokenizer.think_start))
+        end = self.tokenizer.decode(prompt.tokens[-len(thinking.start) - 8 :].tolist())
+        return bool(end.rstrip().endswith(thinking.start))
 
     def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
         assert turn.chat is not None

@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from mlx_cache import templates
+from mlx_cache.chat.families import FAMILIES, named_family
 from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, Chat, Json, function_of
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
-from mlx_cache.chat.templates.plain_tools import with_plain_tools
+from mlx_cache.chat.templates.plain_tools import with_plain_tools, with_python_calls
 from mlx_cache.chat.templates.repairs import repaired
 from mlx_cache.chat.templates.traits import EFFORTS, THINKING_FIELDS, Traits
-from mlx_cache.chat.templates.variables import as_keywords
 from mlx_cache.errors import InputError
 from mlx_cache.tokens import encode_as_is
 
@@ -63,6 +63,8 @@ class ChatTemplate:
             messages = list(map(_without_space_before_calls, chat.messages))
             chat = with_plain_tools(replace(chat, messages=messages))
         messages = [self._as_generated(self._as_result(message)) for message in chat.messages]
+        if named_family(self.tokenizer) is FAMILIES["pythonic"] and not self.traits.shows_calls:
+            messages = list(map(with_python_calls, messages))
         if any(len(m.get("tool_calls") or ()) > 1 for m in messages) and self.traits.takes_one_call:
             messages = _one_call_each(messages)
         return replace(chat, messages=self._place_system_messages(messages))
@@ -194,9 +196,7 @@ class ChatTemplate:
         refusals = []
         for each in itertools.chain([chat], repaired(chat, self.traits)):
             try:
-                return apply(
-                    self.tokenizer, **as_keywords(self.tokenizer, each, settings) | options
-                )
+                return apply(self.tokenizer, **self.traits.keywords(each, settings) | options)
             except InputError as refusal:
                 refusals.append(refusal)
         raise refusals[0]

@@ -53,8 +53,13 @@ class Traits:
 
     def render(self, messages: list[Json], *tools: Json, settings: Json = _THINKS) -> str:
         """Return the text of a trial chat, or no text if the template refuses it."""
-        keywords = as_keywords(self._tokenizer, Chat(messages, list(tools)), settings)
+        keywords = self.keywords(Chat(messages, list(tools)), settings)
         return templates.probe(self._tokenizer, **keywords)
+
+    def keywords(self, chat: Chat, settings: Json) -> Json:
+        """Return the keywords of ``apply_chat_template`` for the chat."""
+        keywords = as_keywords(self._tokenizer, chat, settings)
+        return _with_nulls(keywords) if self._shows_empty_text else keywords
 
     # Roles and calls
 
@@ -102,6 +107,16 @@ class Traits:
         Llama 3's refuses both."""
         shown = self.render(self._with_calls([{}, _ARGUMENTS["object"]]))
         return self.shows_arguments("object") and PROBE not in shown
+
+    @functools.cached_property
+    def _shows_empty_text(self) -> bool:
+        """Tell whether a call with empty content comes after markup for that text, which the model
+        never wrote. Inkling's template leaves the markup out if the content is null."""
+        chat = Chat(self._with_calls([_ARGUMENTS["object"]]), [])
+        given = as_keywords(self._tokenizer, chat, _THINKS)
+        usual, shown = (templates.probe(self._tokenizer, **k) for k in (given, _with_nulls(given)))
+        is_call_intact = PROBE in shown and shown.partition(PROBE)[2] == usual.partition(PROBE)[2]
+        return is_call_intact and len(shown) < len(usual)
 
     @functools.cached_property
     def takes_any_call_id(self) -> bool:
@@ -216,3 +231,12 @@ class Traits:
         reply = {"role": "assistant", "content": [], "tool_calls": calls, **fields}
         results = [self.message("tool") | {"tool_call_id": call["id"]} for call in calls]
         return [self.message("user"), reply, *results]
+
+
+def _with_nulls(keywords: Json) -> Json:
+    """Give null as the content of each message that has calls and no text."""
+    messages = [
+        message | {"content": message["content"] or None} if message.get("tool_calls") else message
+        for message in keywords["messages"]
+    ]
+    return keywords | {"messages": messages}

@@ -26,13 +26,12 @@ TOOLS = [
     for name in ("write", "files.read-all")
 ]
 MARKERS = {"gemma4": ["<|channel>", "<channel|>"], "gptoss": [], "llama3": [], "smollm2": []}
+# Importing trl would need its dependencies, which scripts/test does not install.
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
 
 def real_template(name):
-    """trl ships many. Importing it would need its dependencies, which are not installed."""
-    found = importlib.util.find_spec("trl")
-    assert found, "scripts/test installs trl, for its chat templates"
-    return (Path(found.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (TEMPLATES / f"{name}.jinja").read_text()
 
 
 class Pieces:

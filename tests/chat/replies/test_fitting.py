@@ -4,8 +4,8 @@ import pytest
 import regex
 from jsonschema import _utils
 
-from mlx_cache.chat.replies.parsing import fitting
-from mlx_cache.chat.replies.parsing.fitting import fits, why_uncheckable
+from mlx_cache.chat.replies.schemas import fitting
+from mlx_cache.chat.replies.schemas.fitting import fits, why_uncheckable
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
 SLOW = {"a" * 80 + "b": 1}

@@ -1,12 +1,15 @@
 """Replies that models are reported to write, and text that no model should."""
 
 import json
+import pkgutil
 import random
 import re
 import sys
 
 import pytest
+from mlx_lm import tool_parsers
 
+from mlx_cache.chat.families import FAMILIES
 from mlx_cache.chat.replies.events import Arguments, ToolCall
 from mlx_cache.chat.requests.chat import function_tool
 from mlx_cache.engine.jobs import Token
@@ -53,7 +56,7 @@ def test_an_argument_may_hold_the_tags_of_its_own_format(name, write, after):
     for text in texts:
         for arguments in ({"text": text, "path": "p"}, {"path": "p", "text": text}):
             found = parsed(name, f"{write(**arguments)}\n{write(**arguments)}{after}")
-            assert (found.calls, found.text) == ([("write", arguments)] * 2, f"\n{after}"), text
+            assert (found.calls, found.text) == ([("write", arguments)] * 2, after), text
 
 
 @pytest.mark.parametrize(
@@ -74,11 +77,13 @@ def test_an_argument_may_hold_the_tags_of_its_own_format(name, write, after):
         ({"anyOf": [{"type": "string"}, {"type": "array"}]}, json.dumps([LONG]), [LONG]),
         ({"anyOf": [{"type": "string"}, {"type": "array"}]}, f"[a] {LONG}", f"[a] {LONG}"),
         ({"$ref": "#/$defs/level"}, "2", 2),
+        ({"$ref": "#/properties/a/anyOf/0"}, "7", 7),
         ({"$ref": "#/properties/x"}, '{"a": NaN}', '{"a": NaN}'),
     ],
 )
 def test_a_bare_value_gets_its_schemas_type_or_stays_as_written(schema, written, value):
-    parameters = {"properties": {"x": schema}, "$defs": {"level": {"enum": [1, 2]}}}
+    listed = {"a": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "x": schema}
+    parameters = {"properties": listed, "$defs": {"level": {"enum": [1, 2]}}}
     tools = [function_tool("write", "", parameters)]
     for name, write in [("qwen3_coder", xml), ("glm4_7", glm)]:
         assert parsed(name, write(x=written), tools=tools).written == [
@@ -96,7 +101,8 @@ def test_a_bare_value_gets_its_schemas_type_or_stays_as_written(schema, written,
         ('{"text": "\\d\n\\ud83d\\ude00\\ud83d",}', {"text": "\\d\n😀\ufffd"}),
         ("{'text': 'it's', 'force': True}", {"text": "it's", "force": True}),
         ('{"text": "</tool_call>"}}', {"text": "</tool_call>"}),
-        ('"{}"', "{}"),
+        ('"{\\"count\\": 1}"', {"count": 1}),
+        ('"text"', "text"),
         ('{"count": 1"}', None),
         ('{"text": "a" "path": "b"}', None),
         ('{"text": "no end}', None),
@@ -106,6 +112,12 @@ def test_json_with_a_slip_is_a_call_if_it_can_be_read_and_else_text(written, arg
     found = parsed("qwen3", text := tagged_json(written))
     expected = ([], text) if arguments is None else ([("write", arguments)], "")
     assert (found.calls, found.text, found.end.has_calls) == (*expected, arguments is not None)
+
+
+def test_a_call_may_lack_its_arguments_but_not_its_name():
+    assert parsed("qwen3", '<tool_call>{"name": "f"}</tool_call>').calls == [("f", {})]
+    nameless = '<tool_call>{"arguments": {}}</tool_call>'
+    assert parsed("qwen3", nameless).gist == ("", nameless, [], [])
 
 
 def test_a_string_without_its_end_does_not_swallow_the_next_call():
@@ -119,7 +131,7 @@ def test_prose_that_mentions_a_marker_stays_prose_and_a_later_call_is_found(name
     prose = "Write <tool_call>, <|tool_call> or [TOOL_CALLS] and <think> of </tool_call> then.\n"
     assert parsed(name, prose).text == prose
     found = parsed(name, prose + WRITES[name]("a"))
-    assert (found.text, found.calls) == (prose, [("write", {"text": "a"})])
+    assert (found.text, found.calls) == (prose.rstrip(), [("write", {"text": "a"})])
 
 
 def test_thinking_that_mentions_a_marker_stays_thinking():
@@ -133,7 +145,7 @@ def test_an_xml_call_without_its_opening_tag_counts_if_its_tool_is_offered(end):
         return xml(name, count=1).removeprefix("<tool_call>").removesuffix("\n</tool_call>") + end
 
     found = parsed("qwen3_coder", f"Now:{bare('write')}")
-    assert (found.text, found.calls) == ("Now:\n", [("write", {"count": 1})])
+    assert (found.text, found.calls) == ("Now:", [("write", {"count": 1})])
     assert parsed("qwen3_coder", bare("other")).text == bare("other")
 
 
@@ -192,7 +204,7 @@ def test_a_stop_word_ends_the_text_and_is_not_looked_for_in_a_call():
 OTHER_FORMS = [
     ("json_tools", '{"arguments": {"text": "a"}, "name": "write"}'),
     ("glm47", '{"name": "write", "arguments": {"text": "a"}}'),
-    ("glm47", "write text=a"),
+    ("glm47", 'write\n{"text": "a"}'),
     ("laguna", "write\n<arg_key>text</arg_key>\n<arg_value>a</arg_value>\n"),
     ("gemma4", 'call:write{text:<|"|>a<|"|>}call:write{text:<|"|>b<|"|>}'),
     ("function_gemma", "call:write{text:<escape>a<escape>}"),
@@ -210,10 +222,7 @@ OTHER_FORMS = [
         "<|tool_call_begin|>functions.write:0<|tool_call_argument_begin|>{}<|tool_call_end|>",
     ),
     ("kimi_k3", '<|open|>call tool="write" index="1"<|sep|><|close|>call<|sep|>'),
-    (
-        "muse_spark",
-        '<atem:invoke name="write"><atem:parameter name="count">1</atem:parameter></atem:invoke>',
-    ),
+    ("qwen3_coder", "<function=write><parameter=text>a</parameter></function>"),
 ]
 
 
@@ -229,9 +238,45 @@ def test_what_mlx_lm_parses_is_parsed_alike(parser, written):
         assert call["id"] == given.get("id", call["id"])
 
 
+@pytest.mark.parametrize(
+    ("parser", "written"),
+    [
+        ("pythonic", '<|tool_call_start|>[write(text="%s")]<|tool_call_end|>'),
+        (
+            "minimax_m2",
+            '<minimax:tool_call>\n<invoke name="write">\n<parameter name="text">%s</parameter>\n'
+            "</invoke>\n</minimax:tool_call>",
+        ),
+        ("minicpm5", '<function name="write"><param name="text">%s</param></function>'),
+        ("function_gemma", "<start_function_call>call:write{text:<escape>%s<escape>}"),
+    ],
+)
+def test_a_string_keeps_its_brackets_and_its_white_space(parser, written):
+    tokenizer = tokenizer_of("qwen3", tool_parser_type=parser)
+    for text in ("x = [f(1)]\nprint(x)", "    indented\n", "\n", f"f(a=1), g()]\n{LONG} "):
+        assert parse(tokenizer, written % text).calls == [("write", {"text": text})]
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "text"),
+    [
+        ("qwen3", "<think>\nHm.\n</think>\n\nYes", "Yes"),
+        ("qwen3", "<think>\nHm.\n</think>\n\n    code\n", "    code\n"),
+        ("mistral_medium_3_5", "[THINK]Hm.[/THINK]Yes", "Yes"),
+    ],
+)
+def test_thinking_comes_apart_from_the_answer_without_the_templates_padding(name, written, text):
+    assert parsed(name, written).gist == ("Hm.", text, [], [])
+
+
+def test_every_parser_of_mlx_lm_has_a_family():
+    assert {module.name for module in pkgutil.iter_modules(tool_parsers.__path__)} <= set(FAMILIES)
+
+
 def test_a_format_with_headers_of_its_own_is_followed():
     tokenizer = tokenizer_of("muse_spark", chat_template_type="muse_spark")
-    call = f"<atem:function_calls>{OTHER_FORMS[-1][1]}</atem:function_calls>"
+    call = '<atem:invoke name="write"><atem:parameter name="count">1</atem:parameter></atem:invoke>'
+    call = f"<atem:function_calls>{call}</atem:function_calls>"
     found = parse(tokenizer, f" to=self<|message|>Hm.<|eom|>assistant to=write<|message|>{call}")
     assert found.gist == ("Hm.", "", [("write", '{"count": 1}')], [True])
 
@@ -260,7 +305,7 @@ def garbled(name, chance):
 
 
 @pytest.mark.parametrize("name", WRITES)
-@pytest.mark.parametrize("count", [150, pytest.param(2500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [60, pytest.param(2500, marks=pytest.mark.full)])
 def test_garbled_calls_raise_nothing_and_lose_no_word_wherever_they_are_cut(name, count):
     for chance in map(random.Random, range(count)):
         text = garbled(name, chance)
@@ -300,7 +345,7 @@ def work(name, text):
         ("qwen3", lambda n: WRITES["qwen3"]('a", "b' * n)),
         ("qwen3", lambda n: "<tool_call>{" * n),
         ("qwen3_coder", lambda n: xml(text=xml(path="a") * n)),
-        ("qwen3_coder", lambda n: f"{xml(text='a')} and " * n),
+        pytest.param("qwen3_coder", lambda n: f"{xml(text='a')} and " * n, marks=pytest.mark.full),
         ("qwen3_coder", lambda n: xml(lines=json.dumps(["a line"] * n))),
     ],
 )

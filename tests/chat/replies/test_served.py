@@ -6,8 +6,10 @@ import json
 
 import mlx.core as mx
 import pytest
+from mlx_lm import load
 from tokenizers import AddedToken
 
+from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import tiny_tokenizer
 from tests.chat.replies.support import TOOLS, real_template
 from tests.server.protocols import APIS
@@ -60,7 +62,9 @@ def save_scripts(folder, template, scripts, end):
     embeddings = model.model.embed_tokens
     embeddings.weight = 1000 * mx.random.normal(embeddings.weight.shape)
     model.lm_head.weight = mx.zeros_like(model.lm_head.weight)
-    ids = [tokenizer.convert_tokens_to_ids([*script, end]) for script in scripts]
+    # A script that comes back to one of its pieces has no end.
+    scripts = [each if each[-1] in each[:-1] else [*each, end] for each in scripts]
+    ids = list(map(tokenizer.convert_tokens_to_ids, scripts))
     for token, following in {pair for each in ids for pair in itertools.pairwise(each)}:
         model.lm_head.weight[following] += embeddings.weight[token] / 1000
     model.save_weights(str(folder / "model.safetensors"))
@@ -99,7 +103,7 @@ def test_an_argument_comes_whole_and_as_written(xml_server, connect):
 
 def test_prose_about_the_tag_is_kept_and_a_call_without_it_is_found(xml_server, connect):
     reply = connect(xml_server).ask("prose", tools=FUNCTIONS)
-    assert (reply.text, reply.calls) == ("Write <tool_call> to call.\n", [("write", {})])
+    assert (reply.text, reply.calls) == ("Write <tool_call> to call.", [("write", {})])
 
 
 def test_with_parallel_calls_off_the_second_is_not_generated(xml_server, connect):
@@ -129,6 +133,37 @@ def test_gpt_oss_finishes_a_tool_loop_and_reuses_all_that_it_wrote(channel_serve
     second = ask([user("Go."), *first.said, api.result(first.call_ids[0], "ok")])
     assert (second.text, second.ending) == ("Written.", "end")
     assert second.cache["cached_tokens"] == first.cache["prompt_tokens"] + first.num_tokens
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A model that thinks in a circle, unless its thinking is closed for it."""
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}<think>"
+    scripts = [["</think>", "Yes."], ["<think>", "Hm.", " So.", "Hm."]]
+    return save_scripts(tmp_path_factory.mktemp("thinker"), template, scripts, "<eos>")
+
+
+@pytest.mark.parametrize("has_draft_model", [False, True])
+def test_at_its_budget_the_thinking_ends_and_the_model_answers(thinker, has_draft_model):
+    flags = ["--thinking-budget", "3", *["--draft-model", thinker] * has_draft_model]
+    with running(thinker, *flags) as server:
+        for api in APIS.values():
+            ask = functools.partial(api(server, stream=has_draft_model).ask, thinks=True)
+            assert ask("Go", max_tokens=60).thinking == "Hm. So.Hm."
+            budget = {"thinking": {"type": "enabled", "budget_tokens": 40}}
+            for fields, text in [({}, "Yes."), ({"guided_choice": ["No."]}, "No.")]:
+                reply = ask("Go", max_tokens=60, **budget, **fields)
+                assert (reply.thinking, reply.ending) == ("Hm. So." * 20, "end")
+                assert reply.text == text
+
+
+def test_the_librarys_chat_obeys_a_budget_and_a_choice_while_it_drafts(thinker):
+    engine, question = CacheEngine(*load(thinker)), [user("Hm. So." * 40)]
+    reply = engine.chat(question, thinking_budget=41)
+    assert (reply.thinking, reply.text) == ("Hm. So." * 20 + "Hm.", "Yes.")
+    assert reply.reuse.drafted_tokens > 0
+    reply = engine.chat(question, thinking_budget=0, guided_choice=["No."])
+    assert (reply.thinking, reply.text, reply.parsed) == ("", "No.", None)
 
 
 def pieces_of(name, response):

@@ -1,73 +1,93 @@
 """The grammar of a call's arguments, for models that do not write them as JSON."""
 
-import functools
 import json
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from mlx_cache.chat.replies.grammars.call_format import Pairs
+from mlx_cache.chat.formats import CallFormat
 from mlx_cache.chat.replies.grammars.rules import ANY_TEXT, EMPTY, Rules, plain, quoted
-from mlx_cache.chat.replies.grammars.schemas import moved, with_options, with_separators
-from mlx_cache.chat.replies.grammars.string_formats import PATTERNS
 from mlx_cache.chat.replies.grammars.tagged_text import TaggedText
-from mlx_cache.chat.replies.parsing.fitting import resolved
+from mlx_cache.chat.replies.schemas.enforceable import moved, with_options, with_separators
+from mlx_cache.chat.replies.schemas.string_formats import PATTERNS
+from mlx_cache.chat.replies.schemas.walking import CONFLICT, Choices, type_names
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.engine.grammar import GrammarError
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-_NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "x-guidance"}
 _OF_SCALARS = {"type", "enum", "multipleOf", "minimum", "maximum"}
 _OF_SCALARS |= {"exclusiveMinimum", "exclusiveMaximum"}
+_OF_STRINGS = {"pattern", "format", "minLength", "maxLength"}
 _MAX_MEMBERS = 400  # their rules form a chain, along which llguidance recurses
-_LEAST_STEPS = 500  # through references and unions, which can multiply one another
-_KEY = r'/[^\s<>:,{}\[\]"]+/'  # of an object whose schema lists none
+_KEY = r"""/[^\s<>:=,{}()\[\]"']+/"""  # of an object whose schema lists none
+_SINGLE_QUOTED = r"""/'([^'\\\n]|\\['\\nrt])*'/"""
 
 
 class PairsWriter:
-    """Writes the grammar of one tool's arguments, whose schema llguidance has found valid."""
+    """Writes the grammar of one tool's arguments, whose schema llguidance has found valid. It
+    includes the markup after the last of them."""
 
-    def __init__(self, rules: Rules, pairs: Pairs, schema: Json) -> None:
-        self._rules, self._pairs, self._root = rules, pairs, schema
+    def __init__(self, rules: Rules, form: CallFormat, schema: Json) -> None:
+        self._rules, self._form, self._root = rules, form, schema
+        self._all_choices, self._num_members = Choices(schema), 0
         self._nested_rules: dict[str, str] = {}  # by schema, since one may hold itself
-        self._num_members = 0
-        self._steps_left = _LEAST_STEPS + len(json.dumps(schema))
-        self._text = TaggedText(rules, pairs.tags, pairs.around_string[1]) if pairs.tags else None
+        self._quote = form.after_string if form.syntax == "quoted" else ""
+        # A value's terminator is extended into the next tag, as far as that tag is always the same,
+        # so that a value may contain its own closing tag.
+        self._shared, split = "", rules.vocabulary.split
+        if form.syntax == "tags" and form.after_string.strip() not in rules.vocabulary.special:
+            sequels = form.between_arguments + form.before_key, form.after_arguments
+            self._shared = os.path.commonprefix([split(each)[0] for each in sequels])  # noqa: RUF071
+        self._text = TaggedText(rules, form, form.after_string + self._shared)
 
     def arguments(self) -> str:
-        rules, pairs = self._rules, self._pairs
-        first, later = rules.markup(pairs.before_first_key), rules.markup(pairs.before_later_key)
+        rules, form = self._rules, self._form
+        later = (form.between_arguments + form.before_key).removeprefix(self._shared)
+        markup = (form.before_key, later, form.after_arguments.removeprefix(self._shared))
+        first, later, last, only = map(rules.markup, (*markup, form.after_arguments))
         objects = [each for each in self._choices(self._root) if each["type"] == "object"]
-        last = rules.markup(pairs.after_last)
-        return self._any([self._members(o, first, later, self._argument, last) for o in objects])
+        return self._any(
+            [self._members(o, self._argument, first, later, last, only) for o in objects]
+        )
 
     def _argument(self, schema: Any, then: str) -> str:
         """Return the grammar of an argument from the end of its key. ``then`` is the rest of the
         arguments."""
-        rules, pairs, found = self._rules, self._pairs, []
-        before, after = map(rules.markup, pairs.around_other)
+        rules, form, found = self._rules, self._form, []
+        before, after = map(rules.markup, (form.before_other, form.after_other + self._shared))
         for choice in self._choices(schema):
-            if choice["type"] == "string":
-                found.append(f"{rules.markup(pairs.around_string[0])} {self._string(choice, then)}")
+            if choice["type"] == "string" and form.syntax == "tags":
+                found.append(f"{rules.markup(form.before_string)} {self._tagged(choice, then)}")
                 continue
-            values = [self._nested(choice) if pairs.quote else self._json(choice)]
-            if choice["type"] == "boolean" and pairs.capitalizes_booleans:
-                values += [plain(str(each)) for each in choice.get("enum", (True, False))]
-            found.append(f"{before} {rules.either(values)} {after} {then}")
+            values = [self._nested(choice) if self._quote else self._json(choice)]
+            if choice["type"] == "string" and form.syntax == "python":
+                values += self._python_strings(choice)
+            found.append(f"{before} {rules.either([*values, *_as_python(choice)])} {after} {then}")
         return self._any(found)
 
-    def _string(self, schema: Json, then: str) -> str:
-        pattern, text = _string_pattern(schema), self._text
-        if text is None:
-            return f"{self._rules.until(pattern, self._pairs.around_string[1])} {then}"
-        if pattern != ANY_TEXT:
-            return f"{text.matching(pattern)} {then}"
-        return self._rules.either(filter(None, [f"{text.free()} {then}", text.in_doubt()]))
+    def _tagged(self, schema: Json, then: str) -> str:
+        if (pattern := _string_pattern(schema)) != ANY_TEXT:
+            return f"{self._text.matching(pattern)} {then}"
+        choices = [f"{self._text.free()} {then}", self._text.in_doubt()]
+        return self._rules.either(filter(None, choices))
+
+    def _python_strings(self, schema: Json) -> Iterator[str]:
+        """Allow the spellings of a string that JSON lacks: single quotes, and real line breaks if
+        the template writes them. A schema can only be held where nothing is escaped."""
+        pattern, line_break = _string_pattern(schema), r"\n" * self._form.is_escaped
+        if pattern == ANY_TEXT:
+            yield self._rules.terminal(_SINGLE_QUOTED)
+        for quote in "'\"":
+            text = rf"({pattern} & /[^{quote}\\{line_break}]*/)"
+            yield self._rules.terminal(f"{quoted(quote)} {text} {quoted(quote)}")
 
     def _json(self, schema: Json) -> str:
         if schema["type"] not in ("array", "object"):
-            schema = {key: value for key, value in schema.items() if key in _OF_SCALARS}
+            schema = {
+                key: value for key, value in schema.items() if key in _OF_SCALARS | _OF_STRINGS
+            }
         if '"$ref"' in json.dumps(schema):
             root = moved(self._root, "#/$defs/root")
             schema = moved(schema, "#/$defs/root") | {"$defs": {"root": root}}
@@ -83,15 +103,17 @@ class PairsWriter:
         return self._nested_rules[key]
 
     def _value(self, schema: Json) -> str:
-        rules, quote = self._rules, self._pairs.quote
+        rules, quote = self._rules, self._quote
         if schema["type"] == "string":
             return f"{rules.markup(quote)} {rules.until(_string_pattern(schema), quote)}"
         if schema["type"] == "object":
             members = self._members(
-                schema, "", '","', lambda each, then: f'":" {self._nested(each)} {then}'
+                schema, lambda s, then: f'":" {self._nested(s)} {then}', "", '","'
             )
             return f'"{{" {members} "}}"'
-        return f'"[" {self._items(schema)} "]"' if schema["type"] == "array" else self._json(schema)
+        if schema["type"] == "array":
+            return f'"[" {self._items(schema)} "]"'
+        return rules.either([self._json(schema), *_as_python(schema)])
 
     def _items(self, schema: Json) -> str:
         self._refuse(schema, "enum")
@@ -112,9 +134,16 @@ class PairsWriter:
         return rest
 
     def _members(
-        self, schema: Json, first: str, later: str, value: Callable[[Any, str], str], last: str = ""
+        self,
+        schema: Json,
+        value: Callable[[Any, str], str],
+        first: str,
+        later: str,
+        last: str = "",
+        only: str = "",
     ) -> str:
-        """``first`` and ``later`` stand before the keys, and ``last`` after all members."""
+        """``first`` and ``later`` stand before the keys, and ``last`` after all members. If there
+        is no member, there is ``only``."""
         self._refuse(schema, "enum", "patternProperties", "minProperties", "maxProperties")
         rules, required = self._rules, schema.get("required", [])
         other = schema.get("additionalProperties", True)
@@ -124,56 +153,31 @@ class PairsWriter:
             more = rules.reserve()
             member = rules.rule(f"{_KEY} {value(other, more)}")
             rules.define(more, f"{later} {member} | {last or EMPTY}")
-            return rules.either([f"{first} {member}", last])
+            return rules.either([f"{first} {member}", only])
         self._count(len(listed))
-        names = sorted(listed, key=str.lower) if self._pairs.is_sorted else list(listed)
-        as_first = as_later = last or EMPTY  # the members from here on, if none or some came before
-        for name in reversed([name for name in names if listed[name] is not False]):
+        as_first, as_later = only, last  # the members from here on, if none or some came before
+        for name in reversed([name for name in listed if listed[name] is not False]):
             rest = rules.rule(f"{plain(name)} {value(listed[name], as_later)}")
             may_skip = name not in required
             as_first = rules.either([f"{first} {rest}", *[as_first] * may_skip])
             as_later = rules.either([f"{later} {rest}", *[as_later] * may_skip])
         return as_first
 
-    def _choices(self, schema: Any, depth: int = 0) -> Iterator[Json]:
-        """Schemas of one type each, with no reference or union at their tops."""
-        if depth > 16:
-            raise GrammarError("its references and unions lie more than 16 deep")
-        self._steps_left -= 1
-        if self._steps_left < 0:
-            raise GrammarError("its unions have too many choices for this model's calls")
-        if schema is False:
-            return
-        node: Json = {} if schema is True else {k: v for k, v in schema.items() if k not in _NOTES}
-        if key := next((k for k in ("$ref", "anyOf", "oneOf", "allOf") if k in node), None):
-            parts = [self._resolved(node.pop(key))] if key == "$ref" else node.pop(key)
-            if key == "allOf":
-                parts = [functools.reduce(_merged, (self._only(p, depth) for p in parts))]
-            parts = {json.dumps(part): part for part in parts}.values()
-            for choice in (each for part in parts for each in self._choices(part, depth + 1)):
-                yield from self._choices(_merged(choice, node), depth + 1)
-            return
-        if "const" in node:
-            node["enum"] = [node.pop("const")]
-        types = node.get("type", _TYPES)
-        for kind in [types] if isinstance(types, str) else types:
-            if "enum" not in node:
-                yield node | {"type": kind}
-            elif values := [each for each in node["enum"] if _is_of(each, kind)]:
-                yield node | {"type": kind, "enum": values}
-
-    def _only(self, schema: Any, depth: int) -> Json:
-        """Return one part of an ``allOf``, with a reference at its top followed."""
-        while isinstance(schema, dict) and "$ref" in schema and (depth := depth + 1) <= 16:
-            rest = {key: value for key, value in schema.items() if key != "$ref"}
-            schema = _merged(self._resolved(schema["$ref"]), rest)
-        return schema if isinstance(schema, dict) else {}
-
-    def _resolved(self, reference: str) -> Any:
+    def _choices(self, schema: Any) -> Iterator[Json]:
+        """Yield schemas of one type each, with no reference or union at their tops."""
         try:
-            return resolved(reference, self._root)
+            choices = self._all_choices.of(schema)
         except LookupError as error:
             raise GrammarError(str(error)) from None
+        for node in choices:
+            if key := node.get(CONFLICT):
+                raise GrammarError(f"{key} from two subschemas does not suit this model's calls")
+            listed = [node["const"]] if "const" in node else node.get("enum")
+            for kind in type_names(node) or _TYPES:
+                if listed is None:
+                    yield node | {"type": kind}
+                elif values := [each for each in listed if _is_of(each, kind)]:
+                    yield node | {"type": kind, "enum": values}
 
     def _count(self, num_members: int) -> None:
         self._num_members += num_members
@@ -190,23 +194,10 @@ class PairsWriter:
             raise GrammarError(f"{found} on an {schema['type']} does not suit this model's calls")
 
 
-def _merged(one: Json, other: Json) -> Json:
-    """Return a schema for the values that fit both."""
-    both = one | other
-    if "required" in one and "required" in other:
-        both["required"] = [*one["required"], *other["required"]]
-    if "type" in one and "type" in other:
-        shared = _types(one) & _types(other)
-        both["type"] = sorted(shared - {"integer"} if "number" in shared else shared)
-    for key in (one.keys() & other.keys()) - _NOTES - {"required", "type"}:
-        if one[key] != other[key]:
-            raise GrammarError(f"{key} from two subschemas does not suit this model's calls")
-    return both
-
-
-def _types(schema: Json) -> set[str]:
-    types = {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
-    return types | {"integer"} if "number" in types else types
+def _as_python(schema: Json) -> list[str]:
+    """Return Python's spellings of truth values and null, which many templates write."""
+    values = {"boolean": (True, False), "null": (None,)}.get(schema["type"], ())
+    return [plain(str(each)) for each in values if each in schema.get("enum", values)]
 
 
 def _is_of(value: Any, kind: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from mlx_cache.chat.replies.grammars.call_format import CallTemplate
+from mlx_cache.chat.formats import SLOT, TAG, CallFormat, ThinkingMarkers
 from mlx_cache.chat.replies.grammars.rules import (
     ANY_BYTES,
     ANY_TEXT,
@@ -17,110 +17,130 @@ from mlx_cache.chat.replies.grammars.rules import (
     quoted,
     without,
 )
-from mlx_cache.chat.replies.grammars.schemas import FREE_SPACING, moved, with_options
-from mlx_cache.chat.replies.parsing.channels import MESSAGE
+from mlx_cache.chat.replies.schemas.enforceable import moved, with_options
 from mlx_cache.chat.requests.chat import Json
 
 _NEWLINES = r"/\n{1,2}/?"
-_FIRST_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
-_FUNCTION = "<function="
+_GAP = r"/ |\n{1,2}/?"  # between the prompt and a call
 _BEFORE_MENTION = r"""/(?s:.*)[ `"'(]/"""
 _NOT_BEFORE_MENTION = r"""/((?s:.*)[^ `"'(])?/"""
 _LINE_START = r"/((?s:.*)\n)?[ \t]*/"
 _BARE_OPENING = r'/\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'  # Llama 3's
-_PYTHON_TAG = "<|python_tag|>"  # which it may write first
-CHANNELS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>", "<|call|>")
-
-
-@dataclass(frozen=True)
-class Markup:
-    """Describes how one model lays out a reply."""
-
-    calls: CallTemplate | None = None
-    call_start: str | None = None  # as mlx-lm knows it, for calls whose format is not understood
-    thinking: tuple[str, str] | None = None  # its start and its end
-    shows_thinking: bool = False  # in its template; many a model has the tokens and never thinks
-    has_channels: bool = False  # as gpt-oss has
+_SLOTS = {"$id": "/[A-Za-z0-9]{9}/", "$index": "/[0-9]{1,3}/"}
 
 
 @dataclass(frozen=True)
 class ToolRule:
     name: str
     schema: Json
-    arguments: str  # an expression of the grammar
+    arguments: str  # an expression for all that follows ``call_head``, up to the next call
     is_strict: bool  # and the expression holds it to all of its schema
+
+
+@dataclass(frozen=True)
+class TextRule:
+    lark: str  # a whole grammar
+
+
+Answer = Json | TextRule | Literal["text"]  # a schema, a grammar, or any text
 
 
 @dataclass(frozen=True)
 class Shape:
     """What one reply may be."""
 
-    answer: Json | Literal["text"] | None  # a schema, any text, or None if it must make a call
+    answer: Answer | None  # None if it must make a call
     tools: list[ToolRule]  # that it may call
     offered: tuple[str, ...]  # the names of those, and of the ones that it may not call
     is_single_call: bool
     thinking: Literal["begun", "allowed", "off"]
+    markers: ThinkingMarkers | None = None
+    formats: Sequence[CallFormat] = ()  # the first is enforced
+    closing: str = ""  # the template's markup after an answer
 
 
-def reply(rules: Rules, markup: Markup, shape: Shape) -> str:
-    if markup.has_channels:
-        return _in_channels(rules, shape)
+def reply(rules: Rules, shape: Shape) -> str:
+    form, choices = next(iter(shape.formats), None), []
+    if form and form.channels:
+        return _in_channels(rules, form, shape)
     if shape.answer == "text":
-        return _text_and_calls(rules, markup, shape)
-    form, choices = markup.calls, []
-    if form and shape.tools and shape.answer is not None and _is_bare(form):
+        return _text_and_calls(rules, shape)
+    if form and shape.tools and isinstance(shape.answer, dict) and form.is_bare:
         choices.append(_json_or_bare_call(rules, form, shape.answer, shape.tools))
     else:
         if shape.answer is not None:
-            choices.append(rules.json(with_options(shape.answer, FREE_SPACING)))
+            choices.append(_typed(rules, shape.answer, shape.closing))
         if form and shape.tools:
-            newlines = _NEWLINES * (form.is_after_newline and not markup.thinking)
-            choices.append(f"{newlines} {rules.markup(form.opening)} {_calls(rules, form, shape)}")
-    return f"{_thinking(rules, markup, shape)} {rules.either(choices)}"
+            gap = _GAP * (not shape.markers and not form.is_bare)
+            choices.append(f"{gap} {rules.markup(form.opening)} {_calls(rules, form, shape)}")
+    return f"{_thinking(rules, shape)} {rules.either(choices)}"
 
 
-def call_heads(markup: Markup, name: str) -> tuple[str, ...]:
+def call_heads(formats: Sequence[CallFormat], name: str) -> tuple[str, ...]:
     """Return the ways to begin a call of the tool, after which the grammar holds its arguments."""
-    if markup.has_channels or markup.calls is None:
-        return (MESSAGE,)
-    head = markup.calls.opening + _spelled(markup.calls, name) + markup.calls.middle
-    return (head, _PYTHON_TAG + head) if _is_bare(markup.calls) else (head,)
+    if (form := formats[0]).channels:
+        return ("",)
+    head = form.opening + _spelled(form, name) + _after_name(form).partition("$")[0]
+    return (head, *(each.marker + head for each in formats[1:] if form.is_bare))
 
 
-def _thinking(rules: Rules, markup: Markup, shape: Shape) -> str:
-    if markup.thinking is None:
+def _after_name(form: CallFormat) -> str:
+    """Return the markup before a tool's own rule, which for JSON includes the first brace."""
+    return form.after_name.rstrip()[:-1] if form.syntax == "json" else form.after_name
+
+
+def filled(rules: Rules, markup: str, name: str = "") -> str:
+    """Match markup that may have slots."""
+    slots = _SLOTS | {"$name": plain(name)}
+    return " ".join(slots.get(piece) or rules.markup(piece) for piece in SLOT.split(markup))
+
+
+def _typed(rules: Rules, answer: Json | TextRule, closing: str) -> str:
+    if isinstance(answer, TextRule):  # without the closing, the answer's end could pass for it
+        return f"{rules.nested(answer.lark)} {rules.markup(closing)}"
+    return f"{rules.json(answer)} {rules.optional(rules.markup(closing))}"
+
+
+def _thinking(rules: Rules, shape: Shape) -> str:
+    """Allow the thinking and the line breaks before a typed answer or a forced call."""
+    if (markers := shape.markers) is None:
         return ""
-    start, end = markup.thinking
-    call_starts = [trigger for trigger, _ in _triggers(markup)]
-    rest = f"{_prose(rules, [end], until=end, mentioned=call_starts)} {_NEWLINES}"
+    call_starts = [trigger for trigger, _ in _triggers(rules, shape)]
+    # In an answer that is not JSON every line break counts, so the template's own are fixed.
+    is_exact = isinstance(shape.answer, TextRule)
+    after, instead = (plain(markers.padding[2]), "") if is_exact else (_NEWLINES, _NEWLINES)
+    rest = f"{_prose(rules, [markers.end], until=markers.end, mentioned=call_starts)} {after}"
     if shape.thinking == "begun":
         return rest
-    if shape.thinking == "allowed" and markup.shows_thinking:
-        return f"{_NEWLINES} {rules.optional(f'{rules.markup(start)} {rest}')}"
-    return _NEWLINES
+    if shape.thinking == "allowed" and markers.is_rendered:
+        return rules.either([f"{_NEWLINES} {rules.markup(markers.start)} {rest}", instead])
+    return instead
 
 
-def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
+def _text_and_calls(rules: Rules, shape: Shape) -> str:
     """Let the model write what it likes, until it begins a call outside its thinking."""
-    form, special = markup.calls, rules.vocabulary.special
-    if form and _is_bare(form):
+    form, markers, vocabulary = next(iter(shape.formats), None), shape.markers, rules.vocabulary
+    if form and form.is_bare:
         return _text_or_bare_call(rules, form, shape)
     if not (form and shape.tools):
-        return _prose(rules, [], mentioned=[trigger for trigger, _ in _triggers(markup)])
-    (marker, rest), *inner = _triggers(markup)
+        return _prose(rules, [], mentioned=[trigger for trigger, _ in _triggers(rules, shape)])
+    (marker, rest), *inner = _triggers(rules, shape)
     calls, term = _calls(rules, form, shape), rules.terminal
     follower = _follower(rest, shape.offered)
     spelled = (
-        {} if marker in special else {f"{ANY_BYTES} {quoted(marker)} {follower}": marker + rest}
+        {}
+        if marker in vocabulary.special
+        else {f"{ANY_BYTES} {quoted(marker)} {follower}": marker + rest}
     )
-    signs = [*spelled, *[f"{_LINE_START} {quoted(_FUNCTION)}"] * len(inner)]
+    signs = [*spelled, *(f"{_LINE_START} {quoted(each)}" for each, _ in inner)]
     text = not_starting(f"({' | '.join(signs)})") if signs else ANY_TEXT
     starts = [f"({text} {quoted(opening)})" for opening in spelled.values()]
-    starts += [f"(({text} & {_LINE_START}) {quoted(_FUNCTION)})"] * len(inner)
+    starts += [f"(({text} & {_LINE_START}) {quoted(each)})" for each, _ in inner]
     start = f"({' | '.join(starts)})"
-    tokens = [marker] if marker in special else []
-    think_token = rules.vocabulary.split(markup.thinking[0])[1:2] if markup.thinking else []
-    other = rules.special_except([*tokens, *think_token])
+    tokens = [marker] if marker in vocabulary.special else []
+    think_token = vocabulary.split(markers.start)[1:2] if markers else []
+    first, *further = vocabulary.split(rest)
+    other = rules.special_except([*tokens, *think_token, *further[: not first.strip()]])
 
     # Each place is a rule for all that comes before some text, with a pattern for that text:
     # ``free`` ends in no marker, ``marked`` in one inside a line, and ``leading`` in one that
@@ -141,16 +161,15 @@ def _text_and_calls(rules: Rules, markup: Markup, shape: Shape) -> str:
         rules.define(marked, f"{prose(f'~{_LINE_START}')} {rules.markup(marker)}")
         rules.define(leading, f"{prose(_LINE_START)} {rules.markup(marker)}")
         # One terminal, which outlasts the text that begins in the same way.
-        is_plain = rest and len(rules.vocabulary.split(rest)) == 1
-        opening = quoted(rest) if is_plain else rules.markup(rest)
+        opening = f"{quoted(first) * bool(first)} {rules.markup(''.join(further))}"
         choices.append(f"({marked} | {leading}) {opening} {calls}")
     beginning = EMPTY
-    if markup.thinking and think_token:
-        end, token = markup.thinking[1], rules.markup(think_token[0])
-        thought, endless = _prose(rules, [end], until=end), _prose(rules, [end])
-        opened = f"{prose(_LINE_START)} {token}"
-        to_free += [f"{opened} {thought}", f"{prose(f'~{_LINE_START}')} {token}"]
-        choices.append(f"{opened} {endless}")
+    if markers:
+        thought, endless = (_prose(rules, [markers.end], until) for until in (markers.end, None))
+        for token in map(rules.markup, think_token):
+            opened = f"{prose(_LINE_START)} {token}"
+            to_free += [f"{opened} {thought}", f"{prose(f'~{_LINE_START}')} {token}"]
+            choices.append(f"{opened} {endless}")
         if shape.thinking == "begun":
             beginning = thought
             choices.append(endless)
@@ -167,17 +186,16 @@ def _follower(rest: str, names: Sequence[str]) -> str:
     return f"({quoted(rest)} ({' | '.join(['/[a-zA-Z_]/', *initials])}))"
 
 
-def _triggers(markup: Markup) -> list[tuple[str, str]]:
+def _triggers(rules: Rules, shape: Shape) -> list[tuple[str, str]]:
     """Return each marker that begins a call, with the rest of the markup before the tool's name."""
-    if markup.calls is None:
-        return [(markup.call_start, "")] if markup.call_start else []
-    opening = markup.calls.opening
-    if _is_bare(markup.calls):
+    if not shape.formats or (form := shape.formats[0]).is_bare:
         return []
-    trigger = tag[0] if (tag := _FIRST_TAG.match(opening)) else opening
-    rest = opening.removeprefix(trigger)
-    # Qwen3-Coder often leaves out the outer tag, and that is still read as a call.
-    return [(trigger, rest), *([(rest.strip(), "")] if rest.strip() == _FUNCTION else [])]
+    # If a special token is a part of the marker, the grammar can wait for nothing else.
+    trigger = (rules.vocabulary.split(form.marker)[1:] or [form.marker])[0]
+    inner = [each.marker for each in shape.formats if each.marker == form.before_name.strip()]
+    return [(trigger, form.opening.partition(trigger)[2])] + [
+        (each, "") for each in inner if each != form.marker
+    ]
 
 
 def _prose(
@@ -200,46 +218,42 @@ def _prose(
     return f"{rules.rule(f'{rules.either(steps)}*')} {last}" if steps else last
 
 
-def _spelled(form: CallTemplate, name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1] if form.opening.endswith('"') else name
+def _spelled(form: CallFormat, name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)[1:-1] if form.is_envelope else name
 
 
-def _calls(rules: Rules, form: CallTemplate, shape: Shape) -> str:
+def _call(rules: Rules, form: CallFormat, tool: ToolRule) -> str:
+    """Return the grammar of a call, from its name if the format has one."""
+    name = plain(_spelled(form, tool.name)) if form.opening else ""
+    return f"{name} {filled(rules, _after_name(form))} {tool.arguments}"
+
+
+def _calls(rules: Rules, form: CallFormat, shape: Shape) -> str:
     """Return the grammar of a reply's calls, from the name of the first."""
-    middle = rules.markup(form.middle)
-    call = rules.either(
-        f"{plain(_spelled(form, tool.name))} {middle} {tool.arguments}" for tool in shape.tools
-    )
-    is_single = shape.is_single_call or form.between is None
-    more = "" if is_single else f"({rules.markup(form.between or '')} {call})*"
-    return rules.rule(f"{call} {more} {rules.markup(form.closing)}")
+    call = rules.either(_call(rules, form, tool) for tool in shape.tools)
+    between = rules.markup((form.between_calls or "") + form.before_name)
+    more = "" if shape.is_single_call or form.between_calls is None else f"({between} {call})*"
+    closing = rules.optional(rules.markup(shape.closing))
+    return rules.rule(f"{call} {more} {rules.markup(form.end)} {closing}")
 
 
-def _is_bare(form: CallTemplate) -> bool:
-    """Tell whether a call is a JSON object with no tag around it, and is the whole reply."""
-    return form.opening.startswith("{") and form.closing == "}"
-
-
-def _text_or_bare_call(rules: Rules, form: CallTemplate, shape: Shape) -> str:
+def _text_or_bare_call(rules: Rules, form: CallFormat, shape: Shape) -> str:
     """JSON is text, unless it begins with a tool's name."""
     names = " | ".join(quoted(f'"{name}"') for name in shape.offered)
-    choices = [
-        rules.terminal(f"{without([_PYTHON_TAG])} & ~({_BARE_OPENING} ({names}) {ANY_TEXT})")
-    ]
-    tag = rules.optional(rules.markup(_PYTHON_TAG)) * (_PYTHON_TAG in rules.vocabulary.special)
+    tags = [each.marker for each in shape.formats if each.marker]  # which may come first
+    choices = [rules.terminal(f"{without(tags)} & ~({_BARE_OPENING} ({names}) {ANY_TEXT})")]
+    tag = rules.either([EMPTY, *(rules.markup(t) for t in tags if t in rules.vocabulary.special)])
     for tool in shape.tools:
         # One terminal, which outlasts the text that begins in the same way.
-        head = quoted(form.opening + _spelled(form, tool.name) + form.middle)
-        choices.append(f"{tag} {head} {tool.arguments} {rules.markup(form.closing)}")
+        head = quoted(call_heads([form], tool.name)[0])
+        choices.append(f"{tag} {head} {tool.arguments}")
     return rules.either(choices)
 
 
-def _json_or_bare_call(
-    rules: Rules, form: CallTemplate, answer: Json, tools: list[ToolRule]
-) -> str:
+def _json_or_bare_call(rules: Rules, form: CallFormat, answer: Json, tools: list[ToolRule]) -> str:
     """Allow an answer or a bare call as one schema, since the lexer could not tell two that begin
     alike apart."""
-    name_key, arguments_key = json.loads(f"{form.opening}{form.middle}0{form.closing}")
+    name_key, arguments_key = json.loads(form.opening + form.after_name + form.after_arguments)
     schemas = [answer, *(tool.schema for tool in tools)]
     choices: list[Json] = [{"$ref": "#/$defs/0"}]
     for at, tool in enumerate(tools, 1):
@@ -248,29 +262,33 @@ def _json_or_bare_call(
         choices.append({"type": "object", "properties": fields, **closed})
     defined = {str(at): moved(each, f"#/$defs/{at}") for at, each in enumerate(schemas)}
     # Each strict schema has been checked by itself, so leniency loosens only the others.
-    options = FREE_SPACING | {"lenient": True}
+    options = answer["x-guidance"] | {"lenient": True}
     return rules.json(with_options({"anyOf": choices, "$defs": defined}, options))
 
 
-def _in_channels(rules: Rules, shape: Shape) -> str:
-    """OpenAI's harmony format. The template names a call's tool before the channel, and the model
-    mostly names it after, so both are allowed."""
-    markup, markers = rules.markup, list(CHANNELS)
-    is_text = shape.answer == "text"
-    asides = rules.either(map(plain, ["analysis", *["commentary"] * is_text]))
-    aside = f"{markup('<|channel|>')} {asides} {markup('<|message|>')}"
-    aside += f" {_prose(rules, markers, until='<|end|>')} {markup('<|start|>assistant')}"
-    choices = []
-    if shape.answer is not None:
-        answer = _prose(rules, markers)
-        if isinstance(shape.answer, dict):
-            answer = rules.json(with_options(shape.answer, FREE_SPACING))
-        choices.append(f"{markup('<|channel|>final<|message|>')} {answer}")
-    channel, to = markup("<|channel|>commentary"), rules.rule(plain(" to=functions."))
-    kinds = rules.either(map(markup, ["", " json", " <|constrain|>json", "<|constrain|>json"]))
-    end = "" if "<|call|>" in rules.vocabulary.end_texts else markup("<|call|>")
-    for tool in shape.tools:
-        name = plain(tool.name)
-        header = rules.either([f"{to} {name} {channel}", f"{channel} {to} {name}"])
-        choices.append(f"{header} {kinds} {markup('<|message|>')} {tool.arguments} {end}")
+def _in_channels(rules: Rules, form: CallFormat, shape: Shape) -> str:
+    """Allow messages of thinking or of text, and then an answer or calls."""
+    assert form.channels
+    markup, channels, is_text = rules.markup, form.channels, shape.answer == "text"
+    headers = [channels.thinking, channels.answer, *channels.calls]
+    tags = [*form.message_ends, *TAG.findall("".join(headers))]
+    end, between = tags[0], markup(channels.between.removeprefix(tags[0]))
+    asides = [channels.thinking, *[channels.aside] * is_text]
+    aside = f"{rules.either(map(markup, asides))} {_prose(rules, tags, until=end)} {between}"
+    choices, may_close = [], rules.optional(markup(shape.closing))
+    if shape.answer == "text":
+        choices.append(f"{markup(channels.answer)} {_prose(rules, tags)} {may_close}")
+    elif shape.answer is not None:
+        choices.append(f"{markup(channels.answer)} {_typed(rules, shape.answer, shape.closing)}")
+    if shape.tools:
+        call = rules.either(
+            f"{rules.either(filled(rules, header, tool.name) for header in channels.calls)} "
+            f"{markup(form.opening)} {_call(rules, form, tool)} {markup(form.end)}"
+            for tool in shape.tools
+        )
+        is_single = shape.is_single_call or not channels.has_several_calls
+        more = "" if is_single else f"({markup(channels.between)} {call})*"
+        last = channels.last_tags[0]  # which not every checkpoint lists as an end token
+        closing = markup(last) * (last not in rules.vocabulary.end_texts)
+        choices.append(f"{call} {more} {may_close} {closing}")
     return f"({aside}){'*' if is_text else '?'} {rules.either(choices)}"

@@ -22,10 +22,18 @@ class Rules:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._lines: list[str] = []
+        self._nested: list[Json] = []
         self._names: dict[tuple[str, str], str] = {}
 
-    def lark(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+    def grammar(self, start: str) -> str:
+        """Return all the rules, in the form that llguidance compiles."""
+        own = {"lark_grammar": "\n".join([f"start: {start}", *self._lines])}
+        return json.dumps({"grammars": [own, *self._nested]})
+
+    def nested(self, lark: str) -> str:
+        """Match a whole grammar, whose names and options are apart from those of these rules."""
+        self._nested.append({"name": f"g{len(self._nested)}", "lark_grammar": lark})
+        return self.rule(f"@{self._nested[-1]['name']}")
 
     def reserve(self) -> str:
         """Return a name for a rule that refers to itself. ``define`` must follow."""

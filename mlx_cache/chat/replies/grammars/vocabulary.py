@@ -1,5 +1,6 @@
 """A model's tokens, as llguidance knows them."""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -79,15 +80,20 @@ def _decoded(tokenizer: Any) -> list[bytes]:
     anchor = encode_as_is("a", tokenizer)
     before = tokenizer.decode(anchor)
     texts = tokenizer.batch_decode([[*anchor, token] for token in range(len(tokenizer))])
-    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    return [bytes_of(at, text.removeprefix(before), tokenizer) for at, text in enumerate(texts)]
 
-    def part_of_character(token: int) -> bytes:
-        piece = tokenizer.convert_ids_to_tokens(token) or ""
-        if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else b""
 
-    return [
-        part_of_character(token) if "\ufffd" in text else text.removeprefix(before).encode()
-        for token, text in enumerate(texts)
-    ]
+def bytes_of(token: int, text: str, tokenizer: Any) -> bytes:
+    """Return the bytes of a token that decodes to that text, though it may be a part of a
+    character. Return none if they are not known."""
+    if "\ufffd" not in text:
+        return text.encode()
+    piece, byte_of = tokenizer.convert_ids_to_tokens(token) or "", _byte_of_character()
+    if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return bytes(map(byte_of.__getitem__, piece)) if set(piece) <= byte_of.keys() else b""
+
+
+@functools.cache
+def _byte_of_character() -> dict[str, int]:
+    return {character: byte for byte, character in bytes_to_unicode().items()}

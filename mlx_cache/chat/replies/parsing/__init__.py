@@ -1,8 +1,7 @@
 """Turning a reply's tokens into text, thinking and tool calls.
 
-transformers' response parser and mlx-lm's tool parsers read a call only once it is whole, and end
-it at the first closing tag. The common formats are therefore read here, as they are written.
-mlx-lm's parsers read the others.
+transformers' response parser and mlx-lm's tool parsers read a call only once it is whole, end it at
+the first closing tag, and guess where they cannot read it. So every format is read here.
 """
 
 from mlx_cache.chat.replies.parsing.parser import ReplyParser

@@ -1,19 +1,29 @@
 """The types of arguments that are written as bare text, which only the tool's schema can tell."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from mlx_cache.chat.replies.parsing.call import as_json
-from mlx_cache.chat.replies.parsing.fitting import fits, parts_of
-from mlx_cache.chat.replies.parsing.json_arguments import MAX_SCALAR_CHARACTERS, scalar
+from mlx_cache.chat.replies.schemas.fitting import fits
+from mlx_cache.chat.replies.schemas.walking import (
+    Choices,
+    as_list,
+    parts_of,
+    properties,
+    type_names,
+)
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.parts import encodable
 
 Types = frozenset[type]
 NULL = type(None)
+MAX_SCALAR_CHARACTERS = 64
 
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # By the start of a type's name, since tools also say "int", "dict" and the like.
 _NAMES: dict[tuple[str, ...], set[type]] = {
     ("str", "text", "varchar", "char", "enum"): {str},
@@ -26,79 +36,79 @@ _NAMES: dict[tuple[str, ...], set[type]] = {
 }
 
 
-def properties(parameters: Any) -> Json:
-    found = parameters.get("properties") if isinstance(parameters, dict) else None
-    return found if isinstance(found, dict) else {}
+def scalar(text: str) -> Any:
+    """Return the number, truth value or null that a short text spells, and else the text."""
+    word = text.strip().lower()
+    if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
+        return int(word) if word.lstrip("-+").isdigit() else float(word)
+    return _WORDS.get(word, text)
 
 
-def odd_keys(parameters: Any) -> set[str]:
-    """Return the keys in a schema, at any depth, whose ends only the schema can tell."""
-    keys = (key for part in parts_of(parameters) for key in properties(part))
-    return {key for key in keys if not re.fullmatch(r"[\w.-]{1,64}", key)}
+class Parameters:
+    """What one tool's schema says of its arguments. A broken schema says nothing."""
 
+    def __init__(self, schema: Any) -> None:
+        self._root, self._choices = schema, Choices(schema)
 
-def types_of(parameters: Any, name: str) -> Types:
-    """Return the types that a tool's schema allows an argument, or none if the schema does not
-    say."""
-    found: set[type] = set()
-    for schema in _alternatives(_schemas_of(parameters, name), parameters):
-        for given in map(str.lower, map(str, _as_list(schema.get("type")))):
-            found.update(*(types for starts, types in _NAMES.items() if given.startswith(starts)))
-        found.update(map(type, _as_list(schema.get("enum"))))
-        found.update([type(schema["const"])] if "const" in schema else [])
-        found.update([NULL] if schema.get("nullable") and found else [])
-    return frozenset(found)
+    @cached_property
+    def keys(self) -> set[str]:
+        return {key for each in self._choices_of(self._root) for key in properties(each)}
 
+    @cached_property
+    def odd_keys(self) -> set[str]:
+        """Return the keys, at any depth, whose ends only the schema can tell."""
+        keys = (key for part in parts_of(self._root) for key in properties(part))
+        return {key for key in keys if not re.fullmatch(r"[\w.-]{1,64}", key)}
 
-def typed_json(text: str, types: Types, parameters: Any, name: str) -> str:
-    """Return the JSON of the value that an argument's text spells. If it spells none of the types,
-    it is a string. If it may be a string or another value, the one that fits the schema is taken.
-    If both fit, it is a string unless it is spelled as JSON or Python would write the other."""
-    value = scalar(text) if len(text) <= MAX_SCALAR_CHARACTERS else text
-    if isinstance(value, float) and value.is_integer() and float not in types:
-        value = int(value)
-    try:
-        if isinstance(value, str) and text.lstrip().startswith(("{", "[")):
-            value = encodable(json.loads(text, strict=False))
-        is_nested = isinstance(value, dict | list)
-        if str not in types:
-            return as_json(text if is_nested and type(value) not in types else value)
-        if type(value) not in types:
+    def types_of(self, key: str) -> Types:
+        """Return the types that an argument may have, or none if the schema does not say."""
+        found: set[type] = set()
+        for schema in self._choices_of(self._schema_of(key)):
+            for name in map(str.lower, type_names(schema)):
+                found.update(
+                    *(types for starts, types in _NAMES.items() if name.startswith(starts))
+                )
+            found.update(map(type, _listed(schema)))
+            found.update([NULL] if schema.get("nullable") and found else [])
+        return frozenset(found)
+
+    def typed_json(self, key: str, types: Types, text: str) -> str:
+        """Return the JSON of the value that an argument's text spells. If it spells none of the
+        types, it is a string. If it may be a string or another value, the one that fits the schema
+        is taken. If both fit, it is a string unless JSON or Python would write the other so."""
+        value = scalar(text) if len(text) <= MAX_SCALAR_CHARACTERS else text
+        if isinstance(value, float) and value.is_integer() and float not in types:
+            value = int(value)
+        try:
+            if isinstance(value, str) and text.lstrip().startswith(("{", "[")):
+                value = encodable(json.loads(text, strict=False))
+            is_nested = isinstance(value, dict | list)
+            if str not in types:
+                return as_json(text if is_nested and type(value) not in types else value)
+            if type(value) not in types:
+                return as_json(text)
+            schema = self._schema_of(key)
+            if (value_fits := fits(value, schema, self._root)) != fits(text, schema, self._root):
+                return as_json(value if value_fits else text)
+            is_listed = any(text in _listed(each) for each in self._choices_of(schema))
+            is_exact = is_nested or text in (as_json(value), str(value))  # as a template writes it
+            return as_json(value if is_exact and not is_listed else text)
+        except (ValueError, RecursionError):
             return as_json(text)
-        schemas = _schemas_of(parameters, name)
-        schema = {"anyOf": schemas or [True]}
-        if (value_fits := fits(value, schema, parameters)) != fits(text, schema, parameters):
-            return as_json(value if value_fits else text)
-        choices = _alternatives(schemas, parameters)
-        is_listed = any(text in [*_as_list(s.get("enum")), s.get("const")] for s in choices)
-        is_exact = is_nested or text in (as_json(value), str(value))  # as a template writes it
-        return as_json(value if is_exact and not is_listed else text)
-    except (ValueError, RecursionError):
-        return as_json(text)
+
+    def _schema_of(self, key: str) -> Json:
+        """Return an argument's schema, which is a union if the tool's schema is one."""
+        objects = self._choices_of(self._root)
+        listed = [properties(each)[key] for each in objects if key in properties(each)]
+        others = [s for each in objects if isinstance(s := each.get("additionalProperties"), dict)]
+        return {"anyOf": listed or others or [True]}
+
+    def _choices_of(self, schema: Any) -> list[Json]:
+        try:
+            return self._choices.of(schema)
+        except LookupError:
+            return [schema]
 
 
-def _schemas_of(parameters: Any, name: str) -> list[Any]:
-    """Return an argument's schemas, of which it has several if the tool's schema is a union."""
-    objects = list(_alternatives([parameters], parameters))
-    listed = [properties(each)[name] for each in objects if name in properties(each)]
-    return listed or [s for o in objects if isinstance(s := o.get("additionalProperties"), dict)]
-
-
-def _alternatives(schemas: list[Any], root: Any) -> Iterator[Json]:
-    waiting, seen = list(schemas), set()
-    while waiting:
-        if not isinstance(schema := waiting.pop(), dict) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        yield schema
-        for name in ("anyOf", "oneOf", "allOf"):
-            waiting += _as_list(schema.get(name))
-        if isinstance(reference := schema.get("$ref"), str):
-            target = root
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            waiting.append(target)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _listed(schema: Json) -> list[Any]:
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))

@@ -20,11 +20,15 @@ class Call:
     to be no call can still be text."""
 
     def __init__(
-        self, source: Source, emit: Callable[[Event], None], may_stream: Callable[[str], bool]
+        self,
+        source: Source,
+        emit: Callable[[Event], None] = lambda _: None,
+        may_stream: Callable[[str], bool] = lambda _: False,
     ) -> None:
         """``may_stream`` is asked with the tool's name. If it says no, all is held back."""
         self.name, self.id = "", str(uuid.uuid4())
         self.pieces: list[str] = []  # of the arguments
+        self.last_piece = "}"  # written last, so that the arguments do not look whole too early
         self.has_begun = False  # the client has been told of it
         self.read_to = source.mark()  # the text before this is in the arguments
         self._source, self._emit, self._may_stream = source, emit, may_stream
@@ -45,9 +49,12 @@ class Call:
     def write_in_string(self, text: str) -> None:
         self.write(as_json(text)[1:-1])
 
+    def hold(self) -> None:
+        self._is_held = True
+
     def begin(self) -> None:
         if not (self.has_begun or self._is_held):
-            self.has_begun = self._may_stream(self.name)
+            self.has_begun = bool(self.name) and self._may_stream(self.name)
             self._is_held = not self.has_begun
             if self.has_begun:
                 self._emit(ToolCall(self.id, self.name, self.arguments))

@@ -1,91 +1,96 @@
-"""Reading gpt-oss's reply, which is a series of messages that each have a header.
+"""Reading a reply that is a series of messages, each under a header, as gpt-oss's is:
 
     <|channel|>analysis<|message|>THINKING<|end|>
     <|start|>assistant<|channel|>commentary to=functions.NAME json<|message|>ARGUMENTS<|call|>
 
-The recipient may also stand before the channel. Other channels hold text for the user.
+The words of a header may come in any order.
 """
 
-import functools
 import re
 from collections.abc import Callable
 
+from mlx_cache.chat.formats import TAG, CallFormat
 from mlx_cache.chat.replies.events import Event, Text, Thinking
-from mlx_cache.chat.replies.parsing.call import Call, require
 from mlx_cache.chat.replies.parsing.calls import Calls
-from mlx_cache.chat.replies.parsing.json_arguments import JsonReader
+from mlx_cache.chat.replies.parsing.markup import MAX_NAME_CHARACTERS
 from mlx_cache.chat.replies.parsing.source import Reading, Source
 
-MESSAGE = "<|message|>"
-_STARTS = ("<|start|>", "<|channel|>")
-_LAST_ENDS = ("<|call|>", "<|return|>")  # not every checkpoint lists both as end tokens
-_ENDS = ("<|end|>", *_LAST_ENDS)
-_MARKERS = (*_STARTS, "<|constrain|>")
-_WORDS = ("assistant", "analysis", "commentary", "final", "json", "code")
 _GAP = r"[\s<]"  # between the words of a header
-_RECIPIENT = re.compile(r"to=(?:functions\.)?(.+)", re.DOTALL)
+_RECIPIENT = "to="
 
 
 class ChannelReader:
     def __init__(
-        self, source: Source, emit: Callable[[Event], None], calls: Calls, *, is_typed: bool
+        self,
+        source: Source,
+        emit: Callable[[Event], None],
+        calls: Calls,
+        form: CallFormat,
+        *,
+        is_typed: bool,
     ) -> None:
+        assert form.channels
         self._source, self._emit, self._calls, self._is_typed = source, emit, calls, is_typed
-        self._odd_recipients = [f"to=functions.{n}" for n in calls.schemas if re.search(_GAP, n)]
+        self._form, self._channels = form, (channels := form.channels)
+        prose = (channels.thinking, channels.answer, channels.aside)
+        self._last_words = {_words(header)[-1] for header in (*prose, *channels.calls)}
+        self._call_words = self._last_words - {_words(header)[-1] for header in prose}
+        words = _words(" ".join([*prose, *channels.calls, *_words(channels.between)[1:]]))
+        self._known = {word for word in words if "$name" not in word}
+        self._tags = [word for word in self._known if TAG.fullmatch(word)]
+        self._prefix = next(word for word in words if "$name" in word).removesuffix("$name")
+        self._odd_names = [self._prefix + n for n in calls.offered.schemas if re.search(_GAP, n)]
 
     def read(self) -> Reading[None]:
-        source = self._source
+        source, channels = self._source, self._channels
         while (yield from source.peek()):
-            header = yield from self._header()
-            kind: type[Text | Thinking] = Thinking if "analysis" in header else Text
-            if recipient := next(filter(None, map(_RECIPIENT.fullmatch, header)), None):
-                kind = Text
-                read = functools.partial(self._call, recipient[1])
-                if not (yield from self._calls.stream(read, MESSAGE)):
-                    self._emit(Text(f"{recipient[0]} "))
-                if self._calls.are_complete:
-                    return
-            elif self._is_typed and "final" in header:  # a string of the JSON may hold a marker
+            header, recipient = yield from self._header()
+            if recipient:
+                name = recipient.removeprefix(self._prefix).removeprefix(_RECIPIENT)
+                if not (yield from self._calls.read(self._form, name)):
+                    self._emit(Text(f"{recipient} "))
+            elif self._is_typed and header >= {*_words(channels.answer)}:
+                # A string of the JSON may hold a marker.
                 yield from source.until((), lambda text: self._emit(Text(text)))
-            if (yield from self._body(kind)) in _LAST_ENDS:
+            if self._calls.are_complete:
+                yield from self._calls.await_end()
+                return
+            thinks = not recipient and header >= {*_words(channels.thinking)}
+            if (yield from self._body(Thinking if thinks else Text)) in channels.last_tags:
                 return
 
-    def _header(self) -> Reading[list[str]]:
-        """Read a message's header, and return its words. If no header comes next, what does is
-        text."""
-        source, start = self._source, self._source.mark()
-        yield from source.space()
-        if not (yield from source.sees(*_STARTS, "to=")):
-            source.rewind(start)
-            return []
-        words: list[str] = []
-        while not (yield from source.take(MESSAGE)):
+    def _header(self) -> Reading[tuple[set[str], str]]:
+        """Read a message's header, and return the words that are known, and its recipient. If no
+        header comes next, what does is text."""
+        source, start, words, recipient = self._source, self._source.mark(), set[str](), ""
+        while not words & self._last_words:
+            yield from source.space()
             mark = source.mark()
-            if (yield from source.take(*_MARKERS)) or (yield from source.space()):
-                continue
-            word = yield from source.take_name(self._odd_recipients, _GAP)
-            word = word or (yield from source.span(r"[^\s<]"))
-            is_cut = not (yield from source.peek()) and any(w.startswith(word) for w in _WORDS)
-            is_recipient = _RECIPIENT.fullmatch(word) and not any(map(_RECIPIENT.fullmatch, words))
-            if not (word in _WORDS or is_recipient or is_cut):
-                if word and (yield from source.sees(MESSAGE)):
-                    continue  # a channel or a type of content that is not known here
-                source.rewind(mark)
-                break
-            words.append(word)
-            if is_cut:
-                break
-        return words
-
-    def _call(self, name: str, call: Call) -> Reading[None]:
-        source, call.name = self._source, name
-        yield from JsonReader(source, call, _LAST_ENDS[0]).open_object()
-        yield from source.space()
-        require(not (yield from source.peek()) or (yield from source.sees(*_ENDS, *_STARTS)))
+            word = (yield from source.take(*self._tags)) or (
+                yield from source.take_name(self._odd_names, _GAP)
+            )
+            word = word or (yield from source.span(r"[^\s<]", MAX_NAME_CHARACTERS))
+            last_word = yield from source.sees(*self._last_words)
+            is_recipient = word.startswith(_RECIPIENT) or last_word in self._call_words
+            is_cut = not (yield from source.peek()) and any(w.startswith(word) for w in self._known)
+            if word in self._known:
+                words.add(word)
+            elif word and is_recipient and not recipient and not is_cut:
+                recipient = word
+            elif not (word and last_word):  # before which a channel may be unknown here
+                has_begun = bool(recipient or words.intersection(self._tags))
+                if not (is_cut and (has_begun or word.startswith(_RECIPIENT))):
+                    source.rewind(mark if has_begun else start)
+                return (words if has_begun else set()), recipient
+        return words, recipient
 
     def _body(self, kind: type[Text | Thinking]) -> Reading[str]:
         source = self._source
-        end = yield from source.until((*_ENDS, *_STARTS), lambda text: self._emit(kind(text)))
-        if end in _STARTS:
+        end = yield from source.until(self._form.message_ends, lambda text: self._emit(kind(text)))
+        if end in self._tags:  # it belongs to the next header
             source.rewind(source.mark() - 1)
         return end
+
+
+def _words(header: str) -> list[str]:
+    return re.findall(rf"{TAG.pattern}|[^\s<]+", header)

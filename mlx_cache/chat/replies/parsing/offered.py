@@ -4,18 +4,25 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_cache.chat.replies.parsing.fitting import fits
+from mlx_cache.chat.replies.parsing.argument_types import Parameters
+from mlx_cache.chat.replies.schemas.fitting import fits
 from mlx_cache.chat.requests.turn import Turn
 
 # By a strict tool's name, the ways to begin its call after which a grammar holds the arguments.
 Enforced = Mapping[str, tuple[str, ...]]
 
 
+def schemas_of(turn: Turn) -> dict[str, Any]:
+    """Return the schema of each tool's arguments, by the tool's name."""
+    tools = turn.chat.callable_tools if turn.chat else []
+    functions = [f for tool in tools if isinstance(f := tool.get("function", tool), dict)]
+    return {f["name"]: f.get("parameters") for f in functions if isinstance(f.get("name"), str)}
+
+
 class OfferedTools:
     def __init__(self, turn: Turn, enforced: Enforced) -> None:
-        self.tools = turn.chat.callable_tools if turn.chat else []
-        functions = [f for t in self.tools if isinstance(f := t.get("function", t), dict)]
-        self.schemas = {str(f.get("name")): f.get("parameters") for f in functions}
+        self.schemas = schemas_of(turn)
+        self.parameters = {name: Parameters(schema) for name, schema in self.schemas.items()}
         self._choice, self._enforced = turn.tool_choice, enforced
         self._is_typed = turn.output_format is not None
 

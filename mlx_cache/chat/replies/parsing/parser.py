@@ -2,18 +2,17 @@
 
 import bisect
 import functools
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
+from mlx_cache.chat.dialect import dialect_of
+from mlx_cache.chat.formats import TAG
 from mlx_cache.chat.replies.events import End, Event, Logprob, Text, Thinking, ToolCall, joined
-from mlx_cache.chat.replies.parsing.call_formats import call_formats, has_channels
+from mlx_cache.chat.replies.grammars.vocabulary import bytes_of
 from mlx_cache.chat.replies.parsing.calls import Calls
 from mlx_cache.chat.replies.parsing.channels import ChannelReader
 from mlx_cache.chat.replies.parsing.offered import Enforced, OfferedTools
-from mlx_cache.chat.replies.parsing.sections import TEXT, THINKING, SectionReader
+from mlx_cache.chat.replies.parsing.sections import SectionReader
 from mlx_cache.chat.replies.parsing.source import Reading, Source
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Token
@@ -68,18 +67,23 @@ class ReplyParser:
     ) -> None:
         """``is_clipped`` says that the context length leaves less than the turn's limit."""
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
-        self._detokenizer, self._source = tokenizer.detokenizer, Source()
-        if turn.chat is None:  # a detokenizer drops the space that begins its text
+        self._dialect = dialect = dialect_of(tokenizer)
+        self._detokenizer = tokenizer.detokenizer
+        self._source = Source(dialect.closing if turn.chat else "")
+        self._is_exact = turn.output_format is not None and turn.output_format.kind != "json"
+        if (
+            turn.chat is None or self._is_exact
+        ):  # a detokenizer drops the space that begins its text
             for token in self._anchor:
                 self._detokenizer.add_token(token)
             _ = self._detokenizer.last_segment
         self._found: list[Event] = []  # by the reader, since the last token
         offered = OfferedTools(turn, enforced or {})
         self._calls = Calls(self._source, self._found.append, offered, turn.max_calls)
-        self._formats = call_formats(tokenizer, offered.tools)
         self._reader = self._read(begins_thinking)
-        markers = [tokenizer.think_start, tokenizer.think_end]
-        markers += [marker for form in self._formats for marker in (form.start, form.end)]
+        markers = [dialect.thinking.start, dialect.thinking.end] if dialect.thinking else []
+        for form in dialect.call_formats(has_tools=bool(offered.schemas)):
+            markers += [form.marker, *TAG.findall(form.after_arguments + form.end)[-1:]]
         raw = {word for word in turn.stops if any(m in word for m in filter(None, markers))}
         self._raw_stops, self._stops = StopWords(raw), StopWords(set(turn.stops) - raw)
         self._num_tokens = self._thinking_tokens = self._shown_tokens = 0
@@ -119,18 +123,17 @@ class ReplyParser:
         return events
 
     def _read(self, begins_thinking: bool) -> Reading[object]:
-        source, emit, tokenizer = self._source, self._found.append, self._tokenizer
+        source, emit, dialect = self._source, self._found.append, self._dialect
         if self._turn.chat is None:
             return source.until((), lambda text: emit(Text(text)))
         is_typed = self._turn.output_format is not None
-        if has_channels(tokenizer):
-            return ChannelReader(source, emit, self._calls, is_typed=is_typed).read()
-        state = THINKING if begins_thinking else TEXT
-        state = (tokenizer.response_initial_state or state) if tokenizer.has_chat_template else TEXT
-        reader = SectionReader(
-            source, emit, self._calls, tokenizer, self._formats, is_typed=is_typed
-        )
-        return reader.read(state)
+        if dialect.channels and self._tokenizer.has_chat_template:
+            form = dialect.own_formats[0]
+            return ChannelReader(source, emit, self._calls, form, is_typed=is_typed).read()
+        reader = SectionReader(source, emit, self._calls, dialect, is_typed=is_typed)
+        if self._is_exact:
+            return reader.read_exactly(begins_thinking=begins_thinking)
+        return reader.read(begins_thinking=begins_thinking)
 
     def _parse(self, text: str, is_last: bool) -> Iterator[Event]:
         self._source.add(text, is_last=is_last)
@@ -155,21 +158,11 @@ class ReplyParser:
         return bool(decode([token], skip_special_tokens=True) != decode([token]))
 
     def _logprob(self, token: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
-        raw = self._bytes_of(token)
+        # Some tokenizers drop the space that begins a text, so the token is decoded after another.
+        text = str(self._tokenizer.decode([*self._anchor, token])).removeprefix("a")
+        raw = bytes_of(token, text, self._tokenizer) or text.encode()
         value = logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
         return Logprob(token, raw.decode(errors="replace"), raw, value, top)
-
-    def _bytes_of(self, token: int) -> bytes:
-        tokenizer = self._tokenizer
-        # Some tokenizers drop the space that begins a text, so the token is decoded after another.
-        text = str(tokenizer.decode([*self._anchor, token])).removeprefix("a")
-        if "\ufffd" not in text:
-            return text.encode()
-        piece = tokenizer.convert_ids_to_tokens(token) or ""  # it is a part of a character
-        if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        table = _byte_of_character()
-        return bytes(map(table.__getitem__, piece)) if set(piece) <= table.keys() else text.encode()
 
     @functools.cached_property
     def _anchor(self) -> list[int]:
@@ -178,9 +171,3 @@ class ReplyParser:
 
 def _as_text(text: str) -> list[Event]:
     return [Text(text)] if text else []
-
-
-@functools.cache
-def _byte_of_character() -> dict[str, int]:
-    """Map each character of a byte-level vocabulary to its byte."""
-    return {character: byte for byte, character in bytes_to_unicode().items()}

@@ -18,7 +18,9 @@ _MAX_REREADS = 16  # of each character, on average
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, closing: str = "") -> None:
+        """``closing`` is markup that is left out if the text ends with it."""
+        self._closing, self._held = closing, ""
         self._text, self._at = "", 0  # what is unread begins there
         self._read: list[str] = []
         self._is_whole = False
@@ -26,7 +28,11 @@ class Source:
         self.position = self._furthest = self._num_reread = 0
 
     def add(self, text: str, *, is_last: bool) -> None:
-        self._text, self._at, self._is_whole = self._text[self._at :] + text, 0, is_last
+        text, closing = self._held + text, self._closing
+        lengths = [len(closing)] if is_last else range(len(closing), 0, -1)
+        self._held = next((closing[:n] for n in lengths if text.endswith(closing[:n])), "")
+        self._text = self._text[self._at :] + text.removesuffix(self._held)
+        self._at, self._is_whole = 0, is_last
 
     def mark(self) -> int:
         """Return the present place, for ``since`` and ``rewind``."""
@@ -44,6 +50,13 @@ class Source:
             self._text, self._at = text + self._text[self._at :], 0
         self.position -= len(text)
         self._num_reread += len(text)
+
+    def ahead(self, reading: Reading[_Result]) -> Reading[_Result]:
+        """Return the result of a reading, and leave what it has read unread."""
+        mark = self.mark()
+        result = yield from reading
+        self.rewind(mark)
+        return result
 
     @property
     def may_look_far(self) -> bool:

@@ -1,7 +1,6 @@
 """Real chat templates on a vocabulary of bytes, and grammars as requests ask for them."""
 
 import functools
-import importlib.util
 import random
 import re
 import tempfile
@@ -12,48 +11,55 @@ from mlx_lm.tokenizer_utils import load
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.replies.grammars.compiling import Compiler, Constraint, wanted_by
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.chat.requests import constraints
 from mlx_cache.chat.requests.chat import Chat
+from mlx_cache.chat.requests.guided import GuidedFields
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
-from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.engine.grammar import Matcher
 from mlx_cache.engine.jobs import Token
-from tests.chat.replies.support import Parsed
+from mlx_cache.models.vision.loading import _taking_text
+from tests.chat.replies.support import Parsed, real_template
 from tests.server.support import user
 
-TAGS = r'<\|"\|>|<\|\w+\|?>|<\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>|\[/?[A-Z_]{4,}\]'
+TAGS = (
+    r'<\|"\|>|<\|\w+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<｜[\w▁]+｜>|｜DSML｜|<end_of_\w+>|</assistant>'  # noqa: RUF001
+)
+TAGS += "|</?(?:think|tool_call|arg_key|arg_value|function_calls|minimax:tool_call)>"
 ENDS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"]
-ENDS += ["<|observation|>", "<|user|>", "</s>"]
-
-
-def real_template(name):
-    spec = importlib.util.find_spec("trl")
-    assert spec, "scripts/test installs trl, for its chat templates"
-    return Path(spec.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+ENDS += ["<|observation|>", "<|user|>", "<|eot|>", "<|content_model_end_sampling|>", "</assistant>"]
+ENDS += ["<end_of_turn>", "<end_of_utterance>", "<|END_OF_TURN_TOKEN|>", "<|endoftext|>"]
+ENDS += ["<｜end▁of▁sentence｜>", "<|end|>", "</s>"]  # noqa: RUF001
 
 
 class Model:
     """All of a model that grammars depend on."""
 
-    def __init__(self, template):
+    def __init__(self, template, *, spelled=(), unnamed=()):
+        """The ``spelled`` tags are plain text to its tokenizer, and the ``unnamed`` ones are tokens
+        that the template does not mention."""
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         core = Tokenizer(models.BPE({piece: at for at, piece in enumerate(alphabet)}, []))
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         core.decoder = decoders.ByteLevel()
-        tags = {*re.findall(TAGS, template), "</s>", "<other>"}
+        tags = {*re.findall(TAGS, template), "</s>", "<other>", *unnamed} - set(spelled)
         core.add_special_tokens(sorted(tags | ({"<|constrain|>"} if "<|call|>" in tags else set())))
         inner = PreTrainedTokenizerFast(
             tokenizer_object=core, eos_token="</s>", bos_token="</s>", chat_template=template
         )
+        inner.chat_template = _taking_text(template, inner)  # as a vision model's is loaded
         self.ends = [end for end in ENDS if end in tags]
+        if "<|call|>" in tags:  # in gpt-oss it ends only one message of the reply
+            self.ends.remove("<|end|>")
         with tempfile.TemporaryDirectory() as folder:
             inner.save_pretrained(folder)
             self.tokenizer = load(
                 Path(folder), eos_token_ids=inner.convert_tokens_to_ids(self.ends)
             )
-        self.compiler, self.template = Compiler(self.tokenizer), ChatTemplate(self.tokenizer)
+        self.dialect = dialect_of(self.tokenizer)
+        self.compiler, self.template = Compiler(self.tokenizer), self.dialect.template
 
     def prompt(self, turn, *messages):
         chat = Chat.of({"messages": [user("Go."), *messages], "tools": turn.chat.tools})
@@ -128,7 +134,9 @@ class Model:
 
 @functools.cache
 def model_of(name):
-    return Model(real_template(name))
+    spelled = ["<think>", "</think>"] * name.startswith("olmo3")
+    unnamed = ["<|tool_call_start|>", "<|tool_call_end|>"] * name.startswith("lfm2")
+    return Model(real_template(name), spelled=spelled, unnamed=unnamed)
 
 
 def tool(name, schema, **more):
@@ -141,7 +149,15 @@ def turn_of(*tools, schema=None, thinks=True, **body):
     if schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     settings = {"template_settings": {"enable_thinking": thinks}}
-    return Turn(ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))
+    turn = Turn(ModelChoice(), Chat.of(body), **settings, **constraints.of_completions(body))
+    return GuidedFields.read(body).with_format(turn)
+
+
+@functools.cache
+def kimi_k3():
+    """A model whose calls cannot be forced. mlx-lm knows it by its tokens."""
+    markers = ["<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"]
+    return Model("{{ tools }}{{ messages[-1].content }}", unnamed=markers)
 
 
 FORMATS = [

@@ -149,7 +149,6 @@ def test_a_strict_call_that_cannot_be_enforced_is_checked_afterwards():
     unique = having(text=STRING, n={"type": "array", "uniqueItems": True})
     patterned = {"type": "object", "patternProperties": {"^n": {"type": "integer"}}}
     for name, schema, good, bad in [
-        ("lfm2_2_5", SCHEMA, 1, "a"),
         ("qwen3", unique, [1, 2], [1, 1]),
         ("qwen3_coder", patterned | {"properties": {"n": {"type": "integer"}}}, 1, "a"),
     ]:
@@ -172,11 +171,9 @@ def test_a_tool_that_is_not_allowed_is_not_called_in_any_spelling():
     allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "other"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
     turn = turn_of(LOOSE, tool("other", SCHEMA), tool_choice=choice)
-    for name, text in {
-        "qwen3_coder": f"Now <function=write><parameter=text>{LONG}</parameter></function>",
-        "lfm2_2_5": written("lfm2_2_5", ("write", GOOD)),
-    }.items():
-        assert read(name, turn, text).gist == ("", text, [], [])
+    text = f"Now <function=write><parameter=text>{LONG}</parameter></function>"
+    assert read("qwen3_coder", turn, text).gist == ("", text, [], [])
+    assert not model_of("lfm2_2_5").accepts(turn, written("lfm2_2_5", ("write", GOOD)))
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4_v10"])

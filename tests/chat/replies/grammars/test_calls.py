@@ -11,7 +11,7 @@ from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.replies.events import as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.engine.jobs import Token
-from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
+from tests.chat.replies.grammars.support import FORMATS, as_answer, kimi_k3, model_of, tool, turn_of
 
 SINGLE = ("gptoss", "llama3_1")
 
@@ -61,8 +61,7 @@ def name(request):
 def allows(name):
     def allows(turn, *calls):
         model = model_of(name)
-        thinking = "" if "mistral" in name else "Let me see."  # mlx-lm does not know its tags
-        return model.accepts(turn, model.written(turn, calls, thinking))
+        return model.accepts(turn, model.written(turn, calls, "Let me see."))
 
     return allows
 
@@ -164,11 +163,25 @@ def test_calls_are_also_held_in_the_spellings_that_models_prefer_to_their_templa
 
 
 def test_a_format_that_cannot_be_enforced_is_refused_with_the_reason():
-    model = model_of("lfm2_2_5")  # its calls are Python's
+    model = kimi_k3()
     for turn in (turn_of(CLOCK, tool_choice="required"), turn_of(BOOK, schema={"type": "object"})):
         with pytest.raises(FieldError, match="format in which this model writes calls"):
             model.grammar(turn)
     assert model.accepts(turn_of(schema={"type": "object"}), "{}")
+
+
+def test_a_format_that_cannot_be_enforced_is_still_read_and_checked():
+    def section(name, text, fields=""):
+        return f"<|open|>{name}{fields}<|sep|>{text}<|close|>{name}<|sep|>"
+
+    strict = tool("f", {"properties": {"a": {"type": "string"}}}, strict=True)
+    for kind, calls in [("string", [("f", {"a": "7"})]), ("number", [])]:
+        argument = section("argument", "7", f' key="a" type="{kind}"')
+        tools = section("tools", section("call", argument, ' tool="f" index="1"'))
+        text = section("think", "Hm.") + section("response", "So.") + tools
+        found = kimi_k3().read(turn_of(strict), text)
+        assert (found.thinking, found.calls) == ("Hm.", calls)
+        assert found.text == "So." + tools * (not calls)
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict_and_forced(allows):

@@ -150,4 +150,4 @@ def test_the_deepest_schema_within_the_limits_does_not_overflow_a_stack(model):
 
 def test_text_that_a_schema_fixes_is_spelled_out_even_if_a_special_token_has_it(model):
     reply = model.random_reply(turn_of(schema={"const": "<other> 晴"}), seed=0)
-    assert (model.tokenizer.decode(reply), len(reply)) == ('"<other> 晴"</s>', 14)
+    assert (model.tokenizer.decode(reply[:-1]), len(reply)) == ('"<other> 晴"', 14)

@@ -4,12 +4,12 @@ Every value that fits a rewritten schema fits the original."""
 
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 from llguidance import LLMatcher
 
-from mlx_cache.chat.replies.grammars.string_formats import PATTERNS
+from mlx_cache.chat.replies.schemas.string_formats import PATTERNS
+from mlx_cache.chat.replies.schemas.walking import as_list, mapped, parts_of, properties, values_in
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.engine.grammar import LIMITS, GrammarError
 
@@ -17,11 +17,9 @@ from mlx_cache.engine.grammar import LIMITS, GrammarError
 # Its time grows with the square of an object's properties.
 _MOST = {"characters": 200_000, "subschemas and required names": 2_000, "distinct references": 250}
 # White space is bounded, or a model that wants to write something else pads without end.
-FREE_SPACING = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+_USUAL_SPACING = r" |\n[ \t]{0,40}"
 
-_HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+_OF_LISTED_KEYS = {"properties", "patternProperties"}
 _ON_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 _FORMATS = (
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
@@ -33,11 +31,10 @@ _NO_STRAY_DOTS = r"^(?!\.)(?!.*\.\.)"  # zod's pattern for an address begins so
 def enforceable(schema: Json, *, is_strict: bool = True) -> Json:
     """Unless ``is_strict``, keywords that cannot be enforced are left out instead of refused."""
     _check_size(schema)
-    rewritten: Json = _mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
+    rewritten: Json = mapped(schema, _rewritten) | {"x-guidance": {"lenient": not is_strict}}
     _check(rewritten)
-    merges: list[Json] = []
-    _mapped(rewritten, lambda node: _note_merge(node, merges))
-    return rewritten if merges else dict(_mapped(rewritten, _closed))
+    is_merged = any(map(_is_merge, parts_of(rewritten)))
+    return rewritten if is_merged else dict(mapped(rewritten, _closed))
 
 
 def with_options(schema: Json, options: Json) -> Json:
@@ -45,10 +42,25 @@ def with_options(schema: Json, options: Json) -> Json:
     return schema | {"x-guidance": schema.get("x-guidance", {}) | options}
 
 
+def with_spacing(schema: Json, pattern: str | None) -> Json:
+    """Return the schema with that pattern of white space between its tokens, or the usual one."""
+    if pattern == "":
+        return with_separators(schema, ",", ":")
+    return with_options(schema, {"whitespace_pattern": pattern or _USUAL_SPACING})
+
+
 def with_separators(schema: Json, after_item: str, after_key: str) -> Json:
     """Return the schema with those separators, and no other white space."""
     separators = {"item_separator": after_item, "key_separator": after_key}
     return with_options(schema, separators | {"whitespace_flexible": False})
+
+
+def with_sorted_keys(schema: Json) -> Json:
+    def sort(node: Json) -> Json:
+        listed = sorted(properties(node).items(), key=lambda item: item[0].lower())
+        return node | {"properties": dict(listed)} if listed else node
+
+    return dict(mapped(schema, sort))
 
 
 def moved(schema: Any, pointer: str) -> Any:
@@ -60,22 +72,14 @@ def moved(schema: Any, pointer: str) -> Any:
         is_local = str(node.get("$ref")).startswith("#")
         return node | {"$ref": pointer + node["$ref"][1:]} if is_local else node
 
-    return _mapped(schema, move)
+    return mapped(schema, move)
 
 
 def _check_size(schema: Json) -> None:
-    """Refuse a schema that is too large. A reference can make a subschema of any object, wherever
-    that lies."""
-    num_parts, references = 0, set()
-    values: list[Any] = [schema]
-    for value in values:
-        if isinstance(value, dict):
-            values += value.values()
-            references |= {value["$ref"]} if isinstance(value.get("$ref"), str) else set()
-            num_parts += len(_list(value, "required"))
-        elif isinstance(value, list):
-            values += value
-        num_parts += isinstance(value, dict | bool)
+    parts = list(parts_of(schema))
+    references = {part["$ref"] for part in parts if isinstance(part.get("$ref"), str)}
+    num_parts = sum(isinstance(value, dict | bool) for value in values_in(schema))
+    num_parts += sum(len(as_list(part.get("required"))) for part in parts)
     sizes = len(json.dumps(schema)), num_parts, len(references)
     for size, (unit, most) in zip(sizes, _MOST.items(), strict=True):
         if size > most:
@@ -87,21 +91,6 @@ def _check(schema: Json) -> None:
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     if is_error:
         raise GrammarError(" ".join(messages[0].split())[:300])
-
-
-def _mapped(schema: Any, change: Callable[[Json], Json]) -> Any:
-    """``change`` gets a copy of each subschema, the innermost first."""
-    if isinstance(schema, list):
-        return [_mapped(each, change) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    node = dict(schema)
-    for key, value in schema.items():
-        if key in _HOLD_MAPS and isinstance(value, dict):
-            node[key] = {name: _mapped(each, change) for name, each in value.items()}
-        elif key in _HOLD_SCHEMAS or key in _COMBINERS:
-            node[key] = _mapped(value, change)
-    return change(node)
 
 
 def _rewritten(node: Json) -> Json:
@@ -122,21 +111,20 @@ def _rewritten(node: Json) -> Json:
             node.setdefault("required", [tag])
         case {"anyOf": list(choices)}:
             node["anyOf"] = _possible(choices)
-        case {"propertyNames": dict(names)} if not node.keys() & _HOLD_MAPS[:2]:
+        case {"propertyNames": dict(names)} if not node.keys() & _OF_LISTED_KEYS:
             return _with_names(node, names)
     return node
 
 
 def _possible(choices: list[Any]) -> list[Any]:
-    """Drop the choices that cannot be enforced. A decimal is a number, or a string whose pattern
-    looks ahead. The number is enough."""
-    choices = [each for each in choices if each != {"not": {}}] or choices
+    """Rule out the choices that cannot be enforced. A decimal is a number, or a string whose
+    pattern looks ahead. The number is enough. Each choice keeps its place, for references to it."""
+    choices = [False if each == {"not": {}} else each for each in choices]
     kept = [
-        each
+        not (isinstance(each, dict) and _LOOKAROUND.search(str(each.get("pattern")))) and each
         for each in choices
-        if not (isinstance(each, dict) and _LOOKAROUND.search(str(each.get("pattern"))))
     ]
-    return kept if any(each != {"type": "null"} for each in kept) else choices
+    return kept if any(each not in (False, {"type": "null"}) for each in kept) else choices
 
 
 def _with_names(node: Json, names: Json) -> Json:
@@ -150,27 +138,19 @@ def _with_names(node: Json, names: Json) -> Json:
     return node if rule else rest
 
 
-def _note_merge(node: Json, merges: list[Json]) -> Json:
-    """Note the subschemas that together give one object its properties, since none of them may be
-    closed."""
-    num_sources = len(node.keys() & {"properties", "$ref", "anyOf", "oneOf"})
-    asks_for_more = "required" in node and not node.keys() & {"properties", "discriminator"}
-    if num_sources + len(_list(node, "allOf")) + asks_for_more > 1:
-        merges.append(node)
-    return node
+def _is_merge(node: Json) -> bool:
+    """Tell whether several subschemas together give one object its properties, so that none of
+    them may be closed."""
+    num_sources = bool(properties(node)) + isinstance(node.get("$ref"), str)
+    num_sources += sum(bool(as_list(node.get(key))) for key in ("anyOf", "oneOf"))
+    is_asking = as_list(node.get("required")) and not node.keys() & {"properties", "discriminator"}
+    return num_sources + len(as_list(node.get("allOf"))) + bool(is_asking) > 1
 
 
 def _closed(node: Json) -> Json:
     """JSON Schema allows keys beside those that it lists, but no client that is silent on them
     wants any, and a small model invents them without end."""
-    listed = node.get("properties")
-    if not (listed and isinstance(listed, dict)) or node.keys() & _ON_OTHER_KEYS:
+    if not (listed := properties(node)) or node.keys() & _ON_OTHER_KEYS:
         return node
-    is_complete = all(str(name) in listed for name in _list(node, "required"))
+    is_complete = all(str(name) in listed for name in as_list(node.get("required")))
     return node | {"additionalProperties": False} if is_complete else node
-
-
-def _list(node: Json, key: str) -> list[Any]:
-    """Return the list under a key, or an empty one. A definition that nothing refers to is never
-    checked, and may hold anything."""
-    return found if isinstance(found := node.get(key), list) else []

@@ -9,10 +9,9 @@ from typing import Any
 import regex  # type: ignore[import-untyped]
 from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
 from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
 
-from mlx_cache.chat.replies.parsing.patterns import Searcher, require_small
+from mlx_cache.chat.replies.schemas.patterns import Searcher, require_small
+from mlx_cache.chat.replies.schemas.walking import parts_of, resolved
 from mlx_cache.chat.requests.chat import Json
 
 _FORMATS = FormatChecker(["date", "ipv4", "uuid"])
@@ -61,31 +60,12 @@ def why_uncheckable(schema: Any, deadline: Deadline | None = None) -> str | None
     return None
 
 
-def parts_of(schema: Any) -> Iterator[Json]:
-    """Yield every object in a schema, at any depth."""
-    values = [schema]
-    for value in values:
-        if isinstance(value, dict):
-            yield value
-            values += value.values()
-        elif isinstance(value, list):
-            values += value
-
-
 def patterns_of(schema: Any) -> Iterator[str]:
     for part in parts_of(schema):
         if isinstance(pattern := part.get("pattern"), str):
             yield pattern
         if isinstance(by_pattern := part.get("patternProperties"), dict):
             yield from by_pattern
-
-
-def resolved(reference: str, root: Any) -> Any:
-    resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(root))
-    try:
-        return resolver.lookup(reference).contents
-    except (Unresolvable, TypeError, ValueError):
-        raise LookupError(f"the reference {reference!r:.100} leads nowhere in it") from None
 
 
 def _require_searchable(schema: Any) -> None:

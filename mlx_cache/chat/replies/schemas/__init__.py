@@ -1,0 +1,1 @@
+"""The JSON schemas of tools and answers: walking them, checking values, and rewriting them."""
