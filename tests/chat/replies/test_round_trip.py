@@ -100,7 +100,7 @@ def as_written(model, turn, reply):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [(0, 2), pytest.param(range(60), marks=pytest.mark.full)])
 def test_a_random_reply_comes_back_and_the_next_prompt_extends_it(name, seeds):
     model, turn = model_of(name), turn_of(*TOOLS)
     for seed in seeds:

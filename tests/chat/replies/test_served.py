@@ -143,7 +143,7 @@ def thinker(tmp_path_factory):
     return save_scripts(tmp_path_factory.mktemp("thinker"), template, scripts, "<eos>")
 
 
-@pytest.mark.parametrize("has_draft_model", [False, True])
+@pytest.mark.parametrize("has_draft_model", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_at_its_budget_the_thinking_ends_and_the_model_answers(thinker, has_draft_model):
     flags = ["--thinking-budget", "3", *["--draft-model", thinker] * has_draft_model]
     with running(thinker, *flags) as server:
