@@ -104,6 +104,8 @@ def read_settings(args: argparse.Namespace) -> "Settings":
         context_length=args.context_length,
         max_queued=args.max_queued,
         wires_memory=not args.no_wired_memory,
+        idle_s=60 * args.idle_minutes,
+        unloads_when_idle=args.unload_when_idle,
         system_prompt=system_prompt,
         system_prompt_file=args.system_prompt_file,
         prefills_ahead=args.prefill_ahead,
@@ -126,6 +128,8 @@ def _check(args: argparse.Namespace) -> None:
             raise InputError(f"{flag(name)} must be from 0 to {most:g}")
     if not 0.001 <= args.max_stall <= 3600:
         raise InputError("--max-stall must be from 0.001 to 3600 seconds")
+    if not checks.non_negative("--idle-minutes", args.idle_minutes) and args.unload_when_idle:
+        raise InputError("--unload-when-idle cannot be combined with --idle-minutes 0")
     if not isinstance(args.chat_template_args, dict):
         raise InputError("--chat-template-args must be a JSON object")
 

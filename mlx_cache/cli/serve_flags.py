@@ -50,6 +50,9 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
         help="for weights, running requests and the cache together (default: what the GPU may use)",
     )
     add("--no-wired-memory", action="store_true", help="let macOS page the model's memory out")
+    about = "release memory after this long without a request; 0 for never (default: %(default)s)"
+    add("--idle-minutes", type=float, default=5, metavar="MINUTES", help=about)
+    add("--unload-when-idle", action="store_true", help="release the weights then, too")
     add(
         "--max-stall",
         type=float,

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
 
@@ -63,6 +63,14 @@ class Limits:
     owns_process: bool = True  # no other thread uses MLX
 
 
+class Measured(NamedTuple):
+    """What a core has found out about the memory and the speed of the model with that digest."""
+
+    digest: str
+    footprint: Footprint
+    pace: Pace
+
+
 class EngineCore:
     """A model with its sequences. Rank 0 calls ``step``, which decides. The other ranks ``add`` the
     same sequences, and ``obey`` what it sends them."""
@@ -76,9 +84,11 @@ class EngineCore:
         counts: Counter[str],
         max_tokens: int = 1 << 20,
         vision: "VLMRunner | None" = None,
+        measured: Measured | None = None,
     ) -> None:
         """``manager`` must be set before the first sequence. ``max_tokens`` is the model's context
-        length, which the passes that measure its costs stay within."""
+        length, which the passes that measure its costs stay within. They are left out if an earlier
+        core has ``measured`` the same model under the same limits."""
         self.runner, self.manager, self.channel = runner, manager, channel
         self.bound = MemoryBound(limits.total_nbytes, runner.weights_nbytes)
         self.sequences: dict[int, LiveSequence] = {}  # by id
@@ -86,8 +96,11 @@ class EngineCore:
         self._limits, self._counts, self._ids = limits, counts, itertools.count()
         self._ranks, self._step_s = runner.ranks, limits.step_s or _NO_LIMIT_S
         self._is_pipeline = shards.is_pipeline(runner.target.model)
-        room_nbytes, self._pace = self.bound.shared_nbytes, Pace()
-        runner.footprint = _footprint(runner, limits, max_tokens, room_nbytes, self._pace)
+        room_nbytes, digest = self.bound.shared_nbytes, runner.target.digest
+        if measured is None or measured.digest != digest:
+            footprint = _footprint(runner, limits, max_tokens, room_nbytes, pace := Pace())
+            measured = Measured(digest, footprint, pace)
+        self.measured, self._pace, runner.footprint = measured, measured.pace, measured.footprint
         self.footprint, self._tower = runner.footprint, vision and vision.tower
         if vision:
             vision.footprint = measuring.after_trial(vision, runner.footprint)

@@ -50,6 +50,7 @@ class Follower(ServedEngine):
                 time.sleep(*values)
             case "add":
                 job = job_from_data(*values)
+                self._set_idle(is_idle=False)
                 self._loaded().add(LiveSequence(job, self.manager, self.runner))
             case "catch_up" | "step" | "release":
                 self._loaded().obey(name, *values)
@@ -67,6 +68,8 @@ class Follower(ServedEngine):
                 self._load(ModelKey(values[0], Path(values[0])))
             case "open_store":
                 self._open_store(self._store_options)
+            case "release_memory":
+                self._release_memory(*values)
             case "on_store":
                 self._on_store(*values)
             case "on_prompt":

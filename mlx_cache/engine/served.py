@@ -1,13 +1,19 @@
 """The server's engine, which also loads its models, opens its store, and leads the other ranks."""
 
 import contextlib
+import ctypes
+import gc
 import queue
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-from mlx_cache.engine.core import EngineCore, Limits
+import mlx.core as mx
+
+from mlx_cache.engine.core import EngineCore, Limits, Measured
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.policy import Phase, Priority, held_nbytes
 from mlx_cache.engine.prompt_actions import PromptAction, act_on_prompt
@@ -15,15 +21,17 @@ from mlx_cache.engine.sequence import LiveSequence, open_request
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import LoadError, LoadSettings
-from mlx_cache.models.loading.served import Loaded, ModelInfo, ModelKey, load_replacing
+from mlx_cache.models.loading.served import Base, Loaded, ModelInfo, ModelKey, load_replacing
 from mlx_cache.models.ranks import RankLostError
 from mlx_cache.models.runner import MLXRunner
+from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.keys import Salt
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.sizes import format_size, parse_disk_size
 from mlx_cache.store.backends.mlx import MLXBackend
+from mlx_cache.store.releasing import move_to_disk
 
 T = TypeVar("T")
 
@@ -43,6 +51,9 @@ class ServedEngine(EngineThread):
         wires_memory: bool = False,
     ) -> None:
         self._settings = settings
+        self._base: Base | None = None  # of the latest load
+        self._measured = weakref.WeakKeyDictionary[TrackedModel, Measured]()
+        self._moving = threading.Lock()  # so that nothing is moved to the disk after a clear
         super().__init__(limits, None, ranks, wires_memory=wires_memory)
 
     def open_store(self, **options: Any) -> None:
@@ -55,6 +66,18 @@ class ServedEngine(EngineThread):
         if self.ranks.size > 1 and (key.adapter or key.draft):
             raise LoadError(key.name, "on several ranks, it can have no adapter and no draft model")
         return self._on_all_ranks(["load", key.name], lambda: self._load(key))
+
+    def release_memory(self, *, unloads: bool) -> int | None:
+        """Give back the memory that the disk can stand in for, MLX's pool, the wiring, and with
+        ``unloads`` the weights. Return the store's bytes, or None if a job still runs."""
+
+        def run() -> int | None:
+            if self.sequences():
+                return None
+            self._orders.give("release_memory", unloads)
+            return self._release_memory(unloads)
+
+        return self.call(run)
 
     def open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
         """Return a request that looks into this rank's store. It must not run the model."""
@@ -138,8 +161,20 @@ class ServedEngine(EngineThread):
             model.manager = self._manager
             self._manager.fit_memory(model.runner.weights_nbytes)
 
+    def _release_memory(self, unloads: bool) -> int:
+        with self._moving:
+            nbytes = move_to_disk(self.manager.store.memory, self.manager.store.writers)
+        if unloads:
+            self._unload()
+        gc.collect()
+        mx.clear_cache()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what is freed
+            trim(0)
+        self._set_idle(is_idle=True)
+        return nbytes
+
     def _on_store(self, method: str) -> None:
-        with self.ranks.together():
+        with self.ranks.together(), self._moving:
             getattr(self.manager.store, method)()
 
     def _open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
@@ -159,6 +194,7 @@ class ServedEngine(EngineThread):
 
     def _load(self, key: ModelKey) -> ModelInfo:
         previous = self.info
+        self._set_idle(is_idle=False)
         try:
             self._parts, self._model = self._start(key)
         except RankLostError:
@@ -182,10 +218,12 @@ class ServedEngine(EngineThread):
                 self._manager.cap_memory(self, self.limits.total_nbytes - weights_nbytes)
 
         stamps = key.file_stamps()
-        loaded = load_replacing(key, self._settings, make_room, self.ranks)
+        loaded = load_replacing(key, self._settings, make_room, self.ranks, self._base)
         loaded = replace(loaded, info=replace(loaded.info, file_stamps=stamps))
-        model = self._new_core(loaded)
+        model = self._new_core(loaded, self._measured.get(loaded.runner.tracked))
+        self._measured[loaded.runner.tracked] = model.measured
         if min(self.ranks.gather(model.fitting_length())) < 2:
             weights = format_size(model.bound.weights_nbytes)
             raise LoadError(key.name, f"no request fits beside its {weights} of weights: {total}")
+        self._base = loaded.base
         return loaded, model

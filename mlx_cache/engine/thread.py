@@ -15,7 +15,7 @@ from typing import TypeVar
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlx_cache.engine.core import EngineCore, Limits
+from mlx_cache.engine.core import EngineCore, Limits, Measured
 from mlx_cache.engine.jobs import Job, StoppingError
 from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.rank_channel import RankChannel, job_as_data
@@ -59,9 +59,10 @@ class EngineThread:
         self._lock = threading.RLock()  # so that nothing enters the inbox after the stop
         self._is_stopping, self._has_ended = False, threading.Event()
         self._busy_since: float | None = None  # when the present step or task began
-        self._thread = threading.Thread(
-            target=self._run, args=[wires_memory], name="mlx-cache-model", daemon=True
-        )
+        self.is_idle = True  # if so, no memory is wired
+        self._wires_memory = wires_memory
+        self._earlier_wired_nbytes: int | None = None  # MLX's limit, while ours is in its place
+        self._thread = threading.Thread(target=self._run, name="mlx-cache-model", daemon=True)
         atexit.register(self._join)
         self._thread.start()
 
@@ -187,13 +188,14 @@ class EngineThread:
             return
         if self._orders.is_leading:
             self._orders.note("add", job_as_data(job))
+        self._set_idle(is_idle=False)
         self._loaded().add(sequence)
 
-    def _new_core(self, loaded: Loaded) -> EngineCore:
+    def _new_core(self, loaded: Loaded, measured: Measured | None = None) -> EngineCore:
         length = loaded.info.context_length or 1 << 20
         return EngineCore(
             *(loaded.runner, self.limits, self._manager, self._orders, self._counts),
-            *(length, loaded.vision),
+            *(length, loaded.vision, measured),
         )
 
     def _join(self) -> None:
@@ -211,10 +213,17 @@ class EngineThread:
             raise StoppingError if self._is_stopping else InputError("no model is loaded")
         return model
 
-    def _run(self, wires_memory: bool) -> None:
+    def _set_idle(self, *, is_idle: bool) -> None:
+        """Wire MLX's memory for work, or let the system page it out again."""
+        if self._wires_memory and self.is_idle and not is_idle:
+            self._earlier_wired_nbytes = maybe_set_recommended_wired_limit()
+        elif is_idle and not self.is_idle and self._earlier_wired_nbytes is not None:
+            mx.set_wired_limit(self._earlier_wired_nbytes)
+        self.is_idle = is_idle
+
+    def _run(self) -> None:
         pool_nbytes = mx.set_cache_limit(0) if self.limits.owns_device else None
         limit_nbytes = mx.get_memory_limit()
-        wired_nbytes = maybe_set_recommended_wired_limit() if wires_memory else None
         try:
             self._work()
         except Exception as error:
@@ -231,8 +240,7 @@ class EngineThread:
             if pool_nbytes is not None:
                 mx.set_cache_limit(pool_nbytes)
                 mx.set_memory_limit(limit_nbytes)
-            if wired_nbytes is not None:
-                mx.set_wired_limit(wired_nbytes)
+            self._set_idle(is_idle=True)
             # Otherwise MLX frees this thread's state after join() has returned, and aborts the
             # process if Python is exiting by then.
             mx.clear_streams()

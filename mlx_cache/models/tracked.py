@@ -48,13 +48,20 @@ class TrackedModel:
     joins_ranks = True  # if not, a model on several ranks is bypassed
 
     def __init__(
-        self, model: Any, backend: Backend, tokenizer: Any = None, model_id: str | None = None
+        self,
+        model: Any,
+        backend: Backend,
+        tokenizer: Any = None,
+        model_id: str | None = None,
+        identity: Identity | None = None,
     ) -> None:
+        """``identity`` is taken over from a model that this one replaces, so that the weights that
+        both have are not hashed again."""
         if not isinstance(model, dict) or not hasattr(model, "parameters"):
             raise InputError(f"the model must be an mlx.nn.Module, not {type(model).__name__}")
         self.backend, self.tokenizer = backend, checked_tokenizer(tokenizer)
         self._model = weakref.ref(model)
-        self._identity = Identity(backend)
+        self._identity = identity or Identity(backend)
         self._claimed = claimed_identity(model_id)
         self.library = f"mlx-lm {mlx_lm_version()}"
         self._layouts: dict[tuple[str, int | None], Layout] = {}
@@ -71,6 +78,11 @@ class TrackedModel:
         if model is None:
             raise CacheError("the engine's model no longer exists")
         return model
+
+    def follow(self, model: Any) -> None:
+        """Track another object in place of the model. What was learnt is used again only if its
+        digest turns out to be the same."""
+        self._model = weakref.ref(model)
 
     def snapshot(self, max_kv_size: int | None = None) -> Snapshot:
         """Look at the model as it is now. This makes one short pass through it."""

@@ -77,6 +77,7 @@ def stats(service: Service) -> Json:
         "pins": pins,
         "cleared_at": service.activity.cleared_at,
         "loading": service.models.is_loading,
+        "idle": service.scheduler.is_idle,
         "model": info.name if info else None,
     }
 

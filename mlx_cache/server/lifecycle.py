@@ -26,6 +26,7 @@ from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.server.access import Access
 from mlx_cache.server.app import App
 from mlx_cache.server.context_note import context_note
+from mlx_cache.server.idle import release_when_idle
 from mlx_cache.server.model_names import ModelNames
 from mlx_cache.server.peers import Peers, exit_without_ranks
 from mlx_cache.server.service import Service
@@ -77,7 +78,7 @@ class Server:
             self.service.models.allows_picture_urls = settings.allows_picture_urls
             self._open_store()
             self.app = App(self.service, access)
-            stack.enter_context(_serving_http(self.app, listener))
+            stack.enter_context(_serving_http(self.app, self.service, listener))
             stack.callback(self.service.pins.look_at, None)  # which ends its thread
             stack.callback(scheduler.finish)  # meanwhile, each request gets a 503
             _say(_addresses(address, self.port, has_page=access.has_admin_routes))
@@ -188,7 +189,7 @@ def _bound_socket(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
+def _serving_http(app: App, service: Service, listener: socket.socket) -> Iterator[None]:
     """Run uvicorn on a thread of its own, where it leaves the signals alone."""
     config = uvicorn.Config(
         app,
@@ -207,7 +208,9 @@ def _serving_http(app: App, listener: socket.socket) -> Iterator[None]:
 
     async def run() -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS))
+        releasing = asyncio.ensure_future(release_when_idle(service))
         await http.serve([listener])
+        releasing.cancel()
 
     try:
         listener.listen(_BACKLOG)

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.server.errors import HttpError
+from mlx_cache.server.model_names import BASE
 from mlx_cache.server.service import Service
 
 
@@ -36,12 +37,11 @@ def one_model(service: Service, name: str) -> Json:
     if (folder := names.folder_of(name)) is None:
         why = f"there is no model {name!r:.200} on this server. GET /v1/models lists those it has"
         raise HttpError(HTTPStatus.NOT_FOUND, why, param="model", code="model_not_found")
-    is_served = names.served and names.served.folder == folder
+    is_served = names.served and names.served.folder == folder and name != BASE
     return _described(service, names.listed()[-1] if is_served else name)
 
 
 def _described(service: Service, name: str) -> Json:
-    loaded = service.models.loaded()
     model = {
         "id": name,
         "object": "model",
@@ -52,7 +52,7 @@ def _described(service: Service, name: str) -> Json:
         "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
         "lifecycle": "active",
     }
-    if loaded and service.models.names.folder_of(name) == loaded.info.key.folder:
+    if length := service.models.context_length_of(service.models.names.folder_of(name)):
         keys = "context_length", "max_model_len", "max_input_tokens"  # each client has its own
-        model |= dict.fromkeys(keys, loaded.context_length)
+        model |= dict.fromkeys(keys, length)
     return model

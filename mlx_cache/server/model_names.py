@@ -14,6 +14,7 @@ from mlx_cache.models.loading.served import ModelKey
 from mlx_cache.models.loading.shards import WITHOUT_WEIGHTS
 
 DEFAULT = "default_model"  # mlx-lm's name for --model, and for --draft-model
+BASE = "default_model:base"  # the same model, without --adapter-path
 _LISTED_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
 
 
@@ -54,7 +55,7 @@ class ModelNames:
         other name that is no path, such as an agent's vendor's, means the served model, or without
         one the model that is loaded."""
         served = self.served
-        is_named = served is not None and choice.name in (DEFAULT, served.name)
+        is_named = served is not None and choice.name in (DEFAULT, BASE, served.name)
         folder = served.folder if served and is_named else _local_folder(choice.name)
         if folder is None and choice.name and _looks_like_path(choice.name):
             raise LoadError(choice.name, "there is no folder of that name with a model in it")
@@ -67,11 +68,12 @@ class ModelNames:
         draft = base.draft if is_default_draft else _local_folder(choice.draft)
         if draft is None and not is_default_draft:
             raise LoadError(choice.draft or "", "it is no folder, and has not been downloaded")
-        return ModelKey(base.name, base.folder, _resolved(choice.adapter) or base.adapter, draft)
+        adapter = _resolved(choice.adapter) or (None if choice.name == BASE else base.adapter)
+        return ModelKey(base.name, base.folder, adapter, draft)
 
     def folder_of(self, name: str | None) -> Path | None:
         """Return the folder of the model with that name, or None if there is no such model."""
-        if (served := self.served) and name in (DEFAULT, served.name, str(served.folder)):
+        if (served := self.served) and name in (DEFAULT, BASE, served.name, str(served.folder)):
             return served.folder
         return _local_folder(name)
 

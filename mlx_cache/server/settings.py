@@ -27,6 +27,8 @@ class Settings:
     context_length: int | None  # 0 lifts the model's own
     max_queued: int
     wires_memory: bool
+    idle_s: float  # without a request, after which memory is released; 0 for never
+    unloads_when_idle: bool
     system_prompt: str | None
     system_prompt_file: str | None
     prefills_ahead: bool

@@ -8,12 +8,14 @@ import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.served import ServedEngine
+from mlx_cache.errors import InputError
 from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
 
@@ -48,10 +50,44 @@ class Models:
         self._arrivals, self._turn_began = itertools.count(), 0
         self._claims: list[_Claim] = []  # waiting or granted, the oldest first
         self._loading: asyncio.Future[None] | None = None
+        self._releasing: asyncio.Future[int | None] | None = None
+        self._used_s = time.monotonic()
+        # The model that was unloaded for want of requests, with its context length.
+        self._unloaded: tuple[ModelKey, int] | None = None
 
     @property
     def is_loading(self) -> bool:
         return self._loading is not None
+
+    @property
+    def current(self) -> ModelKey | None:
+        """The model that is loaded, or that was until the server became idle."""
+        info, unloaded = self._scheduler.info, self._unloaded
+        return info.key if info else unloaded[0] if unloaded else None
+
+    def context_length_of(self, folder: Path | None) -> int | None:
+        """Return the context length of the current model, if it is the one in that folder."""
+        with contextlib.suppress(InputError):  # it is being unloaded
+            if renderer := self.loaded():
+                return renderer.context_length if renderer.info.key.folder == folder else None
+        unloaded = self._unloaded
+        return unloaded[1] if unloaded and unloaded[0].folder == folder else None
+
+    def unused_since_s(self) -> float | None:
+        """Return when a request last used a model, or None if one does now."""
+        return None if self._claims or self._loading else self._used_s
+
+    async def release_memory(self, *, unloads: bool) -> int | None:
+        """Have the engine release its memory, while no model is in use. New requests wait."""
+        if unloads and (renderer := self.loaded()):
+            self._unloaded = renderer.info.key, renderer.context_length
+        release = asyncio.to_thread(self._scheduler.release_memory, unloads=unloads)
+        self._releasing = asyncio.ensure_future(release)
+        try:
+            return await self._releasing
+        finally:
+            self._releasing = None
+            self._grant()
 
     def loaded(self) -> Renderer | None:
         info, renderer = self._scheduler.info, self._renderer
@@ -70,16 +106,18 @@ class Models:
 
     async def whichever(self) -> Renderer:
         """Return the loaded model's renderer, and wait only if no model is loaded just now."""
+        self._used_s = time.monotonic()
+        if self._releasing:
+            await asyncio.wait([self._releasing])
         if self._loading and not self.loaded():
             await asyncio.wait([self._loading])
         if renderer := self.loaded():
             return renderer
-        async with self.using(await self.resolve(ModelChoice())) as renderer:
+        async with self.using(self.current or await self.resolve(ModelChoice())) as renderer:
             return renderer
 
     async def resolve(self, choice: ModelChoice) -> ModelKey:
-        info = self._scheduler.info
-        return await asyncio.to_thread(self.names.resolve, choice, info.key if info else None)
+        return await asyncio.to_thread(self.names.resolve, choice, self.current)
 
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
@@ -92,11 +130,12 @@ class Models:
             yield await claim.granted
         finally:
             self._claims.remove(claim)
+            self._used_s = time.monotonic()
             self._grant()
 
     def _grant(self) -> None:
         """Let in the requests that may use the loaded model now, or else begin the next turn."""
-        if self._loading:
+        if self._loading or self._releasing:
             return
         renderer = self.loaded()
         waiting = [each for each in self._claims if not each.granted.done()]
@@ -116,12 +155,12 @@ class Models:
         try:
             await asyncio.to_thread(self._scheduler.load, claim.key)
             logger.info("loaded %s in %.1f s", _named(claim.key), time.perf_counter() - began_s)
-            self._turn_began = next(self._arrivals)
+            self._turn_began, self._unloaded = next(self._arrivals), None
         except Exception as error:
             if not claim.granted.done():  # its client may have gone
                 claim.granted.set_exception(error)
         finally:
-            self._loading = None
+            self._loading, self._used_s = None, time.monotonic()
         self._grant()
 
 

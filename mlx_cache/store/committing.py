@@ -181,7 +181,10 @@ class Committer:
         here, and not in the background, because that must be copied now or never."""
         commit, nodes, used = self._commit, self._lease.nodes, self._lease.used
         is_worthy = commit.retention.is_worth_writing
-        others = [e for e in others if e.kind is not Kind.CHECKPOINT or is_worthy(e.end)]
+        unwritten = {e for e in others if e.kind is Kind.CHECKPOINT and not is_worthy(e.end)}
+        for key in nodes.keys() & (entry.key for entry in unwritten):
+            nodes[key].unwritten_label = commit.label
+        others = [entry for entry in others if entry not in unwritten]
         path = sorted([*blocks, *others], key=path_order)
         wanted = {writer: self._wanted_by(writer, blocks, path) for writer in self._writers}
         batches: dict[TierWriter, list[Record]] = {writer: [] for writer in self._writers}

@@ -181,6 +181,15 @@ class Memory(Tree):
                 self._remove(node)
         return self.holds([node.entry.key for node in nodes])
 
+    @_releasing
+    @_locked
+    def give_up(self, saved: Iterable[Entry]) -> None:
+        """Remove the residents, and those of the entries that are neither pinned nor in use."""
+        self.residents.evict(len(self.residents.all))
+        for entry in saved:
+            if (node := self.nodes.get(entry.key)) and node.is_evictable:
+                self._remove(node)
+
     @_locked
     def take_evicted(self) -> list[bytes]:
         """Return the keys of the nodes that have been evicted since the last call."""

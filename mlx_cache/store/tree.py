@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mlx_cache.store.backends.tensors import Payload
-from mlx_cache.store.tiers.base import Catalog
+from mlx_cache.store.tiers.base import Catalog, Label
 from mlx_cache.store.tiers.entry import Entry, Kind, stored_prefixes
 
 _RECENT_NODES = 2048
@@ -25,6 +25,7 @@ class Node:
     superseded: bool = False
     pins: frozenset[bytes] = frozenset()  # the pinned prompts that need it
     leases: int = 0  # how many requests are using it now
+    unwritten_label: Label | None = None  # of a checkpoint that was not worth a write at its commit
 
     @property
     def nbytes(self) -> int:

@@ -168,17 +168,17 @@ def save_models(root):
     save_adapter(root / "adapter")
 
 
-def save_adapter(folder, seed=1):
+def save_adapter(folder, seed=1, kind="lora"):
     """For the tiny llama, as ``mlx_lm.lora`` writes it."""
     model, lora = build("llama"), {"rank": 4, "scale": 2.0, "dropout": 0.0}
     model.freeze()
-    linear_to_lora_layers(model, 2, lora)
+    linear_to_lora_layers(model, 2, lora, use_dora=kind == "dora")
     shapes = sorted((name, w.shape) for name, w in tree_flatten(model.trainable_parameters()))
     mx.random.seed(seed)
     folder.mkdir(exist_ok=True)
     weights = {name: 0.1 * mx.random.normal(shape) for name, shape in shapes}
     mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
-    config = {"num_layers": 2, "lora_parameters": lora}
+    config = {"num_layers": 2, "lora_parameters": lora, "fine_tune_type": kind}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 

@@ -209,6 +209,10 @@ def test_the_status_tells_a_stalled_model_a_frozen_server_and_an_outage_apart(sc
         goes_on.set()
         expect_status("live")
 
+        scheduler.release_memory(unloads=False)
+        expect_status("idle")
+        server.chat([user("Hi")], max_tokens=1)
+
         goes_on.clear()
         server.service.stats = lambda stats=server.service.stats: goes_on.wait(60) and stats()
         with page.expect_request("**/cache/stats"):

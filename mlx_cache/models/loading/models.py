@@ -63,7 +63,8 @@ def set_dtype(model: Any, dtype: str) -> None:
 
 
 def cast_lazily(model: Any, dtype: str) -> bool:
-    """Cast the weights without computing them. Return False if there is nothing to cast."""
+    """Cast the weights without computing them, and leave alone those that have that dtype. Return
+    False if the model is to stay as it is."""
     import mlx.core as mx
     from mlx.utils import tree_flatten
 
@@ -76,7 +77,8 @@ def cast_lazily(model: Any, dtype: str) -> bool:
                 f"casting the weights from {narrow[0]} to float32, which is faster on this CPU "
                 f"but takes more memory. To keep them, give --dtype {narrow[0]}."
             )
-    model.set_dtype(getattr(mx, "float32" if dtype == "auto" else dtype))
+    wanted = getattr(mx, "float32" if dtype == "auto" else dtype)
+    model.set_dtype(wanted, lambda own: own != wanted and mx.issubdtype(own, mx.floating))
     return True
 
 

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,14 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 from mlx_lm.processors import load_processor
-from mlx_lm.utils import load_config
+from mlx_lm.utils import load_config, load_tokenizer
 
 from mlx_cache.errors import InputError, first_line
 from mlx_cache.models import measuring
 from mlx_cache.models.batching.shared_modules import arrays_in
+from mlx_cache.models.identity.digests import Identity
+from mlx_cache.models.loading.adapters import open_adapted
 from mlx_cache.models.loading.drafts import open_draft
 from mlx_cache.models.loading.generation_config import checkpoint_sampling
-from mlx_cache.models.loading.models import LoadSettings, naming_failures, open_model
+from mlx_cache.models.loading.models import LoadSettings, naming_failures
 from mlx_cache.models.loading.shards import load_shard
 from mlx_cache.models.options import Options
 from mlx_cache.models.ranks import MLXRanks
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("mlx_cache")
 
+_MAX_KNOWN_ADAPTERS = 64
 _LOADED_FILES = re.compile(
     r"(model.*|adapters)\.safetensors|.*config\.json|tokenizer.*|chat_template.*|[^.].*\.py"
 )
@@ -81,26 +85,58 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Base:
+    """What a load leaves for the next one that differs only in its adapter. It keeps no weight
+    alive, so it saves reading only those that a loaded model still has."""
+
+    key: ModelKey  # without an adapter
+    file_stamps: frozenset[Any]
+    weights: Mapping[str, mx.array] = field(default_factory=dict)
+    tokenizer: Any = None
+    draft: Callable[[], Any] = lambda: None
+    identity: Identity = field(default_factory=lambda: Identity(MLXBackend()))
+    by_adapter: dict[Path | None, TrackedModel] = field(default_factory=dict)  # the oldest first
+
+    def tracked(self, model: Any, adapter: Path | None) -> TrackedModel:
+        """Track the model as it was when it last had that adapter, so that no trial is repeated."""
+        tracked = self.by_adapter.pop(adapter, None) or TrackedModel(
+            model, MLXBackend(), self.tokenizer, identity=self.identity
+        )
+        tracked.follow(model)
+        self.by_adapter[adapter], tracked.tokenizer = tracked, self.tokenizer
+        if len(self.by_adapter) > _MAX_KNOWN_ADAPTERS:
+            del self.by_adapter[next(iter(self.by_adapter))]
+        return tracked
+
+
+@dataclass(frozen=True)
 class Loaded:
     info: ModelInfo
     runner: MLXRunner
     vision: "VLMRunner | None" = None  # for those prompts; without mlx-lm's model, also ``runner``
+    base: Base | None = None
 
 
 def load_replacing(
-    key: ModelKey, settings: LoadSettings, make_room: Callable[[int], None], ranks: Ranks
+    key: ModelKey,
+    settings: LoadSettings,
+    make_room: Callable[[int], None],
+    ranks: Ranks,
+    base: Base | None = None,
 ) -> Loaded:
     """Load a model in place of another. ``make_room`` is given the bytes of the weights, once all
-    has been checked that can be without reading one."""
+    has been checked that can be without reading one. ``base`` is that of the previous load."""
     if isinstance(ranks, MLXRanks):
         model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
         tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
         runner = MLXRunner(tracked, _options(settings))
         return described(key, runner, config, load_processor(model, config))
     with naming_failures(key.name):
-        model, tokenizer, config, vision = _open(key, settings)
-        tokenizer = _with_template(tokenizer, settings)
-        draft = open_draft(key.draft, model, settings.dtype)[0] if key.draft else None
+        model, base, config, vision = _open(key, settings, _current_base(key, base))
+        tokenizer, draft = _with_template(base.tokenizer, settings), base.draft()
+        if key.draft and draft is None:
+            draft = open_draft(key.draft, model, settings.dtype)[0]
+            base = replace(base, draft=weakref.ref(draft))
         processor = load_processor(model, config)
         models = [each for each in (model, draft) if each is not None]
         if model is not None and processor is None and config.get("vision_config"):
@@ -119,11 +155,11 @@ def load_replacing(
     if model is None and seeing:
         runner = seeing
     else:
-        runner = MLXRunner(TrackedModel(model, MLXBackend(), tokenizer), options)
+        runner = MLXRunner(base.tracked(model, key.adapter), options)
     if seeing:
         both = arrays_in([*models, seeing.original])
         runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
-    loaded = described(key, runner, config, processor)
+    loaded = replace(described(key, runner, config, processor), base=base)
     if vision and seeing:
         return replace(
             loaded,
@@ -168,14 +204,26 @@ def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> 
     return Loaded(info, runner)
 
 
-def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "VisionModel | None"]:
-    """Return mlx-lm's model, tokenizer and config, and None. For a vision model that mlx-lm cannot
-    load, the first is None and the last is mlx-vlm's model."""
-    config, adapter = load_config(key.folder), key.adapter and str(key.adapter)
+def _current_base(key: ModelKey, previous: Base | None) -> Base:
+    """Return the previous base if it came from the files that the key names, as they are now."""
+    key = replace(key, adapter=None)
+    stamps = key.file_stamps()
+    is_current = previous and (previous.key, previous.file_stamps) == (key, stamps)
+    return previous if previous and is_current else Base(key, stamps)
+
+
+def _open(
+    key: ModelKey, settings: LoadSettings, base: Base
+) -> tuple[Any, Base, Any, "VisionModel | None"]:
+    """Return mlx-lm's model, its base and its config, and None. For a vision model that mlx-lm
+    cannot load, the first is None and the last is mlx-vlm's model."""
+    config, tokenizer = load_config(key.folder), base.tokenizer
     try:
-        return *open_model(
-            key.folder, settings.dtype, adapter_path=adapter, **settings.keywords
-        ), None
+        model, config, weights = open_adapted(key.folder, key.adapter, settings, base.weights)
+        if tokenizer is None or config.get("vision_config"):  # whose template vision may change
+            how, ends = settings.keywords["tokenizer_config"], config.get("eos_token_id")
+            tokenizer = load_tokenizer(key.folder, how, eos_token_ids=ends)
+        return model, replace(base, weights=weights, tokenizer=tokenizer), config, None
     except Exception as refusal:
         if not config.get("vision_config"):
             raise
@@ -183,7 +231,7 @@ def _open(key: ModelKey, settings: LoadSettings) -> tuple[Any, Any, Any, "Vision
             vision = _open_vision(key, settings)
         except Exception as error:
             raise InputError(f"{first_line(error)} (mlx-lm says: {first_line(refusal)})") from error
-        return None, vision.tokenizer, config, vision
+        return None, replace(base, tokenizer=vision.tokenizer), config, vision
 
 
 def _open_vision(

@@ -13,7 +13,7 @@ import pytest
 from mlx_cache.cli import conversation
 from tests.engine.ranks.support import launched, run_ranks, save_whole, text_of
 from tests.server.protocols import APIS
-from tests.server.support import ROUTES, Clients, system, user
+from tests.server.support import ROUTES, Clients, system, until, user
 from tests.servers import await_port, free_port
 from tests.support import cold, entry_files, save_model
 
@@ -115,6 +115,20 @@ def test_a_served_chat_hits_after_a_restart_and_outlives_a_folder_and_a_rank(nam
             assert endless.result().status == 503
         assert ranks[0].wait(120) == 2
         assert "rank 0 has flushed and stopped: " in text_of(ranks[0].err)
+
+
+@pytest.mark.full
+def test_every_rank_unloads_when_idle_and_the_next_request_hits(tmp_path):
+    flags, loaded = save_whole("recurrent", tmp_path / "model"), mlx_lm.load(tmp_path / "model")
+    with serving([*flags, "--idle-minutes", 0.01, "--unload-when-idle"], tmp_path) as (
+        server,
+        ranks,
+    ):
+        length = checked(server, loaded, CHAT)["prompt_tokens"]
+        until(lambda: server.call("GET", "/cache/stats")["weights_bytes"] == 0)
+        reuse = checked(server, loaded, CHAT)
+        assert (reuse["cached_tokens"], reuse["tier"]) == (length - 1, "disk")
+        stop(ranks, signalled=0)
 
 
 @pytest.mark.full
