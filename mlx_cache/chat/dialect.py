@@ -76,6 +76,25 @@ class Dialect:
         return ThinkingMarkers(*pairs[0])
 
     @cached_property
+    def before_thinking(self) -> str:
+        """Return the white space between the prompt and the marker that opens the thinking."""
+        text = self._with_calls([{}], reasoning_content=_THOUGHT).removeprefix(self._rendered())
+        before = text.partition(self.thinking.start)[0] if self.thinking else ""
+        return before if before.isspace() else ""
+
+    @cached_property
+    def opening(self) -> str:
+        """Return the markup between the prompt, or any thinking, and an answer."""
+        if self.channels:
+            return self.channels.answer
+        sequel = {"role": "user", "content": _SEQUEL}
+        text = self._rendered({"role": "assistant", "content": _ANSWER}, sequel)
+        before, prompt = text.partition(_ANSWER)[0], self._rendered()
+        if self.thinking and self.thinking.end in before:
+            return before.rpartition(self.thinking.end)[2].lstrip("\n")
+        return before[len(prompt) :] if before.startswith(prompt) else ""
+
+    @cached_property
     def closing(self) -> str:
         """Return the markup between an answer and the model's end token, if there is any."""
         sequel = {"role": "user", "content": _SEQUEL}

@@ -5,13 +5,16 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from mlx_cache.chat.continuing import continued
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.recalling import note_request, recalled
 from mlx_cache.chat.requests.reading import read_prompt_turn, require_text_chat
 from mlx_cache.chat.requests.turn import Turn
+from mlx_cache.engine.jobs import Prompt
 from mlx_cache.errors import InputError
 from mlx_cache.store.notes import Notes
 from mlx_cache.textfile import read_text
+from mlx_cache.tokens import as_tokens
 
 
 def without_chat(
@@ -52,8 +55,10 @@ def chat_tokens(
     assert turn.chat is not None
     if wants_reply:
         note_request(turn, notes)
-        return template.prompt(template.adapt(turn.chat), turn.template_settings)
-    return template.tokens(turn.chat, turn.template_settings)
+    elif turn.begun is None:
+        return template.tokens(turn.chat, turn.template_settings)
+    tokens = as_tokens(template.prompt(template.adapt(turn.chat), turn.template_settings))
+    return list(continued(Prompt(tokens), turn.begun, tokenizer).tokens.tolist())
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:

@@ -16,7 +16,8 @@ def recalled(turn: Turn, template: ChatTemplate, notes: Notes) -> Turn:
     assert turn.chat is not None
     chat = with_calls_as_written(turn.chat, turn.salt, notes)
     if template.traits.prints_date:
-        began = dates.beginning(chat.messages, turn.salt, notes)
+        begun = [{"role": "assistant", "content": []}] if turn.begun else []
+        began = dates.beginning(chat.messages + begun, turn.salt, notes)
         turn = replace(turn, date=began or dates.now(), keeps_date=began is not None)
     return replace(turn, chat=chat, template_settings=template.settings(turn))
 

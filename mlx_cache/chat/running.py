@@ -4,6 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from mlx_cache.chat.continuing import outline
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.recalling import note_reply, note_request
 from mlx_cache.chat.replies.events import End, Event, Logprob, as_message
@@ -104,8 +107,11 @@ class RunningTurn:
     def _add_choices(self, prompt: Prompt, family: object) -> None:
         turn, renderer = self.turn, self._renderer
         max_tokens = max(1, min(turn.max_tokens, renderer.context_length - len(prompt.tokens)))
-        begins_thinking = turn.chat is not None and renderer.ends_in_thinking(prompt)
+        before, begun = np.split(prompt.tokens, [len(prompt.tokens) - prompt.num_reply_tokens])
+        begins_thinking = turn.chat is not None and renderer.ends_in_thinking(before)
         grammar, enforced = renderer.grammars.of(turn, begins_thinking=begins_thinking)
+        grammar = grammar.after(begun.tolist()) if grammar and len(begun) else grammar
+        is_thinking = not turn.begun.text if turn.begun and len(begun) else begins_thinking
         sampling = replace(turn.sampling, grammar=grammar)
         sampling.check(renderer.info.vocab_size)
         may_end_early = turn.stops or turn.stop_tokens or turn.max_calls is not None
@@ -114,9 +120,10 @@ class RunningTurn:
                 prompt,
                 functools.partial(self._hear, len(self._choices)),
                 max_tokens,
-                replace(_with_own_seed(sampling, sample), limit=self._budget(begins_thinking)),
+                replace(_with_own_seed(sampling, sample), limit=self._budget(is_thinking)),
                 salt=turn.salt,
                 stores=turn.stores,
+                is_resumable=turn.chat is not None,
                 is_counted=sample == 0,
                 shows_text=sample == 0 and not turn.is_private,
                 family=family,
@@ -129,6 +136,7 @@ class RunningTurn:
                 begins_thinking=begins_thinking,
                 is_clipped=max_tokens < turn.max_tokens,
                 enforced=enforced,
+                begun=outline(turn.begun, before, renderer.tokenizer) if turn.begun else "",
             )
             prediction = None if job.prediction is None else FollowingDrafter(job.prediction)
             self._choices.append(_Choice(job, parser, prediction=prediction))

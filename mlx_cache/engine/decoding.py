@@ -138,7 +138,10 @@ class BatchDecoder:
             if member.logprobs is not None:
                 fed = self._tell(member)
                 is_end = fed in sequence.runner.tokenizer.eos_token_ids
-                sequence.request.on_token(fed, is_end_token=is_end)
+                is_cut = (
+                    sequence.job.is_resumable and len(sequence.reply) == sequence.job.max_tokens
+                )
+                sequence.request.on_token(fed, is_end_token=is_end or is_cut)
             member.token, member.logprobs, member.is_told = token, logprobs, False
 
     def _make_room(self, member: _Member, width: int) -> None:

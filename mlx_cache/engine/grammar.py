@@ -1,5 +1,7 @@
 """Which tokens a grammar allows next."""
 
+import copy
+
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
@@ -22,6 +24,14 @@ class Grammar:
         if self.start.is_error():
             cause = self.start.get_error().replace("<non-verbose/>", "")
             raise GrammarError(" ".join(cause.split())[:300])
+
+    def after(self, tokens: list[int]) -> "Grammar":
+        """Return the grammar of what may follow those tokens."""
+        rest = copy.copy(self)
+        rest.start = self.start.deep_copy()
+        if not rest.start.consume_tokens(tokens):
+            raise GrammarError("the reply that is to be continued does not fit its format")
+        return rest
 
 
 class Matcher:

@@ -36,6 +36,7 @@ class Prompt:
     marks: tuple[int, ...] = ()  # positions at which the client expects to resume
     pictures: tuple[PixelInput, ...] = ()
     vision: "VisionPrompt | None" = None  # for mlx-vlm's model; the tokens begin with its ids
+    num_reply_tokens: int = 0  # the last ones, with which the client has begun the reply
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Job:
     stores: bool = True
     priority: Priority = Priority.REPLY
     is_fork: bool = False  # many prompts will go on from its end
+    is_resumable: bool = False  # if its reply is cut, the next prompt may end where that does
     is_counted: bool = True  # as a hit or a miss
     shows_text: bool = False
     prediction: Tokens | None = None  # what the client expects the reply to be

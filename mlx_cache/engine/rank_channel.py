@@ -13,7 +13,7 @@ from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.tokens import as_tokens
 
 _STEPS = {kind.__name__: kind for kind in (Admit, Prefill, Decode, CommitCaptures, Suspend)}
-_JOB_FIELDS = ("max_tokens", "salt", "stores", "is_fork", "is_counted")
+_JOB_FIELDS = ("max_tokens", "salt", "stores", "is_fork", "is_resumable", "is_counted")
 
 
 class RankChannel:

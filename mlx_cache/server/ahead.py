@@ -52,7 +52,7 @@ class PrefillAhead:
 
     def _add(self, turn: Turn, reply: Json, renderer: Renderer) -> None:
         chat = turn.chat
-        if chat is None or not turn.stores or chat.has_images:
+        if chat is None or not turn.stores or chat.has_images or turn.begun:
             return
         messages = chat.messages + Chat.of({"messages": [reply]}).messages
         finished = dataclasses.replace(turn, chat=dataclasses.replace(chat, messages=messages))

@@ -188,7 +188,6 @@ REFUSED = [
     ("messages", {"tool_choice": {"type": "tool"}}, "does not name a tool"),
     ("messages", {"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
     ("messages", {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-    ("messages", {"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "assistant"),
     ("messages", {"max_tokens": None}, "max_tokens is missing"),
     ("messages", {"max_tokens": -2, "stream": True}, "max_tokens"),
     ("responses", {"conversation": "conv_1"}, "conversation"),

@@ -28,6 +28,7 @@ __all__ = ["Chat", "Json", "field", "function_tool", "text_part", "tool_call"]
 
 _IMAGE_TYPES = ("image_url", "input_image", "image")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message
 LEGACY_CALL_ID = "function0"  # a function_call has none, and some templates want nine characters
 
 

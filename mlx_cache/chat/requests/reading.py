@@ -9,6 +9,7 @@ from pydantic import Field
 from mlx_cache.chat.errors import FieldError, refusal
 from mlx_cache.chat.requests import anthropic, constraints, foreign, responses
 from mlx_cache.chat.requests.chat import Chat
+from mlx_cache.chat.requests.continuation import Continuation
 from mlx_cache.chat.requests.fields import Fields, Json, field
 from mlx_cache.chat.requests.guided import GuidedFields
 from mlx_cache.chat.requests.options import (
@@ -57,6 +58,7 @@ def _read_turn(body: Json, protocol: ProtocolName, defaults: Defaults, wants_rep
         body = responses.with_updates(body)
     chat = None if protocol == "text" else _CHAT_READERS[protocol](body)
     turn = PromptFields.read(body).turn(chat, defaults)
+    turn = Continuation.read(body).of(turn, is_implied=protocol == "messages")
     if not wants_reply:
         return turn
     turn = _REPLY_FIELDS[protocol].read(body).with_reply(turn, body, defaults)
@@ -74,6 +76,8 @@ def read_prompt_turn(body: Json, defaults: Defaults = _NO_DEFAULTS) -> Turn:
     elif protocol is None and body.get("system"):
         system = {"role": "system", "content": body["system"]}
         body = body | {"messages": [system, *field(body, "messages", list)]}
+    # A chat that ends in a reply stands here for the prefix of its next turn, also in Messages.
+    body = {"continue_final_message": False} | body
     return read_turn(body, protocol or "chat", defaults, wants_reply=False)
 
 
@@ -169,8 +173,6 @@ class _Message(ReplyFields):
     stop_sequences: List[Annotated[str, Field(min_length=1)]] = []
 
     def with_reply(self, turn: Turn, body: Json, defaults: Defaults) -> Turn:
-        if turn.chat and turn.chat.messages and turn.chat.messages[-1]["role"] == "assistant":
-            raise refusal("messages", "end with the assistant's, which cannot be continued")
         turn = self._sampled(turn, defaults, None, tuple(self.stop_sequences))
         return replace(turn, max_tokens=self.max_tokens or 1, **constraints.of_messages(body))
 
@@ -203,6 +205,7 @@ _REPLY_FIELDS: dict[str, type[ReplyFields]] = {
 # All that ``read_turn`` reads of a chat completion, but for its messages.
 CHAT_FIELDS = {
     *PromptFields.model_fields,
+    *Continuation.model_fields,
     *_ChatCompletion.model_fields,
     *GuidedFields.model_fields,
     *("tools", "tool_choice", "parallel_tool_calls", "response_format"),

@@ -37,9 +37,18 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
+class BegunReply:
+    """The beginning of a reply, which the model is to go on with."""
+
+    thinking: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Turn:
     model: ModelChoice
     chat: Chat | None = None
+    begun: BegunReply | None = None  # it follows the chat
     texts: tuple[str | list[int], ...] = ()  # without a chat: prompts to go on from, as they are
     suffix: str | None = None  # the text that is to follow the reply to each of those
     template_settings: Json = field(default_factory=dict)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 from mlx_lm.server import convert_chat
 
+from mlx_cache.chat.continuing import continued
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.errors import ContextOverflowError
 from mlx_cache.chat.recalling import recalled
@@ -124,7 +125,10 @@ class Renderer:
         system prompt alone, return the tokens with which every continuation begins."""
         assert turn.chat is not None
         self._refuse_huge_chat(turn)
-        prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
+        if turn.begun:
+            prompt = self._chat_prompt(turn, with_marks=False)
+        else:
+            prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
         return _within(prompt, self.context_length) if must_fit else prompt
 
     def predicted_tokens(self, turn: Turn) -> Tokens | None:
@@ -134,20 +138,23 @@ class Renderer:
         tokens = encode_as_is(turn.prediction[: self._most_characters], self.tokenizer)
         return np.array(tokens, TOKEN_DTYPE)
 
-    def ends_in_thinking(self, prompt: Prompt) -> bool:
+    def ends_in_thinking(self, tokens: Tokens) -> bool:
         """Tell whether the template has opened the thinking. A message may mention the marker
         too."""
         if (thinking := dialect_of(self.tokenizer).thinking) is None:
             return False
-        end = self.tokenizer.decode(prompt.tokens[-len(thinking.start) - 8 :].tolist())
+        end = self.tokenizer.decode(tokens[-len(thinking.start) - 8 :].tolist())
         return bool(end.rstrip().endswith(thinking.start))
 
     def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
+        return continued(self._before_reply(turn, with_marks), turn.begun, self.tokenizer)
+
+    def _before_reply(self, turn: Turn, with_marks: bool) -> Prompt:
         assert turn.chat is not None
         if self._pictures and turn.chat.has_images:
             if isinstance(made := self._pictures.prompt(turn), Prompt):
                 return made
-            return self._chat_prompt(dataclasses.replace(turn, chat=made), with_marks=with_marks)
+            return self._before_reply(dataclasses.replace(turn, chat=made), with_marks)
         template, settings = self._template, turn.template_settings
         if not self.tokenizer.has_chat_template:
             text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
@@ -163,6 +170,8 @@ class Renderer:
         """Refuse a chat that is far too long. It is rendered, since the template omits some
         fields."""
         assert turn.chat is not None
+        if turn.begun:
+            self._refuse_huge(turn.begun.thinking + turn.begun.text)
         chat = turn.chat.without_images()
         fields = [chat.messages, chat.tools, turn.template_settings]
         if len(json.dumps(fields, ensure_ascii=False)) > self._most_characters:

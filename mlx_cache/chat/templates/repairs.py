@@ -12,10 +12,10 @@ from typing import Any
 
 import xxhash
 
-from mlx_cache.chat.requests.chat import Chat, Json, function_of, function_tool
+from mlx_cache.chat.requests.chat import THINKING_FIELDS, Chat, Json, function_of, function_tool
 from mlx_cache.chat.requests.parts import add_paragraph, defused, paragraphs, text_part
 from mlx_cache.chat.templates.plain_tools import with_calls_as_text
-from mlx_cache.chat.templates.traits import CALL_ID, THINKING_FIELDS, Traits
+from mlx_cache.chat.templates.traits import CALL_ID, Traits
 
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|::")  # DeepSeek's template refuses :: in a tool's name
 _NO_ARGUMENTS: Json = {"type": "object", "properties": {}}

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from mlx_cache import templates
 from mlx_cache.chat.families import FAMILIES, named_family
-from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, Chat, Json, function_of
+from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, THINKING_FIELDS, Chat, Json, function_of
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
 from mlx_cache.chat.templates.plain_tools import with_plain_tools, with_python_calls
 from mlx_cache.chat.templates.repairs import repaired
-from mlx_cache.chat.templates.traits import EFFORTS, THINKING_FIELDS, Traits
+from mlx_cache.chat.templates.traits import EFFORTS, Traits
 from mlx_cache.errors import InputError
 from mlx_cache.tokens import encode_as_is
 

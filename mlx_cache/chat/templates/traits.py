@@ -7,12 +7,11 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from mlx_cache import templates
-from mlx_cache.chat.requests.chat import Chat, Json, function_tool, tool_call
+from mlx_cache.chat.requests.chat import THINKING_FIELDS, Chat, Json, function_tool, tool_call
 from mlx_cache.chat.requests.parts import text_part
 from mlx_cache.chat.templates.variables import OWN_THINKING, as_keywords, date_variables
 from mlx_cache.templates import PROBE
 
-THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 PICTURE = {"type": "image"}  # the one form of a part that every template knows
 CALL_ID = "call00001"  # Mistral's templates want nine characters

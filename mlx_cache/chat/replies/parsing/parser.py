@@ -64,16 +64,17 @@ class ReplyParser:
         begins_thinking: bool,
         is_clipped: bool,
         enforced: Enforced | None = None,
+        begun: str = "",
     ) -> None:
-        """``is_clipped`` says that the context length leaves less than the turn's limit."""
+        """``is_clipped`` says that the context length leaves less than the turn's limit.
+        ``begun`` is text that the reply goes on from, and gives rise to no event."""
         self._tokenizer, self._turn, self._is_clipped = tokenizer, turn, is_clipped
         self._dialect = dialect = dialect_of(tokenizer)
         self._detokenizer = tokenizer.detokenizer
         self._source = Source(dialect.closing if turn.chat else "")
         self._is_exact = turn.output_format is not None and turn.output_format.kind != "json"
-        if (
-            turn.chat is None or self._is_exact
-        ):  # a detokenizer drops the space that begins its text
+        # A detokenizer drops the space that begins its text.
+        if turn.chat is None or self._is_exact or begun:
             for token in self._anchor:
                 self._detokenizer.add_token(token)
             _ = self._detokenizer.last_segment
@@ -88,6 +89,10 @@ class ReplyParser:
         self._raw_stops, self._stops = StopWords(raw), StopWords(set(turn.stops) - raw)
         self._num_tokens = self._thinking_tokens = self._shown_tokens = 0
         self._has_calls = self.has_ended = False
+        if begun:
+            self._source.add(begun, is_last=False)
+            next(self._reader)
+            self._found.clear()
 
     def feed(self, token: Token) -> list[Event]:
         """Return the events that a token gives rise to. Nothing comes after the ``End``."""
