@@ -9,6 +9,7 @@ from typing import Any
 
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.errors import InputError
+from mlx_cache.store.notes import notes_in
 from mlx_cache.textfile import read_text
 from mlx_cache.tokens import encode_prompt
 
@@ -54,8 +55,14 @@ def read_prompt(args: argparse.Namespace, *, open_ended: bool) -> Callable[[Any]
     else:
         turn = read_chat(Path(args.messages), tools)
     args.salt = turn.salt if args.salt is None else args.salt
-    turn = replace(turn, template_settings=turn.template_settings | _template_settings(args))
-    return lambda tokenizer: chat_tokens(turn, tokenizer)
+    settings = turn.template_settings | _template_settings(args)
+    turn = replace(turn, template_settings=settings, salt=args.salt)
+
+    def tokens(tokenizer: Any) -> list[int]:
+        with notes_in(args.cache_dir) as notes:
+            return chat_tokens(turn, tokenizer, notes)
+
+    return tokens
 
 
 def _user_text(args: argparse.Namespace, escapes: bool) -> str:

@@ -1,14 +1,17 @@
 """Small facts about how stored prompts were rendered, so that later ones are rendered alike."""
 
+import contextlib
 import functools
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import xxhash
 
+from mlx_cache.store.memory import Memory
 from mlx_cache.store.tiers.base import MAX_NOTES
+from mlx_cache.store.tiers.disk import DiskTier
 from mlx_cache.store.writer import TierWriter
 
 _MAX_CHARACTERS = 1024
@@ -52,3 +55,10 @@ class Notes:
         """Forget what memory holds. The disk's notes go with its index."""
         with self._lock:
             self._recent, self._lasting = {}, {}
+
+
+@contextlib.contextmanager
+def notes_in(cache_dir: str) -> Iterator[Notes]:
+    """Read a folder's notes without opening its store, which would create it or evict from it."""
+    with contextlib.closing(DiskTier(cache_dir)) as tier:
+        yield Notes([TierWriter(tier, Memory(0))] if tier.folder.files.index_identity() else [])

@@ -172,7 +172,7 @@ def test_chats_and_pins_hit_after_a_night_and_a_restart(scripted, set_day, tmp_p
         assert len(server.scheduler.manager.store.pins()) == 1
 
 
-def test_the_library_and_the_commands_find_the_pin_of_an_earlier_day(scripted, set_day, tmp_path):
+def test_the_library_and_the_commands_know_an_earlier_day(scripted, set_day, tmp_path, capsys):
     chat = [system(), user("Hi")]
     with CacheEngine(*mlx_lm.load(str(scripted)), cache_dir=tmp_path) as engine:
         engine.prefill([system()], pin=True)
@@ -180,9 +180,13 @@ def test_the_library_and_the_commands_find_the_pin_of_an_earlier_day(scripted, s
         set_day(2)
         engine.prefill([system()], pin=True)
         assert len(engine._manager.store.pins()) == 1
-        later = engine.explain([*chat, reply.message, user("So")]).reuse
+        chat += [reply.message, user("So")]
+        later = engine.explain(chat).reuse
         assert later.matched_tokens >= reply.reuse.prompt_tokens - 1
     set_day(3)
     flags = ["--model", str(scripted), "--cache-dir", str(tmp_path)]
+    (file := tmp_path / "chat.json").write_text(json.dumps(chat))
+    assert main(["explain", *flags, "--messages", str(file), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["matched_tokens"] == later.matched_tokens
     assert main(["unpin", *flags, "--system-prompt", system()["content"]]) == 0
     assert main(["unpin", *flags, "--system-prompt", system()["content"]]) == 2

@@ -11,6 +11,7 @@ from mlx_cache.chat.requests.chat import function_tool, tool_call
 from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.chat.requests.reading import read_prompt_turn
 from mlx_cache.errors import InputError
+from tests.api.drivers import server_settings
 from tests.chat.replies.support import real_template
 from tests.chat.requests.support import said
 from tests.chat.templates.histories import History
@@ -166,7 +167,8 @@ def test_a_requests_variable_outranks_its_effort_and_that_outranks_a_flags_varia
 def test_every_switch_that_keeps_thinking_is_found():
     call = {"role": "assistant", "reasoning": "Hmm.", "tool_calls": [tool_call("1", "f", "{}")]}
     history = [QUESTION, call, said("tool", "ok") | {"tool_call_id": "1"}, said("assistant", "So")]
-    turn = read_prompt_turn({"messages": [*history, QUESTION]}, Defaults(keeps_thinking=True))
+    defaults = server_settings("m", "--keep-thinking").defaults
+    turn = read_prompt_turn({"messages": [*history, QUESTION]}, defaults)
     switch = "(preserve|clear|drop|past|history)_thinking"
     names = {name for name in NAMES if re.search(switch, real_template(name))}
     for name in sorted(names - {"lfm2_v3"}):  # which has no field for thinking, or for calls
