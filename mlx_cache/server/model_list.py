@@ -52,7 +52,8 @@ def _described(service: Service, name: str) -> Json:
         "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
         "lifecycle": "active",
     }
-    if length := service.models.context_length_of(service.models.names.folder_of(name)):
+    if abilities := service.models.abilities_of(service.models.names.folder_of(name)):
         keys = "context_length", "max_model_len", "max_input_tokens"  # each client has its own
-        model |= dict.fromkeys(keys, length)
+        model |= dict.fromkeys(keys, abilities.context_length)
+        model["input_modalities"] = ["text", "image"] if abilities.sees_pictures else ["text"]
     return model

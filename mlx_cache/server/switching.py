@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.chat.templates.rendering import Renderer
@@ -20,6 +20,15 @@ from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
 
 logger = logging.getLogger("mlx_cache")
+
+
+class Abilities(NamedTuple):
+    context_length: int
+    sees_pictures: bool
+
+    @classmethod
+    def of(cls, renderer: Renderer) -> "Abilities":
+        return cls(renderer.context_length, renderer.sees_pictures)
 
 
 @dataclass(eq=False)
@@ -52,8 +61,8 @@ class Models:
         self._loading: asyncio.Future[None] | None = None
         self._releasing: asyncio.Future[int | None] | None = None
         self._used_s = time.monotonic()
-        # The model that was unloaded for want of requests, with its context length.
-        self._unloaded: tuple[ModelKey, int] | None = None
+        # The model that was unloaded for want of requests.
+        self._unloaded: tuple[ModelKey, Abilities] | None = None
 
     @property
     def is_loading(self) -> bool:
@@ -65,11 +74,11 @@ class Models:
         info, unloaded = self._scheduler.info, self._unloaded
         return info.key if info else unloaded[0] if unloaded else None
 
-    def context_length_of(self, folder: Path | None) -> int | None:
-        """Return the context length of the current model, if it is the one in that folder."""
+    def abilities_of(self, folder: Path | None) -> Abilities | None:
+        """Return what the current model can take, if it is the one in that folder."""
         with contextlib.suppress(InputError):  # it is being unloaded
             if renderer := self.loaded():
-                return renderer.context_length if renderer.info.key.folder == folder else None
+                return Abilities.of(renderer) if renderer.info.key.folder == folder else None
         unloaded = self._unloaded
         return unloaded[1] if unloaded and unloaded[0].folder == folder else None
 
@@ -80,7 +89,7 @@ class Models:
     async def release_memory(self, *, unloads: bool) -> int | None:
         """Have the engine release its memory, while no model is in use. New requests wait."""
         if unloads and (renderer := self.loaded()):
-            self._unloaded = renderer.info.key, renderer.context_length
+            self._unloaded = renderer.info.key, Abilities.of(renderer)
         release = asyncio.to_thread(self._scheduler.release_memory, unloads=unloads)
         self._releasing = asyncio.ensure_future(release)
         try:

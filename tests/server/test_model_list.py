@@ -38,6 +38,7 @@ def test_a_folder_is_listed_though_nothing_was_ever_downloaded(hub, tmp_path):
     model = save_model("llama", tmp_path / "model")
     with running(model) as server:
         assert listed(server) == [str(model)]
+        assert server.openai.models.retrieve(str(model)).input_modalities == ["text"]
         shutil.rmtree(model)
         assert listed(server) == [server.openai.models.retrieve(str(model)).id] == [str(model)]
 

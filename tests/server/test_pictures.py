@@ -14,6 +14,7 @@ from PIL import Image
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import tiny_tokenizer
+from mlx_cache.cli.agent_server import ServerAddress
 from mlx_cache.models.loading import given
 from mlx_cache.models.loading import served as models
 from tests.server.support import ROUTES, running, user
@@ -69,6 +70,7 @@ def test_an_image_request_is_reused_like_any_other_and_answered_as_by_mlx_lm(vis
     asked = [(0, "What is in this picture, please?"), (0, "What is in this picture, please?")]
     asked += [(0, "What is in this picture, now?"), (1, "What is in this picture, please?")]
     with running(vision_model) as server:
+        assert ServerAddress("127.0.0.1", server.port, None).endpoint(None).sees_pictures
         body = {"max_tokens": 3, "logprobs": True}
         replies = [
             server.call("POST", ROUTES["chat"], body | {"messages": about(*a)}) for a in asked

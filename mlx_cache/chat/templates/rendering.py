@@ -63,6 +63,10 @@ class Renderer:
         return min(fitting, self._stated_length or fitting)
 
     @property
+    def sees_pictures(self) -> bool:
+        return self._pictures is not None
+
+    @property
     def notes(self) -> Notes:
         return self.engine.manager.store.notes
 
