@@ -8,6 +8,13 @@ from typing import Any
 from mlx_cache.errors import InputError, first_line
 
 PROBE = "Xq7probe"  # a text that no template holds, so its place in a rendering can be found
+# This text goes before a template that reads only lists of parts, and would drop plain text.
+_TEXT_AS_PARTS = (
+    "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
+    "{%- set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
+    "{%- set as_parts.messages = as_parts.messages + [dict(m, content=parts)] %}"
+    "{%- endfor %}{%- set messages = as_parts.messages %}"
+)
 
 
 def render(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
@@ -26,6 +33,15 @@ def probe(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
         return render(tokenizer, messages, **settings)
     except InputError:
         return ""
+
+
+def taking_text(template: str, tokenizer: Any) -> str:
+    """Return the chat template, changed if need be so that content may be plain text."""
+    messages = [{"role": "user", "content": PROBE}]
+    for each in (template, _TEXT_AS_PARTS + template):
+        if PROBE in probe(tokenizer, messages, chat_template=each):
+            return each
+    return template
 
 
 def _apply(tokenizer: Any, messages: list[Any], settings: dict[str, Any], tokenize: bool) -> Any:

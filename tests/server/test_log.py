@@ -33,7 +33,7 @@ def test_a_request_has_one_line_with_its_replys_length_and_speed(server, lines):
 
 def test_each_refusal_has_one_line_that_quotes_no_private_text(scripted, lines):
     secret = {"tools": [{"type": "A secret"}], "messages": [user("Hi")]}
-    with running(scripted, "--context-length", 50) as server:
+    with running(scripted, "--no-drafts", "--context-length", 50) as server:
         for path, body, expected in [
             ("/v1/embeddings", {}, "POST /v1/embeddings got a 404: 'POST /v1/embeddings is not"),
             ("/%1b%0a", {}, r"POST /%1B%0A got a 404: 'POST /\x1b"),
@@ -60,7 +60,7 @@ def test_a_long_prefill_shows_its_progress_and_then_that_it_was_cancelled(
 ):
     monkeypatch.setattr(activity, "PROGRESS_S", 0.01)
     with (
-        running(scripted, "--prefill-step-size", 64) as server,
+        running(scripted, "--no-drafts", "--prefill-step-size", 64) as server,
         held_prefill(monkeypatch, after_tokens=64),
     ):
         connection = server.send({"messages": [user("Long " * 60)]})
@@ -76,7 +76,7 @@ def test_the_start_gives_the_addresses_and_a_prompt_that_fits_gets_no_warning(
     config = save_model("llama", tmp_path) / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": 20}))
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    with running(tmp_path) as server:
+    with running(tmp_path, "--no-drafts") as server:
         assert server.chat([user("a" * 60)], max_tokens=1)["prompt_tokens"] > 60
         tokenizer = server.scheduler.info.tokenizer
     assert "Token indices" not in caplog.text

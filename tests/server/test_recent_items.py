@@ -17,7 +17,7 @@ TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA, "strict":
 
 @pytest.fixture(scope="module")
 def server(scripted):
-    with running(scripted) as clients:
+    with running(scripted, "--no-drafts") as clients:
         yield clients
 
 

@@ -19,7 +19,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def server(models):
-    with running(models / "llama", "--context-length", 0) as server:
+    with running(models / "llama", "--context-length", 0, "--no-drafts") as server:
         yield server
 
 
@@ -37,7 +37,11 @@ def arrive(server, *expected, **fields):
     return connection
 
 
-@pytest.mark.parametrize("other", [{"adapters": "adapter"}, {"model": "other"}], ids=str)
+@pytest.mark.parametrize(
+    "other",
+    [{"adapters": "adapter"}, pytest.param({"model": "other"}, marks=pytest.mark.full)],
+    ids=str,
+)
 def test_a_switch_holds_up_nobody_behind_a_long_reply_and_is_not_starved(
     server, models, other, caplog
 ):

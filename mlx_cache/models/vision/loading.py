@@ -20,15 +20,7 @@ from mlx_cache.models.vision.runner import VLMRunner
 from mlx_cache.models.vision.tower import Tower
 from mlx_cache.models.vision.tracked import TrackedVLM
 from mlx_cache.store.backends.mlx import MLXBackend
-from mlx_cache.templates import PROBE, probe
-
-# This text goes before a template that reads only lists of parts, and would drop plain text.
-_TEXT_AS_PARTS = (
-    "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
-    "{%- set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
-    "{%- set as_parts.messages = as_parts.messages + [dict(m, content=parts)] %}"
-    "{%- endfor %}{%- set messages = as_parts.messages %}"
-)
+from mlx_cache.templates import taking_text
 
 
 class VisionProcessor(NamedTuple):
@@ -60,7 +52,7 @@ class VisionModel:
             known = ", ".join(FAMILIES)
             raise UnsupportedError(f"of mlx-vlm's models, only these are served: {known}")
         template = _template_of(processor, chat_template)
-        usable = _taking_text(template, processor.tokenizer)
+        usable = taking_text(template, processor.tokenizer)
         self._model, self._text_model = model, text[0] if text else None
         # An adapter may have changed the tower, which then stays as it is.
         self._reopen = None if adapter else functools.partial(_reopened, folder, dtype, trust)
@@ -105,7 +97,7 @@ def as_given(tracked: TrackedModel) -> tuple[VLMRunner, VisionProcessor]:
         raise UnsupportedError(tracked.refusal())
     if not hasattr(processor, "tokenizer"):
         raise InputError("a chat with one of mlx-vlm's models needs its processor")
-    template = _taking_text(_template_of(processor, ""), processor.tokenizer)
+    template = taking_text(_template_of(processor, ""), processor.tokenizer)
     folder = Path(getattr(model, "model_path", None) or processor.tokenizer.name_or_path)
     tokenizer = _own_tokenizer(folder, processor, template, trust_remote_code=False)
     runner = _runner_of(tracked, Options(), tokenizer)
@@ -132,15 +124,6 @@ def _own_tokenizer(folder: Path, processor: Any, template: str, trust_remote_cod
     settings = {"trust_remote_code": trust_remote_code, "chat_template": template}
     ends = processor.tokenizer.stopping_criteria.eos_token_ids
     return load_tokenizer(folder, settings, eos_token_ids=ends)
-
-
-def _taking_text(template: str, tokenizer: Any) -> str:
-    """Return the chat template, changed if need be so that content may be plain text."""
-    messages = [{"role": "user", "content": PROBE}]
-    for each in (template, _TEXT_AS_PARTS + template):
-        if PROBE in probe(tokenizer, messages, chat_template=each):
-            return each
-    return template
 
 
 def _share_weights(model: Any, text_model: Any) -> None:

@@ -451,3 +451,15 @@ def test_a_reply_to_a_picture_is_drafted(name, saved):
     assert replies[1]["cache"]["drafted_tokens"] >= 10
     for reply in replies:
         stock(saved(name)).check(reply, TEXT, A, "What?")
+
+
+@pytest.mark.full
+def test_an_adapter_gets_the_same_text_and_the_base_sees_pictures_again_after_it(saved, tmp_path):
+    folder = saved("gemma3")
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), {})
+    (tmp_path / "adapter_config.json").write_text('{"fine_tune_type": "full"}')
+    with running(folder) as server:
+        text = logprobs(ask(server, TEXT))
+        assert logprobs(ask(server, TEXT, adapters=str(tmp_path))) == pytest.approx(text, abs=1e-4)
+        assert server.scheduler.info.vision_processor is None
+        stock(folder).check(ask(server, TEXT, A, "What?"), TEXT, A, "What?")

@@ -20,7 +20,7 @@ from mlx_cache.chat.requests.guided import GuidedFields
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.engine.grammar import Matcher
 from mlx_cache.engine.jobs import Token
-from mlx_cache.models.vision.loading import _taking_text
+from mlx_cache.templates import taking_text
 from tests.chat.replies.support import Parsed, real_template
 from tests.server.support import user
 
@@ -49,7 +49,7 @@ class Model:
         inner = PreTrainedTokenizerFast(
             tokenizer_object=core, eos_token="</s>", bos_token="</s>", chat_template=template
         )
-        inner.chat_template = _taking_text(template, inner)  # as a vision model's is loaded
+        inner.chat_template = taking_text(template, inner)  # as a vision model's is loaded
         self.ends = [end for end in ENDS if end in tags]
         if "<|call|>" in tags:  # in gpt-oss it ends only one message of the reply
             self.ends.remove("<|end|>")
