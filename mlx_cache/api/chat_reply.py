@@ -48,6 +48,7 @@ class ChatReply:
     message: Json = field(repr=False)
     logprobs: list[Logprob] = field(repr=False)
     _format: type[BaseModel] | bool = field(repr=False)  # True for a format that is no class
+    _begun: str = field(repr=False)  # the text that this reply has continued
 
     @functools.cached_property
     def parsed(self) -> Any:
@@ -56,7 +57,7 @@ class ChatReply:
         if self._format is False or self.finish_reason != "stop":
             return None
         read = json.loads if self._format is True else self._format.model_validate_json
-        return read(self.text)
+        return read(self._begun + self.text)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class ChatCall:
         return ChatChunk(*parts) if any(parts) else None
 
     def _reply(self, end: End) -> ChatReply:
-        events = self._events
+        events, begun = self._events, self.turn.begun
         return ChatReply(
             text=text_of(events, Text),
             thinking=text_of(events, Thinking),
@@ -117,9 +118,10 @@ class ChatCall:
             finish_reason=end.finish_reason,
             num_tokens=end.num_tokens,
             reuse=replace(self._reuse, drafted_tokens=end.drafted_tokens),
-            message={k: v for k, v in as_message(events).items() if v or k == "content"},
+            message={k: v or None for k, v in as_message(events).items() if v or k == "content"},
             logprobs=[event for event in events if isinstance(event, Logprob)],
             _format=self._format,
+            _begun=begun.text if begun else "",
         )
 
 

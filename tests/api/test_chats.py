@@ -105,7 +105,7 @@ def test_a_tool_loop_is_the_servers_and_each_turn_extends_the_last(scripted):
     assert {"name": call.name, "arguments": json.loads(call.arguments)} == json.loads(support.CALL)
     theirs = served["choices"][0]["message"]
     theirs["tool_calls"][0]["id"] = call.id
-    assert (reply.message, theirs["content"]) == (theirs | {"content": ""}, None)
+    assert (reply.message, theirs["content"]) == (theirs, None)
     counts = reply.reuse.prompt_tokens, reply.num_tokens
     assert counts == (served["usage"]["prompt_tokens"], served["usage"]["completion_tokens"])
     assert "".join(chunk.thinking for chunk in chunks) == THOUGHT

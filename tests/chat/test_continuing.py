@@ -107,8 +107,9 @@ def test_the_library_resumes_with_the_tokens_of_an_uncut_reply(tmp_path):
         assert rest.reuse.cached_tokens == cut.reuse.prompt_tokens + 11
 
 
-def test_a_format_holds_for_the_whole_of_a_continued_reply():
-    with CacheEngine(build("llama", vocab_size=272), model_of("smollm2").tokenizer) as engine:
+@pytest.mark.parametrize("name", ["smollm2", "mistral"])  # which puts a space before an answer
+def test_a_format_holds_for_the_whole_of_a_continued_reply(name):
+    with CacheEngine(build("llama", vocab_size=272), model_of(name).tokenizer) as engine:
 
         def rest_of(text):
             messages = [QUESTION, said("assistant", text) | {"prefix": True}]
@@ -117,3 +118,5 @@ def test_a_format_holds_for_the_whole_of_a_continued_reply():
         assert rest_of("blue") == " sky"
         with pytest.raises(InputError, match="does not fit its format"):
             rest_of("green")
+        messages = [QUESTION, said("assistant", '{"a": ') | {"prefix": True}]
+        assert engine.chat(messages, guided_json={"const": {"a": 1}}).parsed == {"a": 1}

@@ -1,6 +1,6 @@
 """Closing a reply's thinking when it has used up its budget of tokens."""
 
-import itertools
+import os
 import re
 from typing import Any
 
@@ -28,11 +28,11 @@ class ThinkingBudget:
         self._line_break, self._end = self._encode("\n")[0], self._encode(end)
         # The first token by which new thinking differs from an answer, and those before it.
         start = self._encode(dialect.thinking.start)
-        answer = self._encode(dialect.channels.answer) if dialect.channels else []
-        shared = itertools.takewhile(lambda p: p[0] == p[1], zip(start, answer, strict=False))
-        self._header = start[: len(list(shared))]
+        answers = [dialect.channels.answer] if dialect.channels else dialect.silent_markers
+        shared = (os.path.commonprefix([start, self._encode(each)]) for each in answers)  # noqa: RUF071
+        self._header = max(shared, key=len, default=start[:0])
         reopener = start[len(self._header)]
-        is_own = dialect.channels or reopener in tokenizer.added_tokens_decoder
+        is_own = answers or reopener in tokenizer.added_tokens_decoder
         self._reopener = reopener if is_own else None  # a plain < may also begin a call
         self.is_active = True
 

@@ -28,6 +28,17 @@ LAYOUTS = {
         "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGS<｜tool▁call▁end｜>",
         *("<｜tool▁calls▁end｜>", JSON),
     ),
+    "deepseek_v3_2": (
+        "\n\n<｜DSML｜function_calls>\n",
+        '<｜DSML｜invoke name="NAME">\nARGS</｜DSML｜invoke>\n',
+        "</｜DSML｜function_calls>",
+        '<｜DSML｜parameter name="KEY" string="{{ (v is string) | tojson }}">'
+        "VALUE</｜DSML｜parameter>\n",
+    ),
+    "function_gemma": (
+        *("", "<start_function_call>call:NAME{{ '{' }}ARGS}<end_function_call>", ""),
+        "KEY:{{ '<escape>' ~ v ~ '<escape>' if v is string else v }}{{ ',' if not loop.last }}",
+    ),
     "mistral_nemo": (
         "[TOOL_CALLS][",
         '{"name": "NAME", "arguments": ARGS, "id": "{{ c.id }}"}{{ ", " if not loop.last }}',
@@ -50,8 +61,8 @@ def template_of(start, call, end, argument):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_family_is_known_by_its_rendering_and_its_calls_are_forced_and_read(family):
     model = Model(template_of(*LAYOUTS[family]))
-    schema = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}}
-    calls = [("write", {"text": "  7\n", "n": 7}), ("write", {})]
+    schema = {"properties": {"n": {"type": "integer"}, "text": {"type": "string"}}}
+    calls = [("write", {"n": 7, "text": "  7\n"}), ("write", {})]
     for choice in ("required", "auto"):
         turn = turn_of(tool("write", schema, strict=True), tool_choice=choice)
         written = model.written(turn, calls)

@@ -79,6 +79,9 @@ def test_an_argument_may_hold_the_tags_of_its_own_format(name, write, after):
         ({"$ref": "#/$defs/level"}, "2", 2),
         ({"$ref": "#/properties/a/anyOf/0"}, "7", 7),
         ({"$ref": "#/properties/x"}, '{"a": NaN}', '{"a": NaN}'),
+        ({"$ref": "#/nowhere", "type": "integer"}, "7", 7),
+        ({"anyOf": [{"$ref": "#/properties/x"}, {"type": "integer"}]}, "7", 7),
+        ({"allOf": [{"anyOf": [{"type": "integer"}, {f"x-{n}": n}]} for n in range(40)]}, "7", 7),
     ],
 )
 def test_a_bare_value_gets_its_schemas_type_or_stays_as_written(schema, written, value):
@@ -89,6 +92,13 @@ def test_a_bare_value_gets_its_schemas_type_or_stays_as_written(schema, written,
         assert parsed(name, write(x=written), tools=tools).written == [
             ("write", json.dumps({"x": value}))
         ]
+
+
+def test_a_union_that_says_more_of_an_argument_leaves_it_its_type():
+    ranges = [{"properties": {"x": bound}} for bound in ({"minimum": 1}, {"maximum": -1})]
+    schema = {"properties": {"x": {"type": "integer"}}, "anyOf": ranges}
+    tools = [function_tool("write", "", schema)]
+    assert parsed("qwen3_coder", xml(x=7), tools=tools).calls == [("write", {"x": 7})]
 
 
 @pytest.mark.parametrize(
@@ -255,6 +265,20 @@ def test_a_string_keeps_its_brackets_and_its_white_space(parser, written):
     tokenizer = tokenizer_of("qwen3", tool_parser_type=parser)
     for text in ("x = [f(1)]\nprint(x)", "    indented\n", "\n", f"f(a=1), g()]\n{LONG} "):
         assert parse(tokenizer, written % text).calls == [("write", {"text": text})]
+
+
+@pytest.mark.parametrize("quote", "'\"")
+def test_code_with_bare_quotes_is_one_string_in_pythons_syntax(quote):
+    texts = ['print("a")\nmain()', 'print("a", end="")', 'x = [f("a"), write(count=1)]']
+    texts += ['open(f"a", path="b")', '# 5" disk\nf("a", count=2)', 'f("""a\nb""")\nmain()']
+    texts += ['a 5" disk', 'cut -d" " a', 'print("a",', 'f(", ")', 'echo "a\nb']
+    tokenizer = tokenizer_of("qwen3", tool_parser_type="pythonic")
+    for text in (each.replace('"', quote) for each in texts):
+        string = f"text={quote}{text}{quote}"
+        written = f"<|tool_call_start|>[write({string}, count=1), write({string})]<|tool_call_end|>"
+        calls = [("write", {"text": text, "count": 1}), ("write", {"text": text})]
+        for pieces in (written, [written]):
+            assert parse(tokenizer, pieces).calls == calls
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from mlx_cache.chat.replies.thinking_budget import ThinkingBudget
 from mlx_cache.engine.sampling import Sampler, Sampling
-from tests.chat.replies.grammars.support import model_of, tool, turn_of
+from tests.chat.replies.grammars.support import kimi_k3, model_of, tool, turn_of
 
 THINKERS = ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "gemma4_v10", "mistral_medium_3_5"]
 THINKERS += ["olmo3_think", "deepseekv4_1_flash", "gptoss", "muse_spark", "inkling"]
@@ -76,3 +76,11 @@ def test_a_marker_that_the_model_has_begun_is_finished_and_not_repeated():
 )
 def test_the_thinking_cannot_be_opened_again(name, text):
     assert written(name, turn_of(), 0, f"{opening(name)}a", f"{opening(name)}b") == text
+
+
+def test_an_answer_may_begin_with_the_token_that_begins_the_thinking():
+    model, closed = kimi_k3(), "<|open|>think<|sep|>a\n<|close|>think<|sep|>"
+    limit, width = ThinkingBudget(model.tokenizer, 0, begins_thinking=False), len(model.tokenizer)
+    assert limit.allowed(model.tokens(closed), width) is None
+    allowed = limit.allowed(model.tokens(f"{closed}<|open|>"), width)
+    assert allowed[model.tokens("rt")].tolist() == [True, False]  # "response", but not "think"

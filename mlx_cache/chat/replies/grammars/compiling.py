@@ -43,6 +43,7 @@ class _Wanted(NamedTuple):
     must_call: bool
     is_single_call: bool
     is_chat: bool
+    has_begun: bool  # the client has written the start of the answer
     thinking: Literal["begun", "allowed", "off"]
 
 
@@ -103,6 +104,7 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
         must_call=choice.is_required,
         is_single_call=turn.max_calls == 1,
         is_chat=chat is not None,
+        has_begun=bool(turn.begun and turn.begun.text),
         thinking="begun" if begins_thinking else "allowed" if may_think else "off",
     )
 
@@ -142,6 +144,7 @@ class Compiler:
             wanted.thinking,
             dialect.thinking if is_chat else None,
             formats,
+            (dialect.opening if is_chat else " ") * wanted.has_begun,
             dialect.closing if is_chat else "",
         )
         try:

@@ -54,9 +54,10 @@ class Shape:
     offered: tuple[str, ...]  # the names of those, and of the ones that it may not call
     is_single_call: bool
     thinking: Literal["begun", "allowed", "off"]
-    markers: ThinkingMarkers | None = None
-    formats: Sequence[CallFormat] = ()  # the first is enforced
-    closing: str = ""  # the template's markup after an answer
+    markers: ThinkingMarkers | None
+    formats: Sequence[CallFormat]  # the first is enforced
+    opening: str  # the template's markup before an answer that the client has begun
+    closing: str  # the template's markup after an answer
 
 
 def reply(rules: Rules, shape: Shape) -> str:
@@ -69,7 +70,8 @@ def reply(rules: Rules, shape: Shape) -> str:
         choices.append(_json_or_bare_call(rules, form, shape.answer, shape.tools))
     else:
         if shape.answer is not None:
-            choices.append(_typed(rules, shape.answer, shape.closing))
+            opening = rules.optional(rules.markup(shape.opening))
+            choices.append(f"{opening} {_typed(rules, shape.answer, shape.closing)}")
         if form and shape.tools:
             gap = _GAP * (not shape.markers and not form.is_bare)
             choices.append(f"{gap} {rules.markup(form.opening)} {_calls(rules, form, shape)}")

@@ -13,7 +13,8 @@ from mlx_cache.engine.grammar import GrammarError
 
 _MAX_CHARACTERS = 200_000
 _MAX_PARTS = 1_000  # llguidance recurses along rules and groups, and can overflow its stack
-_LITERAL_OR_COMMENT = re.compile(r'"(\\.|[^"\\\n])*"|(//|#).*|/(\\.|[^/\\])+/')
+# A literal that is never closed matches too, or each quote in it would start another search.
+_LITERAL_OR_COMMENT = re.compile(r'"(\\.|[^"\\\n])*"?|(//|#).*|/(\\.|[^/\\])+/?')
 # These would bring in a schema that has not been checked, or need more of us than a mask.
 _UNSUPPORTED = re.compile(r"%(json|lark)|@\w+|\b(stop|suffix|max_tokens|temperature)(?=\s*=)")
 

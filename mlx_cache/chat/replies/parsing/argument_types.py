@@ -9,7 +9,7 @@ from typing import Any
 from mlx_cache.chat.replies.parsing.call import as_json
 from mlx_cache.chat.replies.schemas.fitting import fits
 from mlx_cache.chat.replies.schemas.walking import (
-    Choices,
+    alternatives,
     as_list,
     parts_of,
     properties,
@@ -48,11 +48,11 @@ class Parameters:
     """What one tool's schema says of its arguments. A broken schema says nothing."""
 
     def __init__(self, schema: Any) -> None:
-        self._root, self._choices = schema, Choices(schema)
+        self._root = schema
 
     @cached_property
     def keys(self) -> set[str]:
-        return {key for each in self._choices_of(self._root) for key in properties(each)}
+        return {key for each in self._objects for key in properties(each)}
 
     @cached_property
     def odd_keys(self) -> set[str]:
@@ -63,7 +63,7 @@ class Parameters:
     def types_of(self, key: str) -> Types:
         """Return the types that an argument may have, or none if the schema does not say."""
         found: set[type] = set()
-        for schema in self._choices_of(self._schema_of(key)):
+        for schema in alternatives(self._schema_of(key), self._root):
             for name in map(str.lower, type_names(schema)):
                 found.update(
                     *(types for starts, types in _NAMES.items() if name.startswith(starts))
@@ -90,7 +90,7 @@ class Parameters:
             schema = self._schema_of(key)
             if (value_fits := fits(value, schema, self._root)) != fits(text, schema, self._root):
                 return as_json(value if value_fits else text)
-            is_listed = any(text in _listed(each) for each in self._choices_of(schema))
+            is_listed = any(text in _listed(each) for each in alternatives(schema, self._root))
             is_exact = is_nested or text in (as_json(value), str(value))  # as a template writes it
             return as_json(value if is_exact and not is_listed else text)
         except (ValueError, RecursionError):
@@ -98,16 +98,14 @@ class Parameters:
 
     def _schema_of(self, key: str) -> Json:
         """Return an argument's schema, which is a union if the tool's schema is one."""
-        objects = self._choices_of(self._root)
+        objects = self._objects
         listed = [properties(each)[key] for each in objects if key in properties(each)]
         others = [s for each in objects if isinstance(s := each.get("additionalProperties"), dict)]
         return {"anyOf": listed or others or [True]}
 
-    def _choices_of(self, schema: Any) -> list[Json]:
-        try:
-            return self._choices.of(schema)
-        except LookupError:
-            return [schema]
+    @cached_property
+    def _objects(self) -> list[Json]:
+        return list(alternatives(self._root, self._root))
 
 
 def _listed(schema: Json) -> list[Any]:

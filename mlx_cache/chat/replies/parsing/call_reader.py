@@ -110,11 +110,13 @@ class CallReader:
             return True
         if form.end.strip() and (yield from read_markup(source, form.end, may_end=True)):
             return True
-        yield from read_markup(source, form.between_calls or "")
+        is_set_apart = yield from read_markup(source, form.between_calls or "")
         if form.is_envelope:
             return (yield from read_markup(source, "{"))
         if not (yield from self._head(Call(source), form.before_name)):
             return False
-        # In Python's syntax, a string that is not escaped may itself hold a list of calls.
+        if form.syntax != "python":
+            return True
+        # A string that is not escaped may itself hold calls.
         key = yield from source.span(r"[^=()\"'\n]")
-        return form.syntax != "python" or (yield from source.peek()) == ("=" if key else ")")
+        return is_set_apart and (yield from source.peek()) == ("=" if key else ")")

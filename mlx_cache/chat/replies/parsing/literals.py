@@ -11,12 +11,14 @@ from collections.abc import Callable, Collection
 from mlx_cache.chat.formats import TAG, CallFormat
 from mlx_cache.chat.replies.parsing.argument_types import MAX_SCALAR_CHARACTERS, scalar
 from mlx_cache.chat.replies.parsing.call import Call, as_json, require
+from mlx_cache.chat.replies.parsing.markup import read_markup
 from mlx_cache.chat.replies.parsing.source import Reading, Sink, Source
 
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 _PYTHON_ESCAPES = dict(zip("\"'\\abfnrtv", "\"'\\\a\b\f\n\r\t\v", strict=True))
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _LOOKS_LIKE_TEXT = re.compile(r"[-+]?0\d.*|none|NONE")
+_BEFORE_QUOTATION = re.compile(r"[\s(\[{=,:][bfr]{0,2}\Z")
 _MAX_DEPTH = 100
 
 
@@ -115,6 +117,8 @@ class LiteralReader:
         is_raw = is_argument and not self._form.is_escaped
         is_raw = is_raw and (yield from source.ahead(self._is_unescaped(quote)))
         odd: set[str] = set()
+        # Bare quotes come in pairs, as in print("a"). The second of a pair does not end the string.
+        mark, num_on_line, is_in_pair = source.mark(), 0, False
         while True:
             require(
                 found := (yield from source.until((quote, "\\" * (not is_raw), self._end), sink))
@@ -123,9 +127,17 @@ class LiteralReader:
                 sink((yield from self._escaped(quote)))
                 continue
             if found == quote:
-                follows = self._follows_argument() if is_argument else self._follows_value(closer)
+                before, mark = source.since(mark).removesuffix(quote), source.mark()
+                num_on_line = 1 if "\n" in before else num_on_line + 1
+                if not is_argument:
+                    follows = self._follows_value(closer)
+                elif is_in_pair and num_on_line > 1:
+                    follows = read_markup(source, closer + self._form.end, may_end=True)
+                else:
+                    follows = self._follows_argument()
                 if not closer or (yield from source.ahead(follows)):
                     return
+                is_in_pair = num_on_line % 2 == 1 and bool(_BEFORE_QUOTATION.search(before))
             odd.add(found)
             require(len(odd) < 2)  # with both, the string has most likely run past its call
             sink(found)

@@ -1,5 +1,6 @@
 """The one place that knows where a schema keeps its parts, and where its references lead."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "x-guidance"}
 _MAX_DEPTH, _MAX_CHOICES = 64, 2_000
+_MAX_SEARCHES = 8  # for a reference that is not a pointer, each of which reads the whole schema
 
 
 def values_in(schema: Any) -> Iterator[Any]:
@@ -52,6 +54,23 @@ def resolved(reference: str, root: Any) -> Any:
         return resolver.lookup(reference).contents
     except (Unresolvable, AttributeError, TypeError, ValueError):
         raise LookupError(f"the reference {reference!r:.100} leads nowhere in it") from None
+
+
+def alternatives(schema: Any, root: Any) -> Iterator[Json]:
+    """Yield a schema, and each that its references and unions lead to. Unlike ``Choices``, this
+    takes linear time, and passes over whatever is broken."""
+    waiting, seen, references = [schema], set[int](), set[str]()
+    for each in waiting:
+        if not isinstance(each, dict) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        yield each
+        waiting += (part for key in _COMBINERS for part in as_list(each.get(key)))
+        if isinstance(reference := each.get("$ref"), str) and reference not in references:
+            references.add(reference)
+            if reference.startswith("#/") or len(references) <= _MAX_SEARCHES:
+                with contextlib.suppress(LookupError):
+                    waiting.append(resolved(reference, root))
 
 
 def properties(schema: Any) -> Json:

@@ -71,6 +71,7 @@ def test_whatever_is_allowed_around_a_pattern_is_no_part_of_the_answer():
         ({"guided_regex": "a" * 200_001}, "guided_regex.*the most is 200,000"),
         ({"grammar": "root ::= a"}, "grammar cannot be enforced.*'a' not found"),
         ({"grammar": 'start: a\na[stop="b"]: /a*/'}, "grammar.*stop is not supported"),
+        ({"grammar": 'start: "' + '\\"' * 40_000}, "grammar cannot be enforced"),
         ({"grammar": "start: %json {}"}, "grammar.*%json is not supported"),
         ({"grammar": "start: a\n" + 'a: ("a")\n' * 500}, "grammar.*the most is 1,000"),
         ({"guided_regex": "a", "schema": SCHEMA}, "guided_regex and response_format cannot both"),
