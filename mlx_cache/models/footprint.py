@@ -34,7 +34,10 @@ class Footprint:
         return self.segments_nbytes // SEGMENTS_IN_FLIGHT // max(1, self.score_nbytes)
 
     def needs_segments(self, width: int, end: int) -> bool:
-        return self._attention(width, end) > self.segments_nbytes
+        return self._attention(width, end) > self._segments(end)
+
+    def _segments(self, end: int) -> int:
+        return self.segments_nbytes + self.segment_key_nbytes * end
 
     def _attention(self, width: int, end: int) -> int:
         return (width * self.score_nbytes + self.key_nbytes) * end
@@ -52,8 +55,8 @@ class Footprint:
         """Return the scratch of a step of that many tokens, after which the sequence has ``end``.
         Only one sequence's own prefill step can run ``in_segments``."""
         attention = self._attention(width, end)
-        if in_segments and self.needs_segments(width, end):
-            attention = self.segments_nbytes + self.segment_key_nbytes * end
+        if in_segments:
+            attention = min(attention, self._segments(end))
         by_token = self.width_nbytes + self.mask_nbytes * end
         return max(self.step_nbytes + width * by_token + attention, self.growth_nbytes * end)
 

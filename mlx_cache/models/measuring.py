@@ -1,11 +1,12 @@
 """Finding a model's ``Footprint``: its state from its shapes, and its scratch on the device."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -126,11 +127,18 @@ def with_segments(
     return replace(footprint, segment_key_nbytes=least)
 
 
-def measure(runner: "MLXRunner", max_tokens: int, room_nbytes: int, on_pass: OnPass) -> Footprint:
-    """Run a few short passes of the model, and its attention alone in two longer contexts."""
+def measure(
+    runner: "MLXRunner", max_tokens: int, room_nbytes: int, on_pass: OnPass, *, limits: bool = True
+) -> Footprint:
+    """Run a few short passes of the model, and its attention alone in two longer contexts.
+    ``limits`` says that later steps will run under a limit on MLX's memory."""
     footprint = estimate(runner.layouts, runner.options, room_nbytes)
     try:
         footprint = _with_steps(runner, footprint, max_tokens, room_nbytes, on_pass)
+        is_tight = 4 * footprint.scratch(MIN_SEGMENT_TOKENS, 0) > room_nbytes
+        if limits and any(runner.ranks.gather(is_tight)):
+            with allocating_ahead(0):  # which is too slow to be timed
+                footprint = _with_steps(runner, footprint, max_tokens, room_nbytes, lambda *_: None)
         footprint = _with_attention(runner, footprint, max_tokens, room_nbytes)
     except Exception as error:  # a request will meet it too, and report it to its client
         if runner.ranks.size > 1:
@@ -145,7 +153,9 @@ def measure_beside_others(
 ) -> Footprint:
     """Measure in a process whose other threads may use MLX, and so spoil its count of the peak.
     Unless two measurements agree, the footprint is estimated."""
-    first, second = (measure(runner, max_tokens, room_nbytes, on_pass) for _ in range(2))
+    first, second = (
+        measure(runner, max_tokens, room_nbytes, on_pass, limits=False) for _ in range(2)
+    )
     sizes = [each.scratch(_WIDTHS[-2], _CONTEXTS[0]) for each in (first, second)]
     if math.isclose(*sizes, rel_tol=0.1):
         return second
@@ -169,6 +179,16 @@ def scratch_of(work: Callable[[], object]) -> int:
     work()
     mx.synchronize()
     return max(0, mx.get_peak_memory() - max(before, mx.get_active_memory()))
+
+
+@contextlib.contextmanager
+def allocating_ahead(nbytes: int) -> Iterator[None]:
+    """Make MLX wait for the device, once it holds that many more bytes than it does now."""
+    limit = mx.set_memory_limit(mx.get_active_memory() + nbytes)
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(limit)
 
 
 class _Pass(NamedTuple):

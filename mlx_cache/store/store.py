@@ -44,6 +44,7 @@ from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
 logger = logging.getLogger("mlx_cache")
 
 _MAX_ATTEMPTS = 8
+_SHORT_HIT_DIVISOR = 8
 _NO_LABEL = Label()
 _MAX_EMPTY_NAMESPACES = 4096
 _TYPICAL_TOKEN_NBYTES = 32 << 10
@@ -181,7 +182,9 @@ class PrefixStore:
                 restorer = Restorer(self.backend, lease, query.chain.behaviour)
                 if take_resident:
                     self._take_resident(query, specs, restored)
-                spare = max(spare_tokens, min_rows - restored.match.cached_tokens)
+                cached = restored.match.cached_tokens
+                is_long = _SHORT_HIT_DIVISOR * cached >= min_rows  # a short one is cheap to grow
+                spare = max(spare_tokens, min_rows - cached) if is_long else spare_tokens
                 try:
                     is_whole = self._read(
                         restorer, restored, query.window, specs, window_specs, spare

@@ -261,6 +261,17 @@ def test_long_chats_stay_within_the_bound_as_mlx_counts_it(tmp_path):
 
 
 @pytest.mark.slow
+def test_quantized_rows_lower_the_peak_of_a_long_prefill(tmp_path):
+    model, peaks = save_model("llama", tmp_path, **WIDE), []
+    flags = "--total-memory", "60MB", "--prefill-step-size", 128, "--quantized-kv-start", 0
+    for bits in ((), ("--kv-bits", 8)):
+        with contextlib.closing(Server(model, *flags, *bits, memory_limit=0)) as server:
+            together(server.scheduler, [tokens(1500)], 1)[0].answer()
+            peaks.append(server.scheduler.stats()["measured_peak_bytes"])
+    assert peaks[1] < 0.8 * peaks[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_random_arrivals_cancellations_and_suspensions_change_no_answer(seed, tmp_path):
     assert overlap(seed, tmp_path)["answers checked"] >= 6

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from pydoc_data.topics import topics
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -31,6 +32,8 @@ def runner_of(model, segments_nbytes=1, **options):
     footprint = measuring.estimate(runner.layouts, runner.options, 0)
     footprint = replace(footprint, segments_nbytes=segments_nbytes)
     runner.footprint = measuring.after_trial(runner, footprint)
+    if segments_nbytes == 1:  # in every step, however narrow
+        runner.footprint = replace(runner.footprint, segment_key_nbytes=0)
     return runner
 
 
@@ -72,11 +75,8 @@ def test_a_wide_step_in_a_long_context_never_builds_its_scores(name, kv_bits):
     runner = runner_of(shared(name), 1 << 20, **options)
     cache = runner.cache_of_zeros(4096, quantized=kv_bits is not None)
     measuring.cache_nbytes(cache)
-    limit = mx.set_memory_limit(mx.get_active_memory())  # or MLX allocates ahead of the device
-    try:
+    with measuring.allocating_ahead(0):
         nbytes = measuring.scratch_of(functools.partial(runner.feed, cache, np.array(tokens(256))))
-    finally:
-        mx.set_memory_limit(limit)
     scores_nbytes = runner.layouts[0].widths.num_heads * 256 * 4096 * 4
     assert nbytes < scores_nbytes
     assert nbytes <= runner.footprint.scratch(256, 4096 + 256)
@@ -97,6 +97,27 @@ def test_quantized_rows_give_one_answer_in_segments_and_whole_and_it_is_near_the
     found, whole = (last_logprobs(runner, prompt, [30]) for runner in runners)
     np.testing.assert_allclose(found, whole, atol=5e-3)
     assert 1e-4 < np.abs(whole - plain_logprobs(model, prompt)[-1]).max() < 0.1
+
+
+@pytest.mark.full
+def test_what_quantized_rows_change_on_real_weights(smollm2):
+    """This gives the manual's figures, with ``-s``."""
+    model, tokenizer = smollm2
+    text = np.array(tokenizer.encode(topics["specialnames"])[:640])
+
+    def logprobs(bits):
+        runner = runner_of(model, 1 << 60, kv_bits=bits, quantized_kv_start=0)
+        runner.feed(cache := runner.new_cache(), text[:511])
+        runner.end_step(cache)
+        logits = runner.target.model(mx.array(text[511:-1])[None], cache=cache)[0]
+        return np.array(nn.log_softmax(logits))
+
+    plain = logprobs(None)
+    for bits, most in ((8, 0.03), (4, 0.5)):
+        found = logprobs(bits)
+        changes = np.abs(found - plain)[range(128), text[512:]]
+        print(bits, changes.mean(), changes.max(), sum(found.argmax(1) == plain.argmax(1)))
+        assert 0 < changes.mean() < most
 
 
 def test_the_library_quantizes_beside_windows_and_its_hit_equals_its_miss():

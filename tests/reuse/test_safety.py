@@ -1,7 +1,6 @@
 """No state that is not finite, no id outside the vocabulary, and memory that follows the system."""
 
 import json
-from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.utils as mlx_utils
@@ -142,7 +141,8 @@ def test_memory_is_given_back_when_the_system_runs_short(monkeypatch):
     engine = CacheEngine(shared("llama"), block_size=16)
     engine.prefill(PROMPT[:20], pin=True)
     engine.prefill(PROMPT)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    memory = psutil.virtual_memory()._replace(available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     engine._manager._next_look = 0
     for _ in range(2):  # asking evicts nothing
         assert engine.explain(PROMPT).reuse.cached_tokens == len(PROMPT) - 1

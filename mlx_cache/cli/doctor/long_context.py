@@ -3,7 +3,6 @@
 import copy
 import functools
 
-import mlx.core as mx
 import numpy as np
 
 from mlx_cache.cli.doctor.finding import Finding, Result
@@ -29,10 +28,7 @@ def check_memory(runner: MLXRunner, prompt: list[int]) -> Finding:
         return Finding(Result.SKIPPED, "too little memory is left for a long context")
     cache, predicted = runner.cache_of_zeros(end - width), runner.footprint.scratch(width, end)
     measuring.cache_nbytes(cache)  # which evaluates it
-    limit = mx.set_memory_limit(mx.get_active_memory() + predicted)  # as in a server that is full
-    try:
+    with measuring.allocating_ahead(predicted):  # as in a server that is full
         measured = measuring.scratch_of(functools.partial(runner.feed, cache, np.array(prompt)))
-    finally:
-        mx.set_memory_limit(limit)
     note = f"at {end:,} tokens: {format_size(measured)}, predicted {format_size(predicted)}"
     return Finding(Result.PASS if measured <= _MARGIN * predicted else Result.FAIL, note)
