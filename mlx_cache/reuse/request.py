@@ -424,14 +424,15 @@ class CachedRequest(Generic[Runner]):
 
         self._is_hidden, self._read_lent_cache = True, read
 
-    def before_step(self, *, can_undo: bool = True) -> None:
+    def before_step(self, *, can_undo: bool = True, commit_after_tokens: int = 1) -> None:
         """Call before each decode step, once the last token has gone to the reader.
-        ``can_undo`` says that the step will change ``cache`` itself, and not a batch."""
+        ``can_undo`` says that the step will change ``cache`` itself, and not a batch. The prompt is
+        committed once the reply has ``commit_after_tokens``, unless it cannot wait."""
         saver = self._saver
         if not self._reply:
             return
-        if len(self._reply) == 1 and not self._is_hidden:
-            saver.after_first_token(self.current_cache)
+        if len(self._reply) in (1, commit_after_tokens) and not self._is_hidden:
+            saver.commit_prompt(self.current_cache, is_due=len(self._reply) == commit_after_tokens)
         if saver.is_capturing and not self._is_hidden:
             with saver.guard():
                 saver.captures.before_step(

@@ -136,10 +136,11 @@ class StateSaver:
                     self._set_aside.append(replace(commit, rows=rows))
             self.committed = position
 
-    def after_first_token(self, cache: Callable[[], Cache]) -> None:
-        """A short prefill waits for the reply, unless the reply may run past the last span."""
+    def commit_prompt(self, cache: Callable[[], Cache], *, is_due: bool) -> None:
+        """Store a long prefill if that is due, and any that the reply may carry past the last
+        span. A short one waits for the reply's end."""
         is_long = self.prefilled - self.committed >= self._manager.block_size
-        if is_long or self._keys.spans[-1].end < UNBOUNDED:
+        if (is_due and is_long) or self._keys.spans[-1].end < UNBOUNDED:
             self.commit_prefill(cache)
 
     def commit_prefill(self, cache: Callable[[], Cache]) -> None:

@@ -134,6 +134,25 @@ def test_so_does_one_that_comes_after_the_prefill_has_passed_the_fork(name, star
     assert late.answer().cached == 50
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_reply_does_not_pause_to_store_its_prompt_but_another_request_gets_it(
+    name, start, monkeypatch
+):
+    scheduler, step, held = start(name), BatchDecoder.step, []
+    first, late = Submitted([*SYSTEM, 1], 40), Submitted([*SYSTEM, 1, 5, 6], 4)
+
+    def noted(*args):
+        if len(first.tokens) >= 8 and not held:
+            held.append(scheduler.manager.store.memory.nbytes)
+            scheduler.submit(late.job)
+        step(*args)
+
+    monkeypatch.setattr(BatchDecoder, "step", noted)
+    scheduler.submit(first.job)
+    assert_cold(name, [first, late])
+    assert (held, late.answer().cached) == ([0], len(SYSTEM))
+
+
 @pytest.mark.parametrize("fate", ["cancelled", "failed"])
 @pytest.mark.parametrize("name", KINDS)
 def test_another_takes_over_from_a_leader_that_ends_early(name, fate, start, monkeypatch):

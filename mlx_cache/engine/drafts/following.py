@@ -46,10 +46,6 @@ class FollowingDrafter(Drafter):
         """Count the expected tokens that the reply has not followed, or has not reached."""
         return len(self._expected) - self.num_accepted
 
-    @property
-    def nbytes(self) -> int:
-        return self._expected.nbytes + self._has_appeared.nbytes
-
     def extend(self, token: int) -> None:
         self._latest.appendleft(token)
         is_expected = token in self._expected[self._position : self._position + 1].tolist()
