@@ -91,7 +91,7 @@ BAD_BITS = "--kv-bits 7 --kv-group-size 32 --quantized-kv-start 32 --prefill-ste
         ("generate -p Hi -m 0", "max_tokens"),
         ("generate -p Hi --temp 1 --top-k 99999", "top_k"),
         ("generate -p Hi --model-id=", "model_id"),
-        ("generate -p Hi --model windows --kv-bits 8 --quantized-kv-start 0", "Quantization"),
+        ("generate -p Hi --model windows --kv-bits 8 --quantized-kv-start 0", "group size"),
         ("chat --temp 1 --xtc-probability 2", "probability"),
         ("chat -m 0", "max_tokens"),
         ("chat --conversation long.bundle/talk.json", "cannot write"),
