@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chat.families import FAMILIES
+from mlx_cache.chat.families import FAMILIES, PLAIN
 from mlx_cache.chat.requests.chat import Chat, Json, function_of
 from mlx_cache.chat.requests.parts import (
     MARK,
@@ -15,12 +15,10 @@ from mlx_cache.chat.requests.parts import (
     unmarked,
 )
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-
 _BEFORE_TOOLS = "You can call these tools. Each line describes one, with its arguments' schema.\n"
 _AFTER_TOOLS = (
     "\nTo call a tool, write its name and its arguments as JSON, in exactly this form:\n"
-    f'{CALL_START}\n{{"name": "NAME", "arguments": {{"ARGUMENT": "VALUE"}}}}\n{CALL_END}\n'
+    f'{PLAIN.start}{{"name": "NAME", "arguments": {{"ARGUMENT": "VALUE"}}}}{PLAIN.end}\n'
     "The result comes back in a <tool_response>. If you need no tool, answer in plain text."
 )
 
@@ -63,7 +61,7 @@ def with_calls_as_text(message: Json) -> Json:
         _json({"name": function.get("name"), "arguments": function.get("arguments", {})})
         for function in map(function_of, message["tool_calls"])
     ]
-    text = "\n".join(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)
+    text = "\n".join(PLAIN.start + call + PLAIN.end for call in calls)
     has_text = any(part.get("text") for part in message["content"])
     kept = {name: value for name, value in message.items() if name != "tool_calls"}
     return kept | {"content": [*message["content"], text_part("\n" * has_text + text)]}

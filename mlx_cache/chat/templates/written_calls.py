@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from mlx_cache.chat.replies.schemas.walking import properties
 from mlx_cache.chat.requests.chat import Chat, Json, function_of
 from mlx_cache.store.notes import Notes, note_key
 
@@ -64,7 +65,7 @@ def _meaning(value: Any, schema: Any) -> Any:
     if isinstance(value, list):
         return [_meaning(each, schema.get("items")) for each in value]
     if isinstance(value, dict):
-        parts = own if isinstance(own := schema.get("properties"), dict) else {}
+        parts = properties(schema)
         defaults = {
             k: p["default"] for k, p in parts.items() if isinstance(p, dict) and "default" in p
         }

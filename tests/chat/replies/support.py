@@ -30,6 +30,11 @@ MARKERS = {"gemma4": ["<|channel>", "<channel|>"], "gptoss": [], "llama3": [], "
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
 
+def in_full(*values):
+    """Return cases that much resemble others, and so run only with ``--full``."""
+    return [pytest.param(each, marks=pytest.mark.full) for each in values]
+
+
 def real_template(name):
     return (TEMPLATES / f"{name}.jinja").read_text()
 

@@ -16,6 +16,7 @@ from mlx_cache.engine.jobs import Token
 from tests.chat.replies.support import (
     cut,
     glm,
+    in_full,
     parse,
     parser_for,
     tagged_json,
@@ -46,7 +47,7 @@ def parsed(name, text, **options):
 
 
 @pytest.mark.parametrize(("name", "write"), [("qwen3_coder", xml), ("glm4_7", glm)])
-@pytest.mark.parametrize("after", ["", "\nDone."])
+@pytest.mark.parametrize("after", ["\nDone.", *in_full("")])
 def test_an_argument_may_hold_the_tags_of_its_own_format(name, write, after):
     example = write(path="a", text="b")
     end = example[example.rindex("b") + 1 :] if write is xml else "</arg_value></tool_call>"
@@ -221,6 +222,7 @@ OTHER_FORMS = [
     ("mistral", '[{"name": "write", "arguments": {"text": "[TOOL_CALLS]"}, "id": "abc"}]'),
     ("mistral", 'write[ARGS]{"text": "a"}[TOOL_CALLS]write[ARGS]{"text": "b"}'),
     ("pythonic", '[write(text="a"), write(count=2)]'),
+    ("pythonic", '[\n write(text=r"\\b\\n", lines=[r\'\\t\']),\n write(text="a"),\n]'),
     (
         "longcat",
         "write\n<longcat_arg_key>text</longcat_arg_key><longcat_arg_value>a</longcat_arg_value>",
@@ -329,7 +331,7 @@ def garbled(name, chance):
 
 
 @pytest.mark.parametrize("name", WRITES)
-@pytest.mark.parametrize("count", [60, pytest.param(2500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [20, *in_full(2500)])
 def test_garbled_calls_raise_nothing_and_lose_no_word_wherever_they_are_cut(name, count):
     for chance in map(random.Random, range(count)):
         text = garbled(name, chance)
@@ -373,6 +375,7 @@ def work(name, text):
         ("qwen3_coder", lambda n: xml(lines=json.dumps(["a line"] * n))),
     ],
 )
-def test_eight_times_the_text_is_at_most_about_eight_times_the_work(name, text):
+@pytest.mark.parametrize("size", [20, *in_full(50)])
+def test_eight_times_the_text_is_at_most_about_eight_times_the_work(name, text, size):
     work(name, text(1))  # which compiles the patterns
-    assert work(name, text(400)) < 11 * work(name, text(50))
+    assert work(name, text(8 * size)) < 11 * work(name, text(size))

@@ -9,9 +9,12 @@ import pytest
 
 from mlx_cache.chat.requests.chat import tool_call
 from tests.chat.replies.grammars.support import model_of, tool, turn_of
-from tests.chat.replies.support import PROPERTIES, TEMPLATES, TOOLS, TYPES
+from tests.chat.replies.support import PROPERTIES, TOOLS, TYPES, in_full
+from tests.chat.templates.real import NAMES
 
-NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+# One template of each family that the grammars' own tests leave out.
+OTHER_FAMILIES = ["deepseekv4_1_flash", "inkling", "laguna", "lfm2_2_5", "mistral_medium_3_5"]
+OTHER_FAMILIES += ["muse_spark", "olmo3_instruct", "smollm2"]
 
 # The exceptions, each with what the template itself does.
 ONE_CALL = ["gptoss", "llama3_1", "llama3_2"]  # it takes one call in a message
@@ -100,7 +103,7 @@ def as_written(model, turn, reply):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("seeds", [(0, 2), pytest.param(range(60), marks=pytest.mark.full)])
+@pytest.mark.parametrize("seeds", [(0, 2), *in_full(range(60))])
 def test_a_random_reply_comes_back_and_the_next_prompt_extends_it(name, seeds):
     model, turn = model_of(name), turn_of(*TOOLS)
     for seed in seeds:
@@ -118,6 +121,18 @@ def test_a_random_reply_comes_back_and_the_next_prompt_extends_it(name, seeds):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_call_can_be_forced_and_is_held_to_its_schema(name):
+    model, turn = model_of(name), assert_held_to_its_schema(name, "required")
+    text, _ = as_written(model, turn, random_reply(random.Random(0), name, 0))
+    assert not model.accepts(turn, text)
+
+
+@pytest.mark.parametrize("name", [*OTHER_FAMILIES, *in_full(*sorted({*NAMES} - {*OTHER_FAMILIES}))])
+def test_a_strict_call_that_is_not_forced_is_held_to_its_schema(name):
+    assert_held_to_its_schema(name, "auto")
+
+
+def assert_held_to_its_schema(name, choice):
+    """Return the turn for which it holds."""
     schema = {"type": "object", "properties": PROPERTIES, "required": ["count"]}
     schema["properties"] = {key: PROPERTIES[key] for key in sorted(PROPERTIES)}
     model, strict = model_of(name), tool("write", schema, strict=True)
@@ -130,15 +145,10 @@ def test_a_call_can_be_forced_and_is_held_to_its_schema(name):
         return as_written(model, turn_of(strict), reply)[0]
 
     calls = [good, {"count": 0}][: 1 if among(name, ONE_CALL) else 2]
-    fitting, unfit = written(*calls), written({"count": "seven"})
-    for choice in ("required", "auto"):
-        turn = turn_of(strict, tool_choice=choice)
-        assert model.accepts(turn, fitting)
-        assert not model.accepts(turn, unfit)
-    turn = turn_of(strict, tool_choice="required")
-    assert not model.accepts(
-        turn, as_written(model, turn, random_reply(random.Random(0), name, 0))[0]
-    )
+    turn = turn_of(strict, tool_choice=choice)
+    assert model.accepts(turn, written(*calls))
+    assert not model.accepts(turn, written({"count": "seven"}))
+    return turn
 
 
 @pytest.mark.parametrize("name", ONE_CALL)

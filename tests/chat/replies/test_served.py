@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 from mlx_cache import CacheEngine
 from mlx_cache.bench.tiny import tiny_tokenizer
-from tests.chat.replies.support import TOOLS, real_template
+from tests.chat.replies.support import TOOLS, in_full, real_template
 from tests.server.protocols import APIS
 from tests.server.support import ROUTES, events, running, user
 from tests.support import ZOO, build
@@ -89,12 +89,16 @@ def channel_server(tmp_path_factory):
         yield clients
 
 
-@pytest.fixture(params=itertools.product(APIS, ["whole", "streamed"]), ids="-".join)
+WHOLE, STREAMED = ([(name, form) for name in APIS] for form in ("whole", "streamed"))
+
+
+@pytest.fixture(params=[*STREAMED, *in_full(*WHOLE)], ids="-".join)
 def connect(request):
     name, form = request.param
     return functools.partial(APIS[name], stream=form == "streamed")
 
 
+@pytest.mark.parametrize("connect", WHOLE + STREAMED, ids="-".join, indirect=True)
 def test_an_argument_comes_whole_and_as_written(xml_server, connect):
     reply = connect(xml_server).ask("long", tools=FUNCTIONS)
     assert reply.calls == [("write", {"count": "10-20", "text": TEXT})]
@@ -143,7 +147,7 @@ def thinker(tmp_path_factory):
     return save_scripts(tmp_path_factory.mktemp("thinker"), template, scripts, "<eos>")
 
 
-@pytest.mark.parametrize("has_draft_model", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("has_draft_model", [False, *in_full(True)])
 def test_at_its_budget_the_thinking_ends_and_the_model_answers(thinker, has_draft_model):
     flags = ["--thinking-budget", "3", *["--draft-model", thinker] * has_draft_model]
     with running(thinker, *flags) as server:

@@ -45,6 +45,15 @@ class CallReader:
         else:
             yield from source.take(";")
 
+    def read_end(self) -> Reading[bool]:
+        """Read the markup that ends the calls, if it comes next. A list may end in a comma."""
+        source, form = self._source, self._form
+        ends = [form.end, *[f",{form.end}"] * (form.between_calls == ", ")]
+        for end in filter(str.strip, ends):
+            if (yield from read_markup(source, end, may_end=True)):
+                return True
+        return False
+
     def _head(self, call: Call, opening: str) -> Reading[bool]:
         """Read all that comes before the first key, unless a message's header has said it all."""
         source, form, slots = self._source, self._form, dict[str, str]()
@@ -108,7 +117,7 @@ class CallReader:
             yield from source.sees(form.marker, *form.message_ends)
         ):
             return True
-        if form.end.strip() and (yield from read_markup(source, form.end, may_end=True)):
+        if (yield from self.read_end()):
             return True
         is_set_apart = yield from read_markup(source, form.between_calls or "")
         if form.is_envelope:

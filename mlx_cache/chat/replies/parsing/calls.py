@@ -48,7 +48,7 @@ class Calls:
         is_found = yield from self._stream(reader, form.marker, opening, name, form.is_marked)
         while self._count > count:
             mark, count = source.mark(), self._count
-            if form.end.strip() and (yield from read_markup(source, form.end, may_end=True)):
+            if (yield from reader.read_end()):
                 break
             yield from read_markup(source, form.between_calls or "")
             yield from source.space()

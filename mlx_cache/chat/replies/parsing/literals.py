@@ -49,9 +49,11 @@ class LiteralReader:
         """``closer`` is the bracket that ends what the value is in."""
         source, call = self._source, self._call
         yield from source.space()
+        if is_raw := self._is_python and bool((yield from source.sees('r"', "r'"))):
+            yield from source.take("r")
         if quote := (yield from source.take(*self._quotes)):
             call.write('"')
-            yield from self._string(quote, call.write_in_string, closer, depth)
+            yield from self._string(quote, call.write_in_string, closer, depth, is_raw=is_raw)
             call.write('"')
         elif opener := (yield from source.take("{", "[", "(" * self._is_python)):
             yield from self._items(opener.replace("(", "["), _CLOSERS[opener], depth + 1)
@@ -108,14 +110,16 @@ class LiteralReader:
             yield from source.space()
             separator = ", "
 
-    def _string(self, quote: str, sink: Sink, closer: str = "", depth: int = 0) -> Reading[None]:
+    def _string(
+        self, quote: str, sink: Sink, closer: str = "", depth: int = 0, *, is_raw: bool = False
+    ) -> Reading[None]:
         source = self._source
         if quote == self._raw_quote:
             require((yield from source.until((quote,), sink)))
             return
         is_argument = self._is_python and depth == 1
-        is_raw = is_argument and not self._form.is_escaped
-        is_raw = is_raw and (yield from source.ahead(self._is_unescaped(quote)))
+        if is_argument and not (is_raw or self._form.is_escaped):
+            is_raw = yield from source.ahead(self._is_unescaped(quote))
         odd: set[str] = set()
         # Bare quotes come in pairs, as in print("a"). The second of a pair does not end the string.
         mark, num_on_line, is_in_pair = source.mark(), 0, False

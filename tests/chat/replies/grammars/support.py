@@ -21,7 +21,7 @@ from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.engine.grammar import Matcher
 from mlx_cache.engine.jobs import Token
 from mlx_cache.templates import taking_text
-from tests.chat.replies.support import Parsed, real_template
+from tests.chat.replies.support import Parsed, in_full, real_template
 from tests.server.support import user
 
 TAGS = (
@@ -101,9 +101,9 @@ class Model:
         return re.split("|".join(map(re.escape, self.ends)), longer.removeprefix(prompt))[0]
 
     def accepts(self, turn, text):
-        matcher, reply = Matcher(self.grammar(turn)), []
+        matcher, reply, width = Matcher(self.grammar(turn)), [], len(self.tokenizer)
         for token in self.tokens(text + self.ends[0]):
-            if not matcher.allowed(reply, len(self.tokenizer))[token]:
+            if not matcher.allowed(reply, width)[token]:
                 return False
             reply.append(token)
         return True
@@ -160,10 +160,8 @@ def kimi_k3():
     return Model("{{ tools }}{{ messages[-1].content }}", unnamed=markers)
 
 
-FORMATS = [
-    *("qwen3", "qwen3_5_think", "qwen3_coder", "gptoss", "gemma4_v10", "glm4moe", "glm4_7"),
-    *("llama3_1", "mistral_medium_3_5", "smollm2"),
-]
+FORMATS = ["qwen3", "qwen3_5_think", "gptoss", "gemma4_v10", "glm4_7", "llama3_1"]
+FORMATS += in_full("qwen3_coder", "glm4moe", "mistral_medium_3_5", "smollm2")
 
 
 def as_answer(name, text):

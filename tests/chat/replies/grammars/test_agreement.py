@@ -9,9 +9,9 @@ import pytest
 from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.replies.events import ToolCall
 from tests.chat.replies.grammars.support import FORMATS, as_answer, model_of, tool, turn_of
-from tests.chat.replies.support import glm, tagged_json, xml
+from tests.chat.replies.support import glm, in_full, tagged_json, xml
 
-TAGGED = ["qwen3_5_think", "qwen3_coder", "glm4moe", "glm4_7"]
+TAGGED = ["qwen3_coder", "glm4_7", *in_full("qwen3_5_think", "glm4moe")]
 THINKERS = ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "gemma4_v10"]
 STRING, LONG = {"type": "string"}, "A line of a file. " * 10
 
@@ -41,7 +41,7 @@ def written(name, *calls):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("tools", [[], [LOOSE]])
+@pytest.mark.parametrize("tools", [[LOOSE], *in_full([])])
 def test_a_call_or_a_marker_that_typed_json_quotes_stays_in_it(name, tools):
     quotes = ["<tool_call>{'name':'write','arguments':{}}</tool_call>", glm(), "<function=write>"]
     quotes += ["</function>", "<|tool_call>call:write{}<tool_call|>", "[TOOL_CALLS]write[ARGS]{}"]
@@ -60,7 +60,7 @@ def test_llamas_typed_json_is_a_call_only_if_it_fits_the_tool():
     assert read("llama3_1", turn, written("llama3_1", ("write", GOOD))).calls == [("write", GOOD)]
 
 
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm4_7"])
+@pytest.mark.parametrize("name", ["qwen3_coder", *in_full("glm4_7")])
 def test_a_string_that_looks_like_another_type_stays_a_string(name):
     optional, either = {"anyOf": [STRING, {"type": "null"}]}, {"type": ["string", "number"]}
     cases = [(optional, value) for value in ("none", "NULL", " null", None)]
@@ -127,7 +127,7 @@ def test_thinking_may_mention_a_marker_whatever_the_choice(name):
 
 
 @pytest.mark.parametrize("name", THINKERS)
-@pytest.mark.parametrize("offered", [LOOSE, STRICT])
+@pytest.mark.parametrize("offered", [STRICT, *in_full(LOOSE)])
 def test_a_call_in_thinking_is_a_draft_unless_it_ends_the_reply(name, offered):
     turn, drafted = turn_of(offered), {"text": LONG, "n": 2}
     draft, call = written(name, ("write", drafted)), written(name, ("write", GOOD))
@@ -209,7 +209,8 @@ def test_a_long_strict_call_streams(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4_7"])
-def test_whatever_tags_a_string_holds_a_strict_call_fits_or_is_text(name):
+@pytest.mark.parametrize("count", [10, *in_full(60)])
+def test_whatever_tags_a_string_holds_a_strict_call_fits_or_is_text(name, count):
     model, turn = model_of(name), turn_of(STRICT)
     tags = ["</parameter>", "<parameter=n>", "<parameter=text>", "</function>", "</tool_call>"]
     if name == "glm4_7":
@@ -217,7 +218,7 @@ def test_whatever_tags_a_string_holds_a_strict_call_fits_or_is_text(name):
     injected = written(name, ("write", GOOD | {"text": f"a{tags[0]}{tags[1]}oops"}))
     assert not model.accepts(turn, as_answer(name, injected))
     assert model.read(turn, as_answer(name, injected)).calls == []
-    for chance in map(random.Random, range(60)):
+    for chance in map(random.Random, range(count)):
         value = "".join(chance.choices([*tags, "\n", "a"], k=chance.randrange(6)))
         text = as_answer(name, written(name, ("write", GOOD | {"text": value})))
         model.accepts(turn, text)  # which raises if the grammar is too complex

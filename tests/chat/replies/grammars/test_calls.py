@@ -12,6 +12,7 @@ from mlx_cache.chat.replies.events import as_message
 from mlx_cache.chat.replies.parsing import ReplyParser
 from mlx_cache.engine.jobs import Token
 from tests.chat.replies.grammars.support import FORMATS, as_answer, kimi_k3, model_of, tool, turn_of
+from tests.chat.replies.support import in_full
 
 SINGLE = ("gptoss", "llama3_1")
 
@@ -66,7 +67,7 @@ def allows(name):
     return allows
 
 
-@pytest.mark.parametrize("choice", ["required", "auto"])
+@pytest.mark.parametrize("choice", ["auto", *in_full("required")])
 def test_a_strict_tool_takes_only_arguments_that_fit(allows, name, choice):
     turn = turn_of(BOOK, CLOCK, tool_choice=choice)
     assert allows(turn, ("book", TRIP))
@@ -79,9 +80,10 @@ def test_a_strict_tool_takes_only_arguments_that_fit(allows, name, choice):
     assert [change for change in WRONG if allows(turn, ("book", TRIP | change))] == []
 
 
-def test_whatever_the_grammar_allows_is_read_as_valid_calls(name):
+@pytest.mark.parametrize("count", [1, *in_full(6)])
+def test_whatever_the_grammar_allows_is_read_as_valid_calls(name, count):
     model, turn = model_of(name), turn_of(BOOK, tool_choice="required", thinks=False)
-    for seed in range(6):
+    for seed in range(count):
         how = {"begins_thinking": model.begins_thinking(turn), "is_clipped": False}
         parser = ReplyParser(model.tokenizer, turn, **how)
         *reply, end = model.random_reply(turn, seed)
@@ -191,8 +193,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_its_tool_is_strict_
         allows(turn_of(tool("f", schema, strict=True), tool_choice="required"), ("f", {"a": [1]}))
 
 
-def test_more_properties_than_llguidance_can_recurse_through_are_refused():
-    schema = {"type": "object", "properties": {f"p{at}": {} for at in range(1990)}}
+@pytest.mark.parametrize("count", [401, *in_full(1990)])
+def test_more_properties_than_llguidance_can_recurse_through_are_refused(count):
+    schema = {"type": "object", "properties": {f"p{at}": {} for at in range(count)}}
     with pytest.raises(FieldError, match="may have 400 properties"):
         model_of("gemma4_v10").grammar(
             turn_of(tool("f", schema, strict=True), tool_choice="required")

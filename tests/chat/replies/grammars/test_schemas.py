@@ -15,6 +15,7 @@ from pydantic import UUID4, BaseModel, Field
 from mlx_cache.bench.tiny import CHATML
 from mlx_cache.chat.errors import FieldError
 from tests.chat.replies.grammars.support import Model, turn_of
+from tests.chat.replies.support import in_full
 
 
 class Cat(BaseModel):
@@ -47,9 +48,10 @@ def model():
     return Model(CHATML)
 
 
-def test_every_reply_to_a_pydantic_schema_is_valid(model):
+@pytest.mark.parametrize("count", [5, *in_full(20)])
+def test_every_reply_to_a_pydantic_schema_is_valid(model, count):
     turn = turn_of(schema=Home.model_json_schema())
-    for seed in range(20):
+    for seed in range(count):
         Home.model_validate_json(model.tokenizer.decode(model.random_reply(turn, seed)[:-1]))
 
 
