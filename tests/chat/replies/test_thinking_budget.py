@@ -6,6 +6,7 @@ import pytest
 from mlx_cache.chat.replies.thinking_budget import ThinkingBudget
 from mlx_cache.engine.sampling import Sampler, Sampling
 from tests.chat.replies.grammars.support import kimi_k3, model_of, tool, turn_of
+from tests.chat.replies.support import parse, tokenizer_of, xml
 
 THINKERS = ["qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "gemma4_v10", "mistral_medium_3_5"]
 THINKERS += ["olmo3_think", "deepseekv4_1_flash", "gptoss", "muse_spark", "inkling"]
@@ -84,3 +85,10 @@ def test_an_answer_may_begin_with_the_token_that_begins_the_thinking():
     assert limit.allowed(model.tokens(closed), width) is None
     allowed = limit.allowed(model.tokens(f"{closed}<|open|>"), width)
     assert allowed[model.tokens("rt")].tolist() == [True, False]  # "response", but not "think"
+
+
+def test_a_call_that_the_budget_has_cut_does_not_pass_for_a_whole_one():
+    text = xml(text="half of a file\n</think>")
+    for budget, num_calls in [(text.index("\n</think>"), 0), (len(text) + 1, 1)]:
+        found = parse(tokenizer_of("qwen3_5_think"), text, thinks=True, thinking_budget=budget)
+        assert len(found.calls) == num_calls

@@ -107,6 +107,8 @@ class ReplyParser:
         text = self._raw_stops.passed(self._detokenizer.last_segment)
         is_last = token.finish is not None or self._raw_stops.found is not None
         self._source.is_cut_short = token.finish == "length"
+        budget = self._turn.thinking_budget
+        self._source.is_over_budget = budget is not None and self._num_tokens > budget
         events = list(self._parse(text + self._raw_stops.release() if is_last else text, is_last))
         if any(isinstance(event, Thinking) for event in events):
             self._thinking_tokens += self._num_tokens - self._shown_tokens

@@ -102,7 +102,9 @@ class SectionReader:
             yield from source.space()
             marker = yield from source.take(*starts)
         # A draft that breaks off would have the real call, after the thinking, as its last value.
-        after_thinking = source.since(mark).partition(self._thinking.end)[2]
+        _, end, after_thinking = source.since(mark).partition(self._thinking.end)
+        if end and source.is_over_budget:  # the marker was forced into the call
+            return False
         if any(start and start in after_thinking for start in starts):
             return False
         self._drafts_end = source.position

@@ -25,6 +25,7 @@ class Source:
         self._read: list[str] = []
         self._is_whole = False
         self.is_cut_short = False  # it ends where the model would have gone on
+        self.is_over_budget = False  # so the end of its thinking may not be the model's choice
         self.position = self._furthest = self._num_reread = 0
 
     def add(self, text: str, *, is_last: bool) -> None:
