@@ -32,7 +32,7 @@ from mlx_cache.tokens import as_tokens, require_in_vocabulary
 
 @dataclass
 class CachedBatchResponse(BatchResponse):
-    """mlx-lm's response, with one ``Reuse`` a prompt."""
+    """mlx-lm's response, with one ``Reuse`` a prompt. ``stats`` counts only tokens that ran."""
 
     reuse: list[Reuse] = field(default_factory=list)
 

@@ -113,7 +113,8 @@ class CacheEngine(ChatEngine):
     def score(
         self, prompt: PromptLike, continuations: Sequence[PromptLike], **options: Any
     ) -> list[scoring.Score]:
-        """Say how likely each continuation is after the prompt. Only the prompt is stored."""
+        """Say how likely each continuation is after the prompt. Only the prompt is stored, and
+        nothing is for a model that is bypassed or whose state depends on how a prefill is split."""
         return scoring.score(self._manager, self._text_model, prompt, continuations, options)
 
     def prefill(self, prompt: PromptLike | ChatLike, pin: bool = False, **options: Any) -> Reuse:

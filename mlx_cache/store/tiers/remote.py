@@ -30,8 +30,9 @@ _MAX_VALUE_NBYTES = 512 << 20  # the server's own default limit
 class RemoteTier(Tier):
     """A tier that makes one pipelined round trip a call, and none for a while after a failure.
 
-    Beside each file lie, by parent, sorted sets of its blocks' and its window blocks' tokens, and
-    a set of its checkpoints' lengths: with them a match is token-exact.
+    A file lies at ``mlx-cache:1:file:KEY``. For a token-exact match, ``blocks:PARENT`` and
+    ``windows:PARENT`` under that prefix are sorted sets of the children's tokens, and
+    ``lengths:PARENT`` is a set of the checkpoints' lengths.
     """
 
     name = "remote"
