@@ -19,7 +19,7 @@ from mlx_lm.models.cache import KVCache
 
 from mlx_cache.api import own_cache
 from mlx_cache.api.entry_points import uncached
-from mlx_cache.api.resuming import Start, resume
+from mlx_cache.api.resuming import Start, quantizing, resume
 from mlx_cache.decode.compression import check_compressible
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.models.options import Options
@@ -144,7 +144,8 @@ def _generate(
                     request.restore()
             if request.is_bypassed:
                 prefilling.close()
-                items = start(request.runner.target.model, as_array(request.inputs), **keywords)
+                own_model, own_keywords = quantizing(runner.target.model, runner, keywords)
+                items = start(own_model, as_array(request.inputs), **own_keywords)
             else:
                 items = resume(request, keywords, start, prefilling.close)
             with contextlib.closing(items):

@@ -48,8 +48,7 @@ def resume(
             ):
                 model = drafting
         keywords = _resumed(request, keywords) | {"prompt_cache": cache}
-        if request.runner.quantizes_beside_windows:
-            model, keywords["kv_bits"] = _quantizing(model, request.runner), None
+        model, keywords = quantizing(model, request.runner, keywords)
         items = start(model, as_array(request.inputs[request.position :]), **keywords)
         stack.callback(_on_stream, stream, items.close)
         with contextlib.suppress(GeneratorExit):  # the reader stopped; what it saw has been fed
@@ -160,15 +159,26 @@ def _resumed(request: CachedRequest[MLXRunner], keywords: dict[str, Any]) -> dic
     return keywords
 
 
-def _quantizing(model: Any, runner: MLXRunner) -> Callable[..., mx.array]:
-    """Return a stand-in for the model that quantizes after each step, in mlx-lm's place."""
+def quantizing(
+    model: Any, runner: MLXRunner, keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Return the model and the keywords for mlx-lm. Where it would refuse ``kv_bits``, a stand-in
+    for the model quantizes after each step."""
+    if not runner.quantizes_beside_windows:
+        return model, keywords
+    cache = keywords.get("prompt_cache") or runner.new_cache()
+    return _Quantizing(model, runner), keywords | {"kv_bits": None, "prompt_cache": cache}
 
-    def step(tokens: mx.array, cache: Any) -> mx.array:
-        logits: mx.array = model(tokens, cache=cache)
-        runner.end_step(cache)
+
+class _Quantizing:
+    def __init__(self, model: Any, runner: MLXRunner) -> None:
+        self._model, self._runner, self.layers = model, runner, runner.target.model.layers
+
+    def __call__(self, tokens: mx.array, cache: Any, input_embeddings: Any = None) -> mx.array:
+        more = {} if input_embeddings is None else {"input_embeddings": input_embeddings}
+        logits: mx.array = self._model(tokens, cache=cache, **more)
+        self._runner.end_step(cache)
         return logits
-
-    return step
 
 
 def _on_stream(stream: Any, call: Callable[[], Any]) -> None:

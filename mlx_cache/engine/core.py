@@ -43,6 +43,7 @@ from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
 
 if TYPE_CHECKING:
+    from mlx_cache.models.vision.prompt import VisionPrompt
     from mlx_cache.models.vision.runner import VLMRunner
 
 logger = logging.getLogger("mlx_cache")
@@ -120,12 +121,15 @@ class EngineCore:
             max_width=1 + MAX_DRAFT_TOKENS * bool(self._draft_verdict),
         )
 
-    def fitting_length(self, picture_nbytes: int = 0) -> int:
-        """Return the most tokens of prompt and reply that fit in memory, on any thread. A prompt
-        with pictures needs that much more for them, and the tower."""
-        tower_nbytes = self._tower.nbytes if self._tower and picture_nbytes else 0
-        schedule, room = self.runner.schedule, self._room_nbytes() - picture_nbytes - tower_nbytes
-        length = self.footprint.longest(room, policy.MIN_STEP_TOKENS)
+    def fitting_length(self, pictured: "VisionPrompt | None" = None) -> int:
+        """Return the most tokens of prompt and reply that fit in memory, on any thread, with that
+        prompt's pictures if one is given."""
+        schedule, room, footprint = self.runner.schedule, self._room_nbytes(), self.footprint
+        if pictured:
+            room -= pictured.scratch_nbytes(0, policy.MIN_STEP_TOKENS)
+            room -= self._tower.nbytes if self._tower else 0
+            footprint = footprint.quantized_late() if pictured.is_bidirectional else footprint
+        length = footprint.longest(room, policy.MIN_STEP_TOKENS)
         if schedule.split_limit is not None:
             widest = self.footprint.longest(room, schedule.step)
             length = max(min(length, schedule.split_limit), widest)
@@ -204,7 +208,11 @@ class EngineCore:
             admitted = self.sequences[step.id]
             held_nbytes = policy.held_nbytes(state, [admitted.status])
             needed_nbytes -= min(held_nbytes, admitted.request.resident_nbytes())
-        (self.bound.before_step if owns_device else self.bound.leave_room)(manager, needed_nbytes)
+        if owns_device:
+            scratch_nbytes = needed_nbytes - policy.held_nbytes(state, state.running)
+            self.bound.before_step(manager, needed_nbytes, max(0, scratch_nbytes))
+        else:
+            self.bound.leave_room(manager, needed_nbytes)
         if isinstance(step, Decode):
             with self._failing_replies():
                 self._decode(step, has_mail)
@@ -361,8 +369,7 @@ class EngineCore:
         status, embeddings = sequence.status, sequence.request.embeddings
         cache_nbytes += 0 if embeddings is None else embeddings.nbytes
         predicted = self.footprint.held(status.reserved_tokens)
-        sequence.note_pictures()
-        status.surplus_nbytes += max(0, cache_nbytes - predicted)
+        sequence.note_surplus(max(0, cache_nbytes - predicted))
         self._note_captures(sequence)
 
     def _note_captures(self, sequence: LiveSequence) -> None:
@@ -378,7 +385,8 @@ class EngineCore:
         status.tokens_per_s = self._pace.tokens_per_s(status.position, self._step_s)
         if self._is_pipeline and status.fixed_width is None:
             width = _PIPELINE_STEP_S * self._pace.tokens_per_s(status.position, _PIPELINE_STEP_S)
-            status.next_cut = min(status.next_cut, status.position + int(width))
+            end = status.position + max(policy.MIN_STEP_TOKENS, int(width))
+            status.next_cut = min(status.next_cut, end)
 
     def _find_lenders(
         self, borrowers: Iterable[LiveSequence], lenders: Iterable[LiveSequence]

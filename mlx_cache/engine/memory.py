@@ -35,8 +35,9 @@ class MemoryBound:
         left_nbytes = self.shared_nbytes - needed_nbytes - manager.claimed_by_others(self)
         manager.cap_memory(self, left_nbytes, needed_nbytes)
 
-    def before_step(self, manager: StoreManager, needed_nbytes: int) -> None:
-        """Leave room for a step, set MLX's limits, and reset its peak to measure that step."""
+    def before_step(self, manager: StoreManager, needed_nbytes: int, scratch_nbytes: int) -> None:
+        """Leave room for a step, set MLX's limits, and reset its peak to measure that step. The
+        scratch is a part of what is needed."""
         memory = manager.store.memory
         if self._foreign_nbytes is None:
             ours = self.weights_nbytes + memory.residents.nbytes
@@ -47,7 +48,9 @@ class MemoryBound:
         mx.set_cache_limit(pool_nbytes := min(least + unclaimed, most))
         # MLX allocates for many operations ahead of the device. Past this limit it waits instead.
         entries_nbytes = memory.nbytes - memory.residents.nbytes + pool_nbytes - least
-        on_device = self.shared_nbytes - entries_nbytes - self._free_nbytes // _OVERSHOOT_DIVISOR
+        # The limit stays above what is held already, or every operation would wait.
+        overshoot_nbytes = min(self._free_nbytes // _OVERSHOOT_DIVISOR, scratch_nbytes // 2)
+        on_device = self.shared_nbytes - entries_nbytes - overshoot_nbytes
         mx.set_memory_limit(self._foreign_nbytes + self.weights_nbytes + max(0, on_device))
         predicted = self.weights_nbytes + needed_nbytes + memory.nbytes
         self.predicted_peak_nbytes = max(self.predicted_peak_nbytes, predicted)

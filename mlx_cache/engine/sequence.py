@@ -73,7 +73,7 @@ class LiveSequence:
             fixed_width=schedule.step if spans[-1].fixed_splits else None,
             can_suspend=is_replayable or not job.max_tokens,
         )
-        self.note_pictures()
+        self.note_surplus()
         self.status.can_share_pass = self._is_plain_text
 
     @property
@@ -149,12 +149,17 @@ class LiveSequence:
             self.job.tell(output)
         return shared_tokens
 
-    def note_pictures(self) -> None:
-        """Set the status's surplus to what the pictures that are still to come will need."""
+    def note_surplus(self, excess_nbytes: int = 0) -> None:
+        """Set the status's surplus: what the pictures that are still to come will need, and what
+        the cache holds beyond the footprint, as was seen or as is foreseen."""
         start, runner, status = self.request.position, self._pictured, self.status
         nbytes = runner.prompt.scratch_nbytes(start, runner.schedule.step) if runner else 0
-        status.surplus_nbytes = nbytes
         status.tower_nbytes = runner.tower.nbytes if runner and runner.tower and nbytes else 0
+        end, footprint = status.prefill_end, self.runner.footprint
+        if runner and footprint and runner.prompt.is_bidirectional and start < end:
+            late_nbytes = footprint.quantized_late().held(end) - footprint.held(end)
+            excess_nbytes = max(excess_nbytes, late_nbytes)
+        status.surplus_nbytes = nbytes + excess_nbytes
 
     def step_tokens(self, wanted: int) -> int:
         """Return how many tokens the next step takes, since some pictures cannot be divided."""
@@ -247,7 +252,7 @@ class LiveSequence:
         status.phase, status.position = Phase.WAITING, self.request.stored_tokens()
         status.prefill_end = len(tokens) - bool(self.job.max_tokens)
         status.captured_nbytes = 0
-        self.note_pictures()
+        self.note_surplus()
 
     def _open(self, prompt: Prompt, *, is_counted: bool) -> CachedRequest[MLXRunner]:
         how = {"salt": self.job.salt, "store": self.job.stores, "is_counted": is_counted}

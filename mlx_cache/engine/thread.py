@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import mlx.core as mx
 from mlx_lm.utils import maybe_set_recommended_wired_limit
@@ -26,6 +26,9 @@ from mlx_cache.models.ranks import RankLostError
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.reuse.manager import StoreManager
 from mlx_cache.reuse.ranks import Ranks
+
+if TYPE_CHECKING:
+    from mlx_cache.models.vision.prompt import VisionPrompt
 
 logger = logging.getLogger("mlx_cache")
 
@@ -119,9 +122,9 @@ class EngineThread:
         if (model := self._model) and not model.sequences:
             model.state.footprint = model.footprint
 
-    def fitting_length(self, picture_nbytes: int = 0) -> int:
+    def fitting_length(self, pictured: "VisionPrompt | None" = None) -> int:
         """Return the most tokens of prompt and reply that fit in memory."""
-        return self._loaded().fitting_length(picture_nbytes)
+        return self._loaded().fitting_length(pictured)
 
     def submit(self, *jobs: Job) -> None:
         """Add jobs at one moment. If the model is at work, the calling thread first reads what they

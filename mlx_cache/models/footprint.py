@@ -47,6 +47,11 @@ class Footprint:
         plain = self.token_nbytes * min(rows, self.plain_tokens + SPARE_TOKENS)
         return self.state_nbytes + max(plain, self.quantized_token_nbytes * rows)
 
+    def quantized_late(self) -> "Footprint":
+        """Return the footprint of a prompt that is quantized only when it has been prefilled."""
+        both_nbytes = self.quantized_token_nbytes + self.token_nbytes
+        return replace(self, quantized_token_nbytes=self.quantized_token_nbytes and both_nbytes)
+
     def stored(self, length: int) -> int:
         """Estimate what the store needs for a prefix of that length."""
         return self.held(length - SPARE_TOKENS // 2)

@@ -218,10 +218,10 @@ class MLXRunner(ModelRunner):
     def make_room(self, cache: state.Cache, num_tokens: int, final_tokens: int) -> None:
         state.make_room(cache, num_tokens, final_tokens + self.spare_tokens)
 
-    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+    def fitting_width(self, position: int, width: int) -> int:
         if self.footprint or width <= _LEAST_STEP_TOKENS:
             return width
-        room_nbytes = (total_nbytes or measuring.default_total_nbytes()) - mx.get_active_memory()
+        room_nbytes = measuring.default_total_nbytes() - mx.get_active_memory()
         self._estimate = measuring.estimate(self.layouts, self.options, room_nbytes)
         footprint = self._footprint_for(width, position + width)
         # Nothing here keeps MLX from allocating ahead of the device, so half is left for that.

@@ -371,7 +371,7 @@ class CachedRequest(Generic[Runner]):
             runner.make_room(self._cache, cut, min(span.end, len(self.tokens)))
         if span is None or span.fixed_splits:
             return cut
-        return start + runner.fitting_width(start, cut - start, self._manager.total_nbytes)
+        return start + runner.fitting_width(start, cut - start)
 
     def on_prefill(self, position: int, inside: Mapping[int, Any]) -> None:
         """A pass has brought the cache to that position. ``inside`` is what ``feed`` gives."""

@@ -81,9 +81,9 @@ class ModelRunner(ABC):
         """Run the model on the tokens in one pass, and evaluate the cache. For each cut, counted
         from the first of them, gives what ``checkpoint_inside`` needs."""
 
-    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+    def fitting_width(self, position: int, width: int) -> int:
         """Return how many of those tokens one pass from that position can take, within the
-        caller's bound on memory or else the device's. Every rank gets the same number."""
+        device's memory. Every rank gets the same number."""
         return width
 
     def make_room(self, cache: Cache, num_tokens: int, final_tokens: int) -> None:

@@ -20,8 +20,11 @@ def context_note(
     safe_nbytes = device.nbytes - max(_LEAST_SYSTEM_NBYTES, device.nbytes // _SYSTEM_DIVISOR)
     if total_nbytes < device.default_total_nbytes:
         remedies.append("a larger --total-memory")
-    elif device.working_set_nbytes and safe_nbytes > device.working_set_nbytes:
-        remedies.append(f"`sudo sysctl iogpu.wired_limit_mb={safe_nbytes >> 20}`")
+    elif device.working_set_nbytes and safe_nbytes > max(device.working_set_nbytes, total_nbytes):
+        flag = (
+            "" if total_nbytes == device.default_total_nbytes else " with a larger --total-memory"
+        )
+        remedies.append(f"`sudo sysctl iogpu.wired_limit_mb={safe_nbytes >> 20}`{flag}")
     return (
         f"memory limits a prompt and its reply to {fitting:,} tokens in {total}"
         + (f", of the {stated:,} that they could have" if stated else "")

@@ -371,12 +371,29 @@ def test_one_odd_step_narrows_only_the_next_few(start):
     assert core.state.footprint.scratch(512, 512) < 1.01 * usual
 
 
-def test_a_pipelines_step_ends_before_metals_watchdog(start, monkeypatch):
+@pytest.mark.parametrize(("tokens_per_s", "widths"), [(16, [40, 9]), (1, [16, 16, 16, 1])])
+def test_a_pipelines_step_ends_before_metals_watchdog(tokens_per_s, widths, start, monkeypatch):
     scheduler, passes = start("llama"), Passes(monkeypatch)
     scheduler._model._is_pipeline = True
-    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: 40)
-    assert_cold("llama", together(scheduler, [tokens(250, 1)]))
-    assert passes.widths == [100, 100, 49]
+    monkeypatch.setattr(Pace, "tokens_per_s", lambda *_: tokens_per_s)
+    assert_cold("llama", together(scheduler, [tokens(50, 1)]))
+    assert passes.widths == widths
+
+
+def test_with_a_full_store_mlxs_limit_stays_above_what_a_decode_step_holds(start, monkeypatch):
+    scheduler, step, spare = start("llama"), BatchDecoder.step, []
+    with_room_for(scheduler, 2, 200)
+
+    def noted(*args):
+        mx.set_memory_limit(limit := mx.set_memory_limit(1 << 40))
+        spare.append(limit - mx.get_active_memory())
+        step(*args)
+
+    monkeypatch.setattr(BatchDecoder, "step", noted)
+    for seed in range(6):
+        together(scheduler, [tokens(200, seed)], 2)[0].answer()
+    assert together(scheduler, [tokens(200, 0)], 2)[0].answer().cached < 100  # it was evicted
+    assert min(spare) > 0
 
 
 def test_a_model_that_does_not_fit_is_refused_by_name(folder):

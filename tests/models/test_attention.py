@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_cache import CacheEngine
 from mlx_cache.models import measuring
@@ -126,6 +127,13 @@ def test_the_library_quantizes_beside_windows_and_its_hit_equals_its_miss():
     with CacheEngine(model, block_size=16) as engine:
         miss, hit = (run(engine.generate_step(prompt, **options)) for _ in range(2))
         assert engine.last_reuse.cached_tokens == 89
+        own = make_prompt_cache(model)
+        run(engine.generate_step(prompt[:50], **options, prompt_cache=own))
+        run(engine.generate_step(prompt[50:], **options, prompt_cache=own))  # which is bypassed
+        assert [type(layer).__name__ for layer in own[:2]] == [
+            "RotatingKVCache",
+            "QuantizedKVCache",
+        ]
     np.testing.assert_allclose(hit[1], miss[1], atol=2e-4)
     assert 1e-4 < np.abs(miss[1][0] - cold(model, prompt)[1][0]).max() < 0.1
 

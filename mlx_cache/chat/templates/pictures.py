@@ -159,7 +159,7 @@ def addresses(chat: Chat) -> list[str]:
 def require_room(prompt: Prompt, engine: EngineThread) -> None:
     """Refuse a prompt whose vision tower has no room beside the prompt's own state."""
     nbytes = prompt.vision.scratch_nbytes(0, MIN_STEP_TOKENS) if prompt.vision else 0
-    if nbytes and len(prompt.tokens) >= engine.fitting_length(nbytes):
+    if nbytes and len(prompt.tokens) >= engine.fitting_length(prompt.vision):
         total = format_size(engine.limits.total_nbytes)
         raise InputError(
             f"the request's images need {format_size(nbytes)} beside the model and the prompt, "

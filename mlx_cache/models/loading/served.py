@@ -199,6 +199,16 @@ def _require_quantizable(runner: MLXRunner) -> None:
         ) from error
 
 
+def _would_quantize(runner: MLXRunner) -> bool:
+    """Tell whether ``--kv-bits 8`` would be accepted, and would save memory."""
+    trial = type(runner)(runner.tracked, replace(runner.options, kv_bits=8))
+    try:
+        _require_quantizable(trial)
+    except InputError:
+        return False
+    return measuring.can_quantize(runner.layouts)
+
+
 def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
     if runner.options.kv_bits is not None:
         with naming_failures(key.name), runner.ranks.together():
@@ -207,7 +217,7 @@ def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> 
     info = ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
-        runner.options.kv_bits is None and measuring.can_quantize(runner.layouts),
+        runner.options.kv_bits is None and _would_quantize(runner),
         {} if key.folder == Path() else checkpoint_sampling(key.folder, runner.vocab_size),
     )
     return Loaded(info, runner)

@@ -62,8 +62,9 @@ class PictureRunner(VLMRunner):
         if self.vocab_size:  # an image token need not have an embedding
             self.vocab_size = max(self.vocab_size, prompt.family.image_token + 1)
         if prompt.is_bidirectional:  # as in mlx-vlm, so that no pass ends inside a picture
-            self.options = replace(self.options, prefill_step_size=ONE_PASS)
-            self.schedule = replace(self.schedule, step=ONE_PASS)
+            start = {"quantized_kv_start": self.options.kv_start, "rounds_kv_start": False}
+            self.options = replace(self.options, prefill_step_size=ONE_PASS, **start)  # type: ignore[arg-type]
+            self.schedule = replace(self.schedule, step=ONE_PASS, stores_quantized_reply=False)
             prompt.family.adapt(self._model.language_model)
 
     @functools.cached_property
@@ -81,10 +82,10 @@ class PictureRunner(VLMRunner):
             found.system_ends.update({spans[0].start, spans[-1].start, spans[-1].end} - {0})
         return found
 
-    def fitting_width(self, position: int, width: int, total_nbytes: int | None) -> int:
+    def fitting_width(self, position: int, width: int) -> int:
         if self.prompt.is_bidirectional:  # its one pass has no cuts that a checkpoint could follow
             return width
-        return super().fitting_width(position, width, total_nbytes)
+        return super().fitting_width(position, width)
 
     def step_end(self, start: int, wanted: int) -> int:
         """Return where a step that was to end at ``wanted`` must end instead: not inside a picture

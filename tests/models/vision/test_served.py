@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx_lm
@@ -23,6 +24,7 @@ from mlx.utils import tree_flatten
 from mlx_cache import CacheEngine, vlm
 from mlx_cache.chat.templates import picture_files, pictures
 from mlx_cache.engine import policy
+from mlx_cache.engine.decoding import BatchDecoder
 from mlx_cache.engine.thread import EngineThread
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.batching.batches import Batching, MixedBatch, batching_verdict
@@ -333,6 +335,30 @@ def test_quantized_state_is_as_in_mlx_vlm(saved):
             reply = ask(server, TEXT, C, question)
             oracle.check_prompt(reply, *oracle.prompt(TEXT, C, question), **options)
     assert reply["cache"]["cached_tokens"] > len(TEXT)
+
+
+def test_a_prompt_in_one_pass_is_charged_plain_and_then_quantized(saved, monkeypatch):
+    flags = "--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0
+    kinds = record(
+        monkeypatch, BatchDecoder, "leave", lambda _, __, s: set(map(type, s.request.cache))
+    )
+    prompts = record(monkeypatch, pictures, "require_room", lambda _, prompt, __: prompt.vision)
+    flags += "--prefill-step-size", 32, "--total-memory", "100MB"
+    with running(saved("gemma3"), *flags) as server:
+        assert logprobs(ask(server, TEXT, A, "What?"))
+        server.scheduler.await_commits()
+        fitting = server.scheduler.fitting_length
+        assert fitting(prompts[0]) < fitting() / 2
+    assert "QuantizedKVCache" in {kind.__name__ for kind in kinds[0]}
+
+
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.full)])
+def test_attention_in_segments_sees_pictures_alike(name, saved):
+    with running(saved(name)) as server:
+        vision = server.scheduler._parts.vision
+        vision.footprint = replace(vision.footprint, segments_nbytes=1, segment_key_nbytes=0)
+        assert vision.footprint.needs_segments(2, 2)
+        stock(saved(name)).check(ask(server, TEXT, C, "What?"), TEXT, C, "What?")
 
 
 def test_the_tower_is_within_the_memory_bound(saved):
