@@ -15,6 +15,7 @@ _TEXT_AS_PARTS = (
     "{%- set as_parts.messages = as_parts.messages + [dict(m, content=parts)] %}"
     "{%- endfor %}{%- set messages = as_parts.messages %}"
 )
+_taking_text: dict[str, str] = {}  # by the template as it was written
 
 
 def render(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
@@ -35,16 +36,20 @@ def probe(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
         return ""
 
 
-def taking_text(template: str, tokenizer: Any) -> str:
-    """Return the chat template, changed if need be so that content may be plain text."""
-    messages = [{"role": "user", "content": PROBE}]
-    for each in (template, _TEXT_AS_PARTS + template):
-        if PROBE in probe(tokenizer, messages, chat_template=each):
-            return each
-    return template
+def _in_place_of_template(tokenizer: Any) -> dict[str, str]:
+    """Return the setting that makes the chat template take plain text, if it needs one."""
+    if not isinstance(own := getattr(tokenizer, "chat_template", None), str):
+        return {}
+    if own not in _taking_text:
+        messages, forms = [{"role": "user", "content": PROBE}], (own, _TEXT_AS_PARTS + own)
+        taking = (each for each in forms if PROBE in probe(tokenizer, messages, chat_template=each))
+        _taking_text[own] = next(taking, own)
+    return {} if _taking_text[own] == own else {"chat_template": _taking_text[own]}
 
 
 def _apply(tokenizer: Any, messages: list[Any], settings: dict[str, Any], tokenize: bool) -> Any:
+    if "chat_template" not in settings:
+        settings = settings | _in_place_of_template(tokenizer)
     try:
         return tokenizer.apply_chat_template(messages, tokenize=tokenize, **settings)
     except Exception as error:  # a template raises whatever it likes

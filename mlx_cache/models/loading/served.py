@@ -30,7 +30,6 @@ from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.store.backends.mlx import MLXBackend
-from mlx_cache.templates import taking_text
 
 if TYPE_CHECKING:
     from mlx_cache.models.vision.loading import VisionModel, VisionProcessor
@@ -130,7 +129,6 @@ def load_replacing(
     if isinstance(ranks, MLXRanks):
         model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
         tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
-        _make_template_take_text(tokenizer, config)
         runner = MLXRunner(tracked, _options(settings))
         return described(key, runner, config, load_processor(model, config))
     with naming_failures(key.name):
@@ -144,7 +142,6 @@ def load_replacing(
         if model is not None and processor is None and config.get("vision_config"):
             with _optional_vision(key):
                 vision = _open_vision(key, settings, (model, tokenizer))
-        _make_template_take_text(tokenizer, config)
         weights_nbytes = sum(weight.nbytes for weight in arrays_in(models))
         vision = _make_room_for(vision, weights_nbytes, key, make_room)
         gc.collect()
@@ -181,12 +178,6 @@ def _with_template(tokenizer: Any, settings: LoadSettings) -> Any:
     if settings.use_default_chat_template and tokenizer.chat_template is None:
         tokenizer.chat_template = tokenizer.default_chat_template
     return tokenizer
-
-
-def _make_template_take_text(tokenizer: Any, config: Any) -> None:
-    """Keep a vision model's template from dropping plain text, even if no picture is served."""
-    if config.get("vision_config") and isinstance(tokenizer.chat_template, str):
-        tokenizer.chat_template = taking_text(tokenizer.chat_template, tokenizer)
 
 
 def _require_quantizable(runner: MLXRunner) -> None:
@@ -239,7 +230,7 @@ def _open(
     config, tokenizer = load_config(key.folder), base.tokenizer
     try:
         model, config, weights = open_adapted(key.folder, key.adapter, settings, base.weights)
-        if tokenizer is None or config.get("vision_config"):  # whose template vision may change
+        if tokenizer is None:
             how, ends = settings.keywords["tokenizer_config"], config.get("eos_token_id")
             tokenizer = load_tokenizer(key.folder, how, eos_token_ids=ends)
         return model, replace(base, weights=weights, tokenizer=tokenizer), config, None

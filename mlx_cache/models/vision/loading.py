@@ -20,7 +20,6 @@ from mlx_cache.models.vision.runner import VLMRunner
 from mlx_cache.models.vision.tower import Tower
 from mlx_cache.models.vision.tracked import TrackedVLM
 from mlx_cache.store.backends.mlx import MLXBackend
-from mlx_cache.templates import taking_text
 
 
 class VisionProcessor(NamedTuple):
@@ -52,16 +51,14 @@ class VisionModel:
             known = ", ".join(FAMILIES)
             raise UnsupportedError(f"of mlx-vlm's models, only these are served: {known}")
         template = _template_of(processor, chat_template)
-        usable = taking_text(template, processor.tokenizer)
         self._model, self._text_model = model, text[0] if text else None
         # An adapter may have changed the tower, which then stays as it is.
         self._reopen = None if adapter else functools.partial(_reopened, folder, dtype, trust)
         tokenizer = text[1] if text else None
         if tokenizer is not None and tokenizer.chat_template == template:
-            tokenizer.chat_template = usable
             own = tokenizer
         else:
-            own = _own_tokenizer(folder, processor, usable, trust_remote_code)
+            own = _own_tokenizer(folder, processor, template, trust_remote_code)
         self.tokenizer = own if tokenizer is None else tokenizer  # for text
         self.vision_processor = VisionProcessor(own, PictureReader(family, processor))
 
@@ -97,7 +94,7 @@ def as_given(tracked: TrackedModel) -> tuple[VLMRunner, VisionProcessor]:
         raise UnsupportedError(tracked.refusal())
     if not hasattr(processor, "tokenizer"):
         raise InputError("a chat with one of mlx-vlm's models needs its processor")
-    template = taking_text(_template_of(processor, ""), processor.tokenizer)
+    template = _template_of(processor, "")
     folder = Path(getattr(model, "model_path", None) or processor.tokenizer.name_or_path)
     tokenizer = _own_tokenizer(folder, processor, template, trust_remote_code=False)
     runner = _runner_of(tracked, Options(), tokenizer)

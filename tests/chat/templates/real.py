@@ -9,7 +9,6 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.chat.templates.template import ChatTemplate
-from mlx_cache.templates import taking_text
 from tests.chat.replies.support import real_template
 from tests.chat.templates.support import REFUSE
 
@@ -38,8 +37,7 @@ def base_tokenizer():
 def template_of(name):
     """With the tokenizer as ``bare``, and the last request that it has rendered as ``last``."""
     bare = copy.copy(base_tokenizer())
-    source = NEMO if name == "nemo" else real_template(name)
-    bare.chat_template = taking_text(source, bare)  # as a vision model's is loaded
+    bare.chat_template = NEMO if name == "nemo" else real_template(name)
     wrapper = TokenizerWrapper(bare)
     template, apply = ChatTemplate(wrapper), wrapper.apply_chat_template
 

@@ -56,9 +56,11 @@ def test_no_history_is_refused_and_a_repair_keeps_the_text_and_the_prefix(count)
         template = template_of(name)
         # With no field, its own defaults hold. A test apart would compile each template again.
         options = {"tokenize": False, "add_generation_prompt": True}
-        assert shown(name, QUESTION) == template.bare.apply_chat_template([QUESTION], **options), (
-            name
-        )
+        stock = template.bare.apply_chat_template([QUESTION], **options)
+        if QUESTION["content"] not in stock:  # a vision model's template may read only parts
+            parts = QUESTION | {"content": [{"type": "text", "text": QUESTION["content"]}]}
+            stock = template.bare.apply_chat_template([parts], **options)
+        assert shown(name, QUESTION) == stock, name
         for seed in range(at, at + count):
             earlier = None
             for given in chats_of(seed):

@@ -20,7 +20,6 @@ from mlx_cache.chat.requests.guided import GuidedFields
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.engine.grammar import Matcher
 from mlx_cache.engine.jobs import Token
-from mlx_cache.templates import taking_text
 from tests.chat.replies.support import Parsed, in_full, real_template
 from tests.server.support import user
 
@@ -49,7 +48,6 @@ class Model:
         inner = PreTrainedTokenizerFast(
             tokenizer_object=core, eos_token="</s>", bos_token="</s>", chat_template=template
         )
-        inner.chat_template = taking_text(template, inner)  # as a vision model's is loaded
         self.ends = [end for end in ENDS if end in tags]
         if "<|call|>" in tags:  # in gpt-oss it ends only one message of the reply
             self.ends.remove("<|end|>")
