@@ -64,7 +64,9 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
                 raise CacheError(f"nothing could be stored: {why}")
         store.enforce_disk_limit()  # so that the report says what stays
         stored = request.explain_on_all_ranks().reuse
-        reason = _why_no_room(args, store) if stored.matched_tokens < len(tokens) else stored.reason
+        storable_tokens = min(len(tokens), request.runner.schedule.quantize_from or len(tokens))
+        is_cut = stored.matched_tokens < storable_tokens
+        reason = _why_no_room(args, store) if is_cut else stored.reason
     if args.json:
         print_json(
             asdict(request.reuse) | {"stored_tokens": stored.matched_tokens, "pinned": args.pin}

@@ -115,6 +115,8 @@ def read_settings(args: argparse.Namespace) -> "Settings":
 
 
 def _check(args: argparse.Namespace) -> None:
+    if args.adapter_path and not args.model:
+        raise InputError("--adapter-path needs --model")
     if args.no_disk and args.disk_limit is not None:
         raise InputError("--no-disk cannot be combined with --disk-limit")
     for name in ("admin_key", "api_key", "total_memory"):

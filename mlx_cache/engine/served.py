@@ -6,6 +6,7 @@ import gc
 import queue
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,6 +54,7 @@ class ServedEngine(EngineThread):
         self._settings = settings
         self._base: Base | None = None  # of the latest load
         self._measured = weakref.WeakKeyDictionary[TrackedModel, Measured]()
+        self._unloaded_length = 0  # what fitted beside the model that was unloaded last
         self._moving = threading.Lock()  # so that nothing is moved to the disk after a clear
         super().__init__(limits, None, ranks, wires_memory=wires_memory)
 
@@ -78,6 +80,11 @@ class ServedEngine(EngineThread):
             return self._release_memory(unloads)
 
         return self.call(run)
+
+    def fitting_length(self, picture_nbytes: int = 0) -> int:
+        """Return the most tokens that fit beside the loaded model, or else beside the last one."""
+        model = self._model
+        return model.fitting_length(picture_nbytes) if model else self._unloaded_length
 
     def open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
         """Return a request that looks into this rank's store. It must not run the model."""
@@ -173,6 +180,10 @@ class ServedEngine(EngineThread):
         self._set_idle(is_idle=True)
         return nbytes
 
+    def _unload(self) -> None:
+        self._unloaded_length = self.fitting_length()
+        super()._unload()
+
     def _on_store(self, method: str) -> None:
         with self.ranks.together(), self._moving:
             getattr(self.manager.store, method)()
@@ -199,7 +210,8 @@ class ServedEngine(EngineThread):
             self._parts, self._model = self._start(key)
         except RankLostError:
             raise
-        except Exception:
+        except Exception as error:
+            _forget_locals(error)
             if previous and self._model is None:  # it failed only as its weights were read
                 with contextlib.suppress(LoadError):
                     self._parts, self._model = self._start(previous.key)
@@ -227,3 +239,10 @@ class ServedEngine(EngineThread):
             raise LoadError(key.name, f"no request fits beside its {weights} of weights: {total}")
         self._base = loaded.base
         return loaded, model
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Clear the frames of an error and its causes, which may hold a whole model's weights."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

@@ -191,7 +191,7 @@ class App:
             status = "unavailable"
         elif self._service.models.is_loading:
             status = "loading"
-        is_ready = status == "ok" and self._service.models.current is not None
+        is_ready = status == "ok" and self._service.models.latest() is not None
         code = HTTPStatus.OK if status == "ok" else HTTPStatus.SERVICE_UNAVAILABLE
         return json_response({"status": status, "ready": is_ready}, code)
 

@@ -17,6 +17,7 @@ _GAUGES = (
     "_checkpoints",
     "_files",
     "residents",
+    "fitting_tokens",
     "_requests",
     "_step_seconds",
 )

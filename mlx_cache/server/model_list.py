@@ -52,8 +52,9 @@ def _described(service: Service, name: str) -> Json:
         "created_at": datetime.fromtimestamp(service.created, UTC).isoformat(),
         "lifecycle": "active",
     }
-    if abilities := service.models.abilities_of(service.models.names.folder_of(name)):
+    renderer = service.models.latest()
+    if renderer and renderer.info.key.folder == service.models.names.folder_of(name):
         keys = "context_length", "max_model_len", "max_input_tokens"  # each client has its own
-        model |= dict.fromkeys(keys, abilities.context_length)
-        model["input_modalities"] = ["text", "image"] if abilities.sees_pictures else ["text"]
+        model |= dict.fromkeys(keys, renderer.context_length)
+        model["input_modalities"] = ["text", "image"] if renderer.sees_pictures else ["text"]
     return model

@@ -53,14 +53,15 @@ class ModelNames:
     def resolve(self, choice: ModelChoice, loaded: ModelKey | None) -> ModelKey:
         """Return the model that a request means. A folder or a downloaded model is itself. Any
         other name that is no path, such as an agent's vendor's, means the served model, or without
-        one the model that is loaded."""
+        one the model that is loaded, but not with an earlier request's adapter or draft model."""
         served = self.served
         is_named = served is not None and choice.name in (DEFAULT, BASE, served.name)
         folder = served.folder if served and is_named else _local_folder(choice.name)
         if folder is None and choice.name and _looks_like_path(choice.name):
             raise LoadError(choice.name, "there is no folder of that name with a model in it")
         if folder is None or (served and folder == served.folder):
-            if (base := served or loaded) is None:
+            base = served or (loaded and ModelKey(loaded.name, loaded.folder, None, self._draft))
+            if base is None:
                 raise InputError("no model is loaded: start the server with --model")
         else:
             base = ModelKey(choice.name or "", folder, None, self._draft)

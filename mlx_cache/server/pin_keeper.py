@@ -94,7 +94,8 @@ class PinKeeper:
             try:
                 if scheduler.info is info and pin.date and pin.date.date() != moment.date():
                     self._renew(pin, salt, moment, info.tokenizer)
-            except StoppingError:  # the old pins stay, and the next start goes on
+            except StoppingError:  # by a switch or a stop. The old pins stay until the next look.
+                self._seen.discard(look)
                 return
             except CacheError as error:
                 logger.warning("could not pin a prompt again under today's date: %s", error)

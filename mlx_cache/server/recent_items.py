@@ -13,6 +13,7 @@ from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests import responses
 from mlx_cache.chat.requests.fields import Json, field
 from mlx_cache.server.errors import HttpError
+from mlx_cache.sizes import format_size
 
 MAX_NBYTES = 64_000_000
 _CONVERSATION_DIVISOR = 4  # so that one conversation cannot push out all the others
@@ -52,9 +53,9 @@ class RecentItems:
         place of a reference to it."""
         scope = _scope(field(body, "cache_salt", str, None))
         if isinstance(items := body.get("input"), list):
-            body = body | {"input": [self._resolved(item, scope) for item in items]}
+            body = body | {"input": self._with_items(items, scope)}
         previous_id = field(body, "previous_response_id", str, "")
-        previous = self._find(("response", scope, previous_id)) if previous_id else []
+        previous = self._find(("response", scope, previous_id)) if previous_id else ()
         if previous is None:
             raise HttpError(
                 HTTPStatus.BAD_REQUEST,
@@ -63,16 +64,22 @@ class RecentItems:
                 param="previous_response_id",
                 code="previous_response_not_found",
             )
-        return body | {responses.PREVIOUS_ITEMS: previous}
+        return body | {responses.PREVIOUS_ITEMS: [json.loads(item.text) for item in previous]}
 
     def clear(self) -> None:
         with self._lock:
             self._by_id, self._by_text, self.nbytes = OrderedDict(), {}, 0
 
-    def _resolved(self, item: Any, scope: bytes) -> Any:
+    def _with_items(self, items: list[Any], scope: bytes) -> list[Any]:
+        found = [self._referred_to(item, scope) for item in items]
+        if sum(len(each.text) for each in found if each) > MAX_NBYTES:  # one may be named often
+            raise refusal("input", f"refers to items of over {format_size(MAX_NBYTES)} in all")
+        return [json.loads(f.text) if f else item for f, item in zip(found, items, strict=True)]
+
+    def _referred_to(self, item: Any, scope: bytes) -> _Item | None:
         given = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
         if given.get("type") != "item_reference" and given.keys() != {"id"}:  # it may have no type
-            return item
+            return None
         if found := self._find(("item", scope, str(given.get("id")))):
             return found[0]
         raise refusal(
@@ -81,12 +88,11 @@ class RecentItems:
             "have, since it keeps only recent items. Set store: false, and send whole items",
         )
 
-    def _find(self, key: _Key) -> list[Json] | None:
+    def _find(self, key: _Key) -> tuple[_Item, ...] | None:
         with self._lock:
-            if (items := self._by_id.get(key)) is None:
-                return None
-            self._by_id.move_to_end(key)
-        return [json.loads(item.text) for item in items]
+            if key in self._by_id:
+                self._by_id.move_to_end(key)
+            return self._by_id.get(key)
 
     def _keep(self, key: _Key, texts: list[str]) -> None:
         if sum(map(_item_nbytes, texts)) > MAX_NBYTES // _CONVERSATION_DIVISOR:

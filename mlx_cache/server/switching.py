@@ -8,27 +8,16 @@ import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mlx_cache.chat.requests.turn import ModelChoice
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.served import ServedEngine
-from mlx_cache.errors import InputError
 from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
 
 logger = logging.getLogger("mlx_cache")
-
-
-class Abilities(NamedTuple):
-    context_length: int
-    sees_pictures: bool
-
-    @classmethod
-    def of(cls, renderer: Renderer) -> "Abilities":
-        return cls(renderer.context_length, renderer.sees_pictures)
 
 
 @dataclass(eq=False)
@@ -61,26 +50,10 @@ class Models:
         self._loading: asyncio.Future[None] | None = None
         self._releasing: asyncio.Future[int | None] | None = None
         self._used_s = time.monotonic()
-        # The model that was unloaded for want of requests.
-        self._unloaded: tuple[ModelKey, Abilities] | None = None
 
     @property
     def is_loading(self) -> bool:
         return self._loading is not None
-
-    @property
-    def current(self) -> ModelKey | None:
-        """The model that is loaded, or that was until the server became idle."""
-        info, unloaded = self._scheduler.info, self._unloaded
-        return info.key if info else unloaded[0] if unloaded else None
-
-    def abilities_of(self, folder: Path | None) -> Abilities | None:
-        """Return what the current model can take, if it is the one in that folder."""
-        with contextlib.suppress(InputError):  # it is being unloaded
-            if renderer := self.loaded():
-                return Abilities.of(renderer) if renderer.info.key.folder == folder else None
-        unloaded = self._unloaded
-        return unloaded[1] if unloaded and unloaded[0].folder == folder else None
 
     def unused_since_s(self) -> float | None:
         """Return when a request last used a model, or None if one does now."""
@@ -88,8 +61,7 @@ class Models:
 
     async def release_memory(self, *, unloads: bool) -> int | None:
         """Have the engine release its memory, while no model is in use. New requests wait."""
-        if unloads and (renderer := self.loaded()):
-            self._unloaded = renderer.info.key, Abilities.of(renderer)
+        self.latest()  # while its model is still there
         release = asyncio.to_thread(self._scheduler.release_memory, unloads=unloads)
         self._releasing = asyncio.ensure_future(release)
         try:
@@ -98,35 +70,43 @@ class Models:
             self._releasing = None
             self._grant()
 
-    def loaded(self) -> Renderer | None:
-        info, renderer = self._scheduler.info, self._renderer
-        if info is None:
-            return None
-        if renderer is None or renderer.info is not info:
-            renderer = Renderer(
-                info,
-                self._scheduler,
-                self.tool_orders,
-                self._context_length,
-                allows_picture_urls=self.allows_picture_urls,
-            )
+    def latest(self) -> Renderer | None:
+        """Return the renderer of the loaded model, or else of the one that was unloaded last."""
+        info, previous = self._scheduler.info, self._renderer
+        if info is None or (previous and previous.info is info):
+            return previous
+        renderer = Renderer(
+            info,
+            self._scheduler,
+            self.tool_orders,
+            self._context_length,
+            allows_picture_urls=self.allows_picture_urls,
+        )
+        if previous and previous.tokenizer is info.tokenizer:  # whose vocabulary is slow to read
+            renderer.grammars = previous.grammars
         self._renderer = renderer
         return renderer
 
+    def loaded(self) -> Renderer | None:
+        renderer = self.latest()
+        return renderer if renderer and renderer.info is self._scheduler.info else None
+
     async def whichever(self) -> Renderer:
-        """Return the loaded model's renderer, and wait only if no model is loaded just now."""
+        """Return the loaded model's renderer. This waits for a load, but for no request."""
         self._used_s = time.monotonic()
         if self._releasing:
             await asyncio.wait([self._releasing])
-        if self._loading and not self.loaded():
+        if self._loading:
             await asyncio.wait([self._loading])
         if renderer := self.loaded():
             return renderer
-        async with self.using(self.current or await self.resolve(ModelChoice())) as renderer:
+        key = latest.info.key if (latest := self.latest()) else await self.resolve(ModelChoice())
+        async with self.using(key) as renderer:
             return renderer
 
     async def resolve(self, choice: ModelChoice) -> ModelKey:
-        return await asyncio.to_thread(self.names.resolve, choice, self.current)
+        key = latest.info.key if (latest := self.latest()) else None
+        return await asyncio.to_thread(self.names.resolve, choice, key)
 
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
@@ -164,7 +144,7 @@ class Models:
         try:
             await asyncio.to_thread(self._scheduler.load, claim.key)
             logger.info("loaded %s in %.1f s", _named(claim.key), time.perf_counter() - began_s)
-            self._turn_began, self._unloaded = next(self._arrivals), None
+            self._turn_began = next(self._arrivals)
         except Exception as error:
             if not claim.granted.done():  # its client may have gone
                 claim.granted.set_exception(error)

@@ -13,6 +13,7 @@ from mlx_cache.chat.recalling import note_reply, note_request, recalled
 from mlx_cache.chat.requests.chat import function_tool, tool_call
 from mlx_cache.chat.templates import dates
 from mlx_cache.cli import main
+from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.server import pin_keeper
 from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.mlx import MLXBackend
@@ -155,6 +156,14 @@ def test_chats_and_pins_hit_after_a_night_and_a_restart(scripted, set_day, tmp_p
         assert usage.cache_read_input_tokens >= sum(
             [first.usage.input_tokens, first.usage.output_tokens, -1]
         )
+        renew, switches = pin_keeper.PinKeeper._renew, [StoppingError()]
+
+        def interrupted(keeper, pin, salt, moment, tokenizer):
+            if moment.day == 3 and switches:  # a switch of the model ends its jobs so
+                raise switches.pop()
+            renew(keeper, pin, salt, moment, tokenizer)
+
+        monkeypatch.setattr(pin_keeper.PinKeeper, "_renew", interrupted)
         for day in (2, 3):
             set_day(day)
             expected = [f"Day 0{day} Mar 2031.\n<|start|>system\n{t}." for t in ("Own", "Second")]

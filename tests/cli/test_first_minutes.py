@@ -1,12 +1,15 @@
 """A newcomer's mistakes get an answer that says what to do."""
 
 import errno
+import io
 
+import mlx_lm
 import pytest
 
+from mlx_cache import CacheEngine
 from mlx_cache.models.loading import models
 from mlx_cache.store.tiers.disk.files import Files
-from tests.server.support import save_adapter
+from tests.server.support import save_adapter, user
 from tests.support import save_model
 
 PROMPTED = [["warm", "-p", "Hi"], ["generate", "-p", "Hi"], ["explain", "-p", "Hi"]]
@@ -56,6 +59,7 @@ def test_what_is_no_model_is_called_by_its_name(cli, model, tmp_path):
 def test_serve_takes_one_model(cli):
     assert "cannot load the model './a'" in last_line(cli, "serve", "--port", 0, "./a")
     assert "not both './a' and './b'" in last_line(cli, "serve", "./a", "--model", "./b")
+    assert last_line(cli, "serve", "--port", -1, "--adapter-path", "./a").endswith("needs --model")
 
 
 @pytest.mark.parametrize("is_float32_faster", [True, False])
@@ -81,3 +85,26 @@ def test_warm_says_whether_the_limit_or_the_folder_is_at_fault(pin, cli, model, 
     cli("clear")
     monkeypatch.setattr(Files, "write", refuse)
     assert last_line(cli, *warm).endswith("cache cannot be written. Give another --cache-dir")
+
+
+def test_warm_does_not_blame_the_limit_for_state_that_is_lossy(cli, model):
+    lossy = "--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 100
+    report = cli("warm", "--model", model, "-p", "Hello " * 100, *lossy)
+    assert "618 of 619 tokens" in report
+    assert "limit" not in report
+
+
+def test_a_template_that_reads_only_parts_gets_the_users_text(cli, tmp_path, monkeypatch):
+    folder = save_model("llama", tmp_path / "parts")
+    template = (
+        "{% for m in messages %}<{% for p in m.content %}{{ p.text }}{% endfor %}>{% endfor %}"
+    )
+    (folder / "chat_template.jinja").write_text(template)
+    flags, count = ["--model", folder, "-m", 1], len("<Why is that?>")
+    assert cli("generate", *flags, "-p", "Why is that?", "--json")["prompt_tokens"] == count
+    monkeypatch.setattr("sys.stdin", io.StringIO("Why is that?\n"))
+    assert f"{count - 1} of {count} prompt tokens" in cli("chat", *flags)
+    model, tokenizer = mlx_lm.load(str(folder))
+    with CacheEngine(model, tokenizer) as engine:
+        assert engine.explain([user("Why is that?")]).reuse.prompt_tokens == count
+    assert tokenizer.chat_template == template

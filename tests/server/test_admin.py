@@ -14,7 +14,7 @@ from tests.support import entry_files, save_model
 pytestmark = pytest.mark.slow
 
 ROUTES_OF_CACHE = [
-    *(("GET", f"/cache{path}") for path in ("", "/stats", "/requests")),
+    *(("GET", f"/cache{path}") for path in ("", "/stats", "/requests", "/pins")),
     *(("POST", f"/cache/{name}") for name in ("warm", "explain", "unpin")),
     ("DELETE", "/cache"),
 ]

@@ -131,6 +131,7 @@ def test_the_page_and_the_metrics_show_the_queue_what_is_shared_and_memory_by_us
     gauges = {
         **{"waiting_requests": 3, "running_requests": 2, "suspended_requests": 1},
         **{key: stats[key] for key in ("weights_bytes", "running_bytes", "memory_bytes")},
+        "fitting_tokens": stats["fitting_tokens"],
         "total_memory_limit": 2e9,
     }
     others = {"shared_tokens_total": shared, "suspensions_total": 1, "queue_seconds_count": 3}

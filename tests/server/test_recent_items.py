@@ -113,3 +113,12 @@ def test_memory_is_bounded_and_a_conversation_is_held_once(monkeypatch):
     for gone in ("turn 28", "too large", "other 0"):
         with pytest.raises(HttpError, match="not found"):
             recent.resolve({"previous_response_id": gone})
+
+
+def test_references_cannot_multiply_an_item_without_bound(monkeypatch):
+    monkeypatch.setattr(recent_items, "MAX_NBYTES", 400_000)
+    recent = recent_items.RecentItems()
+    recent.add({"id": "response", "output": [{"id": "long", "text": "a" * 30_000}]}, [], None)
+    assert len(recent.resolve({"input": [{"id": "long"}] * 3})["input"][2]["text"]) == 30_000
+    with pytest.raises(InputError, match="refers to items of over 400 kB"):
+        recent.resolve({"input": [{"id": "long"}] * 20})

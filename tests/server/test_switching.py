@@ -1,12 +1,19 @@
 """Requests for several models at once."""
 
 import contextlib
+import gc
 import logging
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.support import running, save_models, until, user
+from mlx_cache.chat.requests.turn import ModelChoice
+from mlx_cache.chat.templates.rendering import Renderer
+from mlx_cache.engine.core import EngineCore
+from mlx_cache.models.loading import served
+from mlx_cache.server.model_names import ModelNames
+from tests.server.support import ROUTES, running, save_models, until, user
 
 ENDLESS = {"messages": [user("Go on.")], "logit_bias": {"2": -1e9}, "max_tokens": 10**6}
 
@@ -82,3 +89,47 @@ def test_a_switch_that_is_given_up_or_fails_lets_the_others_go_on(server, models
         ask = lambda body: server.send(ENDLESS | body | {"max_tokens": 2}).getresponse().status  # noqa: E731
         assert list(pool.map(ask, bodies)) == [404, 200] * 4
     assert server.scheduler.info is loaded
+
+
+def test_a_model_that_fails_late_is_freed_before_the_earlier_one_is_read_again(
+    server, models, monkeypatch
+):
+    failed, is_held = [], []
+    fitting, make_room_for = EngineCore.fitting_length, served._make_room_for
+
+    def fitting_length(core, *given):
+        if core.runner.name != "other":
+            return fitting(core, *given)
+        failed.append(weakref.ref(core.runner.target.model))
+        return 0
+
+    def watched(*given):
+        made = make_room_for(*given)
+        gc.collect()
+        is_held.extend(model() is not None for model in failed)
+        return made
+
+    monkeypatch.setattr(served, "_make_room_for", watched)
+    monkeypatch.setattr(EngineCore, "fitting_length", fitting_length)
+    response = server.http("POST", ROUTES["chat"], ENDLESS | {"model": str(models / "other")})
+    assert (response.status, is_held) == (404, [False])
+    assert server.scheduler.info.key.folder == models / "llama"
+
+
+def test_a_count_outlasts_its_model(server, monkeypatch):
+    route, body = ROUTES["messages"] + "/count_tokens", {"messages": [user("Hi")]}
+    expected, prepare = server.call("POST", route, body), Renderer.prepare
+
+    def overtaken(renderer, turn):
+        server.scheduler.release_memory(unloads=True)  # as a switch does before it loads
+        return prepare(renderer, turn)
+
+    monkeypatch.setattr(Renderer, "prepare", overtaken)
+    assert server.call("POST", route, body) == expected
+
+
+def test_a_request_does_not_get_the_adapter_or_the_draft_model_of_the_one_before(models):
+    names, base = ModelNames(None, None, None), str(models / "llama")
+    choice = ModelChoice(base, adapter=str(models / "adapter"), draft=str(models / "other"))
+    loaded = names.resolve(choice, None)
+    assert names.resolve(ModelChoice("gpt-4o"), loaded) == names.resolve(ModelChoice(base), None)
