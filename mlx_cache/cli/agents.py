@@ -3,11 +3,11 @@
 import json
 import os
 import re
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mlx_cache.cli.agent_programs import codex_catalog, is_opencode_1
 from mlx_cache.errors import InputError
 
 KEY_VARIABLE = "MLX_CACHE_API_KEY"  # the key goes by the environment: flags show in process lists
@@ -15,6 +15,7 @@ DEFAULT_MODEL = "default_model"  # every server takes it as the name of its --mo
 _PROVIDER = "mlx-cache"
 _TIMEOUT_MS = 3_600_000  # a long prompt's prefill outlasts the agents' own five or ten minutes
 _MAX_REPLY_TOKENS = 32_000
+_VERSION_TIMEOUT_S = 30
 # Claude Code compacts at the context, less its output limit up to the first, less the second.
 _CLAUDE_MAX_RESERVE, _CLAUDE_MARGIN = 20_000, 13_000
 
@@ -26,10 +27,6 @@ class Endpoint:
     context_length: int
     api_key: str | None
     sees_pictures: bool = False
-
-    @property
-    def modalities(self) -> list[str]:
-        return ["text", "image"] if self.sees_pictures else ["text"]
 
     @property
     def compaction_tokens(self) -> int:
@@ -81,12 +78,11 @@ def _codex(endpoint: Endpoint, arguments: list[str]) -> Invocation:
         "stream_idle_timeout_ms": _TIMEOUT_MS,
         **({"env_key": KEY_VARIABLE} if endpoint.api_key else {}),
     }
-    catalog = codex_catalog(endpoint.model, endpoint.context_length, endpoint.modalities)
+    # A catalog (model_catalog_json) would say more of the model, but replaces the system prompt.
     config = {
         "model": endpoint.model,
         "model_provider": _PROVIDER,
         "model_context_window": endpoint.context_length,
-        **({"model_catalog_json": str(catalog)} if catalog else {}),
         "web_search": "disabled",  # a hosted tool, which the server would refuse
         **{f"model_providers.{_PROVIDER}.{name}": value for name, value in provider.items()},
     }
@@ -110,9 +106,10 @@ def _opencode(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     """Configure opencode 1 or 2. See opencode.ai/docs/config and /providers."""
     timeouts = dict.fromkeys(("timeout", "headerTimeout", "chunkTimeout"), _TIMEOUT_MS)
     reply_tokens = endpoint.reply_tokens
+    inputs = ["text", "image"] if endpoint.sees_pictures else ["text"]
     model = {
         "limit": {"context": endpoint.compaction_tokens + reply_tokens, "output": reply_tokens},
-        "modalities": {"input": endpoint.modalities, "output": ["text"]},
+        "modalities": {"input": inputs, "output": ["text"]},
         "attachment": endpoint.sees_pictures,
     }
     provider = {
@@ -129,7 +126,7 @@ def _opencode(endpoint: Endpoint, arguments: list[str]) -> Invocation:
     }
     options, operands = _split_operands(arguments)
     # Version 2 otherwise joins a background service, which does not see this environment.
-    if "--standalone" not in options and not is_opencode_1():
+    if "--standalone" not in options and not _is_opencode_1():
         options.append("--standalone")
     variables = {"OPENCODE_CONFIG_CONTENT": _json(config)} | _key_variable(endpoint)
     return Invocation(variables, [*options, *operands])
@@ -157,6 +154,16 @@ def _inline_opencode_config() -> dict[str, Any]:
         return {**json.loads(os.environ.get("OPENCODE_CONFIG_CONTENT") or "{}")}
     except (ValueError, TypeError) as error:
         raise InputError("OPENCODE_CONFIG_CONTENT is set, but not to a JSON object") from error
+
+
+def _is_opencode_1() -> bool:
+    try:
+        said = subprocess.check_output(
+            ["opencode", "--version"], stdin=subprocess.DEVNULL, timeout=_VERSION_TIMEOUT_S
+        )
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return re.match(rb"\D*1\.", said) is not None
 
 
 def _split_operands(arguments: list[str]) -> tuple[list[str], list[str]]:

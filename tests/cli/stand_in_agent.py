@@ -13,10 +13,6 @@ name, words, env = os.path.basename(sys.argv[0]), sys.argv[1:], dict(os.environ)
 if words == ["--version"]:
     print(env.get("STAND_IN_VERSION", "opencode v2.2.5"))
     sys.exit()
-if "debug" in words:  # STAND_IN_CATALOG says how far this Codex goes with a catalog
-    short = {"model_messages": {"instructions_template": "Short."}, "use_responses_lite": True}
-    print(json.dumps({"models": [{"base_instructions": "A long prompt."}, short, {}]}))
-    sys.exit(env.get("STAND_IN_CATALOG") not in ("takes", "lists" if "--bundled" in words else ""))
 chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 if name == "claude":
     env |= json.loads(words[1])["env"]

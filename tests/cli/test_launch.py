@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 import threading
-import tomllib
 from pathlib import Path
 
 import psutil
@@ -215,18 +214,10 @@ def test_too_little_room_is_said_with_what_would_help(model, launch):
 
 
 @pytest.mark.parametrize("modalities", [["text"], ["text", "image"]])
-def test_opencode_and_a_codex_that_takes_a_catalog_are_told_of_the_model(modalities, monkeypatch):
+def test_opencode_is_told_whether_the_model_sees(modalities):
     endpoint = Endpoint(ENDPOINT.url, "m", 40_000, None, "image" in modalities)
     config = json.loads(AGENTS["opencode"](endpoint, []).variables["OPENCODE_CONFIG_CONTENT"])
     assert config["provider"]["mlx-cache"]["models"]["m"]["modalities"]["input"] == modalities
-    monkeypatch.setenv("STAND_IN_CATALOG", "lists")
-    assert "model_catalog_json" not in str(AGENTS["codex"](endpoint, []).arguments)
-    monkeypatch.setenv("STAND_IN_CATALOG", "takes")
-    settings = tomllib.loads("\n".join(AGENTS["codex"](endpoint, []).arguments[1::2]))
-    (entry,) = json.loads(Path(settings["model_catalog_json"]).read_text())["models"]
-    expected = {"slug": "m", "context_window": 40_000, "input_modalities": modalities}
-    expected["model_messages"] = {"instructions_template": "Short."}
-    assert (entry.items() >= expected.items(), "use_responses_lite" in entry) == (True, False)
 
 
 def test_all_of_codexs_overrides_come_before_its_subcommand():
