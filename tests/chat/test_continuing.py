@@ -69,6 +69,14 @@ def test_what_cannot_be_continued_is_refused(last, fields, path):
         read_turn({"messages": [QUESTION, last], **fields}, "chat")
 
 
+def test_a_chat_that_ends_in_a_call_can_be_counted_though_not_continued():
+    call = said("assistant", [{"type": "tool_use", "id": "1", "name": "f", "input": {}}])
+    body = {"messages": [QUESTION, call], "max_tokens": 1}
+    assert len(read_turn(body, "messages", wants_reply=False).chat.messages) == 2
+    with pytest.raises(FieldError, match="cannot be continued"):
+        read_turn(body, "messages")
+
+
 def test_a_cut_reply_is_resumed_from_the_cache_on_both_routes(tmp_path):
     with running(save_scripted("qwen3_next", tmp_path)) as server:
         create, asked = server.openai.chat.completions.create, {"thinking": False}

@@ -97,6 +97,11 @@ def function_of(item: Json) -> Json:
     return inner if isinstance(inner := item.get("function"), dict) else item
 
 
+def thinking_of(message: Json) -> str:
+    """Return a reply's thinking, under whichever name the client has handed it back."""
+    return next((t for t in map(message.get, THINKING_FIELDS) if t and isinstance(t, str)), "")
+
+
 def parsed_arguments(arguments: Any) -> Any:
     """Parse a call's arguments, so that they render alike however the client has spaced or escaped
     them. Text that is not JSON, as when a reply was cut short, becomes the one argument

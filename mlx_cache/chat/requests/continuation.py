@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mlx_cache.chat.errors import refusal
-from mlx_cache.chat.requests.chat import THINKING_FIELDS
+from mlx_cache.chat.requests.chat import thinking_of
 from mlx_cache.chat.requests.fields import Fields
 from mlx_cache.chat.requests.turn import BegunReply, Turn
 
@@ -27,6 +27,5 @@ class Continuation(Fields):
         if last.get("tool_calls") or any(part["type"] != "text" for part in last["content"]):
             why = "end with a reply that has tool calls or pictures, which cannot be continued"
             raise refusal("messages", why)
-        thinking = next((t for t in map(last.get, THINKING_FIELDS) if t and isinstance(t, str)), "")
-        begun = BegunReply(thinking, "".join(part["text"] for part in last["content"]))
+        begun = BegunReply(thinking_of(last), "".join(part["text"] for part in last["content"]))
         return replace(turn, chat=replace(chat, messages=chat.messages[:-1]), begun=begun)

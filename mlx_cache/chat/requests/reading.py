@@ -58,7 +58,10 @@ def _read_turn(body: Json, protocol: ProtocolName, defaults: Defaults, wants_rep
         body = responses.with_updates(body)
     chat = None if protocol == "text" else _CHAT_READERS[protocol](body)
     turn = PromptFields.read(body).turn(chat, defaults)
-    turn = Continuation.read(body).of(turn, is_implied=protocol == "messages")
+    # A chat that ends in a call can be counted, though it cannot be continued.
+    ends_in_call = bool(chat and chat.messages and chat.messages[-1].get("tool_calls"))
+    is_implied = protocol == "messages" and (wants_reply or not ends_in_call)
+    turn = Continuation.read(body).of(turn, is_implied=is_implied)
     if not wants_reply:
         return turn
     turn = _REPLY_FIELDS[protocol].read(body).with_reply(turn, body, defaults)

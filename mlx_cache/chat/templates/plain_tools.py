@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_cache.chat.families import FAMILIES, PLAIN
-from mlx_cache.chat.requests.chat import Chat, Json, function_of
+from mlx_cache.chat.requests.chat import Chat, Json, function_of, parsed_arguments
 from mlx_cache.chat.requests.parts import (
     MARK,
     add_paragraph,
@@ -73,7 +73,8 @@ def with_python_calls(message: Json) -> Json:
         return message
     form, calls = FAMILIES["pythonic"][0], []
     for function in map(function_of, message["tool_calls"]):
-        pairs = function.get("arguments", {}).items()
+        given = parsed_arguments(function.get("arguments"))
+        pairs = given.items() if isinstance(given, dict) else [("input", given)]
         values = (f"{key}={_json(v) if isinstance(v, str) else repr(v)}" for key, v in pairs)
         calls.append(f"{function.get('name')}({form.between_arguments.join(values)})")
     text = text_part(form.start + str(form.between_calls).join(calls) + form.end)

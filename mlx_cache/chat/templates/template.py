@@ -11,7 +11,14 @@ from typing import Any, TypeVar
 
 from mlx_cache import templates
 from mlx_cache.chat.families import FAMILIES, named_family
-from mlx_cache.chat.requests.chat import LEGACY_CALL_ID, THINKING_FIELDS, Chat, Json, function_of
+from mlx_cache.chat.requests.chat import (
+    LEGACY_CALL_ID,
+    THINKING_FIELDS,
+    Chat,
+    Json,
+    function_of,
+    thinking_of,
+)
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
@@ -133,15 +140,14 @@ class ChatTemplate:
             return message
         if message.get("tool_calls"):
             message = message | {"tool_calls": list(map(self._as_readable, message["tool_calls"]))}
-        parts, names = _without_space_before_calls(message)["content"], THINKING_FIELDS
-        thinking = next((t for t in map(message.get, names) if t and isinstance(t, str)), "")
+        parts, thinking = _without_space_before_calls(message)["content"], thinking_of(message)
         if not thinking or (field := self.traits.thinking_field) is None:
             return message | {"content": parts}
         before, after = self.traits.around_thinking
         thinking = thinking.removeprefix(before).removesuffix(after)
         if message.get("tool_calls") and not self.traits.shows_thinking(field, "text"):
             thinking, parts = thinking + "".join(part.get("text", "") for part in parts), []
-        given = filter(message.get, names)
+        given = filter(message.get, THINKING_FIELDS)
         return message | {"content": parts} | dict.fromkeys([field, *given], thinking)
 
     def _as_readable(self, call: Json) -> Json:

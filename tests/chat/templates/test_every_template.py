@@ -10,6 +10,7 @@ from mlx_cache.chat.prompts import read_chat
 from mlx_cache.chat.requests.chat import function_tool, tool_call
 from mlx_cache.chat.requests.options import Defaults
 from mlx_cache.chat.requests.reading import read_prompt_turn
+from mlx_cache.chat.templates.plain_tools import with_python_calls
 from mlx_cache.errors import InputError
 from tests.api.drivers import server_settings
 from tests.chat.replies.support import real_template
@@ -108,6 +109,11 @@ def test_each_repair_is_the_least_that_will_do():
     tool["function"]["parameters"]["properties"]["n"] = {"enum": [1, 2], "default": 1}
     added = 'a?: string,\n// {"enum": [1, 2], "default": 1}\nn?: any,\n'
     assert shown("gptoss", QUESTION, tools=[tool]) == expected.replace("a?: string,\n", added)
+
+
+def test_a_call_with_no_function_around_it_is_written_into_the_text():
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": '{"a": 1}'}]}
+    assert "[f(a=1)]" in with_python_calls(read_chat([call]).chat.messages[0])["content"][1]["text"]
 
 
 def test_a_mistake_that_is_not_in_the_history_is_still_named():
