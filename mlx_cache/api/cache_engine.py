@@ -122,13 +122,14 @@ class CacheEngine(ChatEngine):
         request = self._open_any(prompt, options)
         warm(self._manager, request, options.get("prompt_progress_callback"), pin=pin)
         if pin and is_chat(prompt):
-            replace_earlier_days(self._manager, request)
+            replace_earlier_days(self._manager, request, is_pinned=True)
         return request.reuse
 
     def unpin(self, prompt: PromptLike | ChatLike, **options: Any) -> bool:
         """Let a pinned prompt be evicted again. False if it was not pinned."""
         request = self._open_any(prompt, options)
-        return request.unpin() | (is_chat(prompt) and replace_earlier_days(self._manager, request))
+        earlier = is_chat(prompt) and replace_earlier_days(self._manager, request, is_pinned=False)
+        return request.unpin() or earlier
 
     def explain(self, prompt: PromptLike | ChatLike, **options: Any) -> Explanation:
         """Say what the prompt would reuse. This reads no state, and changes nothing."""

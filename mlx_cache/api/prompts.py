@@ -37,14 +37,17 @@ def open_prompt(
     )
 
 
-def replace_earlier_days(manager: StoreManager, request: CachedRequest[Any]) -> bool:
+def replace_earlier_days(
+    manager: StoreManager, request: CachedRequest[Any], *, is_pinned: bool
+) -> bool:
     """Release the pins that hold the request's chat under an earlier date, and tell whether there
-    were any. The request's own pin can then be found on a later day."""
+    were any. If the request ``is_pinned``, its own pin can then be found on a later day."""
     if not dialect_of(request.runner.tokenizer).template.traits.prints_date:
         return False
     store, moment = manager.store, dates.now()
     earlier = predecessors(store, request, moment, None)
-    note_pin(store, request.tokens, moment, next((p.origin for p in earlier if p.origin), None))
+    if is_pinned:
+        note_pin(store, request, moment, next((p.origin for p in earlier if p.origin), None))
     for pin in earlier:
         store.unpin(pin.chain)
     return bool(earlier)

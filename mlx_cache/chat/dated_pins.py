@@ -11,7 +11,6 @@ import numpy as np
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.store import Chain, PrefixStore
-from mlx_cache.store.notes import note_key
 from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is
 
 
@@ -35,22 +34,23 @@ class NotedPin:
         return as_tokens(encode_as_is(text, tokenizer))
 
 
-def note_pin(store: PrefixStore, tokens: Tokens, date: datetime | None, origin: str | None) -> None:
-    """Note what ``noted_pins`` tells of a pin. Some options store all but a prompt's last token, so
-    that one is in the note and not in its key."""
-    value = [int(tokens[-1]), date and date.isoformat(), origin]
-    store.notes.write(_key(tokens[:-1]), value, is_lasting=True)
+def note_pin(
+    store: PrefixStore, request: CachedRequest[Any], date: datetime | None, origin: str | None
+) -> None:
+    """Note what ``noted_pins`` tells of the request's pin. Some options store all but a prompt's
+    last token, so that one is in the note."""
+    chain = request.keys.prompt_chain()
+    if len(unstored := request.tokens[chain.num_tokens :].tolist()) <= 1:
+        store.notes.write(chain.key, [unstored, date and date.isoformat(), origin], is_lasting=True)
 
 
 def noted_pins(store: PrefixStore) -> Iterator[NotedPin]:
     for chain in store.pinned_chains():
-        stored = np.frombuffer(chain.tokens, TOKEN_DTYPE)
-        for head in (stored[:-1], stored):
-            with contextlib.suppress(LookupError, TypeError, ValueError):  # none, or a damaged one
-                last, day, origin = store.notes.read([key := _key(head)])[key]
-                tokens = np.append(head, np.array(last, TOKEN_DTYPE))
-                if np.array_equal(tokens[: len(stored)], stored):
-                    yield NotedPin(chain, tokens, day and datetime.fromisoformat(day), origin)
+        with contextlib.suppress(LookupError, TypeError, ValueError):  # no note, or a damaged one
+            unstored, day, origin = store.notes.read([chain.key])[chain.key]
+            stored = np.frombuffer(chain.tokens, TOKEN_DTYPE)
+            tokens = np.append(stored, np.array(unstored, TOKEN_DTYPE))
+            yield NotedPin(chain, tokens, day and datetime.fromisoformat(day), origin)
 
 
 def predecessors(
@@ -68,7 +68,3 @@ def predecessors(
         if (origin and pin.origin == origin)
         or np.array_equal(pin.as_of(date, tokenizer), request.tokens)
     ]
-
-
-def _key(head: Tokens) -> bytes:
-    return note_key("pin", head.tobytes().hex())

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.chat.requests.chat import Chat, Json, text_part
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates import dates
 from mlx_cache.chat.templates.template import ChatTemplate
@@ -16,8 +16,8 @@ def recalled(turn: Turn, template: ChatTemplate, notes: Notes) -> Turn:
     assert turn.chat is not None
     chat = with_calls_as_written(turn.chat, turn.salt, notes)
     if template.traits.prints_date:
-        begun = [{"role": "assistant", "content": []}] if turn.begun else []
-        began = dates.beginning(chat.messages + begun, turn.salt, notes)
+        begun = _reply(turn) if turn.begun else None
+        began = dates.beginning(chat.messages, begun, turn.salt, notes)
         turn = replace(turn, date=began or dates.now(), keeps_date=began is not None)
     return replace(turn, chat=chat, template_settings=template.settings(turn))
 
@@ -34,5 +34,13 @@ def note_reply(turn: Turn, reply: Json, notes: Notes) -> None:
         return
     (message,) = Chat.of({"messages": [reply]}).messages
     note_calls(message.get("tool_calls", ()), turn.chat, turn.salt, notes)
-    if turn.date:
-        dates.note_beginning([*turn.chat.messages, message], turn.salt, turn.date, notes)
+    only_repeats = turn.begun and not (reply.get("content") or "").strip()
+    if turn.date and not only_repeats:
+        whole = message | _reply(turn, *message["content"])
+        dates.note_beginning([*turn.chat.messages, whole], turn.salt, turn.date, notes)
+
+
+def _reply(turn: Turn, *parts: Json) -> Json:
+    """Return a message with the text that the client has begun, if any, and then these parts."""
+    begun = text_part(turn.begun.text if turn.begun else "")
+    return {"role": "assistant", "content": [begun, *parts]}

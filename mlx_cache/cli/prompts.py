@@ -56,7 +56,7 @@ def run_warm(parser: argparse.ArgumentParser, argv: list[str]) -> None:
                 raise  # its cause may be neither this rank's folder nor its limit
             raise CacheError(f"cannot pin the prompt: {_why_no_room(args, store)}") from error
         if args.pin:
-            replace_earlier_days(manager, request)
+            replace_earlier_days(manager, request, is_pinned=True)
         store.flush()
         with together():
             if request.refusal or not request.explain().reuse.matched_tokens:
@@ -101,7 +101,7 @@ def run_unpin(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def _unpin_prompt(args: argparse.Namespace) -> int:
     with _looking_up(args) as (manager, request):
-        if not request.unpin() | replace_earlier_days(manager, request):
+        if not request.unpin() | replace_earlier_days(manager, request, is_pinned=False):
             raise InputError(
                 "that prompt is not pinned. Give the flags that warm was given, or its --id from ls"
             )

@@ -64,7 +64,8 @@ class PinKeeper:
         """Release the pins that a new one replaces. With a ``moment``, it will follow the date."""
         replaced = self._predecessors(prompt, salt, moment, origin)
         if moment or origin:
-            note_pin(self._scheduler.manager.store, prompt.tokens, moment, origin)
+            request = self._scheduler.open(prompt, salt)
+            note_pin(self._scheduler.manager.store, request, moment, origin)
         self._release(replaced, salt)
 
     def unpin(self, prompt: Prompt, salt: str | None, moment: datetime | None) -> bool:

@@ -40,16 +40,22 @@ class Notes:
         return {key: json.loads(text) for key, text in found.items()}
 
     def write(self, key: bytes, value: Any, *, is_lasting: bool = False) -> None:
-        """Keep a value, unless it is long. One that ``is_lasting`` stays until ``clear``."""
+        """Keep a value, unless it is long. One that ``is_lasting`` stays until it is released."""
         if len(text := json.dumps(value, separators=(",", ":"))) > _MAX_CHARACTERS:
             return
         with self._lock:
             self._recent.pop(key, None)
+            self._lasting.pop(key, None)
             (self._lasting if is_lasting else self._recent)[key] = text
             if len(self._recent) > MAX_NOTES:
                 del self._recent[next(iter(self._recent))]
         for disk in self._disks:
             disk.submit(functools.partial(disk.tier.put_note, key, text, is_lasting=is_lasting))
+
+    def release(self, key: bytes) -> None:
+        """Empty a lasting note, and let newer ones push it out."""
+        if self.read([key]):
+            self.write(key, None)
 
     def clear(self) -> None:
         """Forget what memory holds. The disk's notes go with its index."""

@@ -263,7 +263,8 @@ class PrefixStore:
         return pinned
 
     def unpin(self, chain: Chain) -> bool:
-        """Release the pin of just that chain. False if it had none."""
+        """Release the pin of just that chain, and the note under its key. False if it had none."""
+        self.notes.release(chain.key)
         self.flush()
         found = self.memory.unpin(chain.key)
         for writer in self.writers:

@@ -1,17 +1,19 @@
 """The cache survives the night, and a client that rewrites calls."""
 
 import json
+import tracemalloc
 from datetime import datetime
 
 import mlx_lm
 import pytest
 
 from mlx_cache import CacheEngine
-from mlx_cache.chat.dated_pins import NotedPin
+from mlx_cache.chat.dated_pins import NotedPin, noted_pins
 from mlx_cache.chat.prompts import read_chat
 from mlx_cache.chat.recalling import note_reply, note_request, recalled
 from mlx_cache.chat.requests.chat import function_tool, tool_call
 from mlx_cache.chat.templates import dates
+from mlx_cache.chat.templates.written_calls import with_calls_as_written
 from mlx_cache.cli import main
 from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.server import pin_keeper
@@ -87,6 +89,21 @@ def test_a_conversation_keeps_its_date_and_a_new_one_gets_todays(set_day):
     assert day_of("Hi", "One", "So", cache_salt="s") == 3
 
 
+def test_a_reply_that_the_client_begins_is_new_and_one_that_was_cut_is_not(set_day):
+    notes, template = Notes([]), template_of("gptoss")
+
+    def day_of(begun, reply):
+        messages = [user("What day is it?"), said("assistant", begun) | {"prefix": True}]
+        turn = recalled(read_chat(messages), template, notes)
+        note_request(turn, notes)
+        note_reply(turn, said("assistant", reply), notes)
+        return turn.date.day
+
+    assert [day_of("It is", " the"), day_of("Say", "")] == [1, 1]
+    set_day(2)
+    assert [day_of("It is", " now"), day_of("Say", ""), day_of("It is the", " first")] == [2, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("written", "returned", "is_restored"),
     [
@@ -111,6 +128,28 @@ def test_only_a_call_with_the_same_meaning_is_restored(written, returned, is_res
     note_reply(read_chat([user("Hi")], [EDIT]), reply(written), notes := Notes([]))
     assert shown() == json.dumps(written if is_restored else returned)
     assert shown(cache_salt="another") == json.dumps(returned)
+
+
+def test_a_call_keeps_its_arguments_when_its_tools_defaults_change():
+    def tool(name):
+        return function_tool("edit", "Edit.", {"properties": {name: FLAG}})
+
+    reply = {"role": "assistant", "tool_calls": [tool_call("1", "edit", '{"m": 1}')]}
+    note_reply(read_chat([user("Hi")], [tool("a")]), reply, notes := Notes([]))
+    chat = recalled(read_chat([user("Hi"), reply], [tool("z")]), PLAIN, notes).chat
+    assert chat.messages[1]["tool_calls"][0]["function"]["arguments"] == {"m": 1}
+
+
+def test_many_defaults_for_many_items_take_no_memory_by_their_product():
+    item = {"properties": {str(at): FLAG for at in range(300)}}
+    tool = function_tool("edit", "Edit.", {"properties": {"each": {"items": item}}})
+    call = tool_call("1", "edit", json.dumps({"each": [{}] * 300}))
+    chat = read_chat([user("Hi"), {"role": "assistant", "tool_calls": [call]}], [tool]).chat
+    tracemalloc.start()
+    with_calls_as_written(chat, None, Notes([]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 300_000
 
 
 def test_the_disk_keeps_few_notes_and_a_clear_leaves_none(tmp_path):
@@ -181,6 +220,15 @@ def test_chats_and_pins_hit_after_a_night_and_a_restart(scripted, set_day, tmp_p
         assert len(server.scheduler.manager.store.pins()) == 1
 
 
+def test_a_pin_under_another_salt_leaves_the_start_up_pin_its_file(scripted, tmp_path):
+    (file := tmp_path / "system.txt").write_text("First.")
+    with running(scripted, "--system-prompt-file", file) as server:
+        body = {"messages": [system("First.")], "cache_salt": "s", "pin": True}
+        server.call("POST", "/cache/warm", body)
+        pins = noted_pins(server.scheduler.manager.store)
+        assert sorted(pin.origin is None for pin in pins) == [False, True]
+
+
 def test_the_library_and_the_commands_know_an_earlier_day(scripted, set_day, tmp_path, capsys):
     chat = [system(), user("Hi")]
     with CacheEngine(*mlx_lm.load(str(scripted)), cache_dir=tmp_path) as engine:
@@ -188,7 +236,10 @@ def test_the_library_and_the_commands_know_an_earlier_day(scripted, set_day, tmp
         reply = engine.chat(chat, thinking=False)
         set_day(2)
         engine.prefill([system()], pin=True)
-        assert len(engine._manager.store.pins()) == 1
+        store = engine._manager.store
+        assert len(store.pins()) == 1
+        assert not engine.unpin([system("Never pinned.")])
+        assert len(store.notes._lasting) == 1
         chat += [reply.message, user("So")]
         later = engine.explain(chat).reuse
         assert later.matched_tokens >= reply.reuse.prompt_tokens - 1

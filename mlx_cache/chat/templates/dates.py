@@ -11,14 +11,18 @@ def now() -> datetime:
     return datetime.now()
 
 
-def beginning(messages: list[Json], salt: str | None, notes: Notes) -> datetime | None:
+def beginning(
+    messages: list[Json], begun: Json | None, salt: str | None, notes: Notes
+) -> datetime | None:
     """Return when the conversation began, or None if it goes on from no turn that was answered.
-    A request that only repeats an earlier first one is a new conversation."""
+    A request that only repeats an earlier first one is a new conversation. So is one with a
+    ``begun`` reply, unless the model wrote that."""
     is_reply = [message["role"] == "assistant" for message in messages]
-    if not any(is_reply):
+    if not (begun or any(is_reply)):
         return None
-    keys = _keys(messages, salt)
+    keys = _keys([*messages, begun] if begun else messages, salt)
     earlier = [keys[at] for at in range(1, len(messages)) if is_reply[at - 1] or is_reply[at]]
+    earlier += keys[-1:] if begun else []
     found = notes.read(earlier)
     with contextlib.suppress(TypeError, ValueError):  # a damaged note
         return next((datetime.fromisoformat(found[k]) for k in earlier[::-1] if k in found), None)

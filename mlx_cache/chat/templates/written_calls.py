@@ -2,7 +2,8 @@
 
 A client may reorder the arguments, add or drop those that have their default value, and write 1
 for 1.0. Every such form has the same *meaning*. A note under that meaning gives the call's
-*layout*, which holds only numbers: for an object, each key's index among the meaning's keys.
+*layout*, which holds only numbers: for an object, each key's index among the sorted keys that it
+has or that have a default.
 """
 
 import contextlib
@@ -10,7 +11,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from mlx_cache.chat.replies.schemas.walking import properties
 from mlx_cache.chat.requests.chat import Chat, Json, function_of
 from mlx_cache.store.notes import Notes, note_key
 
@@ -22,22 +22,23 @@ def note_calls(calls: Iterable[Json], chat: Chat, salt: str | None, notes: Notes
     schemas = _schemas(chat)
     for call in calls:
         with contextlib.suppress(RecursionError):
-            key, meaning = _read(call, schemas, salt)
-            notes.write(key, _layout(call["function"]["arguments"], meaning))
+            notes.write(_key(call, schemas, salt), _layout(*_arguments(call, schemas)))
 
 
 def with_calls_as_written(chat: Chat, salt: str | None, notes: Notes) -> Chat:
-    schemas, readings = _schemas(chat), {}
+    schemas, keys = _schemas(chat), {}
     for call in (c for m in chat.messages for c in m.get("tool_calls", ()) if "function" in c):
         with contextlib.suppress(RecursionError):
-            readings[id(call)] = _read(call, schemas, salt)
-    layouts = notes.read([key for key, _ in readings.values()])
+            keys[id(call)] = _key(call, schemas, salt)
+    layouts = notes.read(list(keys.values()))
 
     def as_written(call: Json) -> Json:
-        key, meaning = readings.get(id(call), (b"", None))
         with contextlib.suppress(LookupError, TypeError, ValueError):  # no note, or a damaged one
-            arguments = _laid_out(meaning, layouts[key])
-            return call | {"function": call["function"] | {"arguments": arguments}}
+            layout = layouts[key := keys[id(call)]]
+            arguments = _laid_out(*_arguments(call, schemas), layout)
+            written = call | {"function": call["function"] | {"arguments": arguments}}
+            if _key(written, schemas, salt) == key:  # the tool's defaults may have changed
+                return written
         return call
 
     messages = [
@@ -52,41 +53,60 @@ def _schemas(chat: Chat) -> Json:
     return {str(function.get("name")): function.get("parameters") for function in functions}
 
 
-def _read(call: Json, schemas: Json, salt: str | None) -> tuple[bytes, Any]:
-    """Return the key of a call's note, and its meaning."""
-    name = str(call["function"].get("name"))
-    meaning = _meaning(call["function"]["arguments"], schemas.get(name))
-    return note_key("call", salt, call.get("id"), name, meaning), meaning
+def _arguments(call: Json, schemas: Json) -> tuple[Any, Any]:
+    """Return a call's arguments and their schema."""
+    return call["function"]["arguments"], schemas.get(str(call["function"].get("name")))
 
 
-def _meaning(value: Any, schema: Any) -> Any:
-    """Return a value with every default, with sorted keys, and with whole numbers as integers."""
-    schema = schema if isinstance(schema, dict) else {}
+def _key(call: Json, schemas: Json, salt: str | None) -> bytes:
+    meaning = _meaning(*_arguments(call, schemas))
+    return note_key("call", salt, call.get("id"), call["function"].get("name"), meaning)
+
+
+def _meaning(value: Any, schema: Any = None) -> Any:
+    """Return a value with no defaults, with sorted keys, and with whole numbers as integers.
+    Adding the defaults instead could make it many times the size of its request."""
     if isinstance(value, list):
-        return [_meaning(each, schema.get("items")) for each in value]
+        return [_meaning(each, _part(schema, "items")) for each in value]
     if isinstance(value, dict):
-        parts = properties(schema)
-        defaults = {
-            k: p["default"] for k, p in parts.items() if isinstance(p, dict) and "default" in p
-        }
-        value = defaults | value
-        return {key: _meaning(value[key], parts.get(key)) for key in sorted(value)}
+        parts = _part(schema, "properties")
+        kept = (key for key in sorted(value) if not _is_default(value[key], _part(parts, key)))
+        return {key: _meaning(value[key], parts.get(key)) for key in kept}
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _layout(written: Any, meaning: Any) -> Any:
+def _is_default(value: Any, schema: Json) -> bool:
+    is_equal = "default" in schema and value == schema["default"]  # as 0 is to False
+    return is_equal and repr(_meaning(value)) == repr(_meaning(schema["default"]))
+
+
+def _layout(written: Any, schema: Any) -> Any:
     if isinstance(written, list):
-        return list(map(_layout, written, meaning))
+        return [_layout(each, _part(schema, "items")) for each in written]
     if isinstance(written, dict):
-        indices = {key: at for at, key in enumerate(meaning)}
-        return [[indices[key], _layout(each, meaning[key])] for key, each in written.items()]
+        parts = _part(schema, "properties")
+        indices = {key: at for at, (key, _) in enumerate(_with_defaults(written, parts))}
+        return [[indices[key], _layout(each, parts.get(key))] for key, each in written.items()]
     return _FLOAT if isinstance(written, float) else 0
 
 
-def _laid_out(meaning: Any, layout: Any) -> Any:
-    if isinstance(meaning, list):
-        return [_laid_out(*pair) for pair in zip(meaning, layout, strict=True)]
-    if isinstance(meaning, dict):
-        keys = list(meaning)
-        return {keys[at]: _laid_out(meaning[keys[at]], inner) for at, inner in layout}
-    return float(meaning) if layout == _FLOAT else meaning
+def _laid_out(value: Any, schema: Any, layout: Any) -> Any:
+    if isinstance(value, list):
+        pairs = zip(value, layout, strict=True)
+        return [_laid_out(each, _part(schema, "items"), inner) for each, inner in pairs]
+    if isinstance(value, dict):
+        items = _with_defaults(value, parts := _part(schema, "properties"))
+        chosen = ((*items[at], inner) for at, inner in layout)
+        return {key: _laid_out(each, parts.get(key), inner) for key, each, inner in chosen}
+    return float(value) if layout == _FLOAT else _meaning(value)
+
+
+def _with_defaults(value: Json, parts: Json) -> list[tuple[str, Any]]:
+    defaults = {key: parts[key]["default"] for key in parts if "default" in _part(parts, key)}
+    return sorted((defaults | value).items())
+
+
+def _part(schema: Any, name: str) -> Json:
+    """Return the object of that name in a schema that has not been checked."""
+    part = schema.get(name) if isinstance(schema, dict) else None
+    return part if isinstance(part, dict) else {}
