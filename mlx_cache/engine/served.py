@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import mlx.core as mx
 
@@ -33,6 +33,9 @@ from mlx_cache.reuse.request import CachedRequest
 from mlx_cache.sizes import format_size, parse_disk_size
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.releasing import move_to_disk
+
+if TYPE_CHECKING:
+    from mlx_cache.models.vision.prompt import VisionPrompt
 
 T = TypeVar("T")
 
@@ -81,10 +84,10 @@ class ServedEngine(EngineThread):
 
         return self.call(run)
 
-    def fitting_length(self, picture_nbytes: int = 0) -> int:
+    def fitting_length(self, pictured: "VisionPrompt | None" = None) -> int:
         """Return the most tokens that fit beside the loaded model, or else beside the last one."""
         model = self._model
-        return model.fitting_length(picture_nbytes) if model else self._unloaded_length
+        return model.fitting_length(pictured) if model else self._unloaded_length
 
     def open(self, prompt: Prompt, salt: Salt) -> CachedRequest[MLXRunner]:
         """Return a request that looks into this rank's store. It must not run the model."""
