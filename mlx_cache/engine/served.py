@@ -122,7 +122,7 @@ class ServedEngine(EngineThread):
 
     def stats(self) -> dict[str, int]:
         model, busy_since = self._model, self._busy_since
-        statuses = [s.status for s in list(model.sequences.values())] if model else []
+        statuses = [each.status for each in self.sequences()]
         requests = [each for each in statuses if each.priority is not Priority.IDLE]
         waiting = [each for each in requests if each.phase is Phase.WAITING]
         running = [each for each in statuses if each.phase is not Phase.WAITING]

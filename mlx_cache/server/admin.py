@@ -56,7 +56,8 @@ async def unpin(service: Service, body: Json) -> Json:
         turn, prompt = _render(service, renderer, body)
         return {"unpinned": service.pins.unpin(prompt, turn.salt, turn.date)}
 
-    return await asyncio.to_thread(run, await service.models.whichever())
+    async with service.models.using((await service.models.whichever()).info.key) as renderer:
+        return await asyncio.to_thread(run, renderer)
 
 
 def clear(service: Service) -> Json:

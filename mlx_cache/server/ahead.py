@@ -57,6 +57,8 @@ class PrefillAhead:
         messages = chat.messages + Chat.of({"messages": [reply]}).messages
         finished = dataclasses.replace(turn, chat=dataclasses.replace(chat, messages=messages))
         prompt = renderer.opening(finished, must_fit=True)
+        if self._scheduler.info is not renderer.info:  # another model has had its turn since
+            return
         request = self._scheduler.open(prompt, turn.salt)
         # Short steps would change the state of a model that minds where its prefill is split.
         if request.refusal or request.runner.schedule.split_limit is not None:

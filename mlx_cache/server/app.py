@@ -23,7 +23,7 @@ from mlx_cache.engine.jobs import StoppingError
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.server import admin
 from mlx_cache.server.access import Access, cors_headers
-from mlx_cache.server.errors import HttpError, as_http_error, log_error
+from mlx_cache.server.errors import HttpError, logged
 from mlx_cache.server.model_list import one_model, page_of_models
 from mlx_cache.server.protocols.base import Protocol
 from mlx_cache.server.protocols.completions import ChatCompletions, TextCompletions
@@ -118,8 +118,7 @@ class App:
                 error = HttpError(error.status_code, _not_served(scope, extra.get("Allow")))
             elif is_admin and isinstance(error, CacheError) and not isinstance(error, _OWN_FORM):
                 error = InputError(str(error))
-            failure = as_http_error(error)
-            log_error(scope, failure.status, error, is_private=_HAS_PRIVATE_BODY in scope)
+            failure = logged(scope, error, is_private=_HAS_PRIVATE_BODY in scope)
             if failure.status == HTTPStatus.UNAUTHORIZED:
                 # A browser asks its user for a Basic password. The page's refreshes must not.
                 scheme = "Bearer" if "x-requested-with" in headers else "Basic"

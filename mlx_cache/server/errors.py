@@ -1,6 +1,7 @@
 """Failures as HTTP knows them. Each protocol has its own wording for these."""
 
 import logging
+import traceback
 from http import HTTPStatus
 from urllib.parse import quote
 
@@ -33,8 +34,8 @@ class HttpError(Exception):
         self.code = "context_length_exceeded" if overflow else code
 
 
-def as_http_error(error: Exception) -> HttpError:
-    """Give an error its status. Any but a client's mistake or a stop is ours, and is logged."""
+def _as_http_error(error: Exception) -> HttpError:
+    """Give an error its status. Any but a client's mistake or a stop is ours."""
     match error:
         case HttpError():
             return error
@@ -52,7 +53,6 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error), param=error.path or None)
         case InputError() | RecursionError():
             return HttpError(HTTPStatus.BAD_REQUEST, first_line(error))
-    logger.error("a request failed: %r", first_line(error), exc_info=error)
     return HttpError(HTTPStatus.INTERNAL_SERVER_ERROR, first_line(error) or type(error).__name__)
 
 
@@ -64,7 +64,14 @@ def for_owner(error: Exception, *, is_private: bool) -> str:
     return first_line(error)[:_MAX_SHOWN_CHARACTERS] or type(error).__name__
 
 
-def log_error(scope: Scope, status: int, error: Exception, *, is_private: bool) -> None:
-    """Log the error that a request gets. The client's text is escaped."""
-    path, said = quote(scope["path"], errors="replace"), for_owner(error, is_private=is_private)
-    logger.warning("%s %.200s got a %d: %r", scope["method"], path, status, said)
+def logged(scope: Scope, error: Exception, *, is_private: bool) -> HttpError:
+    """Log an error, with the client's text escaped, and return it as the client is to get it."""
+    failure, path = _as_http_error(error), quote(scope["path"], errors="replace")
+    said = for_owner(error, is_private=is_private)
+    line = f"{scope['method']} {path:.200} got a {failure.status}: {said!r}"
+    if failure.status == HTTPStatus.INTERNAL_SERVER_ERROR:  # exc_info would add the raw message
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("%s\n%s%s", line, frames, type(error).__name__)
+    else:
+        logger.warning("%s", line)
+    return failure

@@ -15,7 +15,7 @@ from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.running import Mail, RunningTurn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.jobs import Progress, Started, Token
-from mlx_cache.server.errors import as_http_error, log_error
+from mlx_cache.server.errors import logged
 from mlx_cache.server.protocols.base import Protocol, WireEvents
 from mlx_cache.server.service import Service
 from mlx_cache.server.wire import error_response, json_response
@@ -45,8 +45,7 @@ class Replying:
         except ClientDisconnect:
             return
         except Exception as cause:
-            error = as_http_error(cause)
-            log_error(scope, error.status, cause, is_private=self._turn.is_private)
+            error = logged(scope, cause, is_private=self._turn.is_private)
             is_told_in_stream = protocol.streams_overflow and error.overflow
             if not (self._is_streaming or (is_told_in_stream and self._turn.is_streamed)):
                 await error_response(type(protocol), error)(scope, receive, send)

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.server import activity
 from tests.server.support import ROUTES, held_prefill, running, until, user
 from tests.support import save_model
@@ -31,7 +32,9 @@ def test_a_request_has_one_line_with_its_replys_length_and_speed(server, lines):
     )
 
 
-def test_each_refusal_has_one_line_that_quotes_no_private_text(scripted, lines):
+def test_each_refusal_has_one_line_that_quotes_no_private_text(
+    scripted, lines, monkeypatch, caplog
+):
     secret = {"tools": [{"type": "A secret"}], "messages": [user("Hi")]}
     with running(scripted, "--no-drafts", "--context-length", 50) as server:
         for path, body, expected in [
@@ -52,6 +55,11 @@ def test_each_refusal_has_one_line_that_quotes_no_private_text(scripted, lines):
         assert server.http("POST", ROUTES["responses"], {"input": "a" * 60, "stream": True}).text
         assert "prompt is too long: 68 tokens > 50" in lines()[-1]
         row = server.rows("before_first_token")[0]
+        monkeypatch.setattr(Renderer, "prepare", lambda _, turn, **how: {}[str(turn.chat.messages)])
+        for fields, is_quoted in ({"cache_salt": "s"}, False), ({}, True):
+            body = {"messages": [user("My secret")], **fields}
+            assert server.http("POST", ROUTES["chat"], body).status == 500
+            assert ("My secret" in caplog.text, "KeyError" in caplog.text) == (is_quoted, True)
     assert (row["state"], row["error"]) == ("failed", "prompt is too long: 68 tokens > 50 maximum")
 
 
