@@ -12,6 +12,13 @@ POSTS = [*ROUTES.values(), "/v1/completions", "/v1/messages/count_tokens", "/cac
 GETS = ["/health", "/metrics", "/v1/models", "/cache/stats", "/nothing"]
 
 
+@pytest.fixture(scope="module")
+def untouched(scripted):
+    """A server that refuses every request that it gets, so the tests can share it."""
+    with running(scripted) as server:
+        yield server
+
+
 def ask(server, **headers):
     return server.http("POST", ROUTES["chat"], BODY, headers)
 
@@ -28,7 +35,8 @@ def ask(server, **headers):
         {"Host": "pages.example", "Origin": "http://localhost"},
     ],
 )
-def test_a_foreign_page_is_refused_on_every_route_before_any_work(server, headers):
+def test_a_foreign_page_is_refused_on_every_route_before_any_work(untouched, headers):
+    server = untouched
     responses = [server.http("POST", route, BODY, headers) for route in POSTS]
     responses += [server.http(m, path, None, headers) for m in ("GET", "OPTIONS") for path in GETS]
     for response in responses:

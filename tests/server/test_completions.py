@@ -90,7 +90,7 @@ def test_a_hosted_tool_is_refused_on_chat_too(server):
 
 @pytest.mark.slow
 def test_a_text_completion_keeps_the_space_that_it_begins_with(smollm2_folder):
-    with running(smollm2_folder) as server:
+    with running(smollm2_folder, "--no-drafts") as server:
         body = {"prompt": "The capital of France is", "max_tokens": 1}
         replies = [body | {"echo": True}, body | {"stop": " Paris"}]
         texts = [server.call("POST", "/v1/completions", b)["choices"][0]["text"] for b in replies]

@@ -17,9 +17,20 @@ from tests.server.support import ANSWER, THOUGHT, running, save_models, until, u
 from tests.support import ROOT
 
 NO_END = {"logit_bias": {"2": -1e9}}
+WAYS = list(itertools.product(APIS, ["whole", "streamed"]))
+TWO_WAYS = [("chat", "whole"), ("messages", "streamed")]
+# A test that starts a server of its own takes the other ways only with --full.
+own_server = pytest.mark.parametrize(
+    "connect",
+    [
+        pytest.param(way, id="-".join(way), marks=() if way in TWO_WAYS else pytest.mark.full)
+        for way in WAYS
+    ],
+    indirect=True,
+)
 
 
-@pytest.fixture(params=itertools.product(APIS, ["whole", "streamed"]), ids="-".join)
+@pytest.fixture(params=WAYS, ids="-".join)
 def connect(request):
     name, form = request.param
     return functools.partial(APIS[name], stream=form == "streamed")
@@ -143,6 +154,7 @@ def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_know(
     assert getattr(raised.value, "status_code", None) == (None if is_in_stream else 400)
 
 
+@own_server
 def test_one_rule_says_which_model_a_name_means_and_none_is_downloaded(
     connect, models, monkeypatch
 ):
@@ -175,6 +187,7 @@ def test_one_rule_says_which_model_a_name_means_and_none_is_downloaded(
         assert api.ask(model="claude", max_tokens=6).text == adapted
 
 
+@own_server
 def test_a_seed_gives_one_reply_alone_and_in_a_batch(connect, models):
     with running(models / "llama", "--context-length", 0) as server:
         ask = functools.partial(connect(server).ask, temperature=2, max_tokens=9, **NO_END)
@@ -183,6 +196,7 @@ def test_a_seed_gives_one_reply_alone_and_in_a_batch(connect, models):
             assert ask(seed=3).text == alone != ask(seed=4).text
 
 
+@own_server
 def test_a_stop_fails_each_request_with_a_503_or_an_error_event(connect, scripted, tmp_path):
     with running(scripted, "--context-length", 0, cache_dir=tmp_path) as server:
         api = connect(server)
@@ -202,6 +216,7 @@ def test_a_stop_fails_each_request_with_a_503_or_an_error_event(connect, scripte
         assert connect(server).ask().cache["tier"] == "disk"
 
 
+@own_server
 def test_past_the_queues_length_a_request_gets_a_503(connect, scripted, monkeypatch):
     step, may_go_on = BatchDecoder.step, threading.Event()
     monkeypatch.setattr(BatchDecoder, "step", lambda *given: may_go_on.wait(60) and step(*given))
@@ -221,6 +236,7 @@ def test_past_the_queues_length_a_request_gets_a_503(connect, scripted, monkeypa
     assert (raised.value.status_code, raised.value.response.headers["retry-after"]) == (503, "1")
 
 
+@own_server
 def test_the_api_key_is_needed_for_all_but_health(connect, scripted):
     with running(scripted, "--api-key", "secret") as server:
         with pytest.raises(ERRORS) as raised:
