@@ -90,7 +90,9 @@ def test_the_flag_turns_drafts_off(folder):
             ask(server, "a", True)
 
 
-@pytest.mark.parametrize("stop_at", [100, *(pytest.param(at, marks=pytest.mark.full) for at in (70, 121))])
+@pytest.mark.parametrize(
+    "stop_at", [100, *(pytest.param(at, marks=pytest.mark.full) for at in (70, 121))]
+)
 def test_the_next_turn_hits_up_to_a_stop_word_that_drafts_have_run_past(server, stop_at):
     def complete(prompt, salt, **fields):
         fields |= {"prompt": prompt, "max_tokens": 200, "temperature": 3, "seed": 1}
