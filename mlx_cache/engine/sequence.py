@@ -126,7 +126,7 @@ class LiveSequence:
             # MLX copies no buffer for this, until one of the two writes to it.
             request.skip_to(length, copy.deepcopy(lender.request.current_cache()))
         else:
-            self.runner.spare_tokens = min(SPARE_TOKENS, status.max_length - status.prefill_end)
+            self.runner.spare_tokens = min(SPARE_TOKENS, status.max_length - status.prefill_end + 1)
             request.restore()
             if lender and request.position > unshared:
                 request.report(Cause.SHARED.of(request.position))

@@ -215,6 +215,7 @@ class CachedRequest(Generic[Runner]):
             self.report(self.refusal)
             return
         takes, prefetched = self.stores and runner.keeps_residents, self._prefetched
+        fills_rows = self._sees_prefill and runner.spare_tokens > 0  # torch's caches concatenate
         asks_remote = prefetched is None or (
             prefetched.tier == "remote" and self.stored_tokens() < prefetched.match.cached_tokens
         )
@@ -226,7 +227,7 @@ class CachedRequest(Generic[Runner]):
                 runner.spare_tokens,
                 window_specs=runner.window_specs,
                 take_resident=takes,
-                min_rows=min(span.end, length) + runner.spare_tokens if self._sees_prefill else 0,
+                min_rows=min(span.end, length) + runner.spare_tokens if fills_rows else 0,
             ),
             ceiling,
         )
