@@ -262,6 +262,8 @@ class EngineCore:
                 if sequence.status.phase is not Phase.WAITING:
                     sequence.store()
                 self._forget(sequence)
+            if self.runner.needs_checkpoint:  # its checkpoints would stay in the pool
+                mx.clear_cache()
         self._let_store_grow()
 
     def abandon(self) -> None:
