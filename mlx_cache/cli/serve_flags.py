@@ -47,7 +47,8 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     add(
         "--total-memory",
         metavar="SIZE",
-        help="for weights, running requests and the cache together (default: what the GPU may use)",
+        help="for weights, running requests and the cache together "
+        "(default: what the GPU may use, less a reserve)",
     )
     add("--no-wired-memory", action="store_true", help="let macOS page the model's memory out")
     about = "release memory after this long without a request; 0 for never (default: %(default)s)"
