@@ -216,7 +216,8 @@ class MLXRunner(ModelRunner):
         return cache
 
     def make_room(self, cache: state.Cache, num_tokens: int, final_tokens: int) -> None:
-        state.make_room(cache, num_tokens, final_tokens + self.spare_tokens)
+        """Even after a short reply, rows are left for the next turn to fill without a copy."""
+        state.make_room(cache, num_tokens, final_tokens + max(self.spare_tokens, KVCache.step))
 
     def fitting_width(self, position: int, width: int) -> int:
         if self.footprint or width <= _LEAST_STEP_TOKENS:

@@ -153,6 +153,21 @@ def test_a_reply_does_not_pause_to_store_its_prompt_but_another_request_gets_it(
     assert (held, late.answer().cached) == ([0], len(SYSTEM))
 
 
+def test_a_long_prompts_cache_grows_once_and_has_room_for_the_next_turn(start, monkeypatch):
+    scheduler, sizes, feed = start("llama", "--prefill-step-size", 200), [], MLXRunner.feed
+
+    def noted(runner, cache, *rest):
+        captured = feed(runner, cache, *rest)
+        sizes.append(cache[0].keys.shape[2])
+        return captured
+
+    monkeypatch.setattr(MLXRunner, "feed", noted)
+    (first,) = together(scheduler, [tokens(800)])
+    turn = tokens(800) + first.answer().tokens + tokens(30, 1)
+    assert_cold("llama", together(scheduler, [turn]))
+    assert sizes == [256, *[800 + 256] * 4]
+
+
 @pytest.mark.parametrize("fate", ["cancelled", "failed"])
 @pytest.mark.parametrize("name", KINDS)
 def test_another_takes_over_from_a_leader_that_ends_early(name, fate, start, monkeypatch):
