@@ -87,9 +87,7 @@ class Dialect:
         """Return the markup between the prompt, or any thinking, and an answer."""
         if self.channels:
             return self.channels.answer
-        sequel = {"role": "user", "content": _SEQUEL}
-        text = self._rendered({"role": "assistant", "content": _ANSWER}, sequel)
-        before, prompt = text.partition(_ANSWER)[0], self._rendered()
+        before, prompt = self._answered.partition(_ANSWER)[0], self._rendered()
         if self.thinking and self.thinking.end in before:
             return before.rpartition(self.thinking.end)[2].lstrip("\n")
         return before[len(prompt) :] if before.startswith(prompt) else ""
@@ -97,9 +95,7 @@ class Dialect:
     @cached_property
     def closing(self) -> str:
         """Return the markup between an answer and the model's end token, if there is any."""
-        sequel = {"role": "user", "content": _SEQUEL}
-        text = self._rendered({"role": "assistant", "content": _ANSWER}, sequel)
-        text = text.partition(_ANSWER)[2].partition(_SEQUEL)[0]
+        text = self._answered.partition(_ANSWER)[2].partition(_SEQUEL)[0]
         ends = (self._tokenizer.decode([token]) for token in self._tokenizer.eos_token_ids)
         return text[: min((text.index(end) for end in ends if end and end in text), default=0)]
 
@@ -115,6 +111,12 @@ class Dialect:
     @property
     def _source(self) -> str:
         return str(self._tokenizer.chat_template)
+
+    @cached_property
+    def _answered(self) -> str:
+        """Return the rendering of a plain answer, and of the user's next message."""
+        sequel = {"role": "user", "content": _SEQUEL}
+        return self._rendered({"role": "assistant", "content": _ANSWER}, sequel)
 
     @cached_property
     def _described(self) -> list[CallFormat]:

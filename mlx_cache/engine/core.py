@@ -234,9 +234,9 @@ class EngineCore:
         """Return what the step needs. A tower that no picture needs stays only if it displaces
         nothing."""
         nbytes, tower = policy.needed_nbytes(self.state, step), self._tower
-        admitted = [self.state.sequences[step.id]] if isinstance(step, Admit) else []
         if not (tower and tower.is_loaded):
             return nbytes
+        admitted = [self.state.sequences[step.id]] if isinstance(step, Admit) else []
         if any(each.tower_nbytes for each in (*self.state.running, *admitted)):
             return nbytes
         if nbytes + tower.nbytes + manager.store.memory.nbytes <= self.bound.shared_nbytes:

@@ -47,7 +47,7 @@ def with_plain_tools(chat: Chat) -> Chat:
 
 
 def _description(tools: list[Json]) -> list[Json]:
-    lines = [text_part(f"{_json(_shown(tool))}\n", tool.get(MARK)) for tool in tools]
+    lines = [text_part(f"{json_text(_shown(tool))}\n", tool.get(MARK)) for tool in tools]
     return [text_part(_BEFORE_TOOLS), *lines, text_part(_AFTER_TOOLS)]
 
 
@@ -58,7 +58,7 @@ def _shown(tool: Json) -> Json:
 
 def with_calls_as_text(message: Json) -> Json:
     calls = [
-        _json({"name": function.get("name"), "arguments": function.get("arguments", {})})
+        json_text({"name": function.get("name"), "arguments": function.get("arguments", {})})
         for function in map(function_of, message["tool_calls"])
     ]
     text = "\n".join(PLAIN.start + call + PLAIN.end for call in calls)
@@ -75,7 +75,7 @@ def with_python_calls(message: Json) -> Json:
     for function in map(function_of, message["tool_calls"]):
         given = parsed_arguments(function.get("arguments"))
         pairs = given.items() if isinstance(given, dict) else [("input", given)]
-        values = (f"{key}={_json(v) if isinstance(v, str) else repr(v)}" for key, v in pairs)
+        values = (f"{key}={json_text(v) if isinstance(v, str) else repr(v)}" for key, v in pairs)
         calls.append(f"{function.get('name')}({form.between_arguments.join(values)})")
     text = text_part(form.start + str(form.between_calls).join(calls) + form.end)
     kept = {name: value for name, value in message.items() if name != "tool_calls"}
@@ -87,11 +87,11 @@ def _result(message: Json, name: Any) -> Json:
     result = ({"name": name} if name else {}) | {
         "content": "".join(part["text"] for part in parts if part["type"] == "text")
     }
-    text = [text_part(f"<tool_response>\n{_json(result)}\n</tool_response>")]
+    text = [text_part(f"<tool_response>\n{json_text(result)}\n</tool_response>")]
     mark = next((part[MARK] for part in parts if MARK in part), None)
     pictures = [part for part in parts if part["type"] != "text"]
     return {"role": "user", "content": paragraphs([marked(text, mark), pictures])}
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

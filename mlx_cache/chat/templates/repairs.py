@@ -4,7 +4,6 @@ A repair keeps all text. It depends only on the template, on the message or tool
 and on the messages before that one. So every turn gets the same repairs, and extends the last.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ import xxhash
 
 from mlx_cache.chat.requests.chat import THINKING_FIELDS, Chat, Json, function_of, function_tool
 from mlx_cache.chat.requests.parts import add_paragraph, defused, paragraphs, text_part
-from mlx_cache.chat.templates.plain_tools import with_calls_as_text
+from mlx_cache.chat.templates.plain_tools import json_text, with_calls_as_text
 from mlx_cache.chat.templates.traits import CALL_ID, Traits
 
 _MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|::")  # DeepSeek's template refuses :: in a tool's name
@@ -46,7 +45,7 @@ def _accepted_tool(tool: Json, traits: Traits) -> Json:
         return function_tool(name, about, schema | {"properties": properties})
 
     def accepted_argument(key: str, given: Any) -> Any:
-        described = {"description": _json(given)}
+        described = {"description": json_text(given)}
         kind = given.get("type") if isinstance(given, dict) else None
         forms = given, described | {"type": kind}, described
         accepted = (each for each in forms if is_accepted(with_arguments({key: each})))
@@ -63,7 +62,7 @@ def _accepted_tool(tool: Json, traits: Traits) -> Json:
         simpler = with_arguments({k: accepted_argument(k, v) for k, v in arguments.items()})
         if is_accepted(simpler):
             return simpler
-    about = f"{about}\nThe schema of its arguments: {_json(schema)}".lstrip()
+    about = f"{about}\nThe schema of its arguments: {json_text(schema)}".lstrip()
     return dict(defused(function_tool(name, about, _NO_ARGUMENTS), _MARKER))
 
 
@@ -71,7 +70,9 @@ def _short_ids(message: Json) -> Json:
     def short(given: Any) -> str:
         is_short = isinstance(given, str) and len(given) == len(CALL_ID)
         return (
-            given if is_short else xxhash.xxh3_64_hexdigest(_json(given).encode())[: len(CALL_ID)]
+            given
+            if is_short
+            else xxhash.xxh3_64_hexdigest(json_text(given).encode())[: len(CALL_ID)]
         )
 
     if message["role"] == "tool":
@@ -167,7 +168,3 @@ def _blank(role: str) -> Json:
 def _kind(message: Json) -> str:
     is_call = message["role"] == "assistant" and message.get("tool_calls")
     return "call" if is_call else str(message["role"])
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

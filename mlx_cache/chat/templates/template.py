@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +21,7 @@ from mlx_cache.chat.requests.chat import (
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
-from mlx_cache.chat.templates.plain_tools import with_plain_tools, with_python_calls
+from mlx_cache.chat.templates.plain_tools import json_text, with_plain_tools, with_python_calls
 from mlx_cache.chat.templates.repairs import repaired
 from mlx_cache.chat.templates.traits import EFFORTS, Traits
 from mlx_cache.errors import InputError
@@ -158,7 +157,7 @@ class ChatTemplate:
         arguments = call["function"]["arguments"]
         if self.traits.takes_only_text_arguments:
             is_text = isinstance(arguments, str)
-            arguments = arguments if is_text else json.dumps(arguments, ensure_ascii=False)
+            arguments = arguments if is_text else json_text(arguments)
         elif not isinstance(arguments, dict) and not self.traits.shows_arguments("list"):
             arguments = {"input": arguments}
         return call | {"function": call["function"] | {"arguments": arguments}}

@@ -62,8 +62,12 @@ class PictureRunner(VLMRunner):
         if self.vocab_size:  # an image token need not have an embedding
             self.vocab_size = max(self.vocab_size, prompt.family.image_token + 1)
         if prompt.is_bidirectional:  # as in mlx-vlm, so that no pass ends inside a picture
-            start = {"quantized_kv_start": self.options.kv_start, "rounds_kv_start": False}
-            self.options = replace(self.options, prefill_step_size=ONE_PASS, **start)  # type: ignore[arg-type]
+            self.options = replace(
+                self.options,
+                prefill_step_size=ONE_PASS,
+                quantized_kv_start=self.options.kv_start,
+                rounds_kv_start=False,
+            )
             self.schedule = replace(self.schedule, step=ONE_PASS, stores_quantized_reply=False)
             prompt.family.adapt(self._model.language_model)
 
