@@ -274,6 +274,7 @@ def test_a_seed_gives_mlx_lms_draws_whatever_else_runs(start):
 def test_a_suspended_reply_goes_on_with_the_same_answer(name, place, start, tmp_path, monkeypatch):
     monkeypatch.setattr("mlx_cache.engine.policy._HEADROOM_TOKENS", 4)
     monkeypatch.setattr("mlx_cache.engine.policy._is_decode_due", lambda *_: False)  # both begin
+    monkeypatch.setattr(EngineCore, "_learn", lambda *_: None)  # the room is cut to the footprint
     scheduler = start(name, cache_dir=tmp_path if place == "disk" else None, memory_limit=0)
     with_room_for(scheduler, 2, 45)
     passes = Passes(monkeypatch)
@@ -346,6 +347,7 @@ def test_a_quantized_reply_can_be_suspended_and_its_next_turn_hits(
 ):
     monkeypatch.setattr("mlx_cache.engine.policy._HEADROOM_TOKENS", 4)
     monkeypatch.setattr("mlx_cache.engine.policy._is_decode_due", lambda *_: False)  # both begin
+    monkeypatch.setattr(EngineCore, "_learn", lambda *_: None)  # the room is cut to the footprint
     flags = "--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 0
     flags += "--prefill-step-size", 16
     alone, tight = start(name, *flags), start(name, *flags, cache_dir=tmp_path, memory_limit=0)
