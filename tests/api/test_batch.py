@@ -30,7 +30,7 @@ NAMES = ["llama"] + [
 SPLIT_DEPENDENT = [name for name, entry in ZOO.items() if entry.get("split_dependent")]
 
 
-@pytest.mark.parametrize("name", zoo.per_layout(NAMES))
+@pytest.mark.parametrize("name", zoo.by_default(NAMES, *zoo.COMMON))
 @pytest.mark.slow
 def test_a_batch_equals_each_prompt_alone_and_leaves_state_that_serves_a_single_request(name):
     model = build(name)
@@ -76,7 +76,7 @@ def test_penalties_see_the_skipped_tokens_and_stops_are_kept():
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", zoo.full("gpt_oss"), "qwen3_next"])
-@pytest.mark.parametrize("step", [8, 2048])
+@pytest.mark.parametrize("step", [8, zoo.full(2048)])
 @pytest.mark.slow
 def test_pieces_of_one_token_change_no_answer(name, step):
     model, chat, draw = shared(name), tokenizer(), random.Random(0)

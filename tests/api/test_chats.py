@@ -20,6 +20,7 @@ import mlx_cache
 from mlx_cache import CacheEngine, CacheError, InputError
 from mlx_cache.bench.serve.arrivals import distinct_tokens
 from mlx_cache.models.runner import MLXRunner
+from tests import zoo
 from tests.chat.replies.support import real_template
 from tests.server import support
 from tests.server.support import ANSWER, ROUTES, THOUGHT, running, system, until, user
@@ -76,7 +77,7 @@ def scripted(tmp_path_factory):
     return support.save_scripted("qwen3_next", tmp_path_factory.mktemp("scripted"))
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_next", "gemma3_text"])
+@pytest.mark.parametrize("name", ["llama", zoo.full("qwen3_next"), "gemma3_text"])
 @pytest.mark.parametrize("way", ["threads", "tasks"])
 def test_six_chats_at_once_prefill_what_they_share_once(name, way):
     async def gathered():

@@ -17,8 +17,11 @@ MLX_DRIVERS = ["Steps", "Stream", "Batch", "Server", "ServerInCompany", "OwnServ
 ONLY_IN_FULL = {
     ("Stream", WINDOW),
     ("Stream", RECURRENT),
+    ("Batch", WINDOW),
     ("Server", WINDOW),
+    ("Server", RECURRENT),
     ("ServerInCompany", PLAIN),
+    ("OwnServer", WINDOW),
 }
 CASES = [
     zoo.full(case) if case in ONLY_IN_FULL else case

@@ -13,6 +13,7 @@ import mlx_cache
 from mlx_cache import CacheEngine, CacheError, InputError, Reuse
 from mlx_cache.api import dropin
 from mlx_cache.store.behaviour import PROBE_TOKENS
+from tests import zoo
 from tests.support import (
     LAYOUTS,
     ask,
@@ -78,7 +79,7 @@ def test_the_next_turn_takes_over_the_resident_without_a_copy():
     assert engine.stats()["residents"] == 0
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", zoo.by_default(LAYOUTS, "llama", "falcon_h1"))
 @pytest.mark.slow
 def test_the_memory_limit_holds_by_the_allocators_own_counts_and_only_residents_are_mlxs(
     name, tmp_path
@@ -216,7 +217,7 @@ def test_store_false_reads_and_leaves_nothing(tmp_path):
     assert (engine.stats()["memory_bytes"], entry_files(tmp_path)) == held
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("name", ["llama", zoo.full("qwen3_next")])
 @pytest.mark.slow
 def test_threads_share_an_engine(name, tmp_path):
     model = shared(name)

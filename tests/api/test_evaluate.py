@@ -84,7 +84,7 @@ def test_another_mlx_lm_evaluates_without_the_cache(tmp_path, monkeypatch):
     assert cache.stats()["requests"] == 0
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_run_caches_the_command_and_gives_stocks_results(tmp_path):
     model = save_model("qwen3_next", tmp_path / "model")
     rows = [q._asdict() | {"prompt": q.prompt.rpartition("\n\n")[2]} for q in QUESTIONS]

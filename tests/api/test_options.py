@@ -79,7 +79,8 @@ def test_max_kv_size_is_reused_where_a_cold_run_would_cut():
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next"])
 @pytest.mark.parametrize(
-    ("start", "step"), [(0, 16), (0, 2048), (40, 16), (69, 16), (72, 16), (500, 16)]
+    ("start", "step"),
+    [(40, 16), (69, 16), zoo.full(0, 16), zoo.full(0, 2048), zoo.full(72, 16), zoo.full(500, 16)],
 )
 @pytest.mark.slow
 def test_quantized_state_is_served_only_where_a_cold_run_has_it(name, start, step, tmp_path):
@@ -154,7 +155,7 @@ def test_a_reply_is_reused_with_or_without_its_end_token(name, length):
         )
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", zoo.by_default(LAYOUTS, "llama", "falcon_h1"))
 @pytest.mark.slow
 def test_an_exception_inside_the_model_leaves_only_finished_steps(name, monkeypatch):
     model = shared(name)

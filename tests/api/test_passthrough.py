@@ -41,7 +41,7 @@ sys.exit(5)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_another_version_of_mlx_lm_gives_one_warning_and_its_own_answers(tmp_path, monkeypatch):
     pytest.importorskip("mlx_vlm")
     (tmp_path / "mlx_lm-0.99.0.dist-info").mkdir()

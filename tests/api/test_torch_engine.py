@@ -200,7 +200,7 @@ def test_smollm2_crosses_between_the_libraries(smollm2, tmp_path):
     assert (reuse.tier, reuse.reason) == ("disk", None)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_torch_path_never_imports_mlx(tmp_path):
     tiny().save_pretrained(tmp_path)
     code = """

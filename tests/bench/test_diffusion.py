@@ -130,6 +130,7 @@ def test_the_flow_table_gives_fewer_steps_the_same_work(monkeypatch):
     assert evaluations["reuse, extrapolated"] <= evaluations["fewer steps"] < 4 * 12
 
 
+@pytest.mark.full
 def test_the_image_table_gives_the_baselines_the_same_work(monkeypatch, tmp_path):
     diffusers = pytest.importorskip("diffusers")
     from mlx_cache.bench.diffusion import images

@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from mlx_cache.chat.templates.template import ChatTemplate
+from tests import zoo
 from tests.chat.requests.support import READERS, said
 from tests.chat.templates.support import EACH, MARK, SHOW, TEMPLATES
 from tests.support import tokenizer
@@ -54,7 +55,7 @@ def work(protocol, history):
     return counts[:2]
 
 
-@pytest.mark.parametrize("name", CHATS)
+@pytest.mark.parametrize("name", zoo.by_default(CHATS, "tool results", "one role", "thinking"))
 def test_a_chat_ten_times_as_long_is_ten_times_the_work(name):
     protocol, history = CHATS[name]
     work(protocol, history(2))  # the template's own trials

@@ -28,7 +28,7 @@ FOOTPRINT = Footprint(
     1000, state_nbytes=50_000, width_nbytes=500, score_nbytes=20, growth_nbytes=99
 )
 AMPLE = 1 << 50
-SEEDS = [seed if seed < 15 else zoo.full(seed) for seed in range(60)]
+SEEDS = zoo.by_default(range(60), *range(5))
 
 
 def shared_length(a, b):
@@ -313,7 +313,7 @@ def test_a_shared_pass_charges_a_long_chat_at_its_own_slow_rate():
     assert policy.next_step(state) == Prefill(0, 30)
 
 
-@pytest.mark.parametrize("room", [AMPLE, 6_000_000])
+@pytest.mark.parametrize("room", [zoo.full(AMPLE), 6_000_000])
 def test_a_decision_costs_no_more_for_each_request_in_a_long_queue(room):
     def calls_a_request(count):
         chats = [Request("s" * 500 + f"{chr(0x100 + idx)} why?", reply=4) for idx in range(count)]

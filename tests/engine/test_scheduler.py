@@ -18,6 +18,7 @@ from mlx_cache.engine.sampling import Sampling
 from mlx_cache.models.loading.served import context_length
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.store.tiers.disk import DiskTier
+from tests import zoo
 from tests.api.drivers import Server, Submitted
 from tests.engine.stress import overlap, with_room_for
 from tests.server.support import until
@@ -202,7 +203,7 @@ def test_nothing_crosses_a_salt_and_a_no_store_request_lends_only_to_its_own_sam
 
 
 @pytest.mark.parametrize("batching", ["auto", "padded", "separate"])
-@pytest.mark.parametrize("name", [*KINDS, "mamba"])
+@pytest.mark.parametrize("name", zoo.by_default([*KINDS, "mamba"], *KINDS))
 def test_replies_that_join_and_leave_have_their_own_answers(name, batching, start):
     scheduler = start(name, "--batching", batching, "--decode-concurrency", 3)
     submitted = [Submitted(tokens(n, n), 3 + n % 17) for n in (1, 70, 9, 33, 2)]
@@ -269,7 +270,7 @@ def test_a_seed_gives_mlx_lms_draws_whatever_else_runs(start):
     assert len({tuple(each.answer().tokens) for each in others}) == 3
 
 
-@pytest.mark.parametrize("place", ["disk", "nowhere"])
+@pytest.mark.parametrize("place", ["disk", zoo.full("nowhere")])
 @pytest.mark.parametrize("name", KINDS)
 def test_a_suspended_reply_goes_on_with_the_same_answer(name, place, start, tmp_path, monkeypatch):
     monkeypatch.setattr("mlx_cache.engine.policy._HEADROOM_TOKENS", 4)
@@ -308,7 +309,7 @@ def test_quantized_rows_lower_the_peak_of_a_long_prefill(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", zoo.by_default(range(3), 1))
 def test_random_arrivals_cancellations_and_suspensions_change_no_answer(seed, tmp_path):
     assert overlap(seed, tmp_path)["answers checked"] >= 6
 
@@ -341,7 +342,7 @@ def test_a_cache_that_cannot_be_quantized_is_refused_at_the_start(start):
         start("deepseek_v3", "--kv-bits", 8, "--kv-group-size", 32)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3_text", zoo.full("gpt_oss"), "qwen3_5"])
 def test_a_quantized_reply_can_be_suspended_and_its_next_turn_hits(
     name, start, tmp_path, monkeypatch
 ):
@@ -420,7 +421,7 @@ def test_a_model_that_does_not_fit_is_refused_by_name(folder):
         Server(folder("llama"), "--total-memory", "10kB")
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", zoo.by_default(KINDS, "llama"))
 def test_while_the_model_works_the_disk_is_read_on_another_thread(
     name, start, tmp_path, monkeypatch
 ):

@@ -7,6 +7,7 @@ from mlx.utils import tree_flatten
 
 from mlx_cache import CacheEngine, import_bundle
 from mlx_cache.store.tiers.disk import DiskTier
+from tests import zoo
 from tests.promises import fixtures
 from tests.store.support import cached, chain, new_store
 from tests.store.tiers.support import FIXTURES
@@ -139,7 +140,7 @@ def test_what_was_stored_under_a_sample_hits_for_the_same_model_with_its_pin(nam
         assert engine.check() == []
 
 
-@pytest.mark.parametrize("name", fixtures.MODELS)
+@pytest.mark.parametrize("name", zoo.by_default(fixtures.MODELS, "llama"))
 @pytest.mark.parametrize("layer", [0, -2])
 def test_it_never_hits_for_a_model_that_differs_outside_the_sample(name, layer, sampled):
     model, prompt = fixtures.large(name), fixtures.LONG_PROMPT

@@ -13,6 +13,7 @@ from mlx_cache import CacheEngine
 from mlx_cache.engine.sequence import LiveSequence
 from mlx_cache.reuse import saver
 from mlx_cache.store.writer import WRITE_DELAY_S
+from tests import zoo
 from tests.server.support import running
 from tests.support import ask, assert_same, cold, run, save_model, shared, tokenizer, tokens
 
@@ -62,7 +63,7 @@ def test_a_long_prefill_is_committed_before_its_first_token(name, clock, tmp_pat
     assert ask(found[0], model, prompt, **STEP)[1].cached_tokens >= 256 - 3 * 16
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", zoo.by_default(KINDS, "llama", "falcon_h1"))
 @pytest.mark.parametrize("compiled", [False, True], ids=["ordinary", "compiled"], indirect=True)
 def test_a_long_reply_is_committed_as_it_goes(name, compiled, clock, tmp_path):
     model, prompt, reply = shared(name), tokens(5), []

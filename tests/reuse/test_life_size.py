@@ -8,7 +8,12 @@ from mlx_cache.store.backends.tensors import total_nbytes
 from tests import zoo
 from tests.support import run, tokenizer, tokens
 
-NAMES = ["llama", zoo.full("gemma3_text"), "gpt_oss", "qwen3_5"]  # gpt_oss has windows too
+NAMES = [
+    "llama",
+    zoo.full("gemma3_text"),
+    "gpt_oss",
+    zoo.full("qwen3_5"),
+]
 TURNS, QUESTION, REPLY, BLOCK = 8, 110, 20, 256
 
 

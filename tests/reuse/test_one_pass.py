@@ -32,7 +32,9 @@ def chat(*texts):
     return tokenizer().apply_chat_template(messages, add_generation_prompt=True)
 
 
-@pytest.mark.parametrize("name", [name for name in HYBRIDS if name not in SPLIT_DEPENDENT])
+@pytest.mark.parametrize(
+    "name", zoo.per_layout(name for name in HYBRIDS if name not in SPLIT_DEPENDENT)
+)
 @pytest.mark.slow
 def test_a_request_makes_the_passes_of_mlx_lm_for_its_uncached_tokens(name):
     model, options = build(name), {"max_tokens": 2, "prefill_step_size": 48}
@@ -92,8 +94,8 @@ def test_a_fault_of_one_percent_fails_the_trial_and_the_prefill_is_cut(dtype, mo
     assert widths == [PROBE, 34, 15, 1]
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
-@pytest.mark.parametrize("name", zoo.per_layout(WINDOWS))
+@pytest.mark.parametrize("reopen", [zoo.full(False), True], ids=["memory", "disk"])
+@pytest.mark.parametrize("name", zoo.by_default(WINDOWS, *zoo.COMMON))
 @pytest.mark.slow
 def test_a_window_model_resumes_at_any_token_of_a_chat(name, reopen, tmp_path):
     model, place = build(name), {"block_size": 16, "cache_dir": tmp_path if reopen else None}

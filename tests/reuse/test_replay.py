@@ -51,7 +51,7 @@ def pins(engine):
     return {pin.id for pin in engine._manager.store.pins()}
 
 
-@pytest.mark.parametrize("name", zoo.per_layout())
+@pytest.mark.parametrize("name", zoo.by_default(zoo.ALL, *zoo.COMMON))
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
 @pytest.mark.slow
 def test_the_same_model_hits_as_far_as_that_release_would(name, dtype, tmp_path, all_sampled):
@@ -134,7 +134,7 @@ def test_an_edited_expert_misses(expert, tmp_path):
     assert ask(engine, model, prompt)[1].cached_tokens == 0
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [mx.float32, zoo.full(mx.float16), mx.bfloat16], ids=str)
 def test_a_small_edit_is_not_taken_for_rounding(dtype, tmp_path):
     model, prompt = build("llama", intermediate_size=40960), tokens(50)
     model.set_dtype(dtype)

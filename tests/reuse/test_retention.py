@@ -13,6 +13,7 @@ from mlx_cache.store.tiers.base import TierError
 from mlx_cache.store.tiers.disk import DiskTier
 from mlx_cache.store.tiers.disk.files import Files
 from mlx_cache.tokens import as_tokens
+from tests import zoo
 from tests.conftest import SMOLLM2
 from tests.support import ask, entry_files, prefilled, run, shared, tokenizer, tokens
 
@@ -55,7 +56,7 @@ def test_few_checkpoints_thinned_turn_by_turn_bound_every_edits_loss(turns):
     assert len(kept) <= 4 + 4 * (end // 100).bit_length()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
+@pytest.mark.parametrize("name", [zoo.full("qwen3_5"), "lfm2"])
 @pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "disk"])
 @pytest.mark.slow
 def test_a_long_chat_holds_few_checkpoints_and_an_edit_loses_a_bounded_share(
@@ -96,7 +97,7 @@ def test_a_conversation_never_drops_what_others_need():
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
-@pytest.mark.parametrize("restarts", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("restarts", [zoo.full(False), True], ids=["memory", "disk"])
 @pytest.mark.slow
 def test_a_template_that_rewrites_back_to_the_last_user_message(name, restarts, tmp_path):
     def start():
@@ -159,7 +160,7 @@ def test_a_fork_that_drifts_loses_little_from_the_third_request_on(name, systems
     assert max(losses[2:]) <= 32
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3_text"])
+@pytest.mark.parametrize("name", ["qwen3_5", zoo.full("gemma3_text")])
 @pytest.mark.parametrize("limit", ["memory_limit", "disk_limit"])
 @pytest.mark.slow
 def test_a_prompt_that_does_not_fit_keeps_its_longest_usable_prefix(name, limit, tmp_path):

@@ -7,9 +7,16 @@ import tempfile
 import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from mlx_cache import CacheEngine, CacheError
+from tests import zoo
 from tests.support import ask, shared, tokens
 
 
@@ -76,7 +83,8 @@ class Machine(RuleBasedStateMachine):
             shutil.rmtree(self.options["cache_dir"])
 
 
-TestEngine = pytest.mark.slow(Machine.TestCase)
-TestEngine.settings = settings(
-    max_examples=25, stateful_step_count=14, deadline=None, database=None
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [7, zoo.full(25)])
+def test_the_engine_gives_stocks_answers(examples):
+    how = settings(max_examples=examples, stateful_step_count=14, deadline=None, database=None)
+    run_state_machine_as_test(Machine, settings=how)

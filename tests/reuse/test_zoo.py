@@ -91,7 +91,7 @@ def test_every_scenario_is_reused_and_exact(name, reopen, tmp_path):
     assert asker.engine.check() == []
 
 
-@pytest.mark.parametrize("reopen", [False, True], ids=["memory", "disk"])
+@pytest.mark.parametrize("reopen", [zoo.full(False), True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("merged", [False, True], ids=["own-turn", "merged-into-user"])
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_a_system_prompt_is_reused_from_the_second_question(name, reopen, merged
 
 @pytest.mark.parametrize("reopen", [zoo.full(False), True], ids=["memory", "disk"])
 @pytest.mark.parametrize("name", zoo.per_layout(SPLIT_DEPENDENT))
-@pytest.mark.parametrize("step", [STEP, 2048])
+@pytest.mark.parametrize("step", [STEP, zoo.full(2048)])
 @pytest.mark.slow
 def test_a_model_that_minds_the_split_gets_mlx_lms_answer(name, reopen, step, tmp_path):
     asker = Asker(build(name), tmp_path, reopen)

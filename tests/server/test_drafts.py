@@ -5,6 +5,7 @@ import logging
 import openai
 import pytest
 
+from tests import zoo
 from tests.engine.drafts.support import with_cheap_passes
 from tests.server.support import running, user
 from tests.support import save_model
@@ -69,7 +70,7 @@ def test_a_prediction_is_found_again_after_a_difference_and_counted(server):
     assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (57, 3)
 
 
-@pytest.mark.parametrize("content", ["", "x" * 3_000_000], ids=["empty", "huge"])
+@pytest.mark.parametrize("content", ["", zoo.full("x" * 3_000_000)], ids=["empty", "huge"])
 def test_a_useless_prediction_changes_nothing(server, content):
     found = ask(server, "e", False, prediction={"type": "content", "content": content})
     assert found[0] == ask(server, "f", drafts=False)[0]

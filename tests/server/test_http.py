@@ -13,6 +13,7 @@ import pytest
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.server import wire
 from mlx_cache.server.replying import Replying
+from tests import zoo
 from tests.server.support import ANSWER, ROUTES, running, save_scripted, system, until, user
 
 BODY = {"messages": [user("Hi")], "chat_template_kwargs": {"enable_thinking": False}}
@@ -72,7 +73,9 @@ def test_64_clients_that_connect_at_once_are_all_served(server):
         assert list(pool.map(ask, range(64))) == [ANSWER] * 64
 
 
-@pytest.mark.parametrize("route", [*ROUTES.values(), "/v1/completions"])
+@pytest.mark.parametrize(
+    "route", zoo.by_default([*ROUTES.values(), "/v1/completions"], ROUTES["chat"])
+)
 def test_a_client_that_hangs_up_stops_its_prefill_which_is_kept(route, scripted, monkeypatch):
     feed, widths, text = MLXRunner.feed, [], "a" * 500
     body = {"messages": [user(text)], "input": text, "max_tokens": 1}

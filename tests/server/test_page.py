@@ -188,7 +188,7 @@ def test_a_refresh_keeps_a_selection_and_logs_nothing_and_a_clear_is_explained(
     expect(page.locator("#requests details")).to_have_count(0)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_status_tells_a_stalled_model_a_frozen_server_and_an_outage_apart(scripted, page):
     from playwright.sync_api import expect
 
@@ -225,7 +225,7 @@ def test_the_status_tells_a_stalled_model_a_frozen_server_and_an_outage_apart(sc
     expect_status("the server cannot be reached")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_after_a_restart_with_a_key_the_browser_asks_once_and_waits_for_the_answer(scripted, page):
     from playwright.sync_api import expect
 
@@ -306,7 +306,7 @@ def test_a_request_has_a_row_from_its_arrival_and_keeps_it_when_it_is_cancelled(
         behind.close()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_pins_can_be_told_apart_and_what_is_being_read_stays_in_sight(scripted, tmp_path, page):
     from playwright.sync_api import expect
 

@@ -10,6 +10,7 @@ import pytest
 
 from mlx_cache.engine.decoding import BatchDecoder
 from mlx_cache.server import replying
+from tests import zoo
 from tests.server.protocols import APIS
 from tests.server.support import (
     ANSWER,
@@ -235,7 +236,7 @@ def test_a_malformed_body_gets_a_400_and_a_huge_one_a_413(server):
     assert server.chat([user("Hi")])["prompt_tokens"] == 10
 
 
-@pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.parametrize("name", zoo.by_default(ROUTES, "messages"))
 def test_a_stream_is_kept_alive_inside_a_long_step_and_a_failed_batch_costs_one_request(
     scripted, name, monkeypatch
 ):

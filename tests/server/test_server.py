@@ -72,7 +72,7 @@ def expected(loaded, messages, **options):
     return "".join(step.text for step in steps), len(prompt)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_smollm2_through_a_disconnect_two_salts_a_restart_and_each_protocol(
     smollm2, smollm2_folder, tmp_path
 ):
@@ -234,7 +234,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_signal_stops_the_server_whichever_thread_receives_it(scripted):
     command = [sys.executable, "-c", _SIGNAL_TO_THE_MODELS_THREAD, "serve", "--model", scripted]
     stopped = subprocess.run([*command, "--port", "0", "--no-disk"], timeout=60, check=False)

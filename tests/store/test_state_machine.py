@@ -1,9 +1,17 @@
 """The store against a naive model: a list of blocks, each named by its whole prefix."""
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
+from tests import zoo
 from tests.store.support import BLOCK, chain, commit, fetch, new_store
 
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=14).map(tuple)
@@ -117,7 +125,7 @@ class Machine(RuleBasedStateMachine):
         assert stats["memory_bytes"] <= self.limit
 
 
-TestStoreAgainstNaiveModel = Machine.TestCase
-TestStoreAgainstNaiveModel.settings = settings(
-    max_examples=200, stateful_step_count=40, deadline=None, database=None
-)
+@pytest.mark.parametrize("examples", [60, zoo.full(200)])
+def test_the_store_agrees_with_the_naive_model(examples):
+    how = settings(max_examples=examples, stateful_step_count=40, deadline=None, database=None)
+    run_state_machine_as_test(Machine, settings=how)

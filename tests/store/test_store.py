@@ -146,7 +146,7 @@ def test_the_budget_is_hard_and_takes_the_oldest_leaf():
     assert (cached(store, A), cached(store, B)) == (4, 12)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_interrupt_at_any_line_of_a_commit_leaves_a_sound_store(tmp_path):
     def interrupt_once(frame, event, arg):
         place = frame.f_code.co_filename, frame.f_lineno

@@ -23,6 +23,7 @@ from mlx_cache.models.segments import Segmenter
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.mlx import MLXBackend
+from tests import zoo
 from tests.support import build, save_model, shared, tokenizer, tokens
 
 pytestmark = pytest.mark.slow
@@ -73,7 +74,7 @@ def test_the_command_passes_then_fails_and_leaves_nothing(tmp_path, monkeypatch,
     ("name", "skipped"),
     [
         ("gemma3_text", set()),
-        ("llama4", set()),
+        zoo.full("llama4", set()),
         ("plamo3", {*BATCH, "a branch", "a next turn", BITS}),
     ],
 )
@@ -83,6 +84,7 @@ def test_a_sound_model_passes_all_that_applies_to_it(name, skipped, only_reuse):
     assert others == dict.fromkeys(skipped, "skipped")
 
 
+@pytest.mark.full
 def test_16_bit_rounding_passes_but_a_fault_of_its_size_does_not(only_reuse, monkeypatch):
     model = build("llama")
     model.set_dtype(mx.bfloat16)

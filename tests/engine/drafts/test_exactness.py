@@ -66,7 +66,7 @@ def resumable(engine, text):
     return [engine.explain([*text[:n], 1, 1]).reuse.cached_tokens for n in range(20, len(text) + 1)]
 
 
-@pytest.mark.parametrize("name", zoo.per_layout())
+@pytest.mark.parametrize("name", zoo.by_default(ZOO, *zoo.COMMON))
 @pytest.mark.slow
 def test_wrong_drafts_change_no_token_and_no_stored_state(name):
     model = build(name)
@@ -86,7 +86,7 @@ def test_wrong_drafts_change_no_token_and_no_stored_state(name):
 
 
 @pytest.mark.parametrize("name", [*KINDS, "falcon_h1"])
-@pytest.mark.parametrize("length", [5, 18, 23])
+@pytest.mark.parametrize("length", [zoo.full(5), 18, zoo.full(23)])
 def test_a_reply_that_ends_inside_a_draft_is_stored_as_without_drafts(name, length):
     model = shared(name)
     reply = cold(model, PROMPT, max_tokens=30)[0]
@@ -115,7 +115,7 @@ def test_seeds_penalties_and_quantized_rows_need_no_case_of_their_own(start):
     assert engine.last_reuse.drafted_tokens >= 15
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", zoo.by_default(KINDS, "llama"))
 def test_a_stored_reply_is_the_draft_after_a_restart_and_only_under_its_salt(name, tmp_path):
     model, passes = shared(name), []
 
@@ -192,7 +192,7 @@ def assert_cold(name, each, **options):
     return sum(token.is_drafted for token in each.tokens)
 
 
-@pytest.mark.parametrize("batching", ["auto", "padded"])
+@pytest.mark.parametrize("batching", ["auto", zoo.full("padded")])
 @pytest.mark.parametrize("name", KINDS)
 def test_served_replies_draft_alone_and_in_a_batch(name, batching, serve):
     server, prompts = serve(name, "--batching", batching), [tokens(13, n) for n in range(3)]
@@ -225,7 +225,7 @@ def test_a_served_seed_and_penalty_give_what_they_give_without_drafts(serve):
     assert server.scheduler.manager.stats()["drafted_tokens"] == 37
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", zoo.by_default(KINDS, "llama", "qwen3_5"))
 def test_replies_with_a_draft_model_share_the_batch_and_are_suspended(name, serve, tmp_path):
     draft = save_model(name, tmp_path / "draft")
     scheduler = serve(name, "--draft-model", draft, "--no-drafts").scheduler

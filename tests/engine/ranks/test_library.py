@@ -7,6 +7,7 @@ import pytest
 
 from mlx_cache.models.footprint import Footprint, tightest
 from mlx_cache.reuse.agreement import deepest_in_all
+from tests import zoo
 from tests.engine.ranks.stress import harm_one_rank
 from tests.engine.ranks.support import SHARDS, run_ranks
 
@@ -16,8 +17,9 @@ MAIN_KINDS = ["full attention", "windows", "a pipeline whose first stage is recu
 
 
 @pytest.mark.slow
-def test_the_main_kinds_of_shared_model_hit_with_mlx_lms_answers(tmp_path):
-    arguments = ["-m", "tests.engine.ranks.program", "check_everything", tmp_path, *MAIN_KINDS]
+@pytest.mark.parametrize("kinds", [["windows"], zoo.full(MAIN_KINDS)])
+def test_the_main_kinds_of_shared_model_hit_with_mlx_lms_answers(kinds, tmp_path):
+    arguments = ["-m", "tests.engine.ranks.program", "check_everything", tmp_path, *kinds]
     assert run_ranks(lambda _: arguments) == ['"checked"\n'] * 2
 
 

@@ -40,7 +40,7 @@ from tests.support import ROOT, build, shared, tokens
 
 # Beside one model for each layout: those whose passes differ most from Llama's.
 FAMILIES = ["ministral3", "deepseek_v3", "gemma4_text", "gemma3n", "gpt_oss", "qwen3_5", "jamba"]
-MODELS = [name for name in zoo.per_layout() if getattr(name, "values", [name])[0] not in FAMILIES]
+MODELS = zoo.by_default((name for name in zoo.ALL if name not in FAMILIES), *zoo.COMMON)
 LIFE_SIZE = json.loads((ROOT / "mlx_cache/bench/life_size.json").read_text())
 # For each sequence: its prompt's length, and the steps at which it joins and leaves. One passes
 # token 64, where the zoo's scales and RoPEs change, and one wraps its windows and chunks (20, 24).

@@ -88,7 +88,7 @@ def cached(engine, model, **how):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("restarts", [False, True], ids=["same engine", "restarted"])
+@pytest.mark.parametrize("restarts", [zoo.full(False), True], ids=["same engine", "restarted"])
 def test_a_changed_model_misses_and_then_each_model_hits_its_own(change, restarts, tmp_path):
     def engine_for(model, engine=None):
         if engine and restarts:

@@ -8,6 +8,7 @@ from PIL import Image
 from mlx_cache import CacheEngine, vlm
 from mlx_cache.models.vision.families import FAMILIES
 from mlx_cache.store.behaviour import PROBE_TOKENS
+from tests import zoo
 from tests.models.vision import tiny
 from tests.models.vision.tiny import CACHED, outcome, picture
 from tests.support import assert_same, unseen
@@ -28,7 +29,7 @@ def test_every_family_is_tested():
     assert {name.partition("+")[0] for name in CACHED} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("name", zoo.by_default(CACHED, *LAYOUTS))
 def test_text_and_pictures_are_reused_up_to_where_a_prompt_parts(name, tmp_path):
     subject = tiny.shared(name)
     first, second = subject.spans(f"{TEXT}@ and @", [A, B])

@@ -22,7 +22,7 @@ from PIL import Image
 import mlx_cache
 from mlx_cache import CacheEngine, InputError, UnsupportedError, vlm
 from mlx_cache.cli import main
-from tests import support
+from tests import support, zoo
 from tests.models.vision import tiny
 from tests.models.vision.serving import TEMPLATE
 from tests.models.vision.tiny import outcome, picture
@@ -253,7 +253,9 @@ MASKED = {"input_ids": mx.array([[5, 6, 7]]), "mask": mx.array([[0, 1, 1]])}
         ("qwen3_vl", "", None, MASKED, "masked"),
         ("qwen3_vl", "<image>?", [A], {}, "positions"),
         ("qwen3_vl", "<video>?", None, {}, "video"),
-        ("qwen3_vl", "<video>?", None, {"video": [np.zeros((2, 3, 16, 16), "u1")]}, "video"),
+        zoo.full(
+            "qwen3_vl", "<video>?", None, {"video": [np.zeros((2, 3, 16, 16), "u1")]}, "video"
+        ),
         ("gemma3", "<image><image>?", None, {}, "2 image tokens"),
         ("gemma3", "<unk>@?", [A], {}, "padding token"),
         ("gemma3", "Hello?", None, {"kv_bits": 8}, "sliding windows"),

@@ -10,6 +10,7 @@ from mlx_lm.models import cache as stock
 from mlx_cache.layers import state
 from mlx_cache.store import Checkpoint, Commit, PrefixStore, Query
 from mlx_cache.store.tiers.disk import DiskTier
+from tests import zoo
 from tests.store.backends.support import TORCH_DEVICES, random_bits, side, torch_on
 from tests.store.support import chain, new_store
 from tests.support import entry_files
@@ -83,7 +84,7 @@ def play(sides, folder, layout, checkpointed):
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)
 @pytest.mark.parametrize("rows", ROWS)
-@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("checkpointed", [zoo.full(False), True])
 @pytest.mark.slow
 def test_both_backends_match_alike_and_read_each_others_files(device, rows, checkpointed, tmp_path):
     on_mlx, on_torch = side("mlx"), side(device)

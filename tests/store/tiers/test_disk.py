@@ -10,6 +10,7 @@ from mlx_cache import CacheEngine, InputError
 from mlx_cache.store.tiers.base import TierError
 from mlx_cache.store.tiers.disk import DiskTier, files, upkeep
 from mlx_cache.store.tiers.disk.index import Index
+from tests import zoo
 from tests.store.support import cached, chain, commit, fetch
 from tests.store.tiers.support import A, opened, save, with_edited_header
 from tests.support import ask, entry_files, flip_bit, folder_nbytes, python, shared, tokens
@@ -50,7 +51,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("how", DAMAGE)
-@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+@pytest.mark.parametrize("name", ["llama", zoo.full("qwen3_next")])
 @pytest.mark.slow
 def test_with_every_file_damaged_the_answer_is_right_and_one_request_heals(tmp_path, name, how):
     model, prompt, folder = shared(name), tokens(40), tmp_path / "cache"
@@ -87,7 +88,7 @@ def test_a_lost_index_is_rebuilt_from_the_files_with_their_pins(tmp_path, how):
     assert store.check() == []
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_no_flipped_bit_in_the_index_gives_a_wrong_hit_or_outlasts_a_repair(tmp_path):
     save(tmp_path / "sound", A, [3, 11])
     data = files.Files(tmp_path / "sound").index.read_bytes()

@@ -13,6 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.store.tiers import remote
+from tests import zoo
 from tests.servers import RedisServer, free_port
 from tests.support import LAYOUTS, ask, shared, tokens
 
@@ -55,7 +56,7 @@ def test_the_round_trips_of_a_fetch_do_not_grow_with_the_prompt(redis_server, mo
     assert trips.count(own) <= 4
 
 
-@pytest.mark.parametrize("how", ["vanish", "garbage", "other type"])
+@pytest.mark.parametrize("how", zoo.by_default(["vanish", "garbage", "other type"], "garbage"))
 @pytest.mark.slow
 def test_whatever_happens_to_any_key_the_answer_is_right(redis_server, how):
     client = redis_server.client()

@@ -8,7 +8,7 @@ from tests.support import ROOT
 pytestmark = pytest.mark.usefixtures("children_without_torch")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_short_stress_run_finds_no_wrong_hit():
     command = [
         sys.executable,
