@@ -2,10 +2,12 @@
 
 import argparse
 import random
-from functools import partial
 from typing import Any
 
-from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+import mlx_lm
+
+import mlx_cache
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive
 
 # How many tokens all prompts share, and the range of each one's own.
@@ -37,23 +39,23 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 def _measure(
     model: Any, tokenizer: Any, prompts: list[list[int]], args: argparse.Namespace
 ) -> dict[str, Cell]:
-    import mlx_lm
-
-    import mlx_cache
-
     answers = set()
 
-    def generate(library: Any, **options: Any) -> None:
+    def generate(library: Any) -> None:
+        # A new salt each time, so that nothing is stored for these prompts.
+        salted = {"salt": random.randbytes(8)} if library is mlx_cache else {}
         found = library.batch_generate(
-            model, tokenizer, prompts, max_tokens=args.max_tokens, **options
+            model, tokenizer, prompts, max_tokens=args.max_tokens, **salted
         )
         answers.add(tuple(found.texts))
 
-    def ours() -> None:
-        generate(mlx_cache, salt=random.randbytes(8))  # so that nothing is stored for it
-
-    ours()  # which makes the trials
-    runs: dict[str, Any] = {"mlx-lm, ms": partial(generate, mlx_lm), "mlx-cache, ms": ours}
-    times = in_turn({name: partial(milliseconds, run) for name, run in runs.items()}, args.repeats)
-    ratio = times["mlx-cache, ms"].median / times["mlx-lm, ms"].median
-    return {**times, "ratio": ratio, "same text": len(answers) == 1}
+    generate(mlx_cache)  # which makes the trials
+    theirs, ours = in_turn(
+        [mlx_lm, mlx_cache], lambda library, _: milliseconds(generate, library), args.repeats
+    )
+    return {
+        "mlx-lm, ms": Spread.of(theirs),
+        "mlx-cache, ms": Spread.of(ours),
+        "ratio": Spread.of_ratios(ours, theirs),
+        "same text": len(answers) == 1,
+    }

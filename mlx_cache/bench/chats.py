@@ -3,7 +3,6 @@
 import argparse
 import json
 import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,8 +19,8 @@ from mlx_cache.bench.contestants import (
 )
 from mlx_cache.bench.prompts import prompt_of
 from mlx_cache.bench.racing import Runner
-from mlx_cache.bench.report import Cell, Progress, Spread, Table
-from mlx_cache.bench.subject import cache_nbytes
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn
+from mlx_cache.bench.subject import cache_nbytes, on_our_blas
 from mlx_cache.bench.workloads import WORKLOADS, WorkloadTurn, play, prose
 
 _REPEATS = 3
@@ -34,7 +33,7 @@ class ChatRaces:
     ) -> None:
         self._args, self._model, self._tokenizer, self._progress = args, model, tokenizer, progress
         self._name = args.tiny or args.model.rpartition("/")[2]
-        length = args.prompt_tokens * args.scale
+        length = args.prompt_tokens
         tokens = tokenizer.encode(prose(length // 5 + 1, 6), add_special_tokens=False)
         text = tokenizer.decode(tokens[:length])
         self._workloads = {name: partial(w, lambda *_: text) for name, w in WORKLOADS.items()}
@@ -48,8 +47,7 @@ class ChatRaces:
             f"Workloads on {self._name}",
             note=f"Each chat opens with {len(self._document.tokens):,} tokens, prefilled "
             f"once in {self._document.prefill_ms:,.0f} ms; a miss is charged that time. First "
-            "tokens are medians (and extremes) over the requests that could hit. Passes are calls "
-            "of the model for prompts. Held is each cache's own count, and peak is MLX's.",
+            "tokens are medians (and extremes) over the requests that could hit.",
         )
         for name in WORKLOADS:
             self._progress(f"{self._name}: {name}")
@@ -64,9 +62,9 @@ class ChatRaces:
             cold.serve(prompt)
             for repeat in range(1 + _REPEATS):
                 ours.serve(prompt, measured=repeat > 0)
-            nbytes = ours.bytes_figures()
+            ours.contestant.stop()
             job = {name: getattr(self._args, name) for name in _SUBJECT} | {"tokens": prompt.tokens}
-            command = [sys.executable, "-m", "mlx_cache.bench.restarted", str(place.folder)]
+            command = [*on_our_blas("mlx_cache.bench.restarted"), str(place.folder)]
             restarts = [
                 json.loads(subprocess.check_output(command, input=json.dumps(job).encode()))
                 for _ in range(_REPEATS)
@@ -86,17 +84,18 @@ class ChatRaces:
             table.rows.append(
                 {"from": source, "first token ms": spread, "× sooner": sooner, "same tokens": same}
             )
-        table.rows[1] |= nbytes
         return table
 
     def misses(self) -> Table:
         self._progress("Misses")
         with setting(self._model, self._tokenizer) as place:
             plain, ours = Runner(NoCache(place)), Runner(Ours(place))
-            for idx in range(self._args.misses):
-                text = self._tokenizer.encode(prose(12 * self._args.scale, idx))
-                for runner in (plain, ours) if idx % 2 else (ours, plain):
-                    runner.serve(BenchRequest([10 + idx % 200, *text], 10))
+
+            def miss(runner: Runner, idx: int) -> None:
+                text = self._tokenizer.encode(prose(12, idx))
+                runner.serve(BenchRequest([10 + idx % 200, *text], 10))
+
+            in_turn([ours, plain], miss, self._args.misses)
             ours.contestant.stop()
         table = Table(
             "A miss, with the disk on",
@@ -104,9 +103,8 @@ class ChatRaces:
         )
         for what, field in (("first token ms", "first_token_ms"), ("decode tok/s", "tokens_per_s")):
             theirs, mine = getattr(plain, field), getattr(ours, field)
-            ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
-            figures = {"mlx-lm": theirs, "mlx-cache": mine, "ratio": ratios}
-            table.rows.append({"what": what, **{k: Spread.of(v) for k, v in figures.items()}})
+            figures = {"mlx-lm": Spread.of(theirs), "mlx-cache": Spread.of(mine)}
+            table.rows.append({"what": what, **figures, "ratio": Spread.of_ratios(mine, theirs)})
         return table
 
     def _race(self, name: str) -> list[dict[str, Cell]]:
@@ -127,4 +125,4 @@ class ChatRaces:
                 return str(tokenizer.decode(runners[0].replies[-1]))
 
             play(self._workloads[name](), answer)
-            return [runner.figures(runners[0].replies) for runner in runners]
+            return [runner.finish(runners[0].replies) for runner in runners]

@@ -73,17 +73,6 @@ class NoCache:
     def settle(self) -> None:
         """Finish background work, so that it is not timed as the next contestant's."""
 
-    def flush(self) -> None:
-        """Finish background work, and write what has been put off."""
-        self.settle()
-
-    def held_nbytes(self) -> int:
-        return 0
-
-    def device_nbytes(self) -> int:
-        """Return how many of the held bytes MLX counts."""
-        return self.held_nbytes()
-
     def stream(self, prompt: BenchRequest) -> Iterator[int]:
         return self._generate(prompt, *self._after_miss(), [])
 
@@ -128,12 +117,6 @@ class Ours(NoCache):
     def settle(self) -> None:
         for writer in self.engine._manager.store.writers:
             writer.wait()
-
-    def flush(self) -> None:
-        self.engine.flush()
-
-    def device_nbytes(self) -> int:
-        return self.engine.stats()["resident_bytes"]
 
     def held_nbytes(self) -> int:
         return self.engine.stats()["memory_bytes"]
@@ -193,9 +176,6 @@ class Live(NoCache):
         super().__init__(setting)
         self._kept: dict[int, tuple[list[int], state.Cache]] = {}
 
-    def held_nbytes(self) -> int:
-        return sum(layer.nbytes for _, cache in self._kept.values() for layer in cache)
-
     def stream(self, prompt: BenchRequest) -> Iterator[int]:
         held, cache = self._kept.pop(prompt.conversation, ([], []))
         shared = common_prefix(
@@ -238,9 +218,6 @@ class APC(NoCache):
 
     def settle(self) -> None:
         self._manager.disk.flush()
-
-    def held_nbytes(self) -> int:
-        return int(self._manager.resident_bytes())
 
     def fetch(self, tokens: list[int], salt: int = 0) -> tuple[Any, int, list[Any]]:
         plan = self._apc.apc_lookup_plan(

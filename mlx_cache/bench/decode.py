@@ -7,36 +7,33 @@ than the later ones: the trial, the traces, and the kernels that MLX had not bui
 
 import argparse
 import copy
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_cache.bench.report import Cell, Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, positive
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.decode.compiled import compiled_decoding
 from mlx_cache.models.loading.models import load_model
 
-TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
+_TINY = ("llama", "gemma3_text", "qwen3_5")  # full attention, sliding windows, recurrent layers
+_TINY_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, with_tiny=False)
     add = parser.add_argument
-    add("--tiny-only", action="store_true", help="load no pretrained model")
     add("--prompt-tokens", type=positive, default=100, help="length of the prompt")
     add("--max-tokens", type=positive, default=48, help="tokens that --model decodes")
-    add("--tiny-tokens", type=positive, default=256, help="tokens for a tiny model")
     add("--repeats", type=positive, default=5)
 
 
 def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
-    pretrained = [] if args.tiny_only else [load_model(args.model, args.dtype)[0]]
-    cases = [(f"tiny {arch}", tiny_model(arch), args.tiny_tokens) for arch in TINY]
-    cases += [(args.model, model, args.max_tokens) for model in pretrained]
+    pretrained = args.model, load_model(args.model, args.dtype)[0], args.max_tokens
+    cases = [*((f"tiny {arch}", tiny_model(arch), _TINY_TOKENS) for arch in _TINY), pretrained]
     note = f"After a prompt of {args.prompt_tokens} tokens; median (range) of {args.repeats} runs."
     table = Table("Compiled decoding", note=note)
     for name, model, num_tokens in cases:
@@ -64,16 +61,16 @@ def measure(model: Any, prompt_tokens: int, num_tokens: int, repeats: int) -> di
             stock(*stand_ins)
         mx.eval([layer.state for layer in cache])
 
-    def rate(decode: Any) -> float:
-        return num_tokens * 1e3 / milliseconds(partial(decode, model, copy.deepcopy(prefilled)))
+    def rate(decode: Any, _round: int = 0) -> float:
+        return num_tokens * 1e3 / milliseconds(decode, model, copy.deepcopy(prefilled))
 
     first_rate = rate(compiled)
     rate(stock)
-    rates = in_turn({"stock": partial(rate, stock), "compiled": partial(rate, compiled)}, repeats)
+    theirs, ours = in_turn([stock, compiled], rate, repeats)
     return {
-        "generate_step, tokens/s": rates["stock"],
-        "compiled, tokens/s": rates["compiled"],
-        "speedup": rates["compiled"].median / rates["stock"].median,
-        "compile, s": max(0.0, num_tokens / first_rate - num_tokens / rates["compiled"].median),
+        "generate_step, tokens/s": Spread.of(theirs),
+        "compiled, tokens/s": Spread.of(ours),
+        "speedup": Spread.of_ratios(ours, theirs),
+        "compile, s": max(0.0, num_tokens / first_rate - num_tokens / Spread.of(ours).median),
         "same tokens": len(answers) == 1,
     }

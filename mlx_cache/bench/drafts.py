@@ -50,7 +50,6 @@ class DecodeTally:
     """This counts what follows each reply's first token, which the prefill gives."""
 
     num_tokens: int = 0
-    num_drafted: int = 0
     num_kept: int = 0
     cost: float = 0.0  # in decode steps
 
@@ -89,14 +88,13 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     if not any(chat.messages[-1].get("reasoning_content") for chat in chats):
         table.note += " These replies have no thinking, which repeats less."
     for name, tally in tallies.items():
-        num_tokens, num_drafted = tally.num_tokens, tally.num_drafted
+        num_tokens = tally.num_tokens
         table.rows.append(
             {
                 "costs of": name,
                 "tokens": num_tokens,
                 "× decode speed": num_tokens / tally.cost if num_tokens else None,
                 "% from drafts": 100 * tally.num_kept / num_tokens if num_tokens else None,
-                "% of drafted kept": 100 * tally.num_kept / num_drafted if num_drafted else None,
             }
         )
     return [table]
@@ -120,7 +118,6 @@ def replay_reply(drafts: Drafts, reply: list[int], tally: DecodeTally) -> None:
             drafts.extend(token)
         num_drawn += num_kept + 1
         tally.num_tokens += num_kept + 1
-        tally.num_drafted += len(draft)
         tally.num_kept += num_kept
         tally.cost += drafts.costs.of_drafts[len(draft) - 1] if draft else 1
 

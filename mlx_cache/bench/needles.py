@@ -1,8 +1,6 @@
 """Prompts that hide a fact in a long text, and ask for it at the end.
 
-The compressor's defaults were chosen on the form "passkey" and on other facts, long ones among
-them, in Python's reference manual. The other forms' wording and text were kept out of that, though
-the scorer's ``decay`` was added because "long code" failed without it.
+The compressor's defaults were chosen on the forms "passkey" and "long code".
 """
 
 import random
@@ -24,16 +22,11 @@ class Needle(NamedTuple):
     answer: str
 
 
-def paragraphs() -> list[str]:
-    """Return twenty model-written paragraphs, of about 100 tokens each."""
-    return (Path(__file__).parent / "texts.txt").read_text(encoding="utf-8").splitlines()
-
-
-def filler_text(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
-    """Return the tokens of the paragraphs, shuffled, and repeated if they are too few."""
+def _paragraphs(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
+    """Return the tokens of twenty model-written paragraphs, shuffled, and repeated if need be."""
+    texts = Path(__file__).with_name("texts.txt").read_text(encoding="utf-8").splitlines()
     tokens: list[int] = []
     while len(tokens) < num_tokens:
-        texts = paragraphs()
         tokens += _encode(tokenizer, "\n\n".join(chance.sample(texts, len(texts))) + "\n\n")
     return tokens[:num_tokens]
 
@@ -47,7 +40,7 @@ def needles(tokenizer: Any, count: int, num_tokens: int) -> Iterator[Needle]:
         text, asked = _encode(tokenizer, opening), _encode(tokenizer, question)
         hidden = [_encode(tokenizer, f" {fact} ") for fact in facts]
         room = num_tokens - len(text) - len(asked) - sum(map(len, hidden))
-        filler = (_manual if form == "passkey" else filler_text)(tokenizer, room, chance)
+        filler = (_manual if form == "passkey" else _paragraphs)(tokenizer, room, chance)
         depths = [
             room * (2 * index + 1) // (3 * count),
             *chance.sample(range(room), len(facts) - 1),

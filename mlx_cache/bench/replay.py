@@ -7,16 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_cache.bench.contestants import (
-    APC,
-    LRU,
-    BenchRequest,
-    Live,
-    NoCache,
-    Ours,
-    OursInMemory,
-    setting,
-)
+from mlx_cache.bench.contestants import APC, LRU, BenchRequest, NoCache, Ours, OursInMemory, setting
 from mlx_cache.bench.prompts import prompt_of
 from mlx_cache.bench.racing import Runner
 from mlx_cache.bench.report import Progress, Table
@@ -41,35 +32,30 @@ def replay(
             raise InputError(f"{args.trace}, request {number}: {error}") from None
     budget = args.room and int(args.room * _conversation_nbytes(model, prompts))
     checked = set(np.linspace(0, len(prompts) - 1, args.sample, dtype=int).tolist())
-    ideal, seen = [], list[bytes]()
+    ideal, seen = 0, list[bytes]()
     with setting(model, tokenizer, budget_nbytes=budget) as place:
-        kinds = [OursInMemory, LRU] if budget else [Ours, LRU, Live]
+        kinds = [OursInMemory if budget else Ours, LRU, *[APC] * APC.serves(model)]
         oracle = Runner(NoCache(place))
-        runners = [Runner(kind(place)) for kind in (*kinds, *[APC] * APC.serves(model))]
+        runners = [Runner(kind(place)) for kind in kinds]
         for idx, prompt in enumerate(prompts):
             if idx % 50 == 0:
                 progress(f"Request {idx + 1:,} of {len(prompts):,}")
             replies = [each.serve(prompt) for each in (*runners, *[oracle] * (idx in checked))]
-            ideal.append(_longest_match(seen, prompt.tokens[:-1]))
+            ideal += _longest_match(seen, prompt.tokens[:-1])
             bisect.insort(seen, np.array(prompt.tokens + replies[0], np.int64).tobytes())
-        rows = [oracle.figures(oracle.replies)]
+        rows = [oracle.finish(oracle.replies)]
         for runner in runners:
-            rows.append(runner.figures(oracle.replies, sorted(checked)))
-            rows[-1]["% of unlimited"] = 100 * runner.skipped / sum(ideal) if any(ideal) else None
-            rows[-1]["most lost"] = max(a - b for a, b in zip(ideal, runner.skips, strict=True))
+            rows.append(runner.finish(oracle.replies, sorted(checked)))
+            rows[-1]["% of unlimited"] = 100 * runner.skipped / ideal if ideal else None
     total = sum(len(prompt.tokens) for prompt in prompts)
-    return Table(
-        f"{len(prompts):,} requests on {args.tiny or args.model}",
-        [{"workload": "trace", **row} for row in rows],
-        f"An unlimited cache would skip {sum(ideal):,} of {total:,} tokens. Most lost is the "
-        f"largest shortfall from that in one request. No cache ran {len(checked)} of the requests, "
-        "and the tokens are compared on those."
-        + (
-            f" Memory is limited to {budget / 1e6:,.1f} MB, and mlx-cache has no disk."
-            if budget
-            else ""
-        ),
+    note = (
+        f"An unlimited cache would skip {ideal:,} of {total:,} tokens. No cache ran {len(checked)} "
+        "of the requests, and the tokens are compared on those."
     )
+    if budget:
+        note += f" Memory is limited to {budget / 1e6:,.1f} MB, and mlx-cache has no disk."
+    title = f"{len(prompts):,} requests on {args.tiny or args.model}"
+    return Table(title, [{"workload": "trace", **row} for row in rows], note)
 
 
 def _conversation_nbytes(model: Any, prompts: list[BenchRequest]) -> int:

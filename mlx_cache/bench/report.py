@@ -2,11 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 Progress = Callable[[str], None]  # told what is being measured now
+_Contestant = TypeVar("_Contestant")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Spread:
     def of(cls, values: Iterable[float]) -> Self:
         ordered = sorted(values)
         return cls(statistics.median(ordered), ordered[0], ordered[-1])
+
+    @classmethod
+    def of_ratios(cls, ours: Iterable[float], theirs: Iterable[float]) -> Self:
+        """Divide the figures round by round, so that the machine's drift cancels out."""
+        return cls.of(own / other for own, other in zip(ours, theirs, strict=True))
 
     def __str__(self) -> str:
         if self.low == self.high:
@@ -44,19 +51,24 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def milliseconds(work: Callable[[], object]) -> float:
+def milliseconds(work: Callable[..., object], *arguments: object) -> float:
+    """Time a call. Freeing what it returns is not counted."""
     started = time.perf_counter()
-    work()
+    _kept = work(*arguments)
     return (time.perf_counter() - started) * 1e3
 
 
-def in_turn(contestants: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, Spread]:
-    """Take each contestant's figure ``repeats`` times, by turns, so that drift meets all alike."""
-    runs: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(repeats):
-        for name, measure in contestants.items():
-            runs[name].append(measure())
-    return {name: Spread.of(values) for name, values in runs.items()}
+def in_turn(
+    contestants: Sequence[_Contestant], measure: Callable[[_Contestant, int], _Result], rounds: int
+) -> list[list[_Result]]:
+    """Return each contestant's results, one a round. ``measure`` is also given the round's index.
+    The contestants take turns at going first, so that drift meets all alike."""
+    runs: list[list[_Result]] = [[] for _ in contestants]
+    for round_idx in range(rounds):
+        for turn in range(len(contestants)):
+            which = (round_idx + turn) % len(contestants)
+            runs[which].append(measure(contestants[which], round_idx))
+    return runs
 
 
 def distinct_tokens(prompts: Iterable[list[int]]) -> int:

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--room", type=positive, metavar="N", help="limit memory to N of a trace's conversations")
     add("--sample", type=positive, default=20, help="how many of a trace's requests to check")
     add_template_arguments(parser)
-    add("--scale", type=positive, default=1, help="multiplies the document's and misses' lengths")
     add("--prompt-tokens", type=positive, default=2000, help="of the document (default: 2000)")
     add("--misses", type=positive, default=4, help="how many misses to time")
 

@@ -12,17 +12,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_cache.api.cache_engine import CacheEngine
 from mlx_cache.api.installing import Installation
-from mlx_cache.bench.report import Progress, Table, distinct_tokens, milliseconds
+from mlx_cache.bench.report import Progress, Table, milliseconds
 from mlx_cache.bench.subject import add_model_arguments, load_subject, positive
-from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.dependencies import require
-from mlx_cache.models.compat import counting_passes, replaced, wrapping_evaluation
+from mlx_cache.models.compat import replaced, wrapping_evaluation
 
 _SHOTS = 5
-_HYBRID, _DENSE = "qwen3_5+life", "llama+life"
-_NUM_CONTINUATIONS = (2, 8, 32)
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.5  # of a summed log-probability
 _NAMES = ("Ada", "Boris", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun")
 _THINGS = ("lamp", "kettle", "violin", "map", "ladder", "basket", "clock", "hammer")
@@ -40,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--questions", type=positive, default=50, help="default: %(default)s")
     add("--prefix-tokens", type=positive, default=600, help="of the examples (default: 600)")
-    add("--document-tokens", type=positive, default=4000, help="for memory (default: 4000)")
     add("--whole", action="store_true", help="let stock prefill the examples for every question")
 
 
@@ -48,11 +43,7 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     require("lm_eval", extra="eval", purpose="this benchmark")
     model, tokenizer = load_subject(args)
     prefix, questions = make_questions(tokenizer, args.questions, args.prefix_tokens)
-    progress("Tokens prefilled on a hybrid")
-    counts = _tokens_prefilled(tokenizer, questions)
-    progress("Memory")
-    memory = _memory(args.document_tokens)
-    return [_race(args, model, tokenizer, prefix, questions, progress), counts, memory]
+    return [_race(args, model, tokenizer, prefix, questions, progress)]
 
 
 def make_questions(tokenizer: Any, count: int, prefix_tokens: int) -> tuple[str, list[Question]]:
@@ -167,31 +158,3 @@ def _race(
 
 def _is_float32(model: Any) -> bool:
     return bool(model(mx.array([[0]])).dtype == mx.float32)
-
-
-def _tokens_prefilled(tokenizer: Any, questions: list[Question]) -> Table:
-    texts = [tokenizer.encode(q.prompt + choice) for q in questions for choice in q.choices]
-    model = tiny_model(_HYBRID, vocab_size=max(map(max, texts)) + 1)
-    with CacheEngine(model, tokenizer) as engine, counting_passes(model) as widths:
-        for question in questions:
-            engine.score(question.prompt, question.choices)
-    total, distinct = sum(widths), distinct_tokens(texts)
-    return Table(
-        f"Tokens that engine.score runs on {_HYBRID}, with one call a question",
-        [{"run": total, "distinct": distinct, "×": total / distinct}],
-        "Both count the choices too. A token is distinct if no other has the same tokens up to it.",
-    )
-
-
-def _memory(num_tokens: int) -> Table:
-    draw = np.random.default_rng(0)
-    table = Table(f"Peak memory behind {num_tokens:,} stored tokens on {_DENSE}")
-    with CacheEngine(tiny_model(_DENSE)) as engine:
-        document = draw.integers(256, size=num_tokens).tolist()
-        engine.score(document, [[0]], prefill_step_size=512)
-        for count in _NUM_CONTINUATIONS:
-            endings, before = draw.integers(256, size=(count, 8)), mx.get_active_memory()
-            mx.reset_peak_memory()
-            engine.score(document, endings.tolist())
-            table.rows.append({"continuations": count, "MB": (mx.get_peak_memory() - before) / 1e6})
-    return table

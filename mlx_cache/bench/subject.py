@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,12 @@ def load_subject(args: argparse.Namespace) -> tuple[Any, Any]:
         tokenizer.add_tokens(sorted(set(_MARKUP.findall(template))), special_tokens=True)
         tokenizer.bos_token = tokenizer.bos_token or tokenizer.eos_token
     return tiny_model(args.tiny, vocab_size=len(tokenizer)), TokenizerWrapper(tokenizer)
+
+
+def on_our_blas(module: str) -> list[str]:
+    """Return a command that runs a module's ``main`` on the BLAS that our own commands have."""
+    start = "from mlx_cache.models.loading.models import start_mlx; start_mlx()"
+    return [sys.executable, "-c", f"{start}; from {module} import main; main()"]
 
 
 def cache_nbytes(model: Any, num_tokens: int) -> int:

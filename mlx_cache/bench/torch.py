@@ -1,11 +1,11 @@
-"""A TorchEngine hit, beside deep-copying a stored DynamicCache and beside a plain copy."""
+"""A TorchEngine hit, beside deep-copying a stored DynamicCache."""
 
 import argparse
 import copy
 from collections.abc import Callable
 from typing import Any
 
-from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.report import Progress, Spread, Table, in_turn, milliseconds
 from mlx_cache.bench.subject import positive
 from mlx_cache.errors import CacheError
 
@@ -35,17 +35,12 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
     for idx in range(args.layers):
         stored.update(rows, rows, idx)
     nbytes = 2 * args.layers * rows.nbytes
-    host = torch.ones(nbytes, dtype=torch.uint8)
 
-    def timed(work: Callable[[], Any]) -> float:
-        kept = []  # freeing is not part of a hit
-
-        def finished() -> None:
-            kept.append(work())
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-
-        return milliseconds(finished)
+    def finished(work: Callable[..., Any], *arguments: Any) -> Any:
+        result = work(*arguments)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return result
 
     with TorchEngine(model, memory_limit=3 * nbytes) as engine:
         engine.commit(tokens, stored)
@@ -58,19 +53,14 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
 
         def next_turn() -> float:
             engine.prefill(tokens)
-            return timed(hit)
+            return milliseconds(finished, hit)
 
         ways = {
             "TorchEngine: the next turn": next_turn,
-            "TorchEngine: a branch from shared blocks": lambda: timed(hit),
-            "deepcopy of a DynamicCache": lambda: timed(lambda: copy.deepcopy(stored)),
-            f"a plain copy from the host to {device}": lambda: timed(
-                lambda: host.to(device, copy=True)
-            ),
+            "TorchEngine: a branch from shared blocks": lambda: milliseconds(finished, hit),
+            "deepcopy of a DynamicCache": lambda: milliseconds(finished, copy.deepcopy, stored),
         }
-        times = in_turn(ways, args.repeats)
-    table = Table(f"Restoring {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB) on {device}")
-    table.rows += [
-        {"way": name, "ms": ms, "GB/s": nbytes / ms.median / 1e6} for name, ms in times.items()
-    ]
-    return [table]
+        times = in_turn(list(ways.values()), lambda way, _: way(), args.repeats)
+    title = f"Restoring {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB) on {device}"
+    pairs = zip(ways, times, strict=True)
+    return [Table(title, [{"way": name, "ms": Spread.of(ms)} for name, ms in pairs])]

@@ -18,7 +18,7 @@ from starlette.concurrency import iterate_in_threadpool
 
 import mlx_cache
 from mlx_cache import CacheEngine, CacheError, InputError
-from mlx_cache.bench.serve.arrivals import distinct_tokens
+from mlx_cache.bench.report import distinct_tokens
 from mlx_cache.models.runner import MLXRunner
 from tests import zoo
 from tests.chat.replies.support import real_template

@@ -110,9 +110,7 @@ def test_run_caches_the_command_and_gives_stocks_results(tmp_path):
 @pytest.mark.full
 def test_the_benchmark_runs(tmp_path):
     words = ["--tiny", "llama", "--questions", "2", "--prefix-tokens", "1"]
-    words += ["--document-tokens", "100", "--json", str(tmp_path / "out.json")]
+    words += ["--json", str(tmp_path / "out.json")]
     assert main(["bench", "score", *words]) == 0
-    race, counts, memory = json.loads((tmp_path / "out.json").read_text())["tables"]
+    [race] = json.loads((tmp_path / "out.json").read_text())["tables"]
     assert [row["same scores"] for row in race["rows"]] == [True, True]
-    assert all(row["run"] > row["distinct"] / 2 for row in counts["rows"])
-    assert all(row["MB"] > 0 for row in memory["rows"])

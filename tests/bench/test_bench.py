@@ -6,12 +6,10 @@ import pytest
 
 from mlx_cache import InputError
 from mlx_cache.bench.long_chat import long_chat
-from mlx_cache.bench.serve import agents
 from mlx_cache.bench.tiny import tiny_model
 from mlx_cache.bench.traces import read_trace
-from mlx_cache.bench.workloads import WorkloadTurn
-from mlx_cache.chat.requests import anthropic, responses
-from mlx_cache.chat.requests.chat import Chat, tool_call
+from mlx_cache.chat.requests import anthropic
+from mlx_cache.chat.requests.chat import tool_call
 from mlx_cache.cli import main
 from mlx_cache.textfile import MAX_TEXT_NBYTES
 from tests import zoo
@@ -107,9 +105,7 @@ def test_a_mistake_is_named_before_any_work(words, cause, tmp_path, monkeypatch,
         ("store", "--tokens", 2),
         ("decode", "--repeats", 1),
         ("compress", "--prompt-tokens", 210),
-        ("diffusion", "--texts", 1),
         ("diffusion", "--seeds", 1),
-        ("diffusion", "--train-steps", 1),
     ],
 )
 def test_a_count_that_is_too_small_is_named(benchmark, flag, bound, capsys):
@@ -181,10 +177,9 @@ def test_block_hashes_are_replayed_beside_an_unlimited_cache(tmp_path):
 
 
 @pytest.mark.full
-def test_a_life_size_layout_shows_passes_and_bytes():
+def test_a_life_size_layout_shows_the_bytes_written():
     rows = long_chat(tiny_model("gpt_oss+life"), None).rows
     lru, ours, flushed = rows
-    assert [row["passes"] for row in rows] == [2 * 8] * 3
     new_mb = 8 * 130 * 2 * 2 * 8 * 64 * 4 / 1e6
     assert lru["written MB"] == 0 < new_mb < ours["written MB"] < flushed["written MB"]
     assert all(row["same tokens"] for row in rows)
@@ -209,32 +204,13 @@ def test_a_bad_line_of_a_trace_is_named(tmp_path, line):
 
 
 def test_the_store_holds_a_shared_prefix_once(tmp_path, redis_server):
-    flags = [
-        "--layers",
-        1,
-        "--tokens",
-        600,
-        "--repeats",
-        1,
-        "--blocks",
-        200,
-        "--remote",
-        redis_server.url,
-    ]
+    flags = ["--layers", 1, "--tokens", 600, "--repeats", 1, "--remote", redis_server.url]
     redis_server.client().set("mlx-cache:1:file:another's", "x")
-    hits, memory, lookups = bench(tmp_path, "store", *flags)
-    assert len({row["what"] for row in hits}) == 6
+    hits, memory = bench(tmp_path, "store", *flags)
+    assert len({row["what"] for row in hits}) == 5
     assert [row["whole hits"] for row in memory] == [16, 16]
     assert 1 <= memory[0]["× distinct"] < 1.1 < 8 < memory[1]["× distinct"]
-    assert [row["blocks"] for row in lookups] == ["208"]
     assert redis_server.client().keys() == [b"mlx-cache:1:file:another's"]
-
-
-@pytest.mark.full
-def test_the_server_takes_load_within_its_limit(tmp_path):
-    (rows,) = bench(tmp_path, "serve", "--only", "load", "--requests", 24)
-    assert [row["errors"] for row in rows] == [0] * 4
-    assert all(0 < row["held MB"] <= 4 for row in rows)
 
 
 def test_the_torch_benchmark_times_a_takeover_and_a_copy_of_the_whole_cache(tmp_path, monkeypatch):
@@ -249,27 +225,10 @@ def test_the_torch_benchmark_times_a_takeover_and_a_copy_of_the_whole_cache(tmp_
     )
     (rows,) = bench(tmp_path, "torch", "--layers", 1, "--tokens", 300, "--repeats", 1)
     assert copied_rows == [299, 300]  # the untimed prefill and the branch, but not the next turn
-    nbytes = 2 * 8 * 300 * 128 * 2
-    rates = [row["GB/s"] * row["ms"]["median"] * 1e6 for row in rows]
-    assert rates == pytest.approx([nbytes] * 4)
-
-
-def test_a_trace_is_the_same_chat_in_each_protocol():
-    function = {"name": "f", "description": "d", "parameters": {"type": "object"}}
-    calling = {
-        "role": "assistant",
-        "content": "On it.",
-        "tool_calls": [tool_call("1", "f", {"a": 1})],
-    }
-    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}, calling]
-    messages.append({"role": "tool", "content": "r", "tool_call_id": "1", "name": "f"})
-    turn = WorkloadTurn(messages, tools=[{"type": "function", "function": function}])
-    readers = Chat.of, anthropic.read_chat, responses.read_chat
-    for read, translate in zip(readers, agents.PROTOCOLS.values(), strict=True):
-        assert read(translate(turn)).request() == {"messages": messages, "tools": turn.tools}
+    assert len(rows) == 3
 
 
 def test_hashing_is_timed_beside_loading(tmp_path):
     flags = ["--only", "identity", "--weights", "40MB", "--repeats", "1"]
     (table,) = bench(tmp_path, "store", *flags)
-    assert "hash / load" in json.dumps(table)
+    assert list(table[0]) == ["load s", "hash s"]

@@ -16,6 +16,8 @@ def parse(benchmark, *argv):
 
 
 class ByteTokenizer:
+    has_chat_template = True
+
     def encode(self, text, add_special_tokens):
         return list(text.encode())
 
@@ -26,20 +28,17 @@ class ByteTokenizer:
         return f"<user>{chat[0]['content']}<assistant>"
 
 
-def test_decode_compares_runs_that_gave_the_same_tokens(monkeypatch):
-    monkeypatch.setattr(decode, "TINY", ("llama",))  # each architecture builds its own kernels
-    argv = "--tiny-only", "--prompt-tokens=9", "--tiny-tokens=4", "--repeats=1"
-    [table] = decode.run(parse(decode, *argv), lambda _: None)
-    assert [row["model"] for row in table.rows] == ["tiny llama"]
-    assert all(row["same tokens"] for row in table.rows)
+def test_decode_compares_runs_that_gave_the_same_tokens():
+    assert decode.measure(tiny_model("llama"), 9, 4, 1)["same tokens"]
 
 
-def test_compress_reports_every_method():
-    argv = "--prompt-tokens=210", "--passkeys=1", "--texts=1", "--scored-tokens=3"
-    model = tiny_model("llama")
-    [table] = compress.measure(model, ByteTokenizer(), parse(compress, *argv), lambda _: None)
-    assert [row["bytes %"] for row in table.rows] == [100, 25, 19, 10, 50, 25, 25, 25, 19]
-    assert len({row["perplexity"] for row in table.rows}) == 9
+def test_compress_reports_every_method(monkeypatch):
+    tokenizer = ByteTokenizer()
+    monkeypatch.setattr(compress, "load_model", lambda *_: (tiny_model("llama"), tokenizer))
+    monkeypatch.setattr(compress, "_REPLY_TOKENS", 2)
+    [table] = compress.run(parse(compress, "--prompt-tokens=210", "--passkeys=1"), lambda _: None)
+    assert [row["bytes %"] for row in table.rows] == [100, 25, 19, 10, 50, 25, 19]
+    assert [row["found"] for row in table.rows] == [0] * 7
 
 
 def test_each_prompt_has_its_answer_once_and_deeper_than_the_last_of_its_form():
@@ -58,6 +57,6 @@ def test_real_weights_find_a_fact_from_the_first_step_with_a_quarter_kept(smollm
     model, tokenizer = smollm2
     methods = compress._methods(model, 240)
     needle = next(needles(tokenizer, 5, 240))
-    for method, is_found in [("compressed", True), ("asked later", True), ("random rows", False)]:
+    for method, is_found in [("compressed", True), ("asked later", True), ("max_kv_size", False)]:
         percent = 50 if method == "asked later" else 25
-        assert compress._ask(methods[method, percent], needle, tokenizer)[0] == is_found
+        assert compress._finds(methods[method, percent], needle, tokenizer) == is_found

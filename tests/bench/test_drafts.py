@@ -54,14 +54,14 @@ def test_passes_and_waits_are_charged_as_the_engine_would_make_them():
     expected = [*reply[:6], 99, *reply[7:]]
     replay_reply(Drafts([Scripted(expected)], PassCosts(((4, 1.5),))), reply, tally)
     # After one wait, the drafts are 1 2 3, then 5 99 7, then 7 8 9, which ends the reply.
-    assert tally == DecodeTally(9, 9, 6, pytest.approx(0.05 + 3 * 1.55))
+    assert tally == DecodeTally(9, 6, pytest.approx(0.05 + 3 * 1.55))
 
 
 @pytest.mark.parametrize("costs", PUBLISHED_COSTS.values())
 def test_a_reply_without_drafts_costs_a_step_a_token(costs):
     tally = DecodeTally()
     replay_reply(Drafts([], costs), list(range(10)), tally)
-    assert tally == DecodeTally(9, 0, 0, 9)
+    assert tally == DecodeTally(9, 0, 9)
 
 
 def test_each_reply_is_replayed_once_and_a_copy_gains(bench, tmp_path):

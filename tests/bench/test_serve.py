@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from mlx_cache.bench.report import distinct_tokens
+from mlx_cache.bench.report import Spread, distinct_tokens, in_turn
 from mlx_cache.bench.serve.arrivals import WORKLOADS
 from mlx_cache.cli import main
 from tests.bench.support import bench
@@ -26,21 +26,28 @@ def test_both_servers_run_the_timed_workloads_though_a_peer_fails(tmp_path):
         for name in ("mlx_lm.server", "mlx-cache serve")
     )
     assert {workload for workload, _ in ours} == set(timed)
-    assert ours["stall", "longest gap in the stream, ms"]["median (range)"]["median"] > 0
+    assert ours["first-miss", "first token ms"]["median (range)"]["median"] > 0
     assert all(row["same text"] for row in [*stock.values(), *ours.values()])
     mixed, base = ours["mixed", "seconds"], stock["mixed", "seconds"]
     assert mixed["cached tokens a run"] >= 4000 // 20
     ratio = mixed["median (range)"]["median"] / base["median (range)"]["median"]
-    assert mixed["× mlx_lm.server"] == pytest.approx(ratio)
+    assert mixed["× mlx_lm.server"]["median"] == pytest.approx(ratio)
 
 
 @pytest.mark.full
 def test_an_app_on_the_librarys_chats_runs_beside_the_server(tmp_path):
-    flags = ["--library", "--repeats", "1", "--workloads", "shared", "shared-memory", "streaming"]
+    flags = ["--library", "--repeats", "1", "--workloads", "shared", "memory"]
     rows = bench(tmp_path, "--only", "overlap", *flags)
     own = {row["figure"]: row for row in rows if row["cache"] == "mlx-cache library"}
-    assert [row["same text"] for row in own.values()] == [True] * 4
+    assert [row["same text"] for row in own.values()] == [True] * 3
     assert own["prefilled / distinct tokens"]["median (range)"]["median"] <= 1.05
+
+
+def test_contestants_take_turns_at_going_first_and_are_compared_round_by_round():
+    figures, order = {"ours": [1, 4, 30], "theirs": [2, 1, 60]}, []
+    runs = in_turn(list(figures), lambda name, idx: order.append(name) or figures[name][idx], 3)
+    assert order == ["ours", "theirs", "theirs", "ours", "ours", "theirs"]
+    assert Spread.of_ratios(*runs) == Spread(0.5, 0.5, 4)  # the ratio of the medians is 2
 
 
 def test_a_shared_prefix_counts_once_and_an_equal_tail_twice():

@@ -5,10 +5,10 @@ import weakref
 import mlx.core as mx
 import pytest
 
-from mlx_cache.bench.diffusion.wave_model import CHANNELS, CHUNK_ROWS, WaveModel
 from mlx_cache.decode import ImportanceCompressor
 from mlx_cache.diffusion import ChunkOutputCache, sample_chunks
 from mlx_cache.errors import InputError
+from tests.diffusion.wave_model import CHANNELS, CHUNK_ROWS, WaveModel
 
 
 def build(seed):

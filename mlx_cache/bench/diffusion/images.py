@@ -1,7 +1,6 @@
 """Output reuse on a pretrained image model, beside plain steps and a second-order solver."""
 
 import math
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,12 @@ import numpy as np
 import torch
 from diffusers import DPMSolverMultistepScheduler, UNet2DModel
 
-from mlx_cache.bench.diffusion.comparing import Figures, over_seeds
-from mlx_cache.bench.report import Progress, Table
+from mlx_cache.bench.report import Progress, Spread, Table
 from mlx_cache.diffusion import CachedDenoiser, ChunkOutputCache
 
 NAME = "google/ddpm-cifar10-32"
 STEPS, CONVERGED_STEPS = 50, 200
-FULL, FEWER = "every step", "fewer steps"
+FULL = "every step"
 
 Sample = tuple[np.ndarray, int]  # (height, width, 3) from 0 to 1, and the network's evaluations
 
@@ -28,42 +26,36 @@ def load() -> tuple[Any, dict[str, Any]]:
 
 
 def measure(
-    network: Any,
-    schedule: dict[str, Any],
-    num_seeds: int,
-    threshold: float,
-    picture: Path | None,
-    progress: Progress,
+    network: Any, schedule: dict[str, Any], num_seeds: int, picture: Path | None, progress: Progress
 ) -> Table:
-    runs, images = [], defaultdict[str, list[np.ndarray]](list)
+    runs, converged = [], []
     for seed in range(num_seeds):
         progress(f"{NAME}, seed {seed + 1} of {num_seeds}")
-        samples = _compare(network, schedule, seed, threshold)
-        converged, _ = _sample(network, schedule, seed, CONVERGED_STEPS, order=2)
-        figures: Figures = {}
-        for method, (image, evaluations) in samples.items():
-            images[method].append(image)
-            own = figures[method] = {"evaluations": evaluations}
-            own["dB to converged"] = _psnr(image, converged)
-            if method != FULL:
-                own["dB to every step"] = closeness = _psnr(image, samples[FULL][0])
-                if evaluations == samples[FEWER][1]:
-                    own["over fewer steps"] = closeness - figures[FEWER]["dB to every step"]
-        runs.append(figures)
+        runs.append(_compare(network, schedule, seed))
+        converged.append(_sample(network, schedule, seed, CONVERGED_STEPS, order=2)[0])
+    images = {method: [run[method][0] for run in runs] for method in runs[0]}
     if picture:
         _draw(images, picture)
-    return Table(
+    table = Table(
         f"Output reuse: {NAME}",
-        over_seeds(runs),
-        f"Median (range) over {num_seeds} seeds; {STEPS} DDIM steps. Figures in dB are peak "
+        note=f"Median (range) over {num_seeds} seeds; {STEPS} DDIM steps. Figures in dB are peak "
         "signal-to-noise ratios, so higher is closer. The converged sample is the second-order "
         f"solver's in {CONVERGED_STEPS} steps.",
     )
+    for method, own in images.items():
+        table.rows.append(
+            {
+                "method": method,
+                "evaluations": Spread.of(run[method][1] for run in runs),
+                "dB to converged": Spread.of(map(_psnr, own, converged)),
+            }
+        )
+        if method != FULL:
+            table.rows[-1]["dB to every step"] = Spread.of(map(_psnr, own, images[FULL]))
+    return table
 
 
-def _compare(
-    network: Any, schedule: dict[str, Any], seed: int, threshold: float
-) -> dict[str, Sample]:
+def _compare(network: Any, schedule: dict[str, Any], seed: int) -> dict[str, Sample]:
     def reusing(**settings: Any) -> Sample:
         cache = ChunkOutputCache(num_steps=STEPS, **settings)
         return _sample(network, schedule, seed, STEPS, cache=cache)
@@ -71,10 +63,10 @@ def _compare(
     predicted = reusing(extrapolate=True)
     return {
         FULL: _sample(network, schedule, seed, STEPS),
-        FEWER: _sample(network, schedule, seed, predicted[1]),
+        "fewer steps": _sample(network, schedule, seed, predicted[1]),
         "reuse, extrapolated": predicted,
         "reuse, held": reusing(),
-        f"threshold {threshold:g}, extrapolated": reusing(threshold=threshold, extrapolate=True),
+        "threshold 0.05, extrapolated": reusing(threshold=0.05, extrapolate=True),
         "second-order solver": _sample(network, schedule, seed, predicted[1], order=2),
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 import mlx_cache
@@ -27,10 +27,7 @@ def main() -> None:
 
     async def complete(request: Request) -> Response:
         body = await request.json()
-        if body.get("stream"):
-            return StreamingResponse(events(body["messages"], body["max_tokens"]))
-        reply = await engine.achat(body["messages"], max_tokens=body["max_tokens"])
-        return JSONResponse({"choices": [{"message": reply.message}], "usage": _usage(reply)})
+        return StreamingResponse(events(body["messages"], body["max_tokens"]))
 
     app = Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])
     with engine:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from mlx_cache.bench.report import distinct_tokens
 from mlx_cache.bench.serve.layouts import LayoutModel
-from mlx_cache.bench.serve.memory import rss_growth
 from mlx_cache.bench.serve.servers import Answer, ServerProcess
 from mlx_cache.bench.subject import cache_nbytes
 from mlx_cache.bench.workloads import Messages
@@ -22,6 +21,7 @@ _STARTING_CHUNKS = 3  # a stream's first chunk may hold only the role
 _ENDLESS_TOKENS = 4000
 _SHORT_QUEUE, _FULL_QUEUE = 20, 256
 _HIT_DELAY_S = 0.2  # by then a cold request is being prefilled
+_SAMPLE_S = 0.002
 
 
 class Client:
@@ -100,21 +100,39 @@ def _shared(client: Client) -> Figures:
     }
 
 
-def _shared_memory(client: Client) -> Figures:
-    with rss_growth(client.server) as growth:
-        _shared(client)
-    return {"added RSS, MB": max(growth) / 1e6}
-
-
 def _mixed(client: Client) -> Figures:
     chats = [client.cached_chat(4000), *(client.new_chat(150) for _ in range(3))]
     return {"seconds": _seconds(*client.together(chats, 48))}
 
 
+@contextlib.contextmanager
+def _rss_growth(server: ServerProcess) -> Iterator[list[int]]:
+    """Sample how many bytes the server's processes hold over their idle level."""
+    server.await_idle()
+    processes = server.processes()
+
+    def rss_nbytes() -> int:
+        return sum(process.memory_info().rss for process in processes)
+
+    before, samples, done = rss_nbytes(), [0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(_SAMPLE_S):
+            samples.append(rss_nbytes() - before)
+
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            done.set()
+        sampling.result()
+
+
 def _memory(client: Client) -> Figures:
     """Measure the memory added when short chats join a long one that is decoding."""
     long, short = client.cached_chat(6000), [client.new_chat(150) for _ in range(4)]
-    with rss_growth(client.server) as growth, client.streaming(long) as stream:
+    with _rss_growth(client.server) as growth, client.streaming(long) as stream:
         joined = client.together(short, 16)
     layout = client.layout
     lengths = [len(layout.tokens(a.messages)) + a.tokens for a in (stream.result(), *joined)]
@@ -122,30 +140,28 @@ def _memory(client: Client) -> Figures:
     return {"added RSS / own caches": max(growth) / own}
 
 
-def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> float | None:
-    """Return the milliseconds to the hit's first token, or None if it came after the prefill."""
+def _hit_during_prefill(client: Client, hit: Messages, cold: Messages) -> Figures:
+    """Time the hit's first token. A hit that was sent after the prefill gives no figure."""
     with ThreadPoolExecutor(1) as pool:
         prefill = pool.submit(client.ask, cold, 4)
         time.sleep(_HIT_DELAY_S / client.layout.shrink)
         answer = client.ask(hit, 4)
-    return answer.first_token_ms if answer.sent_s < prefill.result().arrivals_s[0] else None
+    is_during = answer.sent_s < prefill.result().arrivals_s[0]
+    return {"the hit's first token ms": answer.first_token_ms if is_during else None}
 
 
 def _stall(client: Client) -> Figures:
-    alone = client.ask(client.cached_chat(500), 4)
-    hit, cold = client.next_turn(alone), client.new_chat(4000)
-    with client.streaming(client.new_chat(150)) as stream:
-        during_ms = _hit_during_prefill(client, hit, cold)
-    return {
-        "hit alone, first token ms": alone.first_token_ms,
-        "hit during the prefill, first token ms": during_ms,
-        "longest gap in the stream, ms": _longest_gap_ms(stream.result()),
-    }
+    hit, cold = client.next_turn(client.ask(client.cached_chat(500), 4)), client.new_chat(4000)
+    with client.streaming(client.new_chat(150)):
+        return _hit_during_prefill(client, hit, cold)
 
 
 def _first_stall(client: Client) -> Figures:
-    during_ms = _hit_during_prefill(client, client.cached_chat(500), client.new_chat(4000))
-    return {"hit during the prefill, first token ms": during_ms}
+    return _hit_during_prefill(client, client.cached_chat(500), client.new_chat(4000))
+
+
+def _first_miss(client: Client) -> Figures:
+    return {"first token ms": client.ask(client.new_chat(3000), 4).first_token_ms}
 
 
 def _restart(client: Client) -> Figures:
@@ -167,17 +183,16 @@ def _restart(client: Client) -> Figures:
 def _queue(client: Client) -> Figures:
     """The cost is taken from a second burst, since the first also prefills the system prompt."""
     figures: Figures = {}
-    costs_ms = []
     for count in (_SHORT_QUEUE, max(_SHORT_QUEUE + 1, _FULL_QUEUE // client.layout.shrink)):
         system, _ = client.new_chat(1000)
         chats = [[system, {"role": "user", "content": f"{n} things?"}] for n in range(2 * count)]
         with client.streaming(client.new_chat(150)) as stream:
             client.together(chats[:count], 2)
-            costs_ms.append(1e3 * _seconds(*client.together(chats[count:], 2)) / count)
-        figures[f"queue of {count}, ms a request"] = costs_ms[-1]
+            seconds = _seconds(*client.together(chats[count:], 2))
+        figures[f"queue of {count}, ms a request"] = 1e3 * seconds / count
         figures[f"queue of {count}, longest gap in a stream, ms"] = _longest_gap_ms(stream.result())
         client.server.await_idle()
-    return figures | {"a request's cost, full queue / short queue": costs_ms[1] / costs_ms[0]}
+    return figures
 
 
 def _equal(client: Client) -> Figures:
@@ -187,19 +202,7 @@ def _equal(client: Client) -> Figures:
 
 def _alone(client: Client) -> Figures:
     answer = client.ask(client.new_chat(2000), 48)
-    decode_s = answer.arrivals_s[-1] - answer.arrivals_s[0]
-    return {
-        "cold first token ms": answer.first_token_ms,
-        "decode tokens/s": (answer.tokens - 1) / decode_s if decode_s else None,
-    }
-
-
-def _streaming(client: Client) -> Figures:
-    streamed = client.ask(client.new_chat(50), 128)
-    client.server.await_idle()
-    whole = client.server.chat_unstreamed(client.new_chat(50), streamed.max_tokens)
-    client.answers.append(whole)
-    return {"speed streamed / not streamed": _seconds(whole) / _seconds(streamed)}
+    return {"cold first token ms": answer.first_token_ms, "decode tokens/s": answer.tokens_per_s}
 
 
 class Workload(NamedTuple):
@@ -222,9 +225,10 @@ WORKLOADS = {
     "queue": Workload("20 and then 256 chats at once share a new system prompt", _queue),
     "equal": Workload("four chats of 150 tokens decode 64 tokens", _equal),
     "alone": Workload("one new chat of 2,000 tokens decodes 48 tokens", _alone),
-    "streaming": Workload("one short chat decodes 128 tokens", _streaming),
-    "shared-memory": Workload(
-        "the six requests of shared", _shared_memory, needs_new_server=True, is_timed=False
+    "first-miss": Workload(
+        "a new chat of 3,000 tokens is the first long prompt of a server that has just started",
+        _first_miss,
+        needs_new_server=True,
     ),
     "memory": Workload(
         "four chats of 150 tokens join a cached one of 6,000 that is decoding",

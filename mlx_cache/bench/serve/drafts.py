@@ -1,14 +1,13 @@
 """Decode speed with drafts, beside ``--no-drafts`` and ``mlx_lm.server``."""
 
 import argparse
-import statistics
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from mlx_cache.bench.report import Cell, Progress, Spread, Table, milliseconds
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn
 from mlx_cache.bench.serve.layouts import LayoutModel
 from mlx_cache.bench.serve.servers import Answer, ServerProcess, running
 
@@ -46,15 +45,13 @@ def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -
     )
     servers = (
         ServerProcess(layout.saved, layout.folder / "drafts"),
-        ServerProcess(layout.saved, layout.folder / "plain", flags=["--no-drafts"]),
+        ServerProcess(layout.saved, layout.folder / "plain", ["--no-drafts"]),
         ServerProcess(layout.saved, None),
     )
     with running(*servers):
         for name, workload in (_random_text if is_random else _real_text)(layout).items():
             progress(f"{layout.name}: {name}")
             table.rows.append({"workload": name} | _race(servers, workload, args.repeats))
-    if is_random:
-        table.note += f" Rolling back takes {_rollback_share(layout.model):.0%} of a pass of 32."
     return table
 
 
@@ -105,18 +102,16 @@ def _at_once(ask: Callable[[int], Answer]) -> list[Answer]:
 
 
 def _race(servers: tuple[ServerProcess, ...], workload: _Workload, repeats: int) -> dict[str, Cell]:
-    speeds: list[list[float]] = [[] for _ in servers]
-    for idx in range(repeats):
-        for turn in range(len(servers)):  # each goes first in its turn
-            which = (idx + turn) % len(servers)
-            answers = workload(servers[which], idx)
-            servers[which].await_idle()
-            speeds[which].append(_tokens_per_s(answers))
-    ours, plain, stock = speeds
+    def speed(server: ServerProcess, round_idx: int) -> float:
+        answers = workload(server, round_idx)
+        server.await_idle()
+        return _tokens_per_s(answers)
+
+    ours, plain, stock = in_turn(servers, speed, repeats)
     return {
         "tok/s": Spread.of(ours),
-        "over --no-drafts": Spread.of(a / b for a, b in zip(ours, plain, strict=True)),
-        "over mlx_lm.server": Spread.of(a / b for a, b in zip(ours, stock, strict=True)),
+        "over --no-drafts": Spread.of_ratios(ours, plain),
+        "over mlx_lm.server": Spread.of_ratios(ours, stock),
     }
 
 
@@ -125,30 +120,3 @@ def _tokens_per_s(answers: list[Answer]) -> float:
     start_s, end_s = (max(answer.arrivals_s[idx] for answer in answers) for idx in (0, -1))
     early = sum(at <= start_s for answer in answers for at in answer.arrivals_s)
     return (sum(answer.tokens for answer in answers) - early) / max(end_s - start_s, 1e-3)
-
-
-def _rollback_share(model: Any) -> float:
-    """Return the share of rolling back in the time of a pass of which 20 tokens are kept."""
-    import mlx.core as mx
-    import numpy as np
-
-    from mlx_cache.models.options import Options
-    from mlx_cache.models.runner import MLXRunner
-    from mlx_cache.models.tracked import TrackedModel
-    from mlx_cache.models.verifying import VerifyingPass
-    from mlx_cache.store.backends.mlx import MLXBackend
-
-    runner = MLXRunner(TrackedModel(model, MLXBackend()), Options())
-    runner.feed(cache := runner.new_cache(), np.arange(500) % 200)
-    passes = []
-
-    def verify() -> None:
-        passes.append(VerifyingPass(runner, cache, [*range(32)]))
-        mx.eval(passes[-1].logits)
-
-    def rewind() -> None:
-        passes.pop().rewind(cache, _WRONG_EVERY)
-        mx.eval([layer.state for layer in cache])
-
-    times = [(milliseconds(verify), milliseconds(rewind)) for _ in range(9)]
-    return statistics.median(back / (forth + back) for forth, back in times)

@@ -1,8 +1,9 @@
 """The models that overlapping requests run on, and chats of a given length for them."""
 
 import argparse
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from mlx_lm import generate
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mlx_cache.bench.serve.servers import Answer, save_model
+from mlx_cache.bench.serve.servers import Answer
 from mlx_cache.bench.subject import load_subject
 from mlx_cache.bench.tiny import CHATML, CONFIGS
 from mlx_cache.bench.workloads import Messages, prose
@@ -29,10 +30,10 @@ class LayoutModel:
     def saved(self) -> Path:
         return self.folder / "model"
 
-    def chat(self, num_tokens: int, seed: int, question: str = "Why?") -> Messages:
+    def chat(self, num_tokens: int, seed: int) -> Messages:
         """Return a system prompt and a question, of that length together, before ``--shrink``."""
         system = {"role": "system", "content": ""}
-        messages = [system, {"role": "user", "content": question}]
+        messages = [system, {"role": "user", "content": "Why?"}]
         room = max(num_tokens // self.shrink - len(self.tokens(messages)), 8)
         document = self.tokenizer.encode(prose(room // 4, seed), add_special_tokens=False)
         system["content"] = self.tokenizer.decode(document[:room]).strip()
@@ -62,8 +63,19 @@ def layouts(args: argparse.Namespace, folder: Path) -> Iterator[LayoutModel]:
         if tiny:
             _make_talkative(model, tokenizer)
         layout = LayoutModel(tiny or args.model, model, tokenizer, folder / str(idx), args.shrink)
-        save_model(model, tokenizer, layout.saved)
+        _save_model(model, tokenizer, layout.saved)
         yield layout
+
+
+def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Save a copy for every server to load, so that all run in the same dtype."""
+    tokenizer.save_pretrained(folder)
+    model.save_weights(str(folder / "model.safetensors"))
+    config = {name: value for name, value in asdict(model.args).items() if value is not None}
+    for module in model.modules():
+        if hasattr(module, "bits"):
+            config["quantization"] = {"bits": module.bits, "group_size": module.group_size}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def _save_byte_tokenizer(folder: Path) -> str:

@@ -5,17 +5,20 @@ import contextlib
 import itertools
 import shlex
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from mlx_cache.bench.report import Cell, Progress, Spread, Table
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn
 from mlx_cache.bench.serve.arrivals import WORKLOADS, Client, Figures, Workload
 from mlx_cache.bench.serve.layouts import LayoutModel
-from mlx_cache.bench.serve.memory import RETURN_FREED_MEMORY, RSS_NOTE
-from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, ServerProcess, on_our_blas
-from mlx_cache.bench.subject import positive
+from mlx_cache.bench.serve.servers import FAILURES, Answer, Peer, ServerProcess
+from mlx_cache.bench.subject import on_our_blas
 from mlx_cache.errors import CacheError
+
+# glibc keeps freed buffers of up to 32 MB and reuses them, which would hide later growth. With
+# this it returns them at once. That costs page faults, so no timed server runs with it.
+_RETURN_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+_MEMORY_NOTE = "Memory is measured once. RSS is sampled, and does not show Metal's buffers."
 
 
 @dataclass
@@ -29,7 +32,14 @@ class _Result:
 
     def spread(self, name: str) -> Spread | None:
         values = [value for run in self.figures if (value := run[name]) is not None]
-        return Spread.of(values) if values and not self.failure else None
+        return Spread.of(values) if values else None
+
+    def ratio(self, base: "_Result", name: str) -> Spread | None:
+        """Divide a figure by the other server's, in each round in which both gave one."""
+        rounds = zip(self.figures, base.figures, strict=False)  # the other may have failed
+        pairs = [(own[name], other[name]) for own, other in rounds]
+        ratios = [own / other for own, other in pairs if own is not None and other]
+        return Spread.of(ratios) if ratios else None
 
     def cached_tokens(self) -> int | None:
         """Return the mean of a run's cached tokens, which shows whether a hit was one."""
@@ -39,7 +49,6 @@ class _Result:
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--repeats", type=positive, default=3, help="default: %(default)s")
     add("--workloads", nargs="+", choices=WORKLOADS, metavar="NAME", help="of: %(choices)s")
     add("--library", action="store_true", help="add a small app on CacheEngine's chats")
     add(
@@ -66,28 +75,30 @@ def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -
         ServerProcess(layout.saved, None),
         ServerProcess(layout.saved, layout.folder / "cache"),
     ]
-    app = [sys.executable, *on_our_blas("mlx_cache.bench.serve.app")]
-    app += ["{model}", "{folder}", "{port}"]
+    app = [*on_our_blas("mlx_cache.bench.serve.app"), "{model}", "{folder}", "{port}"]
     library = [("mlx-cache library", app)] * args.library
     for idx, (name, command) in enumerate(library + args.peer):
         servers.append(Peer(name, command, layout.saved, layout.folder / f"peer-{idx}"))
     notes = [f"{name}: {workload.about}." for name, workload in chosen.items()]
+    notes += ["A ratio is to mlx_lm.server's figure in the same round."]
     notes += [f"--shrink has divided these lengths by up to {layout.shrink}."] * (layout.shrink > 1)
-    notes += [f"Memory is measured once. {RSS_NOTE}"] * any("memory" in n for n in chosen)
+    notes += [_MEMORY_NOTE] * ("memory" in chosen)
     table = Table(f"Overlapping requests on {layout.name}", note="\n".join(notes))
-    seeds = itertools.count(1)
+    first_seed = 1
+
+    def run(result: _Result, round_idx: int) -> None:
+        if not result.failure:
+            progress(f"{layout.name}: {name}, round {round_idx + 1}, {result.server.name}")
+            _run(workload, Client(result.server, layout, first_seed + round_idx), result)
+
     with contextlib.ExitStack() as stack:
         for server in servers:
             stack.callback(server.stop)
         for name, workload in chosen.items():
             results = [_Result(server) for server in servers]
-            for repeat, seed in enumerate(
-                itertools.islice(seeds, args.repeats if workload.is_timed else 1), 1
-            ):
-                for result in results:
-                    if not result.failure:
-                        progress(f"{layout.name}: {name}, run {repeat}, {result.server.name}")
-                        _run(workload, Client(result.server, layout, seed), result)
+            rounds = args.repeats if workload.is_timed else 1
+            in_turn(results, run, rounds)
+            first_seed += rounds
             table.rows += _rows(name, results, layout)
     return table
 
@@ -122,7 +133,7 @@ def _start_anew(server: ServerProcess, workload: Workload) -> None:
     if server.folder:
         shutil.rmtree(server.folder, ignore_errors=True)
         server.folder.mkdir()
-    server.start(None if workload.is_timed else RETURN_FREED_MEMORY)
+    server.start(None if workload.is_timed else _RETURN_FREED_MEMORY)
     server.await_ready()
     server.await_idle()
 
@@ -148,16 +159,13 @@ def _rows(
     finished = [result for result in results if not result.failure]
     same_text = [all(itertools.starmap(is_right, r.answers.items())) for r in finished]
     for name in finished[0].figures[0] if finished else ():
-        base = stock.spread(name)
         for result, is_same in zip(finished, same_text, strict=True):
-            value = result.spread(name)
-            ratio = value.median / base.median if value and base and base.median else None
             yield {
                 "workload": workload,
                 "figure": name,
                 "cache": result.server.name,
-                "median (range)": value,
-                "× mlx_lm.server": ratio,
+                "median (range)": result.spread(name),
+                "× mlx_lm.server": None if result is stock else result.ratio(stock, name),
                 "cached tokens a run": result.cached_tokens(),
                 "same text": is_same,
             }

@@ -4,59 +4,62 @@ import argparse
 import contextlib
 import json
 import socket
+import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mlx_cache.bench.report import Cell, Progress, Spread, Table
+from mlx_cache.bench.report import Cell, Progress, Spread, Table, in_turn
 from mlx_cache.bench.serve.layouts import LayoutModel
 from mlx_cache.bench.serve.servers import Answer, ServerProcess
 
 _RANKS = 2
-_ROUNDS, _TURNS = 2, 6
+_TURNS = 6
 _PROMPT_TOKENS, _REPLY_TOKENS = 1500, 64
 _SETTLE_S = 0.3
+_STOCK, _OURS = "mlx_lm.server", "mlx-cache serve"
 
 
-def compare(args: argparse.Namespace, layouts: Iterable[LayoutModel], progress: Progress) -> Table:
-    table = Table(
-        f"A chat of {_PROMPT_TOKENS // args.shrink:,} tokens on {_RANKS} ranks",
-        note="The servers run one after the other, since mlx-lm's idle ranks spin. The figures are "
-        "of the turns after the first. Bytes are each rank's, as a share of one machine's.",
-    )
-    for layout in layouts:
-        if hasattr(layout.model, "shard"):
-            table.rows += _rows(layout, progress)
-    return table
+def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -> Table:
+    title = f"A chat of {_PROMPT_TOKENS // args.shrink:,} tokens on {_RANKS} ranks of {layout.name}"
+    if not hasattr(layout.model, "shard"):
+        return Table(title, note="Skipped: mlx-lm cannot share out this model.")
 
+    def folders(round_idx: int) -> list[Path]:
+        return [layout.folder / f"round-{round_idx}-rank-{rank}" for rank in range(_RANKS)]
 
-def _rows(layout: LayoutModel, progress: Progress) -> Iterator[dict[str, Cell]]:
-    folders = [layout.folder / f"rank-{rank}" for rank in range(_RANKS)]
-    setups: dict[str, list[Path | None]] = {
-        "mlx_lm.server": [None] * _RANKS,
-        "mlx-cache serve": [*folders],
-        "mlx-cache serve, one rank": [layout.folder / "whole"],
-    }
-    answers: dict[str, list[Answer]] = {name: [] for name in setups}
-    for seed in range(_ROUNDS):
-        for name, cache_dirs in setups.items():
-            progress(f"{layout.name}: {name}, run {seed + 1}")
-            with _serving(layout, cache_dirs) as server:
-                answers[name] += _chat(server, layout, seed)
+    def chat(name: str, round_idx: int) -> list[Answer]:
+        progress(f"{layout.name}: {name}, round {round_idx + 1}")
+        with _serving(layout, folders(round_idx) if name == _OURS else [None] * _RANKS) as server:
+            return _chat(server, layout, round_idx)
+
+    stock, ours = in_turn([_STOCK, _OURS], chat, args.repeats)
+    progress(f"{layout.name}: one rank")
+    with _serving(layout, [layout.folder / "whole"]) as server:
+        whole = _chat(server, layout, 0)
     whole_nbytes = _nbytes(layout.folder / "whole")
-    shares = ", ".join(f"{_nbytes(folder) / whole_nbytes:.2f}" for folder in folders)
-    texts = [[answer.text for answer in each] for each in answers.values()]
-    for (name, own), text in zip(answers.items(), texts, strict=True):
-        speeds = ((a.tokens - 1) / (a.arrivals_s[-1] - a.arrivals_s[0]) for a in own)
-        yield {
-            "model": layout.name,
-            "cache": name,
-            "first token ms": Spread.of(answer.first_token_ms for answer in own),
-            "decode tokens/s": Spread.of(speeds),
-            "cached tokens": sum(answer.cached_tokens or 0 for answer in own),
-            "bytes": shares if name == "mlx-cache serve" else None,
-            "same text": text == texts[0],
-        }
+    shares = ", ".join(f"{_nbytes(folder) / whole_nbytes:.2f}" for folder in folders(0))
+    rows = [_row(_STOCK, stock, stock), _row(_OURS, ours, stock)]
+    return Table(
+        title,
+        [*rows, _row(f"{_OURS}, one rank", [whole], stock[:1])],
+        "The servers run one after the other, since mlx-lm's idle ranks spin. A round's figure is "
+        "the median of the turns after the first, and a ratio is to mlx_lm.server's in that round. "
+        f"One rank ran the first round only, in which the ranks wrote {shares} of its bytes.",
+    )
+
+
+def _row(name: str, rounds: list[list[Answer]], stock: list[list[Answer]]) -> dict[str, Cell]:
+    row: dict[str, Cell] = {"cache": name}
+    for column, field in (("first token ms", "first_token_ms"), ("decode tok/s", "tokens_per_s")):
+        own, theirs = (
+            [statistics.median(getattr(answer, field) for answer in chat) for chat in each]
+            for each in (rounds, stock)
+        )
+        row |= {column: Spread.of(own), f"{column}, ratio": Spread.of_ratios(own, theirs)}
+    texts = [[answer.text for chat in each for answer in chat] for each in (rounds, stock)]
+    skipped = sum(answer.cached_tokens or 0 for answer in rounds[0])
+    return row | {"skipped in the first round": skipped, "same text": texts[0] == texts[1]}
 
 
 def _chat(server: ServerProcess, layout: LayoutModel, seed: int) -> list[Answer]:
@@ -70,7 +73,7 @@ def _chat(server: ServerProcess, layout: LayoutModel, seed: int) -> list[Answer]
 
 
 @contextlib.contextmanager
-def _serving(layout: LayoutModel, cache_dirs: list[Path | None]) -> Iterator[ServerProcess]:
+def _serving(layout: LayoutModel, cache_dirs: Sequence[Path | None]) -> Iterator[ServerProcess]:
     """Start a rank for each folder, with one BLAS thread each, so that they share the cores."""
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in cache_dirs]

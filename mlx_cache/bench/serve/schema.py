@@ -2,12 +2,11 @@
 
 import argparse
 import time
-from pathlib import Path
 from typing import Any
 
-from mlx_cache.bench.report import Progress, Spread, Table
-from mlx_cache.bench.serve.servers import ServerProcess, running, save_model
-from mlx_cache.bench.subject import load_subject
+from mlx_cache.bench.report import Progress, Spread, Table, in_turn
+from mlx_cache.bench.serve.layouts import LayoutModel
+from mlx_cache.bench.serve.servers import ServerProcess, running
 from mlx_cache.errors import CacheError
 
 _ROUNDS = 5
@@ -26,43 +25,31 @@ _SCHEMA = {"type": "array", "items": _CITY, "minItems": 20}  # longer than any r
 _FORMAT = {"type": "json_schema", "json_schema": {"name": "cities", "schema": _SCHEMA}}
 
 
-def decode_speed(args: argparse.Namespace, folder: Path, progress: Progress) -> Table:
-    model, tokenizer = load_subject(args)
-    saved = save_model(model, tokenizer, folder / "model")
-    most_tokens = max(2, _TOKENS // args.shrink)
-    free, typed = [], []
-    with running(ServerProcess(saved, folder / "cache", flags=["--no-drafts"])) as (server,):
+def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -> Table:
+    server = ServerProcess(layout.saved, layout.folder / "schema", ["--no-drafts"])
+
+    def speed(response_format: Any, round_idx: int) -> float:
+        progress(f"Decoding with and without a schema: round {round_idx + 1}")
+        server.await_idle()
+        found, seconds = _reply(server, num_tokens, response_format)
+        if found != num_tokens:
+            raise CacheError(f"a reply has {found} tokens instead of {num_tokens}")
+        return num_tokens / seconds
+
+    with running(server):
         # The first requests fill the cache, compile the grammar, and find a length that both reach.
-        num_tokens = _reply(server, most_tokens, None)[0]
+        num_tokens = _reply(server, max(2, _TOKENS // args.shrink), None)[0]
         if num_tokens < 2:
             raise CacheError("the model's reply is too short to time")
         _reply(server, 1, _FORMAT)
-        for round_idx in range(1, _ROUNDS + 1):
-            progress(f"Decoding with and without a schema: round {round_idx}")
-            free.append(_tokens_per_s(server, num_tokens, None))
-            typed.append(_tokens_per_s(server, num_tokens, _FORMAT))
-    table = Table(
-        f"Decoding under a schema on {args.tiny or args.model}",
-        note=f"Replies of {num_tokens} tokens to one cached prompt, by turns, with no drafts. "
+        free, typed = in_turn([None, _FORMAT], speed, _ROUNDS)
+    speeds = {"unconstrained tok/s": Spread.of(free), "schema tok/s": Spread.of(typed)}
+    return Table(
+        f"Decoding under a schema on {layout.name}",
+        [{**speeds, "ratio": Spread.of_ratios(typed, free)}],
+        f"Replies of {num_tokens} tokens to one cached prompt, by turns, with no drafts. "
         "Each is timed from its request to its last token.",
     )
-    table.rows.append(
-        {
-            "figure": "decode speed under a schema over unconstrained speed",
-            "unconstrained tok/s": Spread.of(free),
-            "schema tok/s": Spread.of(typed),
-            "ratio": Spread.of(ours / base for ours, base in zip(typed, free, strict=True)),
-        }
-    )
-    return table
-
-
-def _tokens_per_s(server: ServerProcess, num_tokens: int, response_format: Any) -> float:
-    server.await_idle()
-    found, seconds = _reply(server, num_tokens, response_format)
-    if found != num_tokens:
-        raise CacheError(f"a reply has {found} tokens instead of {num_tokens}")
-    return num_tokens / seconds
 
 
 def _reply(server: ServerProcess, max_tokens: int, response_format: Any) -> tuple[int, float]:

@@ -1,7 +1,6 @@
 """The servers, as child processes on loopback, and a client for them."""
 
 import contextlib
-import dataclasses
 import http.client
 import json
 import os
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from mlx_cache.bench.report import Cell, Spread
+from mlx_cache.bench.subject import on_our_blas
 from mlx_cache.errors import CacheError
 
 _TIMEOUT_S = 600
@@ -55,16 +55,19 @@ class Answer(NamedTuple):
     def first_token_ms(self) -> float:
         return (self.arrivals_s[0] - self.sent_s) * 1e3
 
-
-def on_our_blas(module: str) -> list[str]:
-    """Return Python's arguments to run a module's ``main`` on the BLAS that our server has."""
-    start = "from mlx_cache.models.loading.models import start_mlx; start_mlx()"
-    return ["-c", f"{start}; from {module} import main; main()"]
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Return the speed of decoding, unless the whole reply came in one piece."""
+        decode_s = self.arrivals_s[-1] - self.arrivals_s[0]
+        return (self.tokens - 1) / decode_s if decode_s else None
 
 
 def figures(answers: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, Cell]:
+    """Compare a server's answers with mlx_lm.server's to the same requests."""
+    own, theirs = ([answer.first_token_ms for answer in each] for each in (answers, expected))
     return {
-        "first token ms": Spread.of(answer.first_token_ms for answer in answers),
+        "first token ms": Spread.of(own),
+        "× mlx_lm.server": Spread.of_ratios(own, theirs),
         "cached": sum(answer.cached_tokens or 0 for answer in answers),
         "same text": [a.text for a in answers] == [a.text for a in expected],
     }
@@ -75,19 +78,12 @@ class ServerProcess:
 
     _process: psutil.Popen | None = None
 
-    def __init__(
-        self,
-        model: Path,
-        cache_dir: Path | None,
-        budget_nbytes: int | None = None,
-        flags: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, model: Path, cache_dir: Path | None, flags: Sequence[str] = ()) -> None:
         self.name = "mlx-cache serve" if cache_dir else "mlx_lm.server"
         self.folder = cache_dir
-        ours = ["-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
+        ours = [sys.executable, "-m", "mlx_cache", "serve", "--cache-dir", str(cache_dir)]
         program = ours if cache_dir else on_our_blas("mlx_lm.server")
-        self._command = [sys.executable, *program, "--model", str(model), *flags]
-        self._command += ["--prompt-cache-bytes", str(budget_nbytes)] if budget_nbytes else []
+        self._command = [*program, "--model", str(model), *flags]
         self._command += ["--host", "127.0.0.1", "--port", "{port}"]
 
     @property
@@ -158,9 +154,10 @@ class ServerProcess:
         **fields: Any,
     ) -> Answer:
         """Stream a reply. ``hangs_up`` is asked after each chunk, with the count of chunks."""
-        stream = {"stream": True, "stream_options": {"include_usage": True}, **fields}
+        body = {"model": "default_model", "messages": messages, "max_tokens": max_tokens}
+        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         sent_s, lines, is_cut = time.perf_counter(), [], False
-        with self._request("POST", _CHAT, _body(messages, max_tokens) | stream) as response:
+        with self._request("POST", _CHAT, body | fields) as response:
             for line in response:  # parsed afterwards, to leave the cores to the server
                 if line.startswith(b"data: {"):
                     lines.append((time.perf_counter(), line[6:]))
@@ -180,13 +177,9 @@ class ServerProcess:
         if not usage:
             raise CacheError(f"{self.name} did not finish a request")
         arrivals_s = arrivals_s or [lines[-1][0]]
-        return Answer(messages, max_tokens, text, *_counts(usage), sent_s, arrivals_s)
-
-    def chat_unstreamed(self, messages: Any, max_tokens: int) -> Answer:
-        sent_s = time.perf_counter()
-        reply = self.post(_CHAT, _body(messages, max_tokens))
-        text, counts = reply["choices"][0]["message"]["content"], _counts(reply["usage"])
-        return Answer(messages, max_tokens, text, *counts, sent_s, [time.perf_counter()])
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        counts = usage["completion_tokens"], usage["prompt_tokens"], cached
+        return Answer(messages, max_tokens, text, *counts, sent_s, arrivals_s)
 
     def post(self, path: str, body: Any) -> Any:
         with self._request("POST", path, body) as response:
@@ -195,9 +188,6 @@ class ServerProcess:
     def stats(self) -> Any:
         with self._request("GET", "/cache/stats") as response:
             return json.load(response)
-
-    def rss_nbytes(self) -> int:
-        return sum(process.memory_info().rss for process in self.processes())
 
     def _cpu_s(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
@@ -226,37 +216,11 @@ class Peer(ServerProcess):
         ]
 
 
-def _body(messages: Any, max_tokens: int) -> dict[str, Any]:
-    greedy = {"model": "default_model", "temperature": 0}
-    return {"messages": messages, "max_tokens": max_tokens, **greedy}
-
-
-def _counts(usage: Any) -> tuple[int, int, int | None]:
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return usage["completion_tokens"], usage["prompt_tokens"], cached
-
-
-def save_model(model: Any, tokenizer: Any, folder: Path) -> Path:
-    """Save a copy for every server to load, so that all run in the same dtype."""
-    tokenizer.save_pretrained(folder)
-    model.save_weights(str(folder / "model.safetensors"))
-    config = dataclasses.asdict(model.args)
-    for module in model.modules():
-        if hasattr(module, "bits"):
-            config["quantization"] = {"bits": module.bits, "group_size": module.group_size}
-    (folder / "config.json").write_text(
-        json.dumps({k: v for k, v in config.items() if v is not None})
-    )
-    return folder
-
-
 @contextlib.contextmanager
-def running(
-    *servers: ServerProcess, environment: Mapping[str, str] | None = None
-) -> Iterator[tuple[ServerProcess, ...]]:
+def running(*servers: ServerProcess) -> Iterator[tuple[ServerProcess, ...]]:
     with contextlib.ExitStack() as stack:
         for server in servers:
-            server.start(environment)
+            server.start()
             stack.callback(server.stop)
         for server in servers:
             server.await_ready()

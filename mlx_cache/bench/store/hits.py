@@ -16,7 +16,7 @@ from mlx_lm.models.cache import LRUPromptCache, load_prompt_cache, save_prompt_c
 
 from mlx_cache.api.cache_engine import CacheEngine
 from mlx_cache.bench.contestants import APC, Setting
-from mlx_cache.bench.report import Progress, Table, in_turn, milliseconds
+from mlx_cache.bench.report import Progress, Spread, Table, in_turn, milliseconds
 from mlx_cache.bench.store.synthetic import Synthetic
 from mlx_cache.errors import CacheError
 from mlx_cache.layers.state import Cache
@@ -24,7 +24,6 @@ from mlx_cache.store.tiers.base import TierError
 from mlx_cache.store.tiers.remote import RemoteTier, file_name
 
 _UNLIMITED = 1 << 50
-_TURN_TOKENS = 32
 Timer = Callable[[], float]
 
 
@@ -44,13 +43,12 @@ class _Hits:
         self._synthetic = synthetic = Synthetic(args.layers)
         self._tokens = list(range(1, args.tokens + 1))
         self._turn, self._source = [*self._tokens, 0], synthetic.cache(args.tokens)
-        self._peak_nbytes = 0
         nbytes = synthetic.token_nbytes * args.tokens
         self.table = Table(
             f"Hits on {args.tokens:,} tokens ({nbytes / 1e6:,.0f} MB)",
             note="Each hit is timed until one more token is appended to every layer and evaluated. "
-            "Files are in the page cache, and a restore keeps nothing in memory. Peak is what "
-            "mlx-cache adds, by MLX's count. A ratio under 1 is in its favour.",
+            "Files are in the page cache, and a restore keeps nothing in memory. A ratio under 1 "
+            "is in mlx-cache's favour.",
         )
 
     def in_memory(self) -> None:
@@ -78,24 +76,13 @@ class _Hits:
                 lambda: self._hit(_fetch, engine, branch, "memory"),
                 LRUPromptCache=lambda: self._hit(from_lru, branch),
             )
-            ours, theirs = list(tokens), list(tokens)
-            engine.commit(ours, self._synthetic.cache(len(ours)))
-            self._compare(
-                f"a whole turn: a hit, {_TURN_TOKENS} tokens and a commit",
-                lambda: self._whole_turn(
-                    ours, lambda p: _fetch(engine, p, "memory"), engine.commit
-                ),
-                LRUPromptCache=lambda: self._whole_turn(
-                    theirs, from_lru, functools.partial(lru.insert_cache, "model")
-                ),
-            )
 
         def first_commit() -> float:
             with CacheEngine(model, memory_limit=_UNLIMITED) as new:
-                return self._timed(lambda: new.commit(tokens, self._source))
+                return _timed(new.commit, tokens, self._source)
 
         def insert() -> float:
-            return self._timed(lambda: LRUPromptCache().insert_cache("model", tokens, self._source))
+            return _timed(LRUPromptCache().insert_cache, "model", tokens, self._source)
 
         self._compare("committing it all, once", first_commit, LRUPromptCache=insert)
 
@@ -132,7 +119,7 @@ class _Hits:
             try:
                 engine.commit(self._tokens, self._source)
                 restore = functools.partial(self._hit, _fetch, engine, self._turn, "remote")
-                bare = {"the bare client": lambda: self._timed(lambda: _get_all(client, names))}
+                bare = {"the bare client": lambda: _timed(_get_all, client, names)}
                 self._compare("a restore from a remote", restore, **bare)
             finally:
                 engine.flush()
@@ -142,45 +129,20 @@ class _Hits:
 
     def _compare(self, what: str, ours: Timer, **peers: Timer) -> None:
         self._progress(what)
-        peaks = []
-
-        def watched() -> float:
-            elapsed = ours()
-            peaks.append(self._peak_nbytes)
-            return elapsed
-
-        times = in_turn({"ours": watched, **peers}, self._repeats)
-        for peer in peers:
+        own, *others = in_turn([ours, *peers.values()], lambda timer, _: timer(), self._repeats)
+        for peer, theirs in zip(peers, others, strict=True):
             self.table.rows.append(
                 {
                     "what": what,
-                    "mlx-cache ms": times["ours"],
-                    "peak MB": max(peaks) / 1e6,
+                    "mlx-cache ms": Spread.of(own),
                     "peer": peer,
-                    "peer ms": times[peer],
-                    "ratio": times["ours"].median / times[peer].median,
+                    "peer ms": Spread.of(theirs),
+                    "ratio": Spread.of_ratios(own, theirs),
                 }
             )
 
-    def _timed(self, work: Callable[[], object]) -> float:
-        mx.clear_cache()  # as generation does, so that every buffer is a new one
-        mx.reset_peak_memory()
-        before, kept = mx.get_active_memory(), []  # freeing is not part of the work
-        elapsed = milliseconds(lambda: kept.append(work()))
-        self._peak_nbytes = max(0, mx.get_peak_memory() - before)
-        return elapsed
-
     def _hit(self, fetch: Callable[..., Cache], *arguments: Any) -> float:
-        return self._timed(lambda: self._synthetic.append(fetch(*arguments)))
-
-    def _whole_turn(
-        self, chat: list[int], fetch: Callable[[list[int]], Cache], commit: Callable[..., None]
-    ) -> float:
-        chat += [0] * _TURN_TOKENS
-        prompt = chat[: 1 - _TURN_TOKENS]
-        return self._timed(
-            lambda: commit(list(chat), self._synthetic.append(fetch(prompt), _TURN_TOKENS))
-        )
+        return _timed(lambda: self._synthetic.append(fetch(*arguments)))
 
 
 def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
@@ -218,6 +180,11 @@ def count_memory(args: argparse.Namespace, progress: Progress) -> Table:
             }
         )
     return table
+
+
+def _timed(work: Callable[..., object], *arguments: Any) -> float:
+    mx.clear_cache()  # as generation does, so that every buffer is a new one
+    return milliseconds(work, *arguments)
 
 
 def _fetch(engine: CacheEngine, prompt: list[int], tier: str) -> Cache:

@@ -12,7 +12,8 @@ from mlx_cache.layers.state import Cache
 class Synthetic:
     """A real llama with a tiny hidden size, and so a large model's cache for little else."""
 
-    def __init__(self, layers: int, heads: int = 8, head_dim: int = 128) -> None:
+    def __init__(self, layers: int) -> None:
+        heads, head_dim = 8, 128
         attention = {"num_attention_heads": heads, "num_key_value_heads": heads}
         self.model: Any = tiny_model(
             "llama", num_hidden_layers=layers, head_dim=head_dim, **attention

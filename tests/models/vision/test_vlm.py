@@ -326,19 +326,6 @@ def test_without_mlx_vlm_the_import_names_the_extra(monkeypatch):
         import mlx_cache.vlm  # noqa: F401
 
 
-def test_the_benchmark(subject, monkeypatch, tmp_path):
-    monkeypatch.setattr(mlx_vlm, "load", lambda name: (subject.model, subject.processor))
-    monkeypatch.setattr(
-        mlx_vlm, "apply_chat_template", lambda _, __, text, num_images: subject.mark + text
-    )
-    path = tmp_path / "figures.json"
-    assert main(["bench", "vlm", "--no-server", "--repeats", "2", "--json", str(path)]) == 0
-    rows = json.loads(path.read_text())["tables"][0]["rows"]
-    skipped = {row["cache"]: row["skipped"] for row in rows}
-    assert skipped["mlx-cache, memory"] == skipped["mlx-cache, disk, new engine"] > 0
-    assert [name for name, count in skipped.items() if not count] == ["mlx-vlm, no cache"]
-
-
 @pytest.mark.full
 def test_the_benchmark_asks_over_http(tmp_path):
     folder = tiny.save("idefics3", tmp_path / "model", TEMPLATE)
@@ -350,7 +337,7 @@ def test_the_benchmark_asks_over_http(tmp_path):
     rows = {row["cache"]: row for row in json.loads(path.read_text())["tables"][0]["rows"]}
     served = rows["mlx-cache serve, over HTTP"]
     assert served["skipped"] == rows["mlx-cache, memory"]["skipped"] > 0
-    assert served["same tokens"]
+    assert all(row["same text"] for row in rows.values())
 
 
 @pytest.mark.full

@@ -1,19 +1,18 @@
-"""A small chunk-causal flow model of travelling waves, which trains in seconds."""
+"""A small chunk-causal flow model."""
 
 import math
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx.optimizers as optim
 
 from mlx_cache.diffusion.chunk_context import Attend
 
-NUM_CHUNKS, CHUNK_ROWS, CHANNELS = 4, 8, 8
+CHUNK_ROWS, CHANNELS = 8, 8
 _WIDTH, _HEADS, _LAYERS = 64, 2, 2
 
 
 class WaveModel(nn.Module):
-    """A ``ChunkModel``. In training, ``time`` has an entry for each row."""
+    """A ``ChunkModel``. ``time`` may have an entry for each row."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,38 +49,3 @@ class _Layer(nn.Module):
         h = h + self.out(mixed.swapaxes(1, 2).flatten(2))
         output: mx.array = h + self.mlp(h)
         return output
-
-
-def waves(batch_size: int) -> mx.array:
-    """Draw ``(batch, rows, channels)`` of sine waves that move from row to row."""
-    speed, pitch, phase = mx.random.uniform(shape=(3, batch_size, 1, 1))
-    rows, channels = mx.arange(NUM_CHUNKS * CHUNK_ROWS)[:, None], mx.arange(CHANNELS)
-    angle = (0.1 + 0.4 * speed) * rows + (0.3 + 0.6 * pitch) * channels + 2 * math.pi * phase
-    return math.sqrt(2) * mx.sin(angle)
-
-
-def loss(model: WaveModel, data: mx.array) -> mx.array:
-    """Return the flow-matching loss, with later chunks noisier, as they are when sampling."""
-    chunks = mx.arange(data.shape[1]) // CHUNK_ROWS
-
-    def attend(layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=queries.shape[-1] ** -0.5, mask=chunks[:, None] >= chunks
-        )
-
-    times = mx.sort(mx.random.uniform(-0.3, 1, (data.shape[0], NUM_CHUNKS)), axis=1)
-    time = mx.maximum(times, 0)[:, chunks, None]
-    velocity = mx.random.normal(data.shape) - data
-    return mx.square(model(data + time * velocity, time, 0, attend) - velocity).mean()
-
-
-def train(seed: int, num_updates: int) -> WaveModel:
-    mx.random.seed(seed)
-    model = WaveModel()
-    optimizer = optim.Adam(optim.cosine_decay(3e-3, num_updates), bias_correction=True)
-    loss_and_gradients = nn.value_and_grad(model, loss)
-    for _ in range(num_updates):
-        _, gradients = loss_and_gradients(model, waves(16))
-        optimizer.update(model, gradients)
-        mx.eval(model.parameters(), optimizer.state)
-    return model
