@@ -55,7 +55,7 @@ def run(args: argparse.Namespace, progress: Progress) -> list[Table]:
             engine.prefill(tokens)
             return milliseconds(finished, hit)
 
-        ways = {
+        ways: dict[str, Callable[[], float]] = {
             "TorchEngine: the next turn": next_turn,
             "TorchEngine: a branch from shared blocks": lambda: milliseconds(finished, hit),
             "deepcopy of a DynamicCache": lambda: milliseconds(finished, copy.deepcopy, stored),

@@ -12,6 +12,7 @@ from tests.support import ROOT
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 CHANGED_FLAGS = ("--allowed-origins", "--temp", "--top-p", "--top-k", "--min-p")
 CHANGED_DEFAULTS = {f"{name} {flag}" for name in ("serve", "launch") for flag in CHANGED_FLAGS}
+REMOVED_FLAGS = {"bench serve --trace", "bench compress --texts", "bench diffusion --texts"}
 
 
 @functools.cache
@@ -62,7 +63,7 @@ def test_every_released_call_is_still_accepted():
 def test_every_released_default_is_kept_or_has_an_upgrade_step(part):
     released, now = RELEASED[part], today(part)
     changed = {name for name, then in released.items() if now.get(name) != then}
-    assert changed == CHANGED_DEFAULTS & released.keys()
+    assert changed == (CHANGED_DEFAULTS | REMOVED_FLAGS) & released.keys()
     steps = (ROOT / "docs/upgrading.md").read_text()
     assert [name for name in changed if name.split()[-1] not in steps] == []
 
@@ -70,4 +71,5 @@ def test_every_released_default_is_kept_or_has_an_upgrade_step(part):
 @pytest.mark.parametrize("part", ["flags", "json_keys"])
 def test_every_released_flag_and_json_key_is_still_there(part):
     for command, released in RELEASED[part].items():
-        assert set(released.split()) <= set(today(part)[command].split()), command
+        lost = set(released.split()) - set(today(part)[command].split())
+        assert {f"{command} {name}" for name in lost} <= REMOVED_FLAGS
