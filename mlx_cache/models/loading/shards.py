@@ -21,6 +21,7 @@ from mlx_cache.models.ranks import MLXRanks, RankLostError
 
 # All of a repository but its weights, of which a pipeline's stage downloads only its own.
 WITHOUT_WEIGHTS = ["*.json", "*.py", "*.model", "*.tiktoken", "*.txt", "*.jsonl", "*.jinja"]
+_INDEX = "model.safetensors.index.json"
 _Heads = dict[tuple[str, str], int]  # counts, by the module's path and the field's name
 
 
@@ -68,34 +69,30 @@ def _shard_nbytes(name: str, settings: LoadSettings, group: Any) -> int:
     if model_folder(name) and not any(folder.glob("model*.safetensors")):
         raise InputError(f"{folder} holds no weights")
     load_tokenizer(folder, trust)
-    if is_pipeline and not (folder / "model.safetensors.index.json").is_file():
-        raise InputError("for a pipeline, mlx-lm needs its model.safetensors.index.json")
     can_pipeline = hasattr(getattr(model, "model", None), "pipeline")
+    has_index = (folder / _INDEX).is_file()
+    hint = ": try --pipeline" if has_index else f". A pipeline needs a {_INDEX}, which it lacks"
+    if not (can_pipeline or hasattr(model, "shard")):
+        raise InputError("mlx-lm cannot share it out among several ranks")
     if not (can_pipeline if is_pipeline else hasattr(model, "shard")):
-        hint = "try without --pipeline" if is_pipeline else "try --pipeline"
-        is_other_way_open = hasattr(model, "shard") or can_pipeline
-        raise InputError(
-            f"mlx-lm cannot share it out this way: {hint}"
-            if is_other_way_open
-            else "mlx-lm cannot share it out among several ranks"
-        )
+        hint = ": try without --pipeline" if is_pipeline else hint
+        raise InputError(f"mlx-lm cannot share it out this way{hint}")
+    if is_pipeline and not has_index:
+        raise InputError(f"for a pipeline, mlx-lm needs its {_INDEX}")
     whole = _head_counts(model)
     try:
         (model.model.pipeline if is_pipeline else model.shard)(group)
     finally:  # a share of no heads may already have made mlx-lm divide by zero
-        _require_no_head_lost(whole, _head_counts(model), group.size(), can_pipeline)
+        _require_no_head_lost(whole, _head_counts(model), group.size(), hint * can_pipeline)
     cast_lazily(model, settings.dtype)
     weights: Any = tree_flatten(model.parameters())
     return sum(weight.nbytes for _, weight in weights)
 
 
-def _require_no_head_lost(
-    whole: _Heads, shares: _Heads, num_ranks: int, can_pipeline: bool
-) -> None:
+def _require_no_head_lost(whole: _Heads, shares: _Heads, num_ranks: int, hint: str) -> None:
     """Raise if mlx-lm has lost heads by rounding a rank's share of them down."""
     for key, own in shares.items():
         if own * num_ranks < whole.get(key, 0):
-            hint = ": try --pipeline" if can_pipeline else ""
             raise InputError(
                 f"its {key[1]} is {whole[key]}, which {num_ranks} ranks cannot divide{hint}"
             )

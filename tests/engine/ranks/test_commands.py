@@ -176,7 +176,7 @@ def test_what_one_stage_cannot_quantize_and_a_failed_switch_are_only_refused(tmp
 @pytest.mark.parametrize(
     ("name", "field"),
     [
-        ("llama", "n_kv_heads"),
+        ("ministral3", "n_kv_heads"),
         pytest.param("gpt_oss", "num_key_value_heads", marks=pytest.mark.full),
     ],
 )
@@ -185,3 +185,5 @@ def test_heads_that_the_ranks_cannot_divide_are_named(name, field, tmp_path):
     with launched(lambda _: ["-m", "mlx_cache", "doctor", "--model", folder]) as ranks:
         assert [rank.wait(120) for rank in ranks] == [2, 2]
         assert f"{field} is 1, which 2 ranks cannot divide" in text_of(ranks[0].err)
+        assert "try --pipeline" not in text_of(ranks[0].err)  # since the folder has no index
+        assert ("A pipeline needs" in text_of(ranks[0].err)) == (name == "ministral3")
