@@ -25,20 +25,15 @@ from mlx_cache.tokens import spared_by_xtc
 if TYPE_CHECKING:
     from mlx_cache.models.tracked import TrackedModel
 
-# The flags of mlx_lm.generate that decide a prompt's tokens or its state.
+# The flags of mlx_lm.generate that decide the weights, the prefill, and a prompt's tokens or state.
+MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations"}
+PREFILL_FLAGS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
 STATE_FLAGS = {
-    *("model", "adapter_path", "trust_remote_code", "quantize_activations"),
+    *MODEL_FLAGS,
     *("prompt", "system_prompt", "prefill_response"),
     *("ignore_chat_template", "use_default_chat_template", "chat_template_config"),
-    *("max_kv_size", "prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
+    *("max_kv_size", *PREFILL_FLAGS),
 }
-_STATE_OPTIONS = (
-    "max_kv_size",
-    "prefill_step_size",
-    "kv_bits",
-    "kv_group_size",
-    "quantized_kv_start",
-)
 
 
 def add_folder(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +125,8 @@ def cache_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def state_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in (*_STATE_OPTIONS, "salt") if name in args}
+    names = ("max_kv_size", *PREFILL_FLAGS, "salt")
+    return {name: getattr(args, name) for name in names if name in args}
 
 
 @contextlib.contextmanager

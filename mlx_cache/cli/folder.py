@@ -104,7 +104,7 @@ def run_prune(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     add("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     args = _parse(parser, argv)
     names = ("max_size", "older_than", "model", "dtype", "stale", "id")
-    given = [f"--{n.replace('_', '-')}" for n in names if getattr(args, n) not in (None, False)]
+    given = [flags.flag(name) for name in names if getattr(args, name) not in (None, False)]
     if not given:
         raise InputError(
             "say what to prune: --max-size, --older-than, --model, --dtype, --stale or --id"

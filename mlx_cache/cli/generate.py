@@ -47,9 +47,8 @@ def run_generate(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     model, tokenizer, tokens = flags.load_with_prompt(args)
     with flags.open_cache(args, model, tokenizer) as (manager, tracked), prefill_bar() as on_step:
         text, ttft_s = "", 0.0
-        options |= {"sampler": _sampler(args, tokenizer)} | flags.draft_options(
-            args, model, tokenizer
-        )
+        options["sampler"] = _sampler(args, tokenizer)
+        options |= flags.draft_options(args, model, tokenizer)
         flags.require_usable_sampler(options["sampler"], tracked)
         options["prompt_progress_callback"] = on_step
         started = time.perf_counter()

@@ -13,7 +13,6 @@ from mlx_cache.cli.output import describe, prefill_bar, print_json, printable, v
 from mlx_cache.engine.drafts.trial import draft_verdict
 from mlx_cache.errors import CacheError, InputError
 from mlx_cache.models.batching.batches import batching_verdict
-from mlx_cache.models.loading.models import DTYPE_CHOICES
 from mlx_cache.models.options import Options
 from mlx_cache.models.probe import Layout, checkpoint_nbytes
 from mlx_cache.models.runner import MLXRunner
@@ -26,7 +25,6 @@ from mlx_cache.store import PrefixStore
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.backends.tensors import total_nbytes
 
-_MODEL_FLAGS = {"model", "adapter_path", "trust_remote_code", "quantize_activations", "max_kv_size"}
 _REQUEST_FLAGS = flags.STATE_FLAGS | {"draft_model", "num_draft_tokens"}
 
 
@@ -136,9 +134,9 @@ def run_explain(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 
 def run_inspect(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    parser.add_argument("--dtype", choices=DTYPE_CHOICES, default="auto", help="as for generate")
+    flags.add_dtype(parser)
     flags.add_folder(parser)  # unused, but a script may give every command the same flags
-    args = flags.parse_with_model(parser, argv, _MODEL_FLAGS)
+    args = flags.parse_with_model(parser, argv, {*flags.MODEL_FLAGS, "max_kv_size"})
     model = flags.load(args)[0]
     runner = MLXRunner(TrackedModel(model, MLXBackend()), Options(max_kv_size=args.max_kv_size))
     layout, verdict = runner.target.layout, batching_verdict(runner)

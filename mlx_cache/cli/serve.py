@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from mlx_cache.server.settings import Settings
 
 _PAUSE_S = 10
-_OPTIONS = ("prefill_step_size", "kv_bits", "kv_group_size", "quantized_kv_start")
 _SAMPLING = ("top_p", "top_k", "min_p", "num_draft_tokens")
 _LEAST = {
     **dict.fromkeys(("max_tokens", "decode_concurrency", "prompt_concurrency", "max_queued"), 1),
@@ -58,7 +57,7 @@ def read_settings(args: argparse.Namespace) -> "Settings":
     from mlx_cache.server.trace_file import TraceFile
 
     _check(args)
-    options = {name: getattr(args, name) for name in _OPTIONS}
+    options = {name: getattr(args, name) for name in flags.PREFILL_FLAGS}
     options["drafts"] = not args.no_drafts
     Options(**options)
     total = args.total_memory and parse_size(args.total_memory, "--total-memory")

@@ -11,13 +11,6 @@ from mlx_cache.errors import CacheError, DtypeError, InputError
 from mlx_cache.reuse.export_import import import_bundle
 from mlx_cache.reuse.room import require_room
 
-_IMPORT_FLAGS = flags.STATE_FLAGS - {
-    "kv_bits",
-    "kv_group_size",
-    "quantized_kv_start",
-    "prefill_step_size",
-}
-
 
 def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = _parse(parser, argv, flags.STATE_FLAGS)
@@ -36,7 +29,7 @@ def run_export(parser: argparse.ArgumentParser, argv: list[str]) -> None:
 
 def run_import(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--pin", action="store_true", help="never evict the bundle's prompt")
-    args = _parse(parser, argv, _IMPORT_FLAGS)
+    args = _parse(parser, argv, flags.STATE_FLAGS.difference(flags.PREFILL_FLAGS))
     num_tokens = _import_file(args) if args.bundle is None else _import_bundle(args)
     _report(
         args, "Imported {:,} tokens from {}.", num_tokens, args.bundle or args.prompt_cache_file

@@ -6,7 +6,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_cache.decode.policy import CapacityPolicy
 from mlx_cache.decode.runtime import CachedDecodeRuntime
 from mlx_cache.decode.traces import graph_or_reason
 
@@ -32,16 +31,13 @@ class CompiledStep:
 
 @contextmanager
 def compiled_decoding(
-    model: Any,
-    cache: list[Any],
-    fingerprint: str | None = None,
-    policy: CapacityPolicy | None = None,
+    model: Any, cache: list[Any], fingerprint: str | None = None
 ) -> Iterator[tuple[CompiledStep, list[Any]]]:
     """Give stand-ins for mlx-lm's ``model`` and ``prompt_cache`` that take the compiled step.
 
     ``cache`` means nothing inside the context; afterwards it holds every token that was fed.
     """
-    runtime = CachedDecodeRuntime(model, cache, policy, fingerprint=fingerprint)
+    runtime = CachedDecodeRuntime(model, cache, fingerprint=fingerprint)
     runtime.prepare_for_prefill(runtime.position + 1)
     try:
         yield CompiledStep(runtime), cache

@@ -1,19 +1,20 @@
 """The stand-in for a full-attention layer's cache, which holds fewer rows than it has seen."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import mlx.core as mx
 from mlx_lm.models.cache import create_attention_mask
 
 from mlx_cache.decode.compressor import KVCompressor
-from mlx_cache.decode.hooks import Observer
 from mlx_cache.errors import UnsupportedError
 
 _GROWTH = 256  # spare rows, added at a time while decoding under the budget
 _MAX_HEADROOM = 128  # decode steps between two compressions
 
 
-class CompressedLayer(Observer):
+class CompressedLayer:
     """A layer that has seen ``offset`` tokens, and holds ``num_rows`` of them.
 
     Keys stay rotated for their own positions. An attribute named ``bits`` would select mlx-lm's
@@ -55,6 +56,7 @@ class CompressedLayer(Observer):
         return self._unobserved, values
 
     def observe(self, queries: mx.array, keys: mx.array, scale: float, mask: Any) -> mx.array:
+        """See the arguments of an attention over this layer, and return its queries."""
         if keys is not self._unobserved:
             raise UnsupportedError("it attends to other keys than those in its cache")
         if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or queries.shape[2] == 1):
@@ -101,6 +103,27 @@ class CompressedLayer(Observer):
                 parts.append(queries[:, :, -wanted:])
                 wanted -= queries.shape[2]
         return mx.concatenate(parts[::-1], axis=2)
+
+
+def observed(attend: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """Wrap mlx-lm's attention to show a compressed layer its queries, which no cache is given."""
+
+    @functools.wraps(attend)
+    def hook(
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        cache: Any,
+        scale: float,
+        mask: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> mx.array:
+        if isinstance(cache, CompressedLayer):
+            queries = cache.observe(queries, keys, scale, mask)
+        return attend(queries, keys, values, cache, scale, mask, *args, **kwargs)
+
+    return hook
 
 
 def _join(old: mx.array, new: mx.array, num_spare: int) -> mx.array:

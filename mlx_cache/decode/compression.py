@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_cache.decode import hooks, stock
-from mlx_cache.decode.compressed_layer import CompressedLayer
+from mlx_cache.decode import stock
+from mlx_cache.decode.compressed_layer import CompressedLayer, observed
 from mlx_cache.decode.compressor import ImportanceCompressor, KVCompressor
 from mlx_cache.decode.probe import Uncounted, failing_as
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.layers import CacheType, CacheTypeRegistry
-from mlx_cache.models.compat import attention_modules
+from mlx_cache.models.compat import attention_modules, wrapping_attention
 
 
 def check_compressible(model: Any, cache: Sequence[Any], compressor: object) -> None:
@@ -74,7 +74,7 @@ class _CompressingModel:
 
     def _run(self, tokens: mx.array, cache: list[Any]) -> mx.array:
         # Hooked for one call at a time, so that a suspended generator leaves nothing patched.
-        with hooks.observing(self._modules):
+        with wrapping_attention(self._modules, observed):
             logits: mx.array = self._model(tokens, cache=cache)
         return logits
 

@@ -52,8 +52,8 @@ class ChunkOutputCache(OutputCache):
     With ``extrapolate``, the prediction lies on the line through the last two computed outputs
     (TaylorSeer, at first order). Without, it is the last output, which amounts to a longer step.
 
-    By default every other step is predicted, as long as the output keeps its direction. Spacing
-    that follows the measured error did worse: it puts the chunks in flight out of step.
+    By default every other step is predicted, as long as the output keeps its direction. A fixed
+    spacing keeps the chunks in flight in step.
     With a ``threshold``, steps are predicted until the input has drifted by that much (FlowCache,
     arXiv 2602.10825; after TeaCache), and 0 is exact.
 

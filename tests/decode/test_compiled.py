@@ -10,7 +10,7 @@ from mlx_lm.models import afm7, cache, llama
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from mlx_cache.decode import GrowingCapacity
+from mlx_cache.decode import GrowingCapacity, runtime
 from mlx_cache.decode.compiled import compiled_decoding, why_not_compiled
 from mlx_cache.errors import UnsupportedError
 from tests import zoo
@@ -25,7 +25,6 @@ from tests.decode.oracle import (
     tokens,
 )
 
-SMALL = GrowingCapacity(minimum=16)
 REFUSED = {
     "dbrx": "cannot be traced",
     "deepseek_v32": "number of rows",
@@ -39,6 +38,11 @@ REFUSED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def small_capacities(monkeypatch):
+    monkeypatch.setattr(runtime, "GrowingCapacity", lambda: GrowingCapacity(minimum=16))
+
+
 def model_cache(model):
     return prefilled(model, tokens(3))
 
@@ -47,7 +51,7 @@ def check_against_stock(model, num_prefilled, max_tokens, max_kv_size=None, **op
     prompt = tokens(num_prefilled + 1)
     ours = prefilled(model, prompt[:-1], max_kv_size)
     theirs = copy.deepcopy(ours)
-    with compiled_decoding(model, ours, **({"policy": SMALL} | options)) as stand_ins:
+    with compiled_decoding(model, ours, **options) as stand_ins:
         got = decode(*stand_ins, prompt[-1:], max_tokens)
     assert_same_output(got, decode(model, theirs, prompt[-1:], max_tokens))
     assert_same_state(ours, theirs)
@@ -88,7 +92,7 @@ def test_a_ring_equals_stock_from_any_start_and_stock_can_go_on_from_it(
     assert any(isinstance(layer, cache.RotatingKVCache) for layer in ours)
     for more in (tokens(1, seed=1), tokens(9, seed=2)):
         assert_same_output(decode(model, ours, more, 3), decode(model, theirs, more, 3))
-    with compiled_decoding(model, ours, "a", SMALL) as stand_ins:  # from a ring in mid-turn
+    with compiled_decoding(model, ours, "a") as stand_ins:  # from a ring in mid-turn
         got = decode(*stand_ins, tokens(1), 5)
     assert_same_output(got, decode(model, theirs, tokens(1), 5))
 
@@ -181,7 +185,7 @@ def count_calls(model, max_tokens, fingerprint):
     layers = model_cache(model)
     why_not_compiled(model, layers, fingerprint)
     model.num_calls = 0
-    with compiled_decoding(model, layers, fingerprint, SMALL) as stand_ins:
+    with compiled_decoding(model, layers, fingerprint) as stand_ins:
         decode(*stand_ins, tokens(1), max_tokens)
     return model.num_calls
 

@@ -19,7 +19,7 @@ _LEAST_TOKENS = 64
 
 
 def run_doctor(parser: argparse.ArgumentParser, argv: list[str]) -> int:
-    flags.add_model(parser, {"model", "adapter_path", "trust_remote_code", "quantize_activations"})
+    flags.add_model(parser, flags.MODEL_FLAGS)
     flags.add_dtype(parser)
     parser.add_argument(
         "--prompt-tokens",
