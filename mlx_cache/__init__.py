@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mlx_cache.reuse.export_import import import_bundle
     from mlx_cache.reuse.report import Explanation, Hit, Reuse
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # TorchEngine is public too, but `import *` must work without torch.
 __all__ = [

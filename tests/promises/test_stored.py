@@ -89,7 +89,7 @@ def test_a_folder_of_format_version_2_opens_whole(tmp_path, with_index):
 
 
 STORED = ROOT / "tests/promises"
-each_release = pytest.mark.parametrize("release", ["stored-0.2.0", "stored-0.3.0"])
+each_release = pytest.mark.parametrize("release", ["stored-0.2.0", "stored-0.3.0", "stored-0.4.0"])
 
 
 def assert_hits_and_is_pinned(name, folder):
@@ -119,22 +119,29 @@ def test_a_releases_bundle_is_found_and_right(tmp_path, release):
 
 
 @pytest.fixture
-def sampled(tmp_path, monkeypatch):
-    """Opens what 0.3.0 stored under a hash of samples of the weights."""
+def release():
+    """The last one that hashed only samples of the weights."""
+    return "stored-0.3.0"
+
+
+@pytest.fixture
+def by_content(release, tmp_path, monkeypatch):
+    """Opens what a release stored for models with no ``model_id``."""
     monkeypatch.setattr("mlx_cache.models.tracked.mlx_lm_version", lambda: "0.32.2")
-    folder = shutil.copytree(STORED / "stored-0.3.0/by-content", tmp_path / "cache")
+    folder = shutil.copytree(STORED / release / "by-content", tmp_path / "cache")
     return lambda model, **how: CacheEngine(model, cache_dir=folder, block_size=32, **how)
 
 
-@pytest.mark.parametrize("name", fixtures.MODELS)
-def test_what_was_stored_under_a_sample_hits_for_the_same_model_with_its_pin(name, sampled):
+@pytest.mark.parametrize("name", zoo.by_default(fixtures.MODELS, "llama", "lfm2"))
+@pytest.mark.parametrize("release", ["stored-0.3.0", "stored-0.4.0"])
+def test_what_was_stored_by_content_hits_for_the_same_model_with_its_pin(name, by_content):
     model, prompt = fixtures.large(name), fixtures.LONG_PROMPT
-    with sampled(model, disk_limit=0) as engine:  # all but the pins would go
+    with by_content(model, disk_limit=0) as engine:  # all but the pins would go
         for asked, cached_tokens in [(prompt, 49), ([*prompt, 5, 6], 50)]:
             reuse = ask(engine, model, asked, store=False)[1]
             assert (reuse.cached_tokens, reuse.tier) == (cached_tokens, "disk")
         assert (engine.stats()["requests"], engine.stats()["hits"]) == (2, 2)
-    with sampled(model, disk_limit="1GB") as engine:
+    with by_content(model, disk_limit="1GB") as engine:
         assert ask(engine, model, [*prompt, 7])[1].cached_tokens == 50
         assert engine.unpin(prompt)
         assert engine.check() == []
@@ -142,11 +149,11 @@ def test_what_was_stored_under_a_sample_hits_for_the_same_model_with_its_pin(nam
 
 @pytest.mark.parametrize("name", zoo.by_default(fixtures.MODELS, "llama"))
 @pytest.mark.parametrize("layer", [0, -2])
-def test_it_never_hits_for_a_model_that_differs_outside_the_sample(name, layer, sampled):
+def test_it_never_hits_for_a_model_that_differs_outside_the_sample(name, layer, by_content):
     model, prompt = fixtures.large(name), fixtures.LONG_PROMPT
     weights = tree_flatten(model.layers[layer].parameters())
     next(w for _, w in weights if w.shape[0] == 20480)[10001, 30] = 90
-    with sampled(model) as engine:
+    with by_content(model) as engine:
         assert engine.explain(prompt).reuse.cached_tokens == 49, "the sample has not missed it"
         assert [ask(engine, model, prompt)[1].cached_tokens for _ in range(2)] == [0, 49]
         assert engine.stats()["hits"] == 1
