@@ -19,8 +19,6 @@ from mlx_cache.models.runner import MLXRunner, as_array
 from mlx_cache.reuse.passes import SPARE_TOKENS
 
 _CLEAR_POOL_STEPS = 256  # as in mlx-lm
-# A shorter reply does not pause to store its prompt. A request that needs it sooner borrows it.
-_COMMIT_AFTER_TOKENS = 512
 
 
 class _Wish(IntFlag):
@@ -125,9 +123,8 @@ class BatchDecoder:
             self._make_room(member, max_width)
             member.sequence.follow_reader()
             is_behind = member.speculation is not None and member.speculation.has_backlog
-            member.sequence.request.before_step(
-                can_undo=not (self.pads or is_behind), commit_after_tokens=_COMMIT_AFTER_TOKENS
-            )
+            can_undo = not (self.pads or is_behind)
+            member.sequence.request.before_step(can_undo=can_undo, can_lend=True)
         own = self._own_logits(members, max_width)
         shared = {member.sequence: member for member in members if member not in own}
         logits = [self._batch.step({key: m.token for key, m in shared.items()})] if shared else []

@@ -41,6 +41,7 @@ class MLXRunner(ModelRunner):
 
     spare_tokens = SPARE_TOKENS
     footprint: Footprint | None = None  # set by an engine, which then also sizes the steps
+    _room_nbytes = UNBOUNDED  # with no engine: what was free when the latest step was sized
 
     def __init__(self, tracked: TrackedModel, options: Options, tokenizer: Any = None) -> None:
         self.tracked, self.options = tracked, options
@@ -222,22 +223,18 @@ class MLXRunner(ModelRunner):
     def fitting_width(self, position: int, width: int) -> int:
         if self.footprint or width <= _LEAST_STEP_TOKENS:
             return width
-        room_nbytes = measuring.default_total_nbytes() - mx.get_active_memory()
-        self._estimate = measuring.estimate(self.layouts, self.options, room_nbytes)
+        self._room_nbytes = measuring.default_total_nbytes() - mx.get_active_memory()
         footprint = self._footprint_for(width, position + width)
         # Nothing here keeps MLX from allocating ahead of the device, so half is left for that.
-        fitting = max(_LEAST_STEP_TOKENS, footprint.widest(room_nbytes // 2, position, width))
-        return int(min(self.ranks.gather(fitting)))
-
-    @functools.cached_property
-    def _estimate(self) -> Footprint:
-        return measuring.estimate(self.layouts, self.options, UNBOUNDED)
+        fitting = footprint.widest(self._room_nbytes // 2, position, width)
+        return int(min(self.ranks.gather(max(_LEAST_STEP_TOKENS, fitting))))
 
     def _footprint_for(self, width: int, end: int) -> Footprint:
         """Return the footprint. Attention has its trial only when a step first needs segments."""
-        if self.footprint or not self._estimate.needs_segments(width, end):
-            return self.footprint or self._estimate
-        return measuring.after_trial(self, self._estimate)
+        if self.footprint:
+            return self.footprint
+        found = measuring.estimate(self.layouts, self.options, self._room_nbytes)
+        return measuring.after_trial(self, found) if found.needs_segments(width, end) else found
 
     def feed(
         self, cache: state.Cache, tokens: Tokens, embeddings: Any = None, cuts: Sequence[int] = ()

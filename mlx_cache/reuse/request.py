@@ -34,6 +34,7 @@ Runner = TypeVar("Runner", bound=ModelRunner)
 OnStep = Callable[[int, int], None] | None  # mlx-lm's progress callback
 
 _CONTEXT_TOKENS = 24
+_SHORT_REPLY_TOKENS = 512
 _AGREEMENT_TOKENS = 128  # how often the ranks ask each other, in a reply, whether to commit
 _UNVERIFIED = {
     ReplayVerdict.OTHER_MODEL: "this model computes other state for them",
@@ -45,8 +46,8 @@ _PROBES, _URGENT_PROBES = 1024, 32
 class CachedRequest(Generic[Runner]):
     """Callers read its fields, and change them only through its methods.
 
-    While a first token waits, state is only captured. It is committed after that token, unless
-    another request or a lack of memory needs it sooner, or a crash would lose too much."""
+    While a first token waits, state is only captured. It is committed later, unless another
+    request or a lack of memory needs it sooner, or a crash would lose too much."""
 
     def __init__(
         self,
@@ -425,15 +426,18 @@ class CachedRequest(Generic[Runner]):
 
         self._is_hidden, self._read_lent_cache = True, read
 
-    def before_step(self, *, can_undo: bool = True, commit_after_tokens: int = 1) -> None:
+    def before_step(self, *, can_undo: bool = True, can_lend: bool = False) -> None:
         """Call before each decode step, once the last token has gone to the reader.
-        ``can_undo`` says that the step will change ``cache`` itself, and not a batch. The prompt is
-        committed once the reply has ``commit_after_tokens``, unless it cannot wait."""
-        saver = self._saver
-        if not self._reply:
+        ``can_undo`` says that the step will change ``cache`` itself, and not a batch.
+
+        A short reply does not pause to store its prompt, if the caller ``can_lend`` the prefill to
+        another request that needs it, or if such a request would soon have repeated it."""
+        saver, num_tokens = self._saver, len(self._reply)
+        if not num_tokens:
             return
-        if len(self._reply) in (1, commit_after_tokens) and not self._is_hidden:
-            saver.commit_prompt(self.current_cache, is_due=len(self._reply) == commit_after_tokens)
+        if num_tokens in (1, _SHORT_REPLY_TOKENS) and not self._is_hidden:
+            can_wait = num_tokens == 1 and (can_lend or saver.is_quick_to_repeat())
+            saver.commit_prompt(self.current_cache, is_due=not can_wait)
         if saver.is_capturing and not self._is_hidden:
             with saver.guard():
                 saver.captures.before_step(

@@ -35,6 +35,8 @@ from mlx_cache.tokens import Tokens
 
 logger = logging.getLogger("mlx_cache")
 
+# A commit's fixed cost is a few milliseconds, which only a request quicker than this feels.
+QUICK_PREFILL_S = 1.0
 _LONGEST_TURN_TOKENS = 1 << 15
 _FIRST_STEP_TOKENS = 2  # mlx-lm has fed this many more by the time it yields the first token
 
@@ -135,6 +137,12 @@ class StateSaver:
                     rows, _ = self._store.backend.retain(commit.rows)
                     self._set_aside.append(replace(commit, rows=rows))
             self.committed = position
+
+    def is_quick_to_repeat(self) -> bool:
+        """Tell whether the work since the last commit took little time. Ranks read no clock."""
+        return self._runner.ranks.size == 1 and (
+            time.monotonic() - self._committed_s < QUICK_PREFILL_S
+        )
 
     def commit_prompt(self, cache: Callable[[], Cache], *, is_due: bool) -> None:
         """Store a long prefill if that is due, and any that the reply may carry past the last

@@ -1,5 +1,7 @@
 """When a request stores what, and that it never waits for another's I/O."""
 
+import itertools
+import math
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mlx_cache import CacheEngine
+from mlx_cache.reuse import request, saver
 from mlx_cache.store import restoring
 from mlx_cache.store.tiers import remote
 from tests.support import LAYOUTS, ask, build, shared, tokenizer, tokens
@@ -15,13 +18,34 @@ PROMPT = tokens(100)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_long_prompt_is_committed_just_after_the_first_token(name):
+def test_a_slow_prefill_is_committed_just_after_the_first_token(name, monkeypatch):
+    monkeypatch.setattr(saver, "QUICK_PREFILL_S", 0)
     engine = CacheEngine(shared(name), block_size=16)
     steps = engine.generate_step(PROMPT, prefill_step_size=32)
     next(steps)
     assert engine.stats()["memory_bytes"] == 0
     next(steps)
     assert ask(engine, shared(name), PROMPT, store=False)[1].cached_tokens == 99
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_quick_prefill_is_committed_when_its_reader_stops(name, monkeypatch):
+    monkeypatch.setattr(saver, "QUICK_PREFILL_S", math.inf)
+    engine = CacheEngine(shared(name), block_size=16)
+    steps = engine.generate_step(PROMPT, prefill_step_size=32)
+    list(itertools.islice(steps, 3))
+    assert engine.stats()["memory_bytes"] == 0
+    steps.close()
+    assert ask(engine, shared(name), PROMPT, store=False)[1].cached_tokens == 99
+
+
+def test_a_quick_prefill_is_committed_during_a_long_reply(monkeypatch):
+    monkeypatch.setattr(saver, "QUICK_PREFILL_S", math.inf)
+    monkeypatch.setattr(request, "_SHORT_REPLY_TOKENS", 4)
+    engine = CacheEngine(shared("llama"), block_size=16)
+    steps = engine.generate_step(PROMPT)
+    list(itertools.islice(steps, 5))
+    assert engine.explain(PROMPT).reuse.cached_tokens == 99
 
 
 def test_a_reply_of_one_token_does_not_wait_for_the_commit_either():
