@@ -9,11 +9,12 @@ from mlx_cache.errors import InputError, first_line
 
 PROBE = "Xq7probe"  # a text that no template holds, so its place in a rendering can be found
 # This text goes before a template that reads only lists of parts, and would drop plain text.
+# Jinja drops the line break after a tag, which must not be the template's own.
 _TEXT_AS_PARTS = (
     "{%- set as_parts = namespace(messages=[]) %}{%- for m in messages %}"
     "{%- set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
     "{%- set as_parts.messages = as_parts.messages + [dict(m, content=parts)] %}"
-    "{%- endfor %}{%- set messages = as_parts.messages %}"
+    "{%- endfor %}{%- set messages = as_parts.messages %}\n"
 )
 _taking_text: dict[str, str] = {}  # by the template as it was written
 
@@ -36,20 +37,22 @@ def probe(tokenizer: Any, /, messages: list[Any], **settings: Any) -> str:
         return ""
 
 
-def _in_place_of_template(tokenizer: Any) -> dict[str, str]:
-    """Return the setting that makes the chat template take plain text, if it needs one."""
+def source_of(tokenizer: Any) -> str | None:
+    """Return the chat template in a form that takes plain text, or None if it is no Jinja text. A
+    ``chat_template`` among the settings must be built on this."""
     if not isinstance(own := getattr(tokenizer, "chat_template", None), str):
-        return {}
+        return None
     if own not in _taking_text:
         messages, forms = [{"role": "user", "content": PROBE}], (own, _TEXT_AS_PARTS + own)
         taking = (each for each in forms if PROBE in probe(tokenizer, messages, chat_template=each))
         _taking_text[own] = next(taking, own)
-    return {} if _taking_text[own] == own else {"chat_template": _taking_text[own]}
+    return _taking_text[own]
 
 
 def _apply(tokenizer: Any, messages: list[Any], settings: dict[str, Any], tokenize: bool) -> Any:
-    if "chat_template" not in settings:
-        settings = settings | _in_place_of_template(tokenizer)
+    source = None if "chat_template" in settings else source_of(tokenizer)
+    if source and source != tokenizer.chat_template:
+        settings = settings | {"chat_template": source}
     try:
         return tokenizer.apply_chat_template(messages, tokenize=tokenize, **settings)
     except Exception as error:  # a template raises whatever it likes

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from mlx_cache.chat.requests.chat import Chat, Json
+from mlx_cache.templates import source_of
 
 OWN_THINKING = "_own_thinking"  # with this variable, the template finds enable_thinking undefined
 _DATES = "_dates"
@@ -30,8 +31,7 @@ def as_keywords(tokenizer: Any, chat: Chat, variables: Json) -> Json:
     every thread or replace the template. Those reach the template through assignments before it.
     """
     keywords = {name: value for name, value in variables.items() if name not in _option_names()}
-    template = getattr(tokenizer, "chat_template", None)
-    if isinstance(template, str):
+    if template := source_of(tokenizer):
         read = {n: v for n, v in variables.items() if n not in keywords and n in template}
         prelude = "".join(f"{{% set {name} = _given.{name} %}}" for name in read)
         prelude += _CLOCK * (_DATES in variables)
