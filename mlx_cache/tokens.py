@@ -1,6 +1,7 @@
 """Prompts as the engine holds them."""
 
 import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from mlx_cache.errors import InputError
 
 Tokens = np.ndarray[Any, np.dtype[np.int64]]
+Encode = Callable[[str], Tokens]
 
 TOKEN_DTYPE = np.dtype("<i8")
 MAX_PROMPT_TOKENS = 1 << 24
@@ -29,7 +31,9 @@ def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
             raise TypeError(f"it is a {type(prompt).__name__}")
         if len(prompt) and isinstance(prompt[0], dict):
             raise InputError("this call takes text or token ids, and no chat: apply its template")
-        tokens = array.array("q", prompt.tolist() if shape else prompt)
+        is_ours = isinstance(prompt, np.ndarray) and (prompt.dtype, prompt.ndim) == (np.int64, 1)
+        values = prompt.tobytes() if is_ours else prompt.tolist() if shape else prompt
+        tokens = array.array("q", values)
     except (TypeError, OverflowError) as error:
         raise InputError(f"a prompt is text or a sequence of 64-bit integers: {error}") from None
     if not tokens:

@@ -49,6 +49,7 @@ class ChatModel:
             self._is_closed = True
         if self._engine:
             self._engine.finish()
+        self._renderer = None  # it holds the text of chats
 
     def _running_engine(self) -> EngineThread:
         with self._lock:

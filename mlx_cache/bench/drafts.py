@@ -140,7 +140,7 @@ def _chats_up_to_each_reply(path: str) -> Iterator[Chat]:
 
 def _prompt_and_reply(template: ChatTemplate, chat: Chat) -> tuple[list[int], list[int]]:
     """Return the tokens of the prompt for the chat's last message, and those of that message."""
-    prompt = template.prompt(template.adapt(Chat(chat.messages[:-1], chat.tools)), {})
+    prompt = template.prompt(template.adapt(Chat(chat.messages[:-1], chat.tools)), {}).tolist()
     whole = templates.tokenize(template.tokenizer, **template.adapt(chat).request())
     reply = whole[shared_length(prompt, whole) :]
     ends = (idx for idx, token in enumerate(reply, 1) if token in template.tokenizer.eos_token_ids)

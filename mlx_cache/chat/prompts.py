@@ -14,7 +14,6 @@ from mlx_cache.engine.jobs import Prompt
 from mlx_cache.errors import InputError
 from mlx_cache.store.notes import Notes
 from mlx_cache.textfile import read_text
-from mlx_cache.tokens import as_tokens
 
 
 def without_chat(
@@ -56,8 +55,8 @@ def chat_tokens(
     if wants_reply:
         note_request(turn, notes)
     elif turn.begun is None:
-        return template.tokens(turn.chat, turn.template_settings)
-    tokens = as_tokens(template.prompt(template.adapt(turn.chat), turn.template_settings))
+        return list(template.tokens(turn.chat, turn.template_settings).tolist())
+    tokens = template.prompt(template.adapt(turn.chat), turn.template_settings)
     return list(continued(Prompt(tokens), turn.begun, tokenizer).tokens.tolist())
 
 

@@ -92,7 +92,7 @@ def _user_tokens(
     chat = read_chat(messages, settings.get("tools") if tools is None else tools).chat
     assert chat is not None
     is_open = open_ended or args.prefill_response is not None
-    return template.prompt(template.adapt(chat), settings, is_open=is_open)
+    return list(template.prompt(template.adapt(chat), settings, is_open=is_open).tolist())
 
 
 def _template_settings(args: argparse.Namespace) -> Json:

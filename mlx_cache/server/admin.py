@@ -23,7 +23,7 @@ async def warm(service: Service, body: Json) -> Json:
     pin, scheduler = field(body, "pin", bool, False), service.scheduler
     if body.get("cache_store") is False:
         raise InputError("warming cannot be combined with cache_store false")
-    async with service.models.using((await service.models.whichever()).info.key) as renderer:
+    async with service.models.using_whichever() as renderer:
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
         with service.activity.tracking("/cache/warm", turn) as record:
             record.on_prompts([prompt], turn, renderer.info)
@@ -48,7 +48,8 @@ async def explain(service: Service, body: Json) -> Json:
         texts = {} if turn.is_private else found.texts(renderer.tokenizer)
         return asdict(found.reuse) | texts
 
-    return await asyncio.to_thread(run, await service.models.whichever())
+    async with service.models.using_whichever() as renderer:
+        return await asyncio.to_thread(run, renderer)
 
 
 async def unpin(service: Service, body: Json) -> Json:
@@ -56,14 +57,14 @@ async def unpin(service: Service, body: Json) -> Json:
         turn, prompt = _render(service, renderer, body)
         return {"unpinned": service.pins.unpin(prompt, turn.salt, turn.date)}
 
-    async with service.models.using((await service.models.whichever()).info.key) as renderer:
+    async with service.models.using_whichever() as renderer:
         return await asyncio.to_thread(run, renderer)
 
 
 def clear(service: Service) -> Json:
     service.ahead.clear()
     service.scheduler.await_commits()
-    service.models.tool_orders.clear()
+    service.models.forget_chats()
     service.recent_items.clear()
     service.activity.forget_stored_text()
     service.scheduler.on_store("clear")
@@ -97,4 +98,4 @@ def _render(
     if is_named and service.models.names.resolve(turn.model, loaded) != loaded:
         raise HttpError(HTTPStatus.CONFLICT, "that model is not the one that is loaded")
     turn = renderer.prepare(turn, remember=is_stored)
-    return turn, renderer.opening(turn, must_fit=is_stored)
+    return turn, renderer.opening(turn, stores=is_stored)

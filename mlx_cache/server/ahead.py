@@ -56,7 +56,7 @@ class PrefillAhead:
             return
         messages = chat.messages + Chat.of({"messages": [reply]}).messages
         finished = dataclasses.replace(turn, chat=dataclasses.replace(chat, messages=messages))
-        prompt = renderer.opening(finished, must_fit=True)
+        prompt = renderer.opening(finished, stores=True)
         if self._scheduler.info is not renderer.info:  # another model has had its turn since
             return
         request = self._scheduler.open(prompt, turn.salt)

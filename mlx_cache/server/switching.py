@@ -41,7 +41,7 @@ class Models:
     def __init__(
         self, scheduler: ServedEngine, names: ModelNames, context_length: int | None
     ) -> None:
-        self.names, self.tool_orders = names, ToolOrders()
+        self.names, self._tool_orders = names, ToolOrders()
         self._scheduler, self._context_length = scheduler, context_length
         self.allows_picture_urls = False
         self._renderer: Renderer | None = None
@@ -78,7 +78,7 @@ class Models:
         renderer = Renderer(
             info,
             self._scheduler,
-            self.tool_orders,
+            self._tool_orders,
             self._context_length,
             allows_picture_urls=self.allows_picture_urls,
         )
@@ -86,6 +86,12 @@ class Models:
             renderer.grammars = previous.grammars
         self._renderer = renderer
         return renderer
+
+    def forget_chats(self) -> None:
+        """Forget what rendering has kept of earlier requests. Any thread may call this."""
+        self._tool_orders.clear()
+        if renderer := self._renderer:
+            renderer.pieces.clear()
 
     def loaded(self) -> Renderer | None:
         renderer = self.latest()
@@ -103,6 +109,12 @@ class Models:
         key = latest.info.key if (latest := self.latest()) else await self.resolve(ModelChoice())
         async with self.using(key) as renderer:
             return renderer
+
+    @contextlib.asynccontextmanager
+    async def using_whichever(self) -> AsyncIterator[Renderer]:
+        """Keep the loaded model loaded until the block ends."""
+        async with self.using((await self.whichever()).info.key) as renderer:
+            yield renderer
 
     async def resolve(self, choice: ModelChoice) -> ModelKey:
         key = latest.info.key if (latest := self.latest()) else None

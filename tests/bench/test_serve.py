@@ -59,3 +59,10 @@ def test_a_peer_needs_a_name_and_a_port(peer, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "serve", "--only", "overlap", "--peer", peer])
     assert "NAME=COMMAND, with {port}" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_a_turn_after_a_long_history_is_a_hit(tmp_path):
+    short, long = bench(tmp_path, "--only", "history")
+    assert long["prompt tokens"] > 200_000 // 20 > short["prompt tokens"]
+    assert long["cached"] > long["prompt tokens"] - 100

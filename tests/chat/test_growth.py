@@ -4,6 +4,7 @@ and in bytes allocated, since copying a long list is a single call."""
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from mlx_cache.chat.templates.template import ChatTemplate
@@ -48,7 +49,7 @@ def work(protocol, history):
     try:
         chat = READERS[protocol](history).without_images()
         TEMPLATE.adapt(chat).request()
-        TEMPLATE.marks(chat, [], {})
+        TEMPLATE.marks(TEMPLATE.adapt(chat), np.empty(0, int), {})
     finally:
         sys.setprofile(None)
         tracemalloc.stop()

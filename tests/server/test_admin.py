@@ -242,3 +242,18 @@ def test_prefill_ahead_gives_way_after_one_short_step_and_keeps_its_work(scripte
         assert steps[:3] == [16] * 3
         assert start < cached < 100  # of more than 300
         assert cached >= 48
+
+
+def test_only_a_stored_chat_leaves_its_pieces_and_clearing_forgets_them(server, monkeypatch):
+    monkeypatch.setattr("mlx_cache.chat.templates.pieces.MIN_PIECE_CHARACTERS", 1)
+    pieces, body = server.service.models.loaded().pieces, {"messages": [system(), user("Why?")]}
+    server.chat(**body, max_tokens=1, cache_store=False)
+    server.call("POST", "/cache/explain", body)
+    count = server.call("POST", ROUTES["messages"] + "/count_tokens", body)["input_tokens"]
+    assert pieces.nbytes == 0
+    assert server.chat(**body, max_tokens=1)["prompt_tokens"] == count
+    nbytes = pieces.nbytes
+    server.chat(**body, max_tokens=1, cache_salt="a")
+    assert pieces.nbytes >= 2 * nbytes > 0
+    server.call("DELETE", "/cache")
+    assert pieces.nbytes == 0

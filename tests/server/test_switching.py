@@ -128,6 +128,21 @@ def test_a_count_outlasts_its_model(server, monkeypatch):
     assert server.call("POST", route, body) == expected
 
 
+def test_a_switch_waits_for_an_explanation(server, models, monkeypatch):
+    body, switches = {"messages": [user("Hi")]}, []
+    expected, opening = server.call("POST", "/cache/explain", body), Renderer.opening
+
+    def overtaken(*given, **how):
+        switches.append(server.send(body | {"max_tokens": 1, "adapters": str(models / "adapter")}))
+        until(lambda: len(server.service.models._claims) == 2, timeout_s=10)
+        assert not server.service.models.is_loading
+        return opening(*given, **how)
+
+    monkeypatch.setattr(Renderer, "opening", overtaken)
+    assert server.call("POST", "/cache/explain", body) == expected
+    assert switches[0].getresponse().status == 200
+
+
 def test_a_request_does_not_get_the_adapter_or_the_draft_model_of_the_one_before(models):
     names, base = ModelNames(None, None, None), str(models / "llama")
     choice = ModelChoice(base, adapter=str(models / "adapter"), draft=str(models / "other"))

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from mlx_cache.bench.report import Progress, Table
-from mlx_cache.bench.serve import ahead, chats, drafts, memory, overlap, ranks, schema
+from mlx_cache.bench.serve import ahead, chats, drafts, history, memory, overlap, ranks, schema
 from mlx_cache.bench.serve.layouts import layouts
 from mlx_cache.bench.subject import add_model_arguments, add_template_arguments, positive
 from mlx_cache.errors import InputError
@@ -13,6 +13,7 @@ from mlx_cache.errors import InputError
 _PARTS = {
     "workloads": chats.compare,
     "ahead": ahead.compare,
+    "history": history.compare,
     "overlap": overlap.compare,
     "drafts": drafts.compare,
     "memory": memory.under_bound,

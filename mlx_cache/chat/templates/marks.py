@@ -9,9 +9,12 @@ import difflib
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from mlx_cache.chat.requests.chat import Chat, Json, function_tool
 from mlx_cache.chat.requests.parts import MARK, text_part
 from mlx_cache.templates import PROBE
+from mlx_cache.tokens import Encode, Tokens
 
 MAX_MARKS = 4  # Anthropic's own limit
 # How much of a stretch's end is looked for, and how far from where it is expected. A probe moves
@@ -20,7 +23,8 @@ _SEARCH_TOKENS = 128
 
 
 def with_probes(chat: Chat) -> tuple[Chat, list[str]]:
-    """Return the chat with a probe after each of its first few marks, and those probes."""
+    """Return the chat with a probe after each of its first few marks, and those probes. If
+    none follows the first question, the chat ends there, since a long one is slow to render."""
     probes: list[str] = []
 
     def probed(items: list[Json], make: Callable[[str], Json], ends_chat: bool) -> list[Json]:
@@ -39,12 +43,13 @@ def with_probes(chat: Chat) -> tuple[Chat, list[str]]:
         message | {"content": probed(message["content"], text_part, end == len(chat.messages))}
         for end, message in enumerate(chat.messages, 1)
     ]
+    opening = next((end for end, m in enumerate(messages, 1) if m["role"] == "user"), len(messages))
+    if messages[opening:] == chat.messages[opening:]:
+        del messages[opening:]
     return replace(chat, messages=messages, tools=tools), probes
 
 
-def locate(
-    text: str, probes: list[str], prompt: list[int], encode: Callable[[str], list[int]]
-) -> list[int]:
+def locate(text: str, probes: list[str], prompt: Tokens, encode: Encode) -> list[int]:
     """Return the position in ``prompt`` of each probe that ``text`` shows, in ascending order."""
     spans = sorted((at, at + len(probe)) for probe in probes if (at := text.find(probe)) >= 0)
     positions: list[int] = []
@@ -59,17 +64,19 @@ def locate(
     return positions
 
 
-def shared_length(a: list[int], b: list[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
+def shared_length(a: Tokens | list[int], b: Tokens | list[int]) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(np.not_equal(a[:length], b[:length]))
+    return int(differing[0]) if differing.size else length
 
 
-def _end_of(stretch: list[int], prompt: list[int], start: int) -> int:
+def _end_of(stretch: Tokens, prompt: Tokens, start: int) -> int:
     """Return where the prompt stops agreeing with a stretch that begins at about ``start``."""
     expected = start + len(stretch)
-    if prompt[start:expected] == stretch:
+    if np.array_equal(prompt[start:expected], stretch):
         return expected
     low = max(start, expected - 2 * _SEARCH_TOKENS)
     tail, window = stretch[-_SEARCH_TOKENS:], prompt[low : expected + _SEARCH_TOKENS]
-    match = difflib.SequenceMatcher(None, tail, window, autojunk=False).find_longest_match()
+    matcher = difflib.SequenceMatcher(None, tail.tolist(), window.tolist(), autojunk=False)
+    match = matcher.find_longest_match()
     return low + match.b + match.size if match.size else start

@@ -20,6 +20,7 @@ from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.chat.templates import pictures
 from mlx_cache.chat.templates.infill import Infill
 from mlx_cache.chat.templates.picture_files import download
+from mlx_cache.chat.templates.pieces import PieceCache
 from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.jobs import Prompt
 from mlx_cache.engine.thread import EngineThread
@@ -49,7 +50,7 @@ class Renderer:
         """``context_length`` takes the place of the model's own, and 0 stands for none."""
         self.info, self.tokenizer = info, info.tokenizer
         self.engine, self._orders = engine, orders
-        self.grammars = Grammars(info.tokenizer)
+        self.grammars, self.pieces = Grammars(info.tokenizer), PieceCache(info.tokenizer)
         self._template = dialect_of(info.tokenizer).template
         self._pictures = pictures.pictures_of(info, engine)
         self._allows_urls = allows_picture_urls
@@ -104,7 +105,7 @@ class Renderer:
         limit = self.context_length
         if turn.chat is not None:
             self._refuse_huge_chat(turn)
-            prompt = _within(self._chat_prompt(turn, with_marks=turn.stores), limit)
+            prompt = _within(self._chat_prompt(turn, stores=turn.stores), limit)
             pictures.require_room(prompt, self.engine)
             return [prompt]
         prompts = []
@@ -122,18 +123,22 @@ class Renderer:
     def count(self, turn: Turn) -> int:
         """Count the tokens of a prepared chat, unless they are many times too many."""
         self._refuse_huge_chat(turn)
-        return len(self._chat_prompt(turn, with_marks=False).tokens)
+        return len(self._chat_prompt(turn, stores=False).tokens)
 
-    def opening(self, turn: Turn, *, must_fit: bool = False) -> Prompt:
+    def opening(self, turn: Turn, *, stores: bool = False) -> Prompt:
         """Return the prompt of a prepared chat that awaits a reply. For any other chat, such as a
-        system prompt alone, return the tokens with which every continuation begins."""
+        system prompt alone, return the tokens with which every continuation begins. A prompt that
+        the caller ``stores`` must leave room for a reply."""
         assert turn.chat is not None
         self._refuse_huge_chat(turn)
         if turn.begun:
-            prompt = self._chat_prompt(turn, with_marks=False)
+            prompt = self._chat_prompt(turn, stores=False)
         else:
-            prompt = Prompt(as_tokens(self._template.tokens(turn.chat, turn.template_settings)))
-        return _within(prompt, self.context_length) if must_fit else prompt
+            encode = self.pieces.encoder(turn.salt, stores=stores)
+            prompt = Prompt(
+                as_tokens(self._template.tokens(turn.chat, turn.template_settings, encode))
+            )
+        return _within(prompt, self.context_length) if stores else prompt
 
     def predicted_tokens(self, turn: Turn) -> Tokens | None:
         """Tokenize the turn's prediction, as far as a reply could follow it."""
@@ -150,25 +155,25 @@ class Renderer:
         end = self.tokenizer.decode(tokens[-len(thinking.start) - 8 :].tolist())
         return bool(end.rstrip().endswith(thinking.start))
 
-    def _chat_prompt(self, turn: Turn, *, with_marks: bool) -> Prompt:
-        return continued(self._before_reply(turn, with_marks), turn.begun, self.tokenizer)
+    def _chat_prompt(self, turn: Turn, *, stores: bool) -> Prompt:
+        return continued(self._before_reply(turn, stores), turn.begun, self.tokenizer)
 
-    def _before_reply(self, turn: Turn, with_marks: bool) -> Prompt:
+    def _before_reply(self, turn: Turn, stores: bool) -> Prompt:
         assert turn.chat is not None
         if self._pictures and turn.chat.has_images:
             if isinstance(made := self._pictures.prompt(turn), Prompt):
                 return made
-            return self._before_reply(dataclasses.replace(turn, chat=made), with_marks)
+            return self._before_reply(dataclasses.replace(turn, chat=made), stores)
         template, settings = self._template, turn.template_settings
         if not self.tokenizer.has_chat_template:
             text = convert_chat(turn.chat.request()["messages"], turn.role_mapping)
             self._refuse_huge(text)
             return Prompt(as_tokens(text, self.tokenizer))
-        chat = template.adapt(turn.chat)
-        tokens = template.prompt(chat, settings)
-        has_marks = with_marks and self.info.needs_checkpoint
-        marks = template.marks(turn.chat, tokens, settings) if has_marks else ()
-        return Prompt(as_tokens(tokens), tuple(marks))
+        chat, encode = template.adapt(turn.chat), self.pieces.encoder(turn.salt, stores=stores)
+        tokens = template.prompt(chat, settings, encode)
+        has_marks = stores and self.info.needs_checkpoint
+        marks = template.marks(chat, tokens, settings, encode) if has_marks else ()
+        return Prompt(tokens, tuple(marks))
 
     def _refuse_huge_chat(self, turn: Turn) -> None:
         """Refuse a chat that is far too long. It is rendered, since the template omits some

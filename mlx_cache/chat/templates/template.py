@@ -1,12 +1,13 @@
 """Putting a chat into the form that a model's template reads, and making its prompt."""
 
 import contextlib
-import functools
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from mlx_cache import templates
 from mlx_cache.chat.families import FAMILIES, named_family
@@ -20,27 +21,26 @@ from mlx_cache.chat.requests.chat import (
 )
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
-from mlx_cache.chat.templates.marks import MAX_MARKS, locate, shared_length, with_probes
+from mlx_cache.chat.templates.marks import locate, shared_length, with_probes
 from mlx_cache.chat.templates.plain_tools import json_text, with_plain_tools, with_python_calls
 from mlx_cache.chat.templates.repairs import repaired
 from mlx_cache.chat.templates.traits import EFFORTS, Traits
 from mlx_cache.errors import InputError
-from mlx_cache.tokens import encode_as_is
+from mlx_cache.tokens import TOKEN_DTYPE, Encode, Tokens, as_tokens, encode_as_is
 
 _T = TypeVar("_T")
 
 
 class ChatTemplate:
     """Renders chats with a model's template. ``settings`` are the template's variables, such as
-    ``enable_thinking``. Several threads may call it at once."""
+    ``enable_thinking``. ``encode`` is a faster way from a chat's text to its tokens, if there is
+    one. Several threads may call it at once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self.traits = tokenizer, Traits(tokenizer)
         # A tokenizer's first call switches off the padding and truncation that its file asks for,
         # which fails while another thread encodes. Later calls change nothing, and need no lock.
         self._encode("")
-        # Marks in a system prompt lie after the same text in every request.
-        self._encode_stretch = functools.lru_cache(2 * MAX_MARKS)(self._encode)
 
     @property
     def describes_tools(self) -> bool:
@@ -83,22 +83,27 @@ class ChatTemplate:
         """Render a trial chat, or return no text if the template refuses it."""
         return self.traits.render(chat.messages, *chat.tools, settings=settings)
 
-    def prompt(self, chat: Chat, settings: Json, *, is_open: bool = False) -> list[int]:
+    def prompt(
+        self, chat: Chat, settings: Json, encode: Encode | None = None, *, is_open: bool = False
+    ) -> Tokens:
         """Return the tokens of the prompt for a chat that has been adapted. If it ``is_open``, they
         end inside its last message."""
         options = (
             {"continue_final_message": True, "add_generation_prompt": False} if is_open else {}
         )
-        return self._applied(templates.tokenize, chat, settings, **options)
+        if encode:
+            with contextlib.suppress(TypeError):  # half of a surrogate pair, which is refused below
+                return as_tokens(encode(self._applied(templates.render, chat, settings, **options)))
+        return as_tokens(self._applied(templates.tokenize, chat, settings, **options))
 
-    def tokens(self, chat: Chat, settings: Json) -> list[int]:
+    def tokens(self, chat: Chat, settings: Json, encode: Encode | None = None) -> Tokens:
         """Return the adapted prompt of a chat that awaits a reply. For any other chat, such as a
         system prompt alone, return the tokens with which every continuation begins."""
         last: Json = next((m for m in reversed(chat.messages) if m["role"] != "system"), {})
         if last.get("role") not in (None, "assistant"):
-            return self.prompt(self.adapt(chat), settings)
+            return self.prompt(self.adapt(chat), settings, encode)
 
-        def continued(text: str) -> list[int]:
+        def continued(text: str) -> Tokens:
             said = {"content": [text_part(text)]}
             results = [
                 {"role": "tool", "tool_call_id": call.get("id"), **said}
@@ -106,18 +111,20 @@ class ChatTemplate:
                 for call in last.get("tool_calls") or ()
             ]
             messages = [*chat.messages, *(results or [{"role": "user", **said}])]
-            return self.prompt(self.adapt(replace(chat, messages=messages)), settings)
+            return self.prompt(self.adapt(replace(chat, messages=messages)), settings, encode)
 
         one = continued("A")
         return one[: shared_length(one, continued("z"))]
 
-    def marks(self, chat: Chat, prompt: list[int], settings: Json) -> list[int]:
-        """Return the positions in the chat's prompt of its first few marks. It renders the chat
-        once, and encodes no text twice."""
-        probed, probes = with_probes(self.adapt(chat))
+    def marks(
+        self, chat: Chat, prompt: Tokens, settings: Json, encode: Encode | None = None
+    ) -> list[int]:
+        """Return the positions in the chat's prompt of its first few marks. The chat must
+        have been adapted. This renders it once, and encodes no text twice."""
+        probed, probes = with_probes(chat)
         with contextlib.suppress(InputError):
             if probes:
-                return locate(self.render(probed, settings), probes, prompt, self._encode_stretch)
+                return locate(self.render(probed, settings), probes, prompt, encode or self._encode)
         return []
 
     def _needs_plain_tools(self, chat: Chat) -> bool:
@@ -206,8 +213,8 @@ class ChatTemplate:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _encode(self, text: str) -> list[int]:
-        return encode_as_is(text, self.tokenizer)
+    def _encode(self, text: str) -> Tokens:
+        return np.array(encode_as_is(text, self.tokenizer), TOKEN_DTYPE)
 
 
 def _without_space_before_calls(message: Json) -> Json:

@@ -66,7 +66,7 @@ def test_a_mark_on_a_tool_lies_after_its_description():
     template, tool = ChatTemplate(tokenizer(CHATML)), {"name": "f", "input_schema": {}, **MARK}
     chat = anthropic.read_chat({"tools": [tool], "messages": [user("Hi")]})
     prompt = template.tokens(chat, {})
-    (mark,) = template.marks(chat, prompt, {})
+    (mark,) = template.marks(template.adapt(chat), prompt, {})
     assert template.tokenizer.decode(prompt[:mark]).endswith('"parameters": {}}\n')
 
 

@@ -3,6 +3,7 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from mlx_cache.bench.tiny import CHATML, tiny_tokenizer
@@ -84,10 +85,20 @@ def test_marks_are_found_after_a_tool_and_inside_and_at_the_end_of_a_message():
             "messages": [{"role": "user", "content": [c]}],
         }
     )
-    prompt = template.tokens(chat, {})
+    prompt, chat = template.tokens(chat, {}), template.adapt(chat)
     found = [template.tokenizer.decode(prompt[:at]) for at in template.marks(chat, prompt, {})]
     assert found == ["f;", "f;[system:a", "f;[system:a\n\nb"]
     assert "cache_control" not in str(chat.request())
+
+
+def test_a_mark_in_the_system_prompt_is_found_without_rendering_the_history():
+    refusing = "{{ raise_exception('no') if m.content == 'later' }}"
+    template = ChatTemplate(tokenizer(EACH.replace("BODY", refusing + SHOW)))
+    turns = [{"role": "user", "content": "b"}, {"role": "assistant", "content": "later"}]
+    system = [{"type": "text", "text": "a", **MARK}]
+    chat = anthropic.read_chat({"system": system, "messages": turns})
+    prompt = np.array(template.tokenizer.encode("[system:a][user:b][assistant:later]"))
+    assert template.marks(chat, prompt, {}) == [len("[system:a")]
 
 
 class Counting:
@@ -121,7 +132,7 @@ def test_four_marks_cost_one_render_and_one_encoding_even_where_a_probe_moves_te
         {"name": "f", "input_schema": {}, **MARK},
     ]
     chat = anthropic.read_chat(request)
-    prompt = template.tokens(chat, {})
+    prompt, chat = template.tokens(chat, {}), template.adapt(chat)
     counting.renders = counting.encoded = 0
     found, text = template.marks(chat, prompt, {}), counting.inner.decode(prompt)
     assert found == sorted([text.index("!"), *(text.index(each) + len(each) for each in texts)])
@@ -137,8 +148,8 @@ def test_a_prompt_is_the_tokenizers_own_and_not_its_text_encoded():
 
     chat, bare = chat_of("su"), ChatTemplate(tiny_tokenizer())
     own = ChatTemplate(OwnRenderer(CHATML))
-    assert bare.prompt(chat, {}) == bare.tokenizer.encode(bare.render(chat, {}))
-    assert own.tokens(chat, {}) == own.prompt(chat, {}) == [7, *bare.prompt(chat, {})]
+    assert list(bare.prompt(chat, {})) == bare.tokenizer.encode(bare.render(chat, {}))
+    assert list(own.tokens(chat, {})) == list(own.prompt(chat, {})) == [7, *bare.prompt(chat, {})]
 
 
 def test_threads_share_a_template_and_agree_on_one_order_of_tools():

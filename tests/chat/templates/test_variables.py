@@ -27,8 +27,8 @@ CHAT = Chat.of({"messages": [{"role": "user", "content": "A question of some len
 )
 def test_the_tokenizers_options_have_no_effect_on_this_or_any_other_prompt(variables):
     template = ChatTemplate(tokenizer())
-    expected, backend = template.prompt(CHAT, {}), template.tokenizer.backend_tokenizer
-    assert template.prompt(CHAT, variables) == expected
+    expected, backend = list(template.prompt(CHAT, {})), template.tokenizer.backend_tokenizer
+    assert list(template.prompt(CHAT, variables)) == expected
     assert (backend.truncation, backend.padding) == (None, None)
 
 
