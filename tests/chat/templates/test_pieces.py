@@ -26,7 +26,7 @@ KINDS = {
     "qwen": (normalizers.NFC(), pre_tokenizers.ByteLevel(add_prefix_space=False)),
     "roberta": (None, pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "mistral": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
-    "t5": (normalizers.Strip(), pre_tokenizers.Metaspace(prepend_scheme="always")),
+    "t5": (normalizers.NFKC(), pre_tokenizers.Metaspace(prepend_scheme="always")),
     "llama 2": (
         normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]),
         None,
@@ -72,7 +72,7 @@ def test_added_tokens_that_overlap_or_take_white_space_change_no_token(kind, cou
         whole = tokenizer_of(kind, added, "".join(MARKERS))
         encode = PieceCache(whole).encoder(None, stores=True)
         for _ in range(8):
-            text = "".join(draw.choices([*MARKERS, *"ab \n>"], k=30))
+            text = "".join(draw.choices([*MARKERS, *"ab \n>\u0338"], k=30))
             assert encode(text).tolist() == whole.encode(text, add_special_tokens=False), added
             num_cut += encoded[-1] != text
     assert num_cut > 2 * count
