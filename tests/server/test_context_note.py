@@ -2,8 +2,12 @@
 
 import pytest
 
+from mlx_cache.models.loading import served
+from mlx_cache.models.loading.models import LoadSettings
 from mlx_cache.models.measuring import DeviceMemory
+from mlx_cache.reuse.ranks import Ranks
 from mlx_cache.server.context_note import context_note
+from tests.support import save_model
 
 
 def test_a_context_that_fits_needs_no_advice():
@@ -28,3 +32,12 @@ def test_a_limited_context_comes_with_what_would_help(
     note = context_note(262_144, 31_000, total_nbytes, device, can_quantize=can_quantize)
     assert note.startswith("memory limits a prompt and its reply to 31,000 tokens")
     assert advice in note
+
+
+def test_only_the_first_load_tries_kv_bits_for_the_advice(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(served, "_would_quantize", lambda runner: asked.append(runner) or True)
+    load = served.ModelKey("m", save_model("llama", tmp_path)), LoadSettings(), int, Ranks()
+    first = served.load_replacing(*load)
+    served.load_replacing(*load, first.base)
+    assert (first.info.can_quantize, asked) == (True, [first.runner])

@@ -26,11 +26,11 @@ def described_as_given(tracked: TrackedModel, model: Any) -> Loaded:
         if not isinstance(tokenizer, TokenizerWrapper):
             tokenizer = TokenizerWrapper(tokenizer)
         runner = MLXRunner(tracked, Options(), tokenizer)
-        return described(key, runner, config, load_processor(model, config))
+        return Loaded(described(key, runner, config, load_processor(model, config)), runner)
     from mlx_cache.models.vision.loading import as_given
 
     seeing, vision_processor = as_given(tracked)
-    info = replace(described(key, seeing, config, None).info, vision_processor=vision_processor)
+    info = replace(described(key, seeing, config, None), vision_processor=vision_processor)
     return Loaded(info, seeing, seeing)
 
 

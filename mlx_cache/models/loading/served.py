@@ -78,10 +78,10 @@ class ModelInfo:
     context_length: int | None  # by its config
     vocab_size: int | None
     needs_checkpoint: bool
-    can_quantize: bool  # ``--kv-bits`` is not set, and would make its cache smaller
     sampling: Mapping[str, Any]  # the fields of ``Sampling`` that its generation_config.json sets
     vision_processor: "VisionProcessor | None" = None  # if mlx-vlm's model sees the pictures
     file_stamps: frozenset[Any] = frozenset()  # the key's, from just before the load
+    can_quantize: bool = False  # ``--kv-bits`` would shrink the cache; only a first load finds out
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,9 @@ def load_replacing(
         model, tokenizer, config = load_shard(key.name, settings, ranks, make_room)
         tracked = TrackedModel(model, MLXBackend(), _with_template(tokenizer, settings))
         runner = MLXRunner(tracked, _options(settings))
-        return described(key, runner, config, load_processor(model, config))
+        info = described(key, runner, config, load_processor(model, config))
+        return Loaded(replace(info, can_quantize=_would_quantize(runner)), runner)
+    is_first = base is None
     with naming_failures(key.name):
         model, base, config, vision = _open(key, settings, _current_base(key, base))
         tokenizer, draft = _with_template(base.tokenizer, settings), base.draft()
@@ -159,14 +161,12 @@ def load_replacing(
     if seeing:
         both = arrays_in([*models, seeing.original])
         runner.weights_nbytes = seeing.weights_nbytes = mx.get_array_buffer_size(both)
-    loaded = replace(described(key, runner, config, processor), base=base)
-    if vision and seeing:
-        return replace(
-            loaded,
-            info=replace(loaded.info, vision_processor=vision.vision_processor),
-            vision=seeing,
-        )
-    return loaded
+    info = replace(
+        described(key, runner, config, processor),
+        vision_processor=vision.vision_processor if vision and seeing else None,
+        can_quantize=is_first and _would_quantize(runner),
+    )
+    return Loaded(info, runner, seeing, base)
 
 
 def _options(settings: LoadSettings, draft: Any = None) -> Options:
@@ -192,6 +192,8 @@ def _require_quantizable(runner: MLXRunner) -> None:
 
 def _would_quantize(runner: MLXRunner) -> bool:
     """Tell whether ``--kv-bits 8`` would be accepted, and would save memory."""
+    if runner.options.kv_bits is not None:
+        return False
     trial = type(runner)(runner.tracked, replace(runner.options, kv_bits=8))
     try:
         _require_quantizable(trial)
@@ -200,18 +202,16 @@ def _would_quantize(runner: MLXRunner) -> bool:
     return measuring.can_quantize(runner.layouts)
 
 
-def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> Loaded:
+def described(key: ModelKey, runner: MLXRunner, config: Any, processor: Any) -> ModelInfo:
     if runner.options.kv_bits is not None:
         with naming_failures(key.name), runner.ranks.together():
             _require_quantizable(runner)
     text_config = config | (config.get("text_config") or {})
-    info = ModelInfo(
+    return ModelInfo(
         *(key, runner.name, runner.tokenizer, processor, context_length(text_config)),
         *(runner.vocab_size, any(runner.ranks.gather(runner.needs_checkpoint))),
-        runner.options.kv_bits is None and _would_quantize(runner),
         {} if key.folder == Path() else checkpoint_sampling(key.folder, runner.vocab_size),
     )
-    return Loaded(info, runner)
 
 
 def _current_base(key: ModelKey, previous: Base | None) -> Base:
@@ -254,14 +254,7 @@ def _open_vision(
         raise InputError("the adapter is for mlx-lm's model, which cannot see pictures")
     from mlx_cache.models.vision.loading import VisionModel  # without the extra, this names it
 
-    return VisionModel(
-        key.folder,
-        text,
-        adapter=key.adapter,
-        dtype=settings.dtype,
-        chat_template=settings.chat_template,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    return VisionModel(key.folder, key.adapter, settings, text)
 
 
 def _make_room_for(

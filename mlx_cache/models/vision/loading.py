@@ -10,7 +10,7 @@ from mlx_lm.utils import load_tokenizer
 
 from mlx_cache.errors import InputError, UnsupportedError
 from mlx_cache.models.batching.batches import batching_verdict
-from mlx_cache.models.loading.models import cast_lazily
+from mlx_cache.models.loading.models import LoadSettings, cast_lazily
 from mlx_cache.models.options import Options
 from mlx_cache.models.tracked import TrackedModel
 from mlx_cache.models.vision import compat
@@ -35,14 +35,11 @@ class VisionModel:
     def __init__(
         self,
         folder: Path,
-        text: tuple[Any, Any] | None,
-        *,
         adapter: Path | None,
-        dtype: str,
-        chat_template: str,
-        trust_remote_code: bool,
+        settings: LoadSettings,
+        text: tuple[Any, Any] | None,
     ) -> None:
-        trust = {"trust_remote_code": trust_remote_code}
+        dtype, trust = settings.dtype, {"trust_remote_code": settings.trust_remote_code}
         model, processor = compat.load(str(folder), adapter and str(adapter), lazy=True, **trust)
         if model.get("vision_tower", model.get("vision_model")) is None:
             raise UnsupportedError("it has no vision tower of a known kind")
@@ -50,7 +47,7 @@ class VisionModel:
         if (family := family_of(model)) is None:
             known = ", ".join(FAMILIES)
             raise UnsupportedError(f"of mlx-vlm's models, only these are served: {known}")
-        template = _template_of(processor, chat_template)
+        template = _template_of(processor, settings.chat_template)
         self._model, self._text_model = model, text[0] if text else None
         # An adapter may have changed the tower, which then stays as it is.
         self._reopen = None if adapter else functools.partial(_reopened, folder, dtype, trust)
@@ -58,7 +55,7 @@ class VisionModel:
         if tokenizer is not None and tokenizer.chat_template == template:
             own = tokenizer
         else:
-            own = _own_tokenizer(folder, processor, template, trust_remote_code)
+            own = _own_tokenizer(folder, processor, template, **trust)
         self.tokenizer = own if tokenizer is None else tokenizer  # for text
         self.vision_processor = VisionProcessor(own, PictureReader(family, processor))
 
