@@ -90,12 +90,12 @@ def generate_step(
 def _call(
     model: Any, processor: Any, prompt: Any, engine: "CacheEngine | None", given: dict[str, Any]
 ) -> "VisionCall":
-    from mlx_cache.api.dropin import _engine_parts
+    from mlx_cache.api.dropin import engine_parts
     from mlx_cache.api.vlm import VisionCall
     from mlx_cache.models.vision.tracked import TrackedVLM
 
     _require_vlm(model)
-    manager, tracked = _engine_parts(model, processor, engine, TrackedVLM)
+    manager, tracked = engine_parts(model, processor, engine, TrackedVLM)
     assert isinstance(tracked, TrackedVLM)
     return VisionCall(manager, tracked, processor, prompt, given)
 

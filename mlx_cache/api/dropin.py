@@ -46,7 +46,7 @@ def stream_generate(
     **options: Any,
 ) -> Generator[generation.CachedResponse, None, None]:
     """Call ``mlx_lm.stream_generate`` through the cache. Each response has a ``reuse``."""
-    manager, tracked = _engine_parts(model, tokenizer, engine)
+    manager, tracked = engine_parts(model, tokenizer, engine)
     notes = manager.store.notes
     prompt, options = without_chat(prompt, options, tokenizer, notes, wants_reply=True)
     options |= {"max_tokens": max_tokens, "draft_model": draft_model, "stream": stream}
@@ -63,7 +63,7 @@ def generate_step(
 ) -> Generator[tuple[int, Any], None, None]:
     """Call ``mlx_lm.generate.generate_step`` through the cache."""
     return generation.steps(
-        *_engine_parts(model, None, engine), prompt, options | {"stream": stream}
+        *engine_parts(model, None, engine), prompt, options | {"stream": stream}
     )
 
 
@@ -77,17 +77,17 @@ def batch_generate(
 ) -> CachedBatchResponse:
     """Call ``mlx_lm.batch_generate`` through the cache. Each prompt gets a ``reuse``."""
     return generate_batch(
-        *_engine_parts(model, tokenizer, engine), tokenizer, prompts, *args, **options
+        *engine_parts(model, tokenizer, engine), tokenizer, prompts, *args, **options
     )
 
 
 def process_prompt(model: Any, tokenizer: Any, prompt: PromptLike, step_tokens: int) -> Any:
     """Prefill a question through the cache, as ``mlx_lm.evaluate`` does before it scores."""
-    parts = _engine_parts(model, tokenizer, None)
+    parts = engine_parts(model, tokenizer, None)
     return scoring.process_prompt(*parts, as_tokens(prompt), step_tokens)
 
 
-def _engine_parts(
+def engine_parts(
     model: Any, tokenizer: Any, engine: CacheEngine | None, kind: type[TrackedModel] = TrackedModel
 ) -> tuple[StoreManager, TrackedModel]:
     if kind is TrackedModel:

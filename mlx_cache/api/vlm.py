@@ -136,7 +136,7 @@ class VisionCall:
         with contextlib.closing(stock):
             for result in stock:
                 if reuse is None:
-                    reuse = Reuse(result.prompt_tokens).because([Cause.BYPASSED.of(why)])
+                    reuse = Reuse.bypassed(result.prompt_tokens, why)
                     self._manager.count(reuse)
                 result.reuse = reuse
                 yield result

@@ -44,18 +44,29 @@ class Flattener:
     def __init__(self) -> None:
         self.settings: list[Any] = []
         self.weights: list[Any] = []
+        self.refusal: str | None = None  # why the settings and weights do not cover the model
         self.has_objects = False  # it met more than modules, arrays and Python's containers
         self.has_foreign_code = False  # it met a function or class that is no known library's
         # By id: each object, kept so that its id is not used again, and what stands for it.
         self.seen: dict[int, tuple[Any, int | str]] = {}
 
-    def flatten(self, model: Any) -> str | None:
-        """Add the model, and return why it cannot be identified, or None if it can."""
+    def flatten(self, model: Any) -> None:
         try:
-            place = self.add(model)
+            self._note(self.add(model))
         except RecursionError:
-            return "the model holds objects that are nested too deeply to be identified"
-        return unreadable(place) if place else None
+            self.refusal = "the model holds objects that are nested too deeply to be identified"
+
+    def add_extras(self, items: list[tuple[str, Any]]) -> None:
+        """Add what counts as a part of the model, though ``flatten`` does not reach it."""
+        self._note(self.add_items(items))
+
+    def _note(self, unreadable: Place | None) -> None:
+        if unreadable and not self.refusal:
+            *keys, kind = unreadable
+            path = ".".join(map(str, keys[:_MAX_SHOWN_KEYS]))
+            self.refusal = (
+                f"the model's field {path} holds a {kind}, whose content cannot be identified"
+            )
 
     def add_items(self, items: Items) -> Place | None:
         """Add keys with their values, and return the place of the first unreadable value. This
@@ -179,12 +190,6 @@ class Flattener:
         self.has_foreign_code = True
         own = [item for item in vars(kind).items() if _is_used(*item)]
         return [("__name__", kind.__name__), *own, ("__bases__", kind.__bases__)]
-
-
-def unreadable(place: Place) -> str:
-    *keys, kind = place
-    path = ".".join(map(str, keys[:_MAX_SHOWN_KEYS]))
-    return f"the model's field {path} holds a {kind}, whose content cannot be identified"
 
 
 def fields_of(value: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_cache.models.identity.contents import PLAIN, Flattener, Items, Place, fields_of, unreadable
+from mlx_cache.models.identity.contents import PLAIN, Flattener, Items, Place, fields_of
 from mlx_cache.models.identity.patches import patches
 from mlx_cache.models.identity.weights import sampled_among, without_paths
 from mlx_cache.models.probe import DROPOUTS, EMBEDDINGS
@@ -50,16 +50,13 @@ class Outline:
 
     def _walk(self) -> None:
         walk = _ModelFlattener()
-        self.refusal = walk.flatten(self.model)  # why the digest does not cover the model
-        found = patches(walk.types, "mlx")
-        self.is_patched = bool(found)
-        if found and (place := walk.add_items(found)):
-            self.refusal = self.refusal or unreadable(place)
+        walk.flatten(self.model)
+        if found := patches(walk.types, "mlx"):
+            walk.add_extras(found)
         if walk.has_foreign_code:  # which may read any module's private fields
             private, walk.private = walk.private, []
-            items = [(f"{type(m).__name__}.{name}", value) for m, name, value in private]
-            if place := walk.add_items(items):
-                self.refusal = self.refusal or unreadable(place)
+            walk.add_extras([(f"{type(m).__name__}.{name}", value) for m, name, value in private])
+        self.is_patched, self.refusal = bool(found), walk.refusal
         self.settings, self.weights, self._last = walk.settings, walk.weights, walk
         # The private numbers and arrays of stock modules: each with its module and its name.
         self.private = [p for p in walk.private if type(p[2]) in PLAIN or type(p[2]) is mx.array]

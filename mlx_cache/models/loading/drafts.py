@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from huggingface_hub import snapshot_download
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, load_config
 
-from mlx_cache.models.loading.models import LoadError, model_folder, naming_failures, open_model
+from mlx_cache.models.loading.models import LoadError, fetch_model, naming_failures, open_model
 from mlx_cache.models.token_head import is_token_head, load_token_head
 
 
@@ -20,9 +19,8 @@ def open_draft(folder: Path, model: Any, dtype: str) -> tuple[Any, Any]:
 
 def load_draft(name: str, model: Any, tokenizer: Any, dtype: str) -> Any:
     """Load a drafter for a command. As in mlx-lm's, another tokenizer is an error."""
-    folder = model_folder(name)
-    with naming_failures(name, is_on_hub=folder is None):
-        folder = folder or Path(snapshot_download(name, allow_patterns=DEFAULT_ALLOW_PATTERNS))
+    folder = fetch_model(name, DEFAULT_ALLOW_PATTERNS)
+    with naming_failures(name):
         draft, own_tokenizer = open_draft(folder, model, dtype)
         mx.eval(draft)
     if own_tokenizer is not None and own_tokenizer.vocab_size != tokenizer.vocab_size:

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from mlx_cache.dependencies import require
-from mlx_cache.models.identity.contents import Flattener, Items, Place, fields_of, unreadable
+from mlx_cache.models.identity.contents import Flattener, Items, Place, fields_of
 from mlx_cache.models.identity.patches import patches
 from mlx_cache.models.identity.weights import hash_whole, sample, sampled_among, without_paths
 from mlx_cache.reuse.runner import Sampled
@@ -36,14 +36,12 @@ class TorchOutline(Flattener):
         self._private: list[tuple[str, Any]] = []
         self.modules: list[Any] = []
         self.has_loose_tensors = False
-        self.refusal = self.flatten(model)  # why the digest does not cover the model
-        found = patches(map(type, self.modules), "torch")
+        self.flatten(model)
+        if found := patches(map(type, self.modules), "torch"):
+            self.add_extras(found)
         self.is_patched = bool(found)
-        if found and (place := self.add_items(found)):
-            self.refusal = self.refusal or unreadable(place)
         if self.has_foreign_code:  # which may read any module's private fields
-            place = self.add_items([*self._private])
-            self.refusal = self.refusal or (unreadable(place) if place else None)
+            self.add_extras([*self._private])
 
     def add_new(self, value: Any) -> Place | None:
         if not isinstance(value, torch.nn.Module):

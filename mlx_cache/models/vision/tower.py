@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-import xxhash
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_cache.errors import CacheError
+from mlx_cache.models.identity.weights import hash_whole
 from mlx_cache.store.backends.mlx import MLXBackend
 
 
@@ -47,8 +47,5 @@ def _weights_of(model: Any) -> dict[str, mx.array]:
     return {p: each for p, each in weights if "." in p and not p.startswith("language_model.")}
 
 
-def _digest_of(weights: dict[str, mx.array]) -> bytes:
-    digest, backend = xxhash.xxh3_128(), MLXBackend()
-    for path in sorted(weights):
-        digest.update(backend.to_host({path: weights[path].flatten()})[path].data)
-    return digest.digest()
+def _digest_of(weights: dict[str, mx.array]) -> dict[str, bytes]:
+    return dict(zip(weights, hash_whole(list(MLXBackend().to_host(weights).values())), strict=True))
