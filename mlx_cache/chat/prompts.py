@@ -49,7 +49,7 @@ def chat_tokens(
     """Return the tokens that the server makes of the turn's chat, to answer it or to warm it."""
     if tokenizer is None:
         raise InputError("a chat needs a tokenizer: give the engine one")
-    template, notes = dialect_of(tokenizer).template, notes or Notes([])
+    template, notes = dialect_of(tokenizer).template, notes or Notes()
     turn = recalled(turn, template, notes)
     assert turn.chat is not None
     if wants_reply:

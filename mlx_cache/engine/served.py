@@ -173,7 +173,7 @@ class ServedEngine(EngineThread):
 
     def _release_memory(self, unloads: bool) -> int:
         with self._moving:
-            nbytes = move_to_disk(self.manager.store.memory, self.manager.store.writers)
+            nbytes = move_to_disk(self.manager.store.memory, self.manager.store.disk)
         if unloads:
             self._unload()
         gc.collect()

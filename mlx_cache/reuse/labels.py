@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from mlx_cache.store.tiers.base import Label, Origin
+from mlx_cache.store.tiers.base import LABEL_TOKENS, Label, Origin
 from mlx_cache.tokens import Tokens
-
-_PREVIEW_TOKENS = 40
 
 
 def label(model_name: str, tokenizer: Any, tokens: Tokens, origin: Origin) -> Label:
     """Return what ``mlx-cache ls`` shows of a prompt: its end, where prompts differ, and its
     beginning."""
-    preview = _as_line(tokenizer, tokens[-_PREVIEW_TOKENS:])[-200:]
-    opening = _as_line(tokenizer, tokens[:_PREVIEW_TOKENS])[:200]
-    return Label(label_name(model_name), preview, opening, origin)
+    preview = _as_line(tokenizer, tokens[-LABEL_TOKENS:])[-200:]
+    opening = _as_line(tokenizer, tokens[:LABEL_TOKENS])[:200]
+    return Label(label_name(model_name), preview, opening, origin, len(tokens))
 
 
 def label_name(model_name: str) -> str:

@@ -35,8 +35,8 @@ class Chain:
             self._blocks.append(Entry(Kind.BLOCK, parent, tokens, start))
         return self._blocks[idx]
 
-    def blocks(self, first: int = 0) -> Iterator[Entry]:
-        return map(self.block, range(first, self.num_blocks))
+    def blocks(self) -> Iterator[Entry]:
+        return map(self.block, range(self.num_blocks))
 
     def window(self, idx: int) -> Entry:
         """Return the address of the window layers' rows for that block."""

@@ -69,6 +69,7 @@ class Memory(Tree):
         self.residents = Residents()
         self.release_buffers: Callable[[], None] = lambda: None
         self.pins: dict[bytes, Pin] = {}
+        self.pinned_chains: dict[bytes, Chain] = {}  # under the same keys
         self.evictions = 0
         self._clock = 0
         self._tree_nbytes = 0
@@ -238,6 +239,7 @@ class Memory(Tree):
         self.pins[chain.key] = Pin(
             prompt_id(chain.key), label.model, chain.num_tokens, nbytes, label.public_text
         )
+        self.pinned_chains[chain.key] = Chain(chain.namespace, chain.tokens, chain.block_size)
         for entry in path:
             self.nodes[entry.key].pins |= {chain.key}
             self._dequeue(self.nodes[entry.key])
@@ -249,6 +251,7 @@ class Memory(Tree):
         for node in path:
             node.pins -= {pin}
         self.pins.pop(pin, None)
+        self.pinned_chains.pop(pin, None)
         self.touch([node.entry for node in path], self.now())
         return bool(path)
 
@@ -256,7 +259,7 @@ class Memory(Tree):
     @_locked
     def clear(self) -> None:
         """Drop everything. A lease keeps its own references to the nodes that it is using."""
-        self.nodes, self.pins, self._evicted = {}, {}, []
+        self.nodes, self.pins, self.pinned_chains, self._evicted = {}, {}, {}, []
         self.residents.evict(len(self.residents.all))
         self._traces.clear()
         self.mend()

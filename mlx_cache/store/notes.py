@@ -12,7 +12,7 @@ import xxhash
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.tiers.base import MAX_NOTES
 from mlx_cache.store.tiers.disk import DiskTier
-from mlx_cache.store.writer import TierWriter
+from mlx_cache.store.writer import DiskWriter
 
 _MAX_CHARACTERS = 1024
 
@@ -25,8 +25,8 @@ class Notes:
     """JSON values by key, in memory and in the disk's index. They must hold no text of a prompt,
     since they outlive its entries. The oldest are forgotten, and a lost one costs a miss."""
 
-    def __init__(self, writers: Sequence[TierWriter]) -> None:
-        self._disks = [writer for writer in writers if writer.is_local]
+    def __init__(self, disk: DiskWriter | None = None) -> None:
+        self._disk = disk
         self._recent: dict[bytes, str] = {}  # the oldest first
         self._lasting: dict[bytes, str] = {}
         self._lock = threading.Lock()
@@ -35,7 +35,7 @@ class Notes:
         with self._lock:
             found = {k: t for k in keys if (t := self._recent.get(k) or self._lasting.get(k))}
         missing = [key for key in keys if key not in found]
-        for disk in self._disks if missing else ():
+        if missing and (disk := self._disk):
             found |= disk.attempt(functools.partial(disk.tier.notes, missing), dict[bytes, str]())
         return {key: json.loads(text) for key, text in found.items()}
 
@@ -49,13 +49,13 @@ class Notes:
             (self._lasting if is_lasting else self._recent)[key] = text
             if len(self._recent) > MAX_NOTES:
                 del self._recent[next(iter(self._recent))]
-        for disk in self._disks:
+        if disk := self._disk:
             disk.submit(functools.partial(disk.tier.put_note, key, text, is_lasting=is_lasting))
 
     def release(self, key: bytes) -> None:
-        """Empty a lasting note, and let newer ones push it out."""
-        if self.read([key]):
-            self.write(key, None)
+        """Forget a pin's note. The disk's copy goes with the pin."""
+        with self._lock:
+            self._lasting.pop(key, None)
 
     def clear(self) -> None:
         """Forget what memory holds. The disk's notes go with its index."""
@@ -67,4 +67,4 @@ class Notes:
 def notes_in(cache_dir: str) -> Iterator[Notes]:
     """Read a folder's notes without opening its store, which would create it or evict from it."""
     with contextlib.closing(DiskTier(cache_dir)) as tier:
-        yield Notes([TierWriter(tier, Memory(0))] if tier.folder.files.index_identity() else [])
+        yield Notes(DiskWriter(tier, Memory(0)) if tier.folder.files.index_identity() else None)

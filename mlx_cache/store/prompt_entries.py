@@ -13,6 +13,7 @@ from mlx_cache.store.memory import Lease
 from mlx_cache.store.restoring import Restorer
 from mlx_cache.store.tiers.base import Catalog, Label, Record, Tier
 from mlx_cache.store.tiers.bundle_file import Bundle
+from mlx_cache.store.tiers.disk import DiskTier
 from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind, common_prefix, path_order
 
 _NO_ROOM = "it does not fit within memory_limit or disk_limit"
@@ -64,9 +65,10 @@ def store_bundle(bundle: Bundle, tier: Tier, *, pin: bool) -> None:
     stored = [_as_stored(entry, tier) for entry in entries]
     if not _holds_all(tier, stored):
         raise CacheError("only a part of the bundle was stored: the rest does not fit")
-    tier.mark_forks([entry for entry in stored if entry.kind is not Kind.BLOCK])
-    if pin and tier.is_local and not tier.pin(bundle.last_block.entry.key, stored):
-        raise CacheError("cannot pin the bundle: a part of it has just been lost")
+    if isinstance(tier, DiskTier):
+        tier.mark_forks([entry for entry in stored if entry.kind is not Kind.BLOCK])
+        if pin and not tier.pin(bundle.last_block.entry.key, stored):
+            raise CacheError("cannot pin the bundle: a part of it has just been lost")
 
 
 def _holds_all(tier: Tier, entries: list[Entry]) -> bool:

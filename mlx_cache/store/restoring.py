@@ -45,6 +45,11 @@ class _Source(NamedTuple):
     meta: Any
     tensors: Iterable[tuple[str, Bits]]
 
+    def verify(self) -> None:
+        """Read a file to its end, where its checksum is checked: a damaged one is no misfit."""
+        for _ in self.tensors:
+            pass
+
 
 class Restorer:
     """Reads the parts of one match. What it returns is good only if ``failures`` stays empty."""
@@ -74,8 +79,7 @@ class Restorer:
             entry = block.entry
             with self._noting_failure(block), self._open(block) as source:
                 if misfit := difference(source.specs, with_rows(specs, entry.num_tokens)):
-                    for _ in source.tensors:  # verify the checksum: a damaged file is no misfit
-                        pass
+                    source.verify()
                     raise MisfitError(str(misfit))
                 start, end = max(entry.start, span.start), min(entry.end, span.stop)
                 rows = slice(start - span.start, end - span.start)
@@ -108,8 +112,7 @@ class Restorer:
 
     def _specs_of(self, block: Found) -> Specs:
         with self._noting_failure(block), self._open(block) as source:
-            for _ in source.tensors:
-                pass
+            source.verify()
             return with_rows(source.specs, 1)
         return {}
 
@@ -117,8 +120,7 @@ class Restorer:
     def _open(self, part: Found) -> Iterator[_Source]:
         with self._open_any(part) as source:
             if self._behaviour and not self._behaviour.made(source.meta):
-                for _ in source.tensors:  # verify the checksum: a damaged file is no misfit
-                    pass
+                source.verify()
                 raise MisfitError("a model with the same content, but other behaviour, stored it")
             yield source
 

@@ -27,19 +27,10 @@ from mlx_cache.store.notes import Notes
 from mlx_cache.store.reasons import Cause, Reason
 from mlx_cache.store.restoring import MisfitError, Restored, Restorer
 from mlx_cache.store.thinning import Thinner
-from mlx_cache.store.tiers.base import (
-    Catalog,
-    Label,
-    Origin,
-    Pin,
-    PinnedPrompt,
-    Record,
-    Tier,
-    TierError,
-)
+from mlx_cache.store.tiers.base import Catalog, Label, Origin, Pin, Record, Tier, TierError
 from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind, path_order
 from mlx_cache.store.tiers.format import NewerFormatError
-from mlx_cache.store.writer import TierWriter, await_budget, queue_nbytes
+from mlx_cache.store.writer import DiskWriter, TierWriter, await_budget, queue_nbytes
 
 logger = logging.getLogger("mlx_cache")
 
@@ -54,8 +45,11 @@ class PrefixStore:
     def __init__(self, backend: Backend, memory_limit: int, tiers: Sequence[Tier] = ()) -> None:
         self.backend = backend
         self.memory = Memory(memory_limit)
-        self.writers = [TierWriter(tier, self.memory) for tier in tiers]
-        self.conversations, self.notes = Conversations(), Notes(self.writers)
+        self.writers = [
+            (DiskWriter if tier.is_local else TierWriter)(tier, self.memory) for tier in tiers
+        ]
+        self.disk = next((each for each in self.writers if isinstance(each, DiskWriter)), None)
+        self.conversations, self.notes = Conversations(), Notes(self.disk)
         self._variants = Variants()
         self.damaged = 0
         self._empty_namespaces: set[bytes] = set()
@@ -66,6 +60,10 @@ class PrefixStore:
     def places(self) -> list[Catalog]:
         """The fastest first."""
         return [self.memory, *self.writers]
+
+    @property
+    def _local_places(self) -> list[Catalog]:
+        return [self.memory, self.disk] if self.disk else [self.memory]
 
     def peek(self, query: Query) -> Restored:
         """Return what ``restore`` would find, without reading or touching it."""
@@ -116,23 +114,19 @@ class PrefixStore:
 
     def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
         """Return a few of the namespaces that a model of that name has on disk under that salt."""
-        found: dict[bytes, Origin] = {}
-        for writer in self.writers:
-            ask = functools.partial(writer.tier.origins, model, salt_hash)
-            found |= writer.attempt(ask, dict[bytes, Origin]())
-        return found
+        disk = self.disk
+        return disk.attempt(lambda: disk.tier.origins(model, salt_hash), {}) if disk else {}
 
     def continuation(self, query: Query, match: Match, num_tokens: int) -> bytes:
         """Return the tokens with which the nearest stored prompt goes on after the match."""
         if not match.departure:
             return b""
-        places = [self.memory, *(w for w in self.writers if w.is_local or query.asks_remote)]
+        places = self.places if query.asks_remote else self._local_places
         return _follow(_matched_part(query.chain, match), match.departure, places, num_tokens)
 
     def sequel(self, chain: Chain, num_tokens: int) -> bytes:
         """Return how a sequence in memory or on the disk goes on after all of the chain."""
-        last = chain.block(chain.num_blocks - 1)
-        local = [self.memory, *(writer for writer in self.writers if writer.is_local)]
+        last, local = chain.block(chain.num_blocks - 1), self._local_places
         near = (t for place in local for t in place.neighbours(last.sibling(last.tokens + b"\0")))
         longer = [t for t in near if t.startswith(last.tokens) and not len(t) % TOKEN_NBYTES]
         rest = max(longer, key=len, default=b"")[len(last.tokens) :]
@@ -147,8 +141,7 @@ class PrefixStore:
         rest = query.chain.tokens[match.matched_tokens * TOKEN_NBYTES :]
         if not (rest and match.departure):
             return self.continuation(query, match, num_tokens)
-        shared = _matched_part(query.chain, match)
-        local = [self.memory, *(writer for writer in self.writers if writer.is_local)]
+        shared, local = _matched_part(query.chain, match), self._local_places
         blocks = [tokens for place in local for tokens in branches(shared, place, num_probes)]
         if len(set(blocks)) < 2:
             return self.continuation(query, match, num_tokens)
@@ -217,8 +210,8 @@ class PrefixStore:
         with self._leasing() as lease:
             committer = Committer(commit, self.backend, self.memory, self.writers, lease)
             committer.run()
-        writers = self.writers if commit.persist else []
-        Thinner(self.memory, writers, lease.used).thin(commit, committer.spare_windows)
+        disk = self.disk if commit.persist else None
+        Thinner(self.memory, disk, lease.used).thin(commit, committer.spare_windows)
         if commit.turn:
             self.conversations.advance(commit.turn, commit.predecessor)
         await_budget(self.memory, self.writers)
@@ -250,7 +243,7 @@ class PrefixStore:
             entries = sorted(path(self.memory), key=path_order)
             pinned = self.memory.pin(chain, entries, label)
             nodes = [self.memory.nodes[entry.key] for entry in entries if pinned]
-        for disk in (writer for writer in self.writers if writer.is_local):
+        if disk := self.disk:
             # A hit from memory does not write again what the disk has lost since.
             disk.save(
                 [Record(node.entry, node.payload, label) for node in nodes], self.memory.now()
@@ -267,8 +260,8 @@ class PrefixStore:
         self.notes.release(chain.key)
         self.flush()
         found = self.memory.unpin(chain.key)
-        for writer in self.writers:
-            found |= writer.attempt(functools.partial(writer.tier.unpin, chain.key), False)
+        if disk := self.disk:
+            found |= disk.attempt(functools.partial(disk.tier.unpin, chain.key), False)
         return found
 
     def pins(self) -> list[Pin]:
@@ -276,32 +269,20 @@ class PrefixStore:
         headers."""
         with self.memory.lock:
             found = {pin.id: pin for pin in self.memory.pins.values()}
-        for writer in self.writers:
-            for pin in writer.attempt(writer.tier.pins, list[Pin]()):
-                # On disk, a longer prompt may have written the block whose label gave the text.
-                found[pin.id] = replace(pin, text=found.get(pin.id, pin).text)
+        for pin in self.disk.attempt(self.disk.tier.pins, list[Pin]()) if self.disk else ():
+            # On disk, a longer prompt may have written the block whose label gave the text.
+            found[pin.id] = replace(pin, text=found.get(pin.id, pin).text)
         return list(found.values())
 
     def pinned_on_disk(self) -> list[tuple[Chain, Label]]:
         """Return each pinned prompt of which the disk has every block."""
-        found = []
-        for writer in self.writers:
-            for blocks, label in writer.attempt(writer.tier.pinned_prompts, list[PinnedPrompt]()):
-                tokens = b"".join(block.tokens for block in blocks)
-                found.append((Chain(blocks[0].parent, tokens, blocks[0].num_tokens), label))
-        return found
+        return self.disk.attempt(self.disk.tier.pinned_prompts, []) if self.disk else []
 
     def pinned_chains(self) -> list[Chain]:
         """Return each pinned prompt of which memory or the disk has every block."""
         found = {chain.key: chain for chain, _ in self.pinned_on_disk()}
         with self.memory.lock:
-            nodes = [n for n in self.memory.nodes.values() if n.pins and n.entry.kind is Kind.BLOCK]
-            for key, pin in self.memory.pins.items():
-                blocks = sorted((node.entry for node in nodes if key in node.pins), key=path_order)
-                tokens = b"".join(block.tokens for block in blocks)[: pin.tokens * TOKEN_NBYTES]
-                if blocks:
-                    found[key] = Chain(blocks[0].parent, tokens, blocks[0].num_tokens)
-        return list(found.values())
+            return list((found | self.memory.pinned_chains).values())
 
     def clear(self) -> None:
         """Drop all that memory, the write queues and the disk hold, pins too. A remote keeps what
@@ -312,8 +293,8 @@ class PrefixStore:
         for writer in self.writers:
             writer.cancel_all()
         try:
-            for writer in self.writers:
-                writer.tier.clear()
+            if self.disk:
+                self.disk.tier.clear()
         except TierError as error:
             raise CacheError(f"the disk cache was not cleared: {error}") from error
 
@@ -323,13 +304,13 @@ class PrefixStore:
 
     def set_disk_limit(self, nbytes: int) -> None:
         """Set the limit. Nothing is evicted until the first write, or ``enforce_disk_limit``."""
-        for writer in self.writers:
-            writer.tier.set_limit(nbytes)
+        if self.disk:
+            self.disk.tier.set_limit(nbytes)
 
     def enforce_disk_limit(self) -> None:
         self.flush()
-        for writer in self.writers:
-            writer.attempt(writer.tier.enforce_limit, None)
+        if self.disk:
+            self.disk.attempt(self.disk.tier.enforce_limit, None)
 
     def flush(self) -> None:
         for writer in self.writers:
@@ -338,9 +319,9 @@ class PrefixStore:
     def check(self) -> list[str]:
         self.flush()
         problems = self.memory.check()
-        for writer in self.writers:
-            found = writer.attempt(writer.tier.check, ["it cannot be read"])
-            problems += [f"{writer.name}: {problem}" for problem in found]
+        if self.disk:
+            found = self.disk.attempt(self.disk.tier.check, ["it cannot be read"])
+            problems += [f"disk: {problem}" for problem in found]
         return problems
 
     def stats(self) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """After a commit: marking its forks, and dropping what its conversation has passed."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from mlx_cache.store.chain import Chain
@@ -11,16 +10,15 @@ from mlx_cache.store.lookup import checkpoints_on
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.retention import TurnRelation
 from mlx_cache.store.tiers.entry import Entry
-from mlx_cache.store.writer import TierWriter
+from mlx_cache.store.writer import DiskWriter
 
 
 class Thinner:
     """Thins a path: in memory at once, and on disk after its deferred writes, so that it never
     loses a checkpoint before it has the one that replaces it. A remote evicts for itself."""
 
-    def __init__(self, memory: Memory, writers: Sequence[TierWriter], used: int) -> None:
-        self._memory, self._used = memory, used
-        self._disks = [writer for writer in writers if writer.is_local]
+    def __init__(self, memory: Memory, disk: DiskWriter | None, used: int) -> None:
+        self._memory, self._disk, self._used = memory, disk, used
 
     def thin(self, commit: Commit, spare_windows: list[Entry]) -> None:
         chain, retention = commit.chain, commit.retention
@@ -29,7 +27,7 @@ class Thinner:
         self._apply("mark_forks", [*map(chain.checkpoint, forks), *behind])
         self._apply("supersede", spare_windows)
         made = [chain.checkpoint(at) for at in commit.checkpoints if at > retention.resumed]
-        for disk in self._disks if made else ():
+        if made and (disk := self._disk):
             disk.later(functools.partial(disk.tier.mark_transient, made))
         if commit.checkpoints and (commit.turn or retention.passed):
             found = self._checkpoints(chain, 0)
@@ -60,20 +58,19 @@ class Thinner:
     def _checkpoints(self, chain: Chain, start: int) -> dict[int, Entry]:
         """Return the chain's checkpoints by position, but for those that wait to be dropped."""
         found = checkpoints_on(chain, self._memory, start, chain.num_tokens)
-        for disk in self._disks:
+        if disk := self._disk:
             found += disk.undropped(checkpoints_on(chain, disk, start, chain.num_tokens))
         return {entry.end: entry for entry in found}
 
     def _drop(self, entries: list[Entry]) -> None:
         spared = self._memory.drop(entries)
         dropped = [entry for entry in entries if entry.key not in spared]
-        for disk in self._disks if dropped else ():
-            disk.drop(dropped)
+        if dropped and self._disk:
+            self._disk.drop(dropped)
 
     def _apply(self, method: str, entries: list[Entry], *args: Any) -> None:
-        """Call a method that ``Memory`` and ``Tier`` both have."""
+        """Call a method that ``Memory`` and ``DiskTier`` both have."""
         if entries:
             getattr(self._memory, method)(entries, *args)
-            for disk in self._disks:
-                change: Callable[..., None] = getattr(disk.tier, method)
-                disk.later(functools.partial(change, entries, *args))
+            if disk := self._disk:
+                disk.later(functools.partial(getattr(disk.tier, method), entries, *args))

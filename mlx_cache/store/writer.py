@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mlx_cache.store.guarded import GuardedTier
 from mlx_cache.store.memory import Memory
 from mlx_cache.store.tiers.base import Record, Tier
+from mlx_cache.store.tiers.disk import DiskTier
 from mlx_cache.store.tiers.entry import Entry, Kind, path_order
 
 logger = logging.getLogger("mlx_cache")
@@ -160,6 +161,7 @@ class TierWriter(GuardedTier):
         self._deferred, self._afterwards, self._drops, self._due = {}, [], {}, None
 
     def _drop(self, entries: list[Entry]) -> None:
+        assert isinstance(self.tier, DiskTier)  # a remote evicts for itself
         is_replaced, self._has_lost_write = not self._has_lost_write, False
         (self.tier.drop if is_replaced else self.tier.supersede)(entries)
 
@@ -250,6 +252,12 @@ class TierWriter(GuardedTier):
                 self._queue_deferred()
             self._is_failing = failed
             self._changed.notify_all()
+
+
+class DiskWriter(TierWriter):
+    """The writer of the one tier that also keeps pins, notes and marks for eviction."""
+
+    tier: DiskTier
 
 
 def queue_nbytes(memory: Memory, writers: Sequence[TierWriter]) -> int:

@@ -68,7 +68,7 @@ def test_every_template_that_prints_a_date_can_be_given_another():
 
 
 def test_a_conversation_keeps_its_date_and_a_new_one_gets_todays(set_day):
-    notes, template = Notes([]), template_of("gptoss")
+    notes, template = Notes(), template_of("gptoss")
 
     def day_of(*texts, reply="Yes.", **fields):
         messages = [said(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
@@ -90,7 +90,7 @@ def test_a_conversation_keeps_its_date_and_a_new_one_gets_todays(set_day):
 
 
 def test_a_reply_that_the_client_begins_is_new_and_one_that_was_cut_is_not(set_day):
-    notes, template = Notes([]), template_of("gptoss")
+    notes, template = Notes(), template_of("gptoss")
 
     def day_of(begun, reply):
         messages = [user("What day is it?"), said("assistant", begun) | {"prefix": True}]
@@ -125,7 +125,7 @@ def test_only_a_call_with_the_same_meaning_is_restored(written, returned, is_res
         (call,) = recalled(turn, PLAIN, notes).chat.messages[1]["tool_calls"]
         return json.dumps(call["function"]["arguments"])
 
-    note_reply(read_chat([user("Hi")], [EDIT]), reply(written), notes := Notes([]))
+    note_reply(read_chat([user("Hi")], [EDIT]), reply(written), notes := Notes())
     assert shown() == json.dumps(written if is_restored else returned)
     assert shown(cache_salt="another") == json.dumps(returned)
 
@@ -135,7 +135,7 @@ def test_a_call_keeps_its_arguments_when_its_tools_defaults_change():
         return function_tool("edit", "Edit.", {"properties": {name: FLAG}})
 
     reply = {"role": "assistant", "tool_calls": [tool_call("1", "edit", '{"m": 1}')]}
-    note_reply(read_chat([user("Hi")], [tool("a")]), reply, notes := Notes([]))
+    note_reply(read_chat([user("Hi")], [tool("a")]), reply, notes := Notes())
     chat = recalled(read_chat([user("Hi"), reply], [tool("z")]), PLAIN, notes).chat
     assert chat.messages[1]["tool_calls"][0]["function"]["arguments"] == {"m": 1}
 
@@ -146,7 +146,7 @@ def test_many_defaults_for_many_items_take_no_memory_by_their_product():
     call = tool_call("1", "edit", json.dumps({"each": [{}] * 300}))
     chat = read_chat([user("Hi"), {"role": "assistant", "tool_calls": [call]}], [tool]).chat
     tracemalloc.start()
-    with_calls_as_written(chat, None, Notes([]))
+    with_calls_as_written(chat, None, Notes())
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 300_000

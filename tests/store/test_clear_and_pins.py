@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from mlx_cache import CacheError
 from mlx_cache.store import StoredTurn, restoring
-from mlx_cache.store.tiers.base import TierError
-from mlx_cache.store.tiers.disk import DiskTier
+from mlx_cache.store.tiers.base import Label, TierError
+from mlx_cache.store.tiers.disk import DiskTier, upkeep
 from mlx_cache.store.tiers.entry import stored_prefixes
 from mlx_cache.store.tiers.remote import RemoteTier
 from tests.store.support import cached, chain, commit, new_store
@@ -32,6 +32,41 @@ def test_clear_leaves_nothing_and_the_store_goes_on(tmp_path):
     assert [*entry_files(tmp_path), *tmp_path.rglob("*.pin")] == []
     commit(store, A)
     assert (cached(store, A), store.check()) == (10, [])
+
+
+def on_disk(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_pruned_prompt_leaves_nothing_in_the_blocks_that_it_shared(tmp_path):
+    store = new_store(tiers=[disk := DiskTier(tmp_path)])
+    commit(store, A, [4], label=Label("m", "secret end", "secret start", prompt_tokens=len(A)))
+    commit(store, A[:8] + B)
+    store.flush()
+    own = chain(A).block(2)
+    traces = (b"secret end", b"secret start", own.tokens)
+    assert all(trace in on_disk(tmp_path) for trace in traces)
+    upkeep.prune(disk.folder, among={own.key})
+    assert not any(trace in on_disk(tmp_path) for trace in traces)
+    assert cached(new_store(tiers=[DiskTier(tmp_path)]), A) == 8
+
+
+@pytest.mark.parametrize("how", ["unpin", "prune"])
+def test_notes_go_with_their_pin_and_with_the_last_entry(how, tmp_path):
+    store, key = new_store(tiers=[disk := DiskTier(tmp_path)]), chain(A).key
+    commit(store, A)
+    commit(store, B)
+    store.notes.write(key, "of the pin", is_lasting=True)
+    store.notes.write(b"chat", "of a chat")
+    store.pin(chain(A))
+    assert len(disk.notes([key, b"chat"])) == 2
+    if how == "unpin":
+        upkeep.unpin(disk.folder, key)
+    else:
+        upkeep.prune(disk.folder, among={key}, pinned_too=True)
+    assert list(disk.notes([key, b"chat"])) == [b"chat"]
+    upkeep.prune(disk.folder, max_nbytes=0, pinned_too=True)
+    assert b"of a chat" not in on_disk(tmp_path)
 
 
 def test_clear_gives_up_queued_writes(tmp_path, monkeypatch):

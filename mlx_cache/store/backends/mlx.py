@@ -22,12 +22,11 @@ _LARGE_NBYTES = 1 << 20
 class MLXBackend(Backend):
     """Fills arrays where they lie, since the CPU and Metal both keep them in host memory.
 
-    With ``in_place=False`` it fills NumPy arrays and lets MLX copy them: the plain path, which
-    is also taken on a device that does not see what the host writes.
+    On a device that does not see what the host writes, it fills NumPy arrays for MLX to copy.
     """
 
-    def __init__(self, *, in_place: bool = True) -> None:
-        self._in_place = in_place and _device_sees_host_writes()
+    def __init__(self) -> None:
+        self._in_place = _device_sees_host_writes()
 
     def spec(self, array: Array) -> Spec:
         return Spec(str(array.dtype).rpartition(".")[2], tuple(array.shape))

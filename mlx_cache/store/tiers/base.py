@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from mlx_cache.store.backends.tensors import Payload
@@ -14,6 +14,7 @@ class TierError(Exception):
 
 
 MAX_NOTES = 20_000
+LABEL_TOKENS = 40  # of a prompt's beginning, and of its end
 UNKNOWN = "unknown"  # version 0.1 recorded neither a library nor a salt
 
 
@@ -33,6 +34,14 @@ class Label:
     preview: str = ""  # the prompt's end
     opening: str = ""  # and its beginning
     origin: Origin = field(default_factory=Origin)
+    prompt_tokens: int = 0  # the prompt's length, which no file records
+
+    def for_entry(self, entry: Entry) -> "Label":
+        """Leave out the text that lies beyond the entry, which other prompts may share and keep
+        when this one is removed. Some options store all of a prompt but its last token."""
+        if entry.end >= self.prompt_tokens - 1:
+            return self
+        return replace(self, preview="", opening=self.opening if entry.end >= LABEL_TOKENS else "")
 
     @property
     def public_text(self) -> str | None:
@@ -49,13 +58,6 @@ class Pin:
     tokens: int
     bytes: int
     text: str | None = None  # how it begins, unless it may have a salt
-
-
-class PinnedPrompt(NamedTuple):
-    """A pin, with the blocks that hold its prompt and no more."""
-
-    blocks: list[Entry]
-    label: Label
 
 
 def prompt_id(key: bytes) -> str:
@@ -137,69 +139,9 @@ class Tier(Catalog):
         is known. It changes nothing, and may be called before ``start``."""
         return True
 
-    def set_limit(self, nbytes: int) -> None:
-        """Set the limit. Nothing is evicted for it until the first write, or ``enforce_limit``."""
-        return
-
-    def enforce_limit(self) -> None:
-        """Come down to the limit, if one was given and that has not been done yet."""
-        return
-
     def start(self) -> None:
         """Prepare the tier. This is called once, before anything is written."""
         return
-
-    def supersede(self, entries: Sequence[Entry]) -> None:
-        """Mark entries as the first to evict, unless they are forks."""
-        return
-
-    def drop(self, entries: Sequence[Entry]) -> None:
-        """Remove those that are transient and not pinned, and supersede the others."""
-        return
-
-    def mark_transient(self, entries: Sequence[Entry]) -> None:
-        """Mark checkpoints that one turn made for the next, so that a later one may drop them."""
-        return
-
-    def mark_forks(self, entries: Sequence[Entry]) -> None:
-        """Mark entries from which several conversations resume, so that none may drop them."""
-        return
-
-    def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
-        """Keep the entries while that pin or another needs them. False, with none pinned, if the
-        tier cannot promise it."""
-        return False
-
-    def unpin(self, pin: bytes) -> bool:
-        """Release the pin, and return whether there was one."""
-        return False
-
-    def pins(self) -> list[Pin]:
-        return []
-
-    def pinned_prompts(self) -> list[PinnedPrompt]:
-        """Return the pins that have all their blocks."""
-        return []
-
-    def origins(self, model: str, salt_hash: str) -> dict[bytes, Origin]:
-        """Return a few of the namespaces that a model of that name has here under that salt."""
-        return {}
-
-    def notes(self, keys: Sequence[bytes]) -> dict[bytes, str]:
-        """Return the JSON of each of these notes that is here."""
-        return {}
-
-    def put_note(self, key: bytes, text: str, *, is_lasting: bool) -> None:
-        """Keep a note. Unless it ``is_lasting``, newer ones will push it out."""
-        return
-
-    def clear(self) -> None:
-        """Remove every entry, unless other machines share the tier."""
-        return
-
-    def check(self, *, repair: bool = False) -> list[str]:
-        """Return what is wrong in the tier, a line each."""
-        return []
 
     def usage(self) -> dict[str, int]:
         """Return the tier's figures for ``stats``."""

@@ -51,7 +51,7 @@ class Header:
 
 def encode(record: Record) -> tuple[bytes, memoryview]:
     """Return the record's file, in two pieces, the second of which is the payload's own buffer."""
-    entry, payload = record.entry, record.payload
+    entry, payload, label = record.entry, record.payload, record.label.for_entry(record.entry)
     header: dict[str, Any] = {
         "__metadata__": {
             "checksum": "0" * 32,
@@ -62,10 +62,10 @@ def encode(record: Record) -> tuple[bytes, memoryview]:
             "parent": entry.parent.hex(),
             "start": str(entry.start),
             "meta": json.dumps(payload.meta),
-            "model": record.label.model,
-            "preview": record.label.preview,
-            "opening": record.label.opening,
-            **record.label.origin._asdict(),
+            "model": label.model,
+            "preview": label.preview,
+            "opening": label.opening,
+            **label.origin._asdict(),
         }
     }
     offset = 0

@@ -19,7 +19,8 @@ def torch_on(device):
 
 class MLXSide:
     def __init__(self, in_place=True):
-        self.backend = MLXBackend(in_place=in_place)
+        self.backend = MLXBackend()
+        self.backend._in_place &= in_place
 
     def array(self, bits, dtype):
         return mx.array(bits).view(getattr(mx, dtype))

@@ -79,6 +79,7 @@ class Index:
         self._db.text_factory = lambda raw: raw.decode(errors="replace")
         self._lock = threading.RLock()
         self._run("PRAGMA synchronous = OFF")  # it can be rebuilt
+        self._run("PRAGMA secure_delete = ON")  # or a removed prompt's tokens stay in the file
 
     def fill(self, rows: Iterable[IndexRow]) -> None:
         """Turn an empty database into an index, which counts as complete only at the very end."""
@@ -88,8 +89,7 @@ class Index:
 
     def is_complete(self) -> bool:
         """Tell whether the index was finished. Version 0.1's has no ``origins``, so is not."""
-        has_origins = self._run("SELECT 1 FROM sqlite_master WHERE name = 'origins'")
-        return bool(has_origins) and self._run("PRAGMA user_version") == [(1,)]
+        return self._has_table("origins") and self._run("PRAGMA user_version") == [(1,)]
 
     def is_sound(self) -> bool:
         miscount = """SELECT count(*) - (SELECT count FROM total),
@@ -157,8 +157,7 @@ class Index:
 
     def notes(self, keys: Sequence[bytes]) -> dict[bytes, str]:
         query = "SELECT key, note FROM notes WHERE key IN ({}) AND json_valid(note)"
-        has_table = self._run("SELECT 1 FROM sqlite_master WHERE name = 'notes'")
-        return dict(self._run_in(query, keys)) if has_table else {}
+        return dict(self._run_in(query, keys)) if self._has_table("notes") else {}
 
     def put_note(self, key: bytes, text: str, is_lasting: bool, num_kept: int) -> None:
         """Add a note. The table is made here, since an earlier release's index has none."""
@@ -168,6 +167,13 @@ class Index:
             self._run("REPLACE INTO notes VALUES (?, ?, ?)", key, text, is_lasting)
             newest = "(SELECT max(rowid) FROM notes)"
             self._run(f"DELETE FROM notes WHERE rowid <= {newest} - ? AND NOT is_lasting", num_kept)
+
+    def remove_notes(self, keys: Sequence[bytes] | None = None) -> None:
+        """Remove those notes, or all of them."""
+        if keys is None:
+            self._run("DROP TABLE IF EXISTS notes")
+        elif self._has_table("notes"):
+            self._run_in("DELETE FROM notes WHERE key IN ({})", keys)
 
     def has_any_trace(self, traces: Sequence[bytes]) -> bool:
         return bool(self._run_in("SELECT 1 FROM traces WHERE trace IN ({})", traces))
@@ -228,6 +234,9 @@ class Index:
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self._run("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     def _last_checkpoint(self, parent: bytes, at_most: bytes) -> bytes | None:
         query = """SELECT tokens FROM entries WHERE parent = ? AND kind = 1 AND tokens <= ?

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mlx_cache.store.tiers.base import UNKNOWN, Label, Origin, Pin, PinnedPrompt, prompt_id
+from mlx_cache.store.chain import Chain
+from mlx_cache.store.tiers.base import UNKNOWN, Label, Origin, Pin, prompt_id
 from mlx_cache.store.tiers.disk.folder import Folder
 from mlx_cache.store.tiers.disk.index import Index, IndexRow
 from mlx_cache.store.tiers.entry import TOKEN_NBYTES, Entry, Kind
@@ -50,8 +51,10 @@ def describe_pin(pin: bytes, path: Sequence[IndexRow], folder: Folder | None = N
     return Pin(prompt_id(pin), last.model, _own_tail(pin, last.entry).end, nbytes, text)
 
 
-def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[IndexRow]) -> PinnedPrompt | None:
-    """Return the pinned prompt's blocks and label, or None if one of its blocks is lost."""
+def pinned_prompt(
+    folder: Folder, pin: bytes, path: Sequence[IndexRow]
+) -> tuple[Chain, Label] | None:
+    """Return the pinned prompt and its label, or None if one of its blocks is lost."""
     stored = {row.key: row.entry for row in path if row.kind == Kind.BLOCK}
     last = _last_block(path)
     blocks = [_own_tail(pin, last.entry)]
@@ -59,7 +62,9 @@ def pinned_prompt(folder: Folder, pin: bytes, path: Sequence[IndexRow]) -> Pinne
         blocks.append(stored.pop(blocks[-1].parent))
     if blocks[0].key != pin or blocks[-1].start:
         return None
-    return PinnedPrompt(blocks[::-1], Label(last.model, origin=_origin(folder, path)))
+    tokens = b"".join(block.tokens for block in reversed(blocks))
+    chain = Chain(blocks[-1].parent, tokens, blocks[-1].num_tokens)
+    return chain, Label(last.model, origin=_origin(folder, path))
 
 
 def stored_prompts(rows: Sequence[IndexRow], pins: PinnedPaths) -> list[StoredPrompt]:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO
 
 from mlx_cache.sizes import format_size
+from mlx_cache.store.chain import Chain
 from mlx_cache.store.tiers.base import (
     MAX_NOTES,
+    Label,
     Origin,
     Pin,
-    PinnedPrompt,
     Record,
     Tier,
     TierError,
@@ -57,10 +58,12 @@ class DiskTier(Tier):
         self.enforce_limit()
 
     def set_limit(self, nbytes: int) -> None:
+        """Set the limit. Nothing is evicted for it until the first write, or ``enforce_limit``."""
         self._limit, self._is_limit_new = nbytes, True
         self.capacity_nbytes = max(0, _room_for_entries(nbytes))
 
     def enforce_limit(self) -> None:
+        """Come down to the limit, if one was given and that has not been done yet."""
         self._come_down_to_new_limit(time.time_ns())
 
     def limit_warning(self) -> str | None:
@@ -115,15 +118,20 @@ class DiskTier(Tier):
         self.folder.change(lambda index: index.touch(_keys(entries), used, int(hit)))
 
     def supersede(self, entries: Sequence[Entry]) -> None:
+        """Mark entries as the first to evict, unless they are forks."""
         self.folder.change(lambda index: index.supersede(_keys(entries)))
 
     def mark_forks(self, entries: Sequence[Entry]) -> None:
+        """Mark entries from which several conversations resume, so that none may drop them."""
         self.folder.change(lambda index: index.mark_forks(_keys(entries)))
 
     def mark_transient(self, entries: Sequence[Entry]) -> None:
+        """Mark checkpoints that one turn made for the next, so that a later one may drop them."""
         self.folder.change(lambda index: index.mark_transient(_keys(entries)))
 
     def drop(self, entries: Sequence[Entry]) -> None:
+        """Remove those that are transient and not pinned, and supersede the others."""
+
         def drop(index: Index) -> None:
             rows = [row for row in index.rows(_keys(entries)) if row.hits == TRANSIENT_HITS]
             self.folder.remove(index, [row for row in rows if not row.pinned])
@@ -144,6 +152,8 @@ class DiskTier(Tier):
         self.folder.change(discard)
 
     def pin(self, pin: bytes, entries: Sequence[Entry]) -> bool:
+        """Keep the entries while that pin or another needs them. False if one is missing."""
+
         def add(index: Index) -> bool:
             keys = _keys(entries)
             if index.holds(keys) != set(keys):
@@ -163,7 +173,8 @@ class DiskTier(Tier):
         paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
         return [listing.describe_pin(pin, path, self.folder) for pin, path in paths.items()]
 
-    def pinned_prompts(self) -> list[PinnedPrompt]:
+    def pinned_prompts(self) -> list[tuple[Chain, Label]]:
+        """Return the pins that have all their blocks."""
         paths = self.folder.read(lambda index: listing.pinned_paths(self.folder, index))
         found = (listing.pinned_prompt(self.folder, pin, path) for pin, path in paths.items())
         return [prompt for prompt in found if prompt]
@@ -175,6 +186,8 @@ class DiskTier(Tier):
         return self.folder.read(lambda index: index.notes(keys))
 
     def put_note(self, key: bytes, text: str, *, is_lasting: bool) -> None:
+        """Keep a note. Unless it ``is_lasting``, newer ones will push it out."""
+
         def put(index: Index) -> None:
             num_kept = min(MAX_NOTES, 16 + self._limit_now(index) // _NBYTES_A_NOTE)
             index.put_note(key, text, is_lasting, num_kept)
@@ -229,7 +242,7 @@ class DiskTier(Tier):
                 break
             files.announce([entry.key])
             files.write(entry.key, (head, body))
-            rows.append(self.folder.row_of(entry, record.label, used))
+            rows.append(self.folder.row_of(entry, record.label.for_entry(entry), used))
             if not entry.start:
                 index.add_origin(entry.parent, record.label)
             held.add(entry.key)

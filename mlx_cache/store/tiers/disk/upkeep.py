@@ -65,12 +65,15 @@ def prune(
 def remove_unused(
     folder: Folder, rows: Sequence[IndexRow], *, evicted: bool = False
 ) -> list[IndexRow]:
-    """Remove those of the entries that nobody has used or pinned since their rows were read."""
+    """Remove those of the entries that nobody has used or pinned since their rows were read. A
+    pin's note goes with it, and all notes go with the folder's last entry."""
 
     def remove(index: Index, batch: Sequence[IndexRow]) -> list[IndexRow]:
         now = {row.key: (row.used, row.pinned) for row in index.rows([row.key for row in batch])}
         unused = [row for row in batch if now.get(row.key) == (row.used, row.pinned)]
+        pins = {pin for row in unused if row.pinned for pin in folder.files.pins(row.key)}
         folder.remove(index, unused, evicted=evicted)
+        index.remove_notes(list(pins) if index.total()[0] else None)
         return unused
 
     return folder.change_in_batches(rows, remove)
@@ -92,7 +95,7 @@ def clear(folder: Folder) -> list[IndexRow]:
 
 
 def unpin(folder: Folder, pin: bytes) -> bool:
-    """Release the pin, and return whether there was one."""
+    """Release the pin, remove its note, and return whether there was one."""
     files = folder.files
     # A marker outlasts a damaged entry, so the index does not know them all.
     marked = folder.read(lambda _: {key for key in files.scan(PIN) if pin in files.pins(key)})
@@ -108,6 +111,7 @@ def unpin(folder: Folder, pin: bytes) -> bool:
             else:
                 index.set_pinned([key], False)
                 files.remove(key, PIN)
+        index.remove_notes([pin])
         return bool(needed)
 
     found = folder.change(release)
