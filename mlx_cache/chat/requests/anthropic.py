@@ -17,6 +17,7 @@ from mlx_cache.chat.requests.parts import (
     MARK,
     content_list,
     described,
+    encodable,
     image_part,
     marked,
     omitted,
@@ -179,4 +180,6 @@ def _tool(tool: Any) -> Json:
         raise hosted_tool(kind, "custom")
     name, description = field(tool, "name", str), field(tool, "description", str, "")
     mark = {MARK: tool[MARK]} if tool.get(MARK) else {}
-    return function_tool(name, description, field(tool, "input_schema", dict)) | mark
+    return (
+        dict(encodable(function_tool(name, description, field(tool, "input_schema", dict)))) | mark
+    )

@@ -51,7 +51,8 @@ class Chat:
             kind = tool.get("type")
             if isinstance(kind, str) and not {"function", "custom", "name"} & tool.keys():
                 raise FieldError(f"tools.{idx}", hosted_tool(kind, "function").rest)
-        return cls(read_each("messages", field(request, "messages", list), _message), tools)
+        messages = read_each("messages", field(request, "messages", list), _message)
+        return cls(messages, encodable(tools))
 
     @property
     def has_images(self) -> bool:

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 
 from mlx_cache.chat.requests import anthropic, responses
+from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.errors import InputError
 from tests.chat.requests.support import READERS, TEMPLATE, said
@@ -161,6 +162,18 @@ def test_a_template_that_takes_arguments_only_as_text_gets_text():
     chat = template.adapt(READERS["responses"]([call]))
     assert template.render(chat, {}) == '={"x": 1}'
     assert template.adapt(chat) == chat
+
+
+def test_a_tools_description_that_was_cut_inside_an_emoji_is_still_read():
+    tool, schema = {"name": "f", "description": "a\ud83d"}, {"title": "b\ud83d"}
+    function = {"type": "function", "parameters": schema, **tool}
+    for chat in (
+        Chat.of({"messages": [], "tools": [{"type": "function", "function": function}]}),
+        anthropic.read_chat({"messages": [], "tools": [tool | {"input_schema": schema}]}),
+        responses.read_chat({"input": "Hi", "tools": [function]}),
+    ):
+        read = chat.tools[0]["function"]
+        assert (read["description"], read["parameters"]) == ("a?", {"title": "b?"})
 
 
 def test_thinking_that_was_cut_or_altered_is_still_read():
