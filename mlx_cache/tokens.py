@@ -68,6 +68,14 @@ def encode_as_is(text: str, tokenizer: Any) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
+def encode_after(before: str, text: str, tokenizer: Any) -> list[int]:
+    """Encode a text as it follows another, since some tokenizers put a space before the first."""
+    opening, both = encode_as_is(before, tokenizer), encode_as_is(before + text, tokenizer)
+    return (
+        both[len(opening) :] if both[: len(opening)] == opening else encode_as_is(text, tokenizer)
+    )
+
+
 def checked_tokenizer(tokenizer: Any) -> Any:
     if tokenizer is not None and not (
         hasattr(tokenizer, "encode") and hasattr(tokenizer, "decode")

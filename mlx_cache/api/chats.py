@@ -79,7 +79,7 @@ class ChatEngine(Engine):
     def _noted(self, chunk: ChatChunk) -> ChatChunk:
         """Make a whole reply this thread's latest request. The model's thread has counted it."""
         if chunk.reply:
-            self._manager.count(chunk.reply.reuse, instead_of=chunk.reply.reuse)
+            self._manager.note_latest(chunk.reply.reuse)
         return chunk
 
     async def _async_chunks(self, call: ChatCall) -> AsyncGenerator[ChatChunk, None]:

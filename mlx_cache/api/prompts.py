@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import generation_stream, wired_limit
 
-from mlx_cache.chat.dated_pins import note_pin, predecessors
+from mlx_cache.chat.dated_pins import predecessors, take_over
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.templates import dates
 from mlx_cache.errors import InputError
@@ -44,12 +44,9 @@ def replace_earlier_days(
     were any. If the request ``is_pinned``, its own pin can then be found on a later day."""
     if not dialect_of(request.runner.tokenizer).template.traits.prints_date:
         return False
-    store, moment = manager.store, dates.now()
-    earlier = predecessors(store, request, moment, None)
-    if is_pinned:
-        note_pin(store, request, moment, next((p.origin for p in earlier if p.origin), None))
+    earlier = (take_over if is_pinned else predecessors)(manager.store, request, dates.now(), None)
     for pin in earlier:
-        store.unpin(pin.chain)
+        manager.store.unpin(pin.chain)
     return bool(earlier)
 
 

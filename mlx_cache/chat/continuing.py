@@ -12,7 +12,7 @@ import numpy as np
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.requests.turn import BegunReply
 from mlx_cache.engine.jobs import Prompt
-from mlx_cache.tokens import TOKEN_DTYPE, Tokens, encode_as_is
+from mlx_cache.tokens import TOKEN_DTYPE, Tokens, encode_after
 
 _END_TOKENS = 32  # enough for any marker, even at a token a byte
 
@@ -21,10 +21,8 @@ def continued(prompt: Prompt, begun: BegunReply | None, tokenizer: Any) -> Promp
     """Return the prompt of a chat that awaits a reply, with the beginning of that reply."""
     if begun is None:
         return prompt
-    # Some tokenizers put a space before a text, so it is encoded after the prompt's last token.
     text, last = _written(begun, prompt.tokens, tokenizer), _decoded(prompt.tokens[-1:], tokenizer)
-    before, both = encode_as_is(last, tokenizer), encode_as_is(last + text, tokenizer)
-    added = both[len(before) :] if both[: len(before)] == before else encode_as_is(text, tokenizer)
+    added = encode_after(last, text, tokenizer)
     tokens = np.append(prompt.tokens, np.array(added, TOKEN_DTYPE))
     return replace(prompt, tokens=tokens, num_reply_tokens=len(added))
 

@@ -34,16 +34,6 @@ class NotedPin:
         return as_tokens(encode_as_is(text, tokenizer))
 
 
-def note_pin(
-    store: PrefixStore, request: CachedRequest[Any], date: datetime | None, origin: str | None
-) -> None:
-    """Note what ``noted_pins`` tells of the request's pin. Some options store all but a prompt's
-    last token, so that one is in the note."""
-    chain = request.keys.prompt_chain()
-    if len(unstored := request.tokens[chain.num_tokens :].tolist()) <= 1:
-        store.notes.write(chain.key, [unstored, date and date.isoformat(), origin], is_lasting=True)
-
-
 def noted_pins(store: PrefixStore) -> Iterator[NotedPin]:
     for chain in store.pinned_chains():
         with contextlib.suppress(LookupError, TypeError, ValueError):  # no note, or a damaged one
@@ -68,3 +58,15 @@ def predecessors(
         if (origin and pin.origin == origin)
         or np.array_equal(pin.as_of(date, tokenizer), request.tokens)
     ]
+
+
+def take_over(
+    store: PrefixStore, request: CachedRequest[Any], date: datetime | None, origin: str | None
+) -> list[NotedPin]:
+    """Note the request's new pin, and return its predecessors for the caller to release. Some
+    options store all but a prompt's last token, so that one is in the note."""
+    earlier, chain = predecessors(store, request, date, origin), request.keys.prompt_chain()
+    origin = origin or next((pin.origin for pin in earlier if pin.origin), None)
+    if (date or origin) and len(unstored := request.tokens[chain.num_tokens :].tolist()) <= 1:
+        store.notes.write(chain.key, [unstored, date and date.isoformat(), origin], is_lasting=True)
+    return earlier

@@ -30,7 +30,7 @@ class Dialect:
     def call_formats(self, *, has_tools: bool) -> list[CallFormat]:
         """Return the formats to look for in a reply. The first is the one that the prompt asks
         for, which a grammar enforces."""
-        is_described = has_tools and self.template.describes_tools
+        is_described = has_tools and self.template.traits.describes_tools
         return [*self._described, *self.own_formats] if is_described else self.own_formats
 
     @cached_property
@@ -45,7 +45,7 @@ class Dialect:
         ]
         families = in_channels or [forms for forms in FAMILIES.values() if not forms[0].channels]
         named = in_channels[0] if in_channels else named_family(self._tokenizer)
-        is_described = self.template.describes_tools
+        is_described = self.template.traits.describes_tools
         text = self._with_calls([TRIAL_ARGUMENTS, {}], has_tools=not is_described)
         for forms in families:
             for form in forms:

@@ -10,7 +10,7 @@ from mlx_cache.chat.continuing import outline
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.recalling import note_reply, note_request
 from mlx_cache.chat.replies.events import End, Event, Logprob, as_message
-from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.parsing.parser import ReplyParser
 from mlx_cache.chat.replies.thinking_budget import ThinkingBudget
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn

@@ -119,6 +119,10 @@ class StoreManager:
         with self._lock:
             self._counts.update(_counts(reuse))
             self._counts.subtract(_counts(instead_of) if instead_of else {})
+        self.note_latest(reuse)
+
+    def note_latest(self, reuse: Reuse) -> None:
+        """Make a request the one that ``last_reuse`` gives, on this thread too."""
         self._latest = self._thread.latest = reuse
 
     def last_reuse(self) -> Reuse | None:

@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import asdict
 from http import HTTPStatus
 
+import numpy as np
+
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.fields import field
 from mlx_cache.chat.requests.reading import read_prompt_turn, require_text_chat
@@ -14,9 +16,11 @@ from mlx_cache.engine.policy import Priority
 from mlx_cache.engine.prompt_actions import PromptAction
 from mlx_cache.engine.warming import finish_warming, start_warming
 from mlx_cache.errors import InputError
+from mlx_cache.reuse.labels import label
 from mlx_cache.server.errors import HttpError
-from mlx_cache.server.pins import whole_texts
 from mlx_cache.server.service import Service
+from mlx_cache.store.tiers.base import Origin, prompt_id
+from mlx_cache.tokens import TOKEN_DTYPE
 
 
 async def warm(service: Service, body: Json) -> Json:
@@ -85,8 +89,15 @@ def stats(service: Service) -> Json:
 
 
 def pin_texts(service: Service) -> Json:
-    info, store = service.scheduler.info, service.scheduler.manager.store
-    return {"texts": whole_texts(store, info.tokenizer) if info else {}}
+    """Give by id the whole text of each pin that has no salt, and that the model can read."""
+    info, store, texts = service.scheduler.info, service.scheduler.manager.store, {}
+    token_bytes = {prompt_id(chain.key): chain.tokens for chain in store.pinned_chains()}
+    for pin in store.pins():
+        tokens = np.frombuffer(token_bytes.get(pin.id, b""), TOKEN_DTYPE)
+        # Another model's tokenizer gives another beginning, and a salted pin has none.
+        if info and pin.text and label("", info.tokenizer, tokens, Origin()).opening == pin.text:
+            texts[pin.id] = info.tokenizer.decode(tokens[tokens >= 0].tolist())  # without pictures
+    return {"texts": texts}
 
 
 def _render(

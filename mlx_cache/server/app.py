@@ -152,8 +152,10 @@ class App:
         service, route = self._service, request.scope["path"]
 
         def read(body: Json) -> Protocol:
-            body = service.recent_items.resolve(body) if _PROTOCOLS[route] is Responses else body
-            return _PROTOCOLS[route](self._turn(route, body), body, service.recent_items)
+            if (kind := _PROTOCOLS[route]) is not Responses:
+                return kind(self._turn(route, body), body)
+            body = service.recent_items.resolve(body)
+            return Responses(self._turn(route, body), body, service.recent_items)
 
         protocol, nbytes = await self._read(request, read)
         if not service.scheduler.is_running:

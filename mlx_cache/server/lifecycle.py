@@ -75,7 +75,6 @@ class Server:
             if names.served:
                 scheduler.load(names.served)
             self.service = Service(settings, scheduler, names)
-            self.service.models.allows_picture_urls = settings.allows_picture_urls
             self._open_store()
             self.app = App(self.service, access)
             stack.enter_context(_serving_http(self.app, self.service, listener))
@@ -118,26 +117,17 @@ class Server:
         scheduler.on_store("enforce_disk_limit")  # last, since it evicts
 
 
-class _Following:
-    """The server of any rank but the first, which listens only to rank 0."""
-
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self._settings, self._ranks = settings, ranks
-
-    def __enter__(self) -> Self:
-        settings, peers = self._settings, Peers()
-        self.scheduler = Follower(
-            settings.loading,
-            settings.limits,
-            self._ranks,
-            settings.store_options,
-            wires_memory=settings.wires_memory,
-        )
-        peers.watch(self.scheduler)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.scheduler.close()
+@contextlib.contextmanager
+def _running_engine(settings: Settings, ranks: Ranks) -> Iterator[ServedEngine]:
+    """Run this rank's part of the server. Any rank but the first listens only to rank 0."""
+    if ranks.rank == 0:
+        with Server(settings, ranks) as server:
+            yield server.scheduler
+        return
+    peers, how = Peers(), (settings.loading, settings.limits, ranks, settings.store_options)
+    with contextlib.closing(Follower(*how, wires_memory=settings.wires_memory)) as follower:
+        peers.watch(follower)
+        yield follower
 
 
 def serve(settings: Settings, ranks: Ranks) -> None:
@@ -156,11 +146,10 @@ def serve(settings: Settings, ranks: Ranks) -> None:
     numbers = [n for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN]
     previous: dict[int, Any] = {number: signal.signal(number, interrupt) for number in numbers}
     try:
-        role = Server if ranks.rank == 0 else _Following
-        with role(settings, ranks) as server, contextlib.suppress(KeyboardInterrupt):
-            server.scheduler.await_end()
-        if (failure := server.scheduler.failure) and ranks.size > 1:
-            exit_without_ranks(server.scheduler, failure)
+        with _running_engine(settings, ranks) as scheduler, contextlib.suppress(KeyboardInterrupt):
+            scheduler.await_end()
+        if (failure := scheduler.failure) and ranks.size > 1:
+            exit_without_ranks(scheduler, failure)
         if failure:
             raise CacheError(f"the scheduler has failed, so the server has stopped: {failure}")
     finally:

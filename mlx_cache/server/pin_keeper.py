@@ -8,7 +8,7 @@ from datetime import date, datetime
 
 import numpy as np
 
-from mlx_cache.chat.dated_pins import NotedPin, note_pin, noted_pins, predecessors
+from mlx_cache.chat.dated_pins import NotedPin, noted_pins, predecessors, take_over
 from mlx_cache.chat.dialect import dialect_of
 from mlx_cache.chat.templates import dates
 from mlx_cache.engine.jobs import Prompt, StoppingError
@@ -62,11 +62,8 @@ class PinKeeper:
         self, prompt: Prompt, salt: str | None, moment: datetime | None, origin: str | None = None
     ) -> None:
         """Release the pins that a new one replaces. With a ``moment``, it will follow the date."""
-        replaced = self._predecessors(prompt, salt, moment, origin)
-        if moment or origin:
-            request = self._scheduler.open(prompt, salt)
-            note_pin(self._scheduler.manager.store, request, moment, origin)
-        self._release(replaced, salt)
+        request = self._scheduler.open(prompt, salt)
+        self._release(take_over(self._scheduler.manager.store, request, moment, origin), salt)
 
     def unpin(self, prompt: Prompt, salt: str | None, moment: datetime | None) -> bool:
         self._release(earlier := self._predecessors(prompt, salt, moment, None), salt)

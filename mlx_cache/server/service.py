@@ -23,7 +23,7 @@ _HEAVY_WORKERS = 2
 class Service:
     def __init__(self, settings: Settings, scheduler: ServedEngine, names: ModelNames) -> None:
         self.settings, self.scheduler = settings, scheduler
-        self.models = Models(scheduler, names, settings.context_length)
+        self.models = Models(scheduler, names, settings)
         self.activity, self.ahead = Activity(scheduler), PrefillAhead(scheduler)
         self.recent_items = RecentItems()
         self.pins = PinKeeper(scheduler)

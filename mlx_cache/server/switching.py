@@ -16,6 +16,7 @@ from mlx_cache.chat.templates.tool_order import ToolOrders
 from mlx_cache.engine.served import ServedEngine
 from mlx_cache.models.loading.served import ModelInfo, ModelKey
 from mlx_cache.server.model_names import ModelNames
+from mlx_cache.server.settings import Settings
 
 logger = logging.getLogger("mlx_cache")
 
@@ -38,12 +39,9 @@ class Models:
     nobody behind the switch, and a steady stream of requests cannot put the switch off for ever.
     """
 
-    def __init__(
-        self, scheduler: ServedEngine, names: ModelNames, context_length: int | None
-    ) -> None:
+    def __init__(self, scheduler: ServedEngine, names: ModelNames, settings: Settings) -> None:
         self.names, self._tool_orders = names, ToolOrders()
-        self._scheduler, self._context_length = scheduler, context_length
-        self.allows_picture_urls = False
+        self._scheduler, self._settings = scheduler, settings
         self._renderer: Renderer | None = None
         self._arrivals, self._turn_began = itertools.count(), 0
         self._claims: list[_Claim] = []  # waiting or granted, the oldest first
@@ -79,8 +77,8 @@ class Models:
             info,
             self._scheduler,
             self._tool_orders,
-            self._context_length,
-            allows_picture_urls=self.allows_picture_urls,
+            self._settings.context_length,
+            allows_picture_urls=self._settings.allows_picture_urls,
         )
         if previous and previous.tokenizer is info.tokenizer:  # whose vocabulary is slow to read
             renderer.grammars = previous.grammars

@@ -8,7 +8,7 @@ from mlx_cache.chat.continuing import outline
 from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.prompts import chat_tokens, read_chat
 from mlx_cache.chat.replies.events import as_message
-from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.parsing.parser import ReplyParser
 from mlx_cache.chat.requests.chat import tool_call
 from mlx_cache.chat.requests.reading import read_turn
 from mlx_cache.engine.jobs import Token

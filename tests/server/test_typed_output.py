@@ -12,7 +12,7 @@ from mlx_lm import load
 from mlx_lm.generate import generate_step
 from pydantic import BaseModel, ConfigDict, Field
 
-from mlx_cache.chat.replies.grammars.compiling import Compiler, wanted_by
+from mlx_cache.chat.replies.grammars.compiling import Grammars
 from mlx_cache.engine.grammar import Matcher
 from tests.chat.replies.grammars.support import turn_of
 from tests.engine.stress import with_room_for
@@ -47,9 +47,7 @@ def llama(tmp_path_factory):
 def expected(llama):
     """Stock mlx-lm's greedy reply to a text, under the same masks."""
     model, tokenizer = load(llama)
-    grammar, _ = Compiler(tokenizer).constraint(
-        wanted_by(turn_of(schema=SCHEMA), begins_thinking=False)
-    )
+    grammar, _ = Grammars(tokenizer).of(turn_of(schema=SCHEMA), begins_thinking=False)
 
     @functools.cache
     def expected(text, is_constrained=True):

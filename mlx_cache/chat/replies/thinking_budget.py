@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_cache.chat.dialect import dialect_of
-from mlx_cache.tokens import encode_as_is
+from mlx_cache.tokens import encode_after
 
 _MAX_CHARACTER_TOKENS = 4  # a character has at most four bytes
 
@@ -60,6 +60,4 @@ class ThinkingBudget:
         return end[begun] if begun or text.endswith(self._padding) else self._line_break
 
     def _encode(self, text: str) -> list[int]:
-        """Encode the text after another, since some tokenizers add a space before the first."""
-        anchor = encode_as_is("0", self._tokenizer)
-        return encode_as_is(f"0{text}", self._tokenizer)[len(anchor) :]
+        return encode_after("0", text, self._tokenizer)

@@ -42,10 +42,6 @@ class ChatTemplate:
         # which fails while another thread encodes. Later calls change nothing, and need no lock.
         self._encode("")
 
-    @property
-    def describes_tools(self) -> bool:
-        return self.traits.describes_tools
-
     def settings(self, turn: Turn) -> Json:
         """Return the turn's variables, with those by which this template thinks as it asks."""
         traits, given = self.traits, turn.template_settings
@@ -129,9 +125,9 @@ class ChatTemplate:
 
     def _needs_plain_tools(self, chat: Chat) -> bool:
         if chat.tools or chat.changed_tools:
-            return self.describes_tools
+            return self.traits.describes_tools
         has_calls = any(message.get("tool_calls") for message in chat.messages)
-        return has_calls and self.describes_tools and not self.traits.shows_calls
+        return has_calls and self.traits.describes_tools and not self.traits.shows_calls
 
     def _as_result(self, message: Json) -> Json:
         """Turn the older role ``function``, which few templates know, into ``tool``."""

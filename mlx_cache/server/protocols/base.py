@@ -10,7 +10,6 @@ from mlx_cache.chat.requests.reading import ProtocolName
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
-from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.tokens import Tokens
 
 WireEvents = Iterable[Json | str]  # server-sent events: each one's data, or its whole text
@@ -26,7 +25,7 @@ class Protocol(ABC):
     prompt_tokens = cached_tokens = 0
     report: Json | None = None  # the response's ``cache`` object
 
-    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
+    def __init__(self, turn: Turn, body: Json) -> None:
         """``body`` has been checked. Only the fields that shape the response are taken from it."""
         self.turn = turn
 

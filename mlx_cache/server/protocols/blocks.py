@@ -18,7 +18,6 @@ from mlx_cache.chat.replies.events import (
 from mlx_cache.chat.requests.chat import Json
 from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.server.protocols.base import Protocol, WireEvents
-from mlx_cache.server.recent_items import RecentItems
 
 Kind = Literal["thinking", "text", "call"]
 
@@ -42,8 +41,8 @@ class Block:
 class BlockProtocol(Protocol):
     ending: End | None = None
 
-    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
-        super().__init__(turn, body, recent_items)
+    def __init__(self, turn: Turn, body: Json) -> None:
+        super().__init__(turn, body)
         self.blocks: list[Block] = []
         self._is_open = False
         self._held: tuple[Kind, str] = ("text", "")  # white space that may only precede a call

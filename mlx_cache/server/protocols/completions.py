@@ -29,7 +29,6 @@ from mlx_cache.chat.requests.turn import Turn
 from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.model_names import DEFAULT
 from mlx_cache.server.protocols.base import Protocol, WireEvents, logprob_entry
-from mlx_cache.server.recent_items import RecentItems
 from mlx_cache.tokens import Tokens
 
 
@@ -48,8 +47,8 @@ class _Unsent:
 
 
 class _Completions(Protocol):
-    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
-        super().__init__(turn, body, recent_items)
+    def __init__(self, turn: Turn, body: Json) -> None:
+        super().__init__(turn, body)
         is_chat = turn.chat is not None
         self._ends_with_usage = (body.get("stream_options") or {}).get("include_usage")
         self._head = {
@@ -131,8 +130,8 @@ class ChatCompletions(_Completions):
 class TextCompletions(_Completions):
     name = "text"
 
-    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
-        super().__init__(turn, body, recent_items)
+    def __init__(self, turn: Turn, body: Json) -> None:
+        super().__init__(turn, body)
         self._echoes = bool(body.get("echo"))
         self._prompts: list[str] = []  # as text
 

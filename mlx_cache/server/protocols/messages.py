@@ -14,7 +14,6 @@ from mlx_cache.engine.jobs import Progress
 from mlx_cache.server.errors import HttpError
 from mlx_cache.server.protocols.base import WireEvents
 from mlx_cache.server.protocols.blocks import Block, BlockProtocol
-from mlx_cache.server.recent_items import RecentItems
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -41,8 +40,8 @@ _SIGNATURE = "mlx-cache"  # clients drop a thinking block that has none
 class Messages(BlockProtocol):
     name = "messages"
 
-    def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
-        super().__init__(turn, body, recent_items)
+    def __init__(self, turn: Turn, body: Json) -> None:
+        super().__init__(turn, body)
         self._only_warms = body.get("max_tokens") == 0
         self.result = {
             "id": f"msg_{uuid.uuid4().hex}",

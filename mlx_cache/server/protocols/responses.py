@@ -66,7 +66,7 @@ class Responses(BlockProtocol):
     streams_overflow = True  # Codex looks for it only there
 
     def __init__(self, turn: Turn, body: Json, recent_items: RecentItems) -> None:
-        super().__init__(turn, body, recent_items)
+        super().__init__(turn, body)
         body = {k: v for k, v in responses.with_updates(body).items() if v is not None}
         self._tools = {tool.full_name: tool for tool in responses.read_tools(body)}
         self._encodes_thinking = "reasoning.encrypted_content" in body.get("include", ())

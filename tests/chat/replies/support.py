@@ -13,7 +13,7 @@ from mlx_lm import tokenizer_utils
 
 from mlx_cache.bench.tiny import tiny_tokenizer
 from mlx_cache.chat.replies.events import CallEnd, End, as_message
-from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.parsing.parser import ReplyParser
 from mlx_cache.chat.requests.chat import Chat, function_tool
 from mlx_cache.chat.requests.turn import ModelChoice, Turn
 from mlx_cache.engine.jobs import Token

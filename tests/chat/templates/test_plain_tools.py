@@ -37,7 +37,7 @@ def text_of(source, messages, tools=TOOLS):
 
 @pytest.mark.parametrize(("source", "expected"), [(CHATML, True), (TEMPLATE, False), (None, False)])
 def test_tools_are_described_only_if_a_template_would_drop_them(source, expected):
-    assert ChatTemplate(tokenizer(source)).describes_tools is expected
+    assert ChatTemplate(tokenizer(source)).traits.describes_tools is expected
 
 
 def test_the_model_sees_the_tools_and_each_turn_extends_what_it_wrote():

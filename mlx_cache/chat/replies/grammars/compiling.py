@@ -55,22 +55,7 @@ class Constraint(NamedTuple):
 _UNCONSTRAINED = Constraint(None, {})
 
 
-class Grammars:
-    """The recent grammars of one model. Its vocabulary is read when the first is needed."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._lock = tokenizer, threading.Lock()
-        self._compiler: Compiler | None = None
-
-    def of(self, turn: Turn, *, begins_thinking: bool) -> Constraint:
-        if (wanted := wanted_by(turn, begins_thinking=begins_thinking)) is None:
-            return _UNCONSTRAINED
-        with self._lock:
-            compiler = self._compiler = self._compiler or Compiler(self._tokenizer)
-        return compiler.constraint(wanted)
-
-
-def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
+def _wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
     choice, output, chat = turn.tool_choice, turn.output_format, turn.chat
     offered = {name: schema or {"properties": {}} for name, schema in schemas_of(turn).items()}
     names = list(offered if choice.names is None else dict.fromkeys(choice.names))
@@ -109,12 +94,22 @@ def wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
     )
 
 
-class Compiler:
-    """Compiles and remembers the grammars of one model."""
+class Grammars:
+    """Compiles and remembers the grammars of one model. Its vocabulary is read for the first."""
+
+    _vocabulary: Vocabulary
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, Vocabulary(tokenizer)
-        self.constraint = functools.lru_cache(_NUM_KEPT)(self._compile)
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+        self._remembered = functools.lru_cache(_NUM_KEPT)(self._compile)
+
+    def of(self, turn: Turn, *, begins_thinking: bool) -> Constraint:
+        if (wanted := _wanted_by(turn, begins_thinking=begins_thinking)) is None:
+            return _UNCONSTRAINED
+        with self._lock:
+            if not hasattr(self, "_vocabulary"):
+                self._vocabulary = Vocabulary(self._tokenizer)
+        return self._remembered(wanted)
 
     def _compile(self, wanted: _Wanted) -> Constraint:
         dialect = dialect_of(self._tokenizer)

@@ -3,7 +3,3 @@
 transformers' response parser and mlx-lm's tool parsers read a call only once it is whole, end it at
 the first closing tag, and guess where they cannot read it. So every format is read here.
 """
-
-from mlx_cache.chat.replies.parsing.parser import ReplyParser
-
-__all__ = ["ReplyParser"]

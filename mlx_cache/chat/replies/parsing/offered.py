@@ -6,6 +6,7 @@ from typing import Any
 
 from mlx_cache.chat.replies.parsing.argument_types import Parameters
 from mlx_cache.chat.replies.schemas.fitting import fits
+from mlx_cache.chat.requests.chat import function_of
 from mlx_cache.chat.requests.turn import Turn
 
 # By a strict tool's name, the ways to begin its call after which a grammar holds the arguments.
@@ -14,8 +15,7 @@ Enforced = Mapping[str, tuple[str, ...]]
 
 def schemas_of(turn: Turn) -> dict[str, Any]:
     """Return the schema of each tool's arguments, by the tool's name."""
-    tools = turn.chat.callable_tools if turn.chat else []
-    functions = [f for tool in tools if isinstance(f := tool.get("function", tool), dict)]
+    functions = map(function_of, turn.chat.callable_tools if turn.chat else [])
     return {f["name"]: f.get("parameters") for f in functions if isinstance(f.get("name"), str)}
 
 

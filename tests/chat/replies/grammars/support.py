@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mlx_cache.chat.dialect import dialect_of
-from mlx_cache.chat.replies.grammars.compiling import Compiler, Constraint, wanted_by
-from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.grammars.compiling import Grammars
+from mlx_cache.chat.replies.parsing.parser import ReplyParser
 from mlx_cache.chat.requests import constraints
 from mlx_cache.chat.requests.chat import Chat
 from mlx_cache.chat.requests.guided import GuidedFields
@@ -57,7 +57,7 @@ class Model:
                 Path(folder), eos_token_ids=inner.convert_tokens_to_ids(self.ends)
             )
         self.dialect = dialect_of(self.tokenizer)
-        self.compiler, self.template = Compiler(self.tokenizer), self.dialect.template
+        self.grammars, self.template = Grammars(self.tokenizer), self.dialect.template
 
     def prompt(self, turn, *messages):
         chat = Chat.of({"messages": [user("Go."), *messages], "tools": turn.chat.tools})
@@ -67,8 +67,7 @@ class Model:
         return self.prompt(turn).rstrip().endswith("<think>")
 
     def constraint(self, turn):
-        wanted = wanted_by(turn, begins_thinking=self.begins_thinking(turn))
-        return self.compiler.constraint(wanted) if wanted else Constraint(None, {})
+        return self.grammars.of(turn, begins_thinking=self.begins_thinking(turn))
 
     def grammar(self, turn):
         return self.constraint(turn).grammar

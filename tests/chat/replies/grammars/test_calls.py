@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mlx_cache.chat.errors import FieldError
 from mlx_cache.chat.replies.events import as_message
-from mlx_cache.chat.replies.parsing import ReplyParser
+from mlx_cache.chat.replies.parsing.parser import ReplyParser
 from mlx_cache.engine.jobs import Token
 from tests.chat.replies.grammars.support import FORMATS, as_answer, kimi_k3, model_of, tool, turn_of
 from tests.chat.replies.support import in_full
