@@ -13,7 +13,8 @@ _LENGTHS, _ROUND_TOKENS, _TURNS = (2_000, 200_000), 700, 9
 def compare(args: argparse.Namespace, layout: LayoutModel, progress: Progress) -> Table:
     table = Table(f"A short turn after a long history, on {layout.name}")
     document = layout.chat(_ROUND_TOKENS * layout.shrink, 0)[0]["content"]
-    with running(ServerProcess(layout.saved, layout.folder / "history")) as (server,):
+    server = ServerProcess(layout.saved, layout.folder / "history", ["--context-length", "0"])
+    with running(server):
         for length in _LENGTHS:
             progress(f"A history of {length // layout.shrink:,} tokens")
             messages, answers = [], []
