@@ -69,6 +69,8 @@ def test_added_tokens_that_overlap_or_take_white_space_change_no_token(kind, cou
             AddedToken(text, **{flag: draw.random() < 0.25 for flag in FLAGS})
             for text in draw.sample(MARKERS, 4)
         ]
+        if any(token.lstrip and token.content.isspace() for token in added):
+            continue  # the library itself panics on these
         whole = tokenizer_of(kind, added, "".join(MARKERS))
         encode = PieceCache(whole).encoder(None, stores=True)
         for _ in range(8):
