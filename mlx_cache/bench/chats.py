@@ -101,7 +101,11 @@ class ChatRaces:
             "A miss, with the disk on",
             note="Each ratio is mlx-cache's to plain mlx-lm's, on the same prompt.",
         )
-        for what, field in (("first token ms", "first_token_ms"), ("decode tok/s", "tokens_per_s")):
+        for what, field in (
+            ("first token ms", "first_token_ms"),
+            ("decode tok/s", "tokens_per_s"),
+            ("whole call ms", "whole_ms"),
+        ):
             theirs, mine = getattr(plain, field), getattr(ours, field)
             figures = {"mlx-lm": Spread.of(theirs), "mlx-cache": Spread.of(mine)}
             table.rows.append({"what": what, **figures, "ratio": Spread.of_ratios(mine, theirs)})

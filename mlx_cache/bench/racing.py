@@ -21,6 +21,7 @@ class Runner:
         self.contestant = contestant
         self.first_token_ms: list[float] = []
         self.tokens_per_s: list[float] = []
+        self.whole_ms: list[float] = []  # with what a cache does after the last token
         self.replies: list[list[int]] = []
         self.skipped = 0
         self._start_ms = 0.0
@@ -38,6 +39,7 @@ class Runner:
             stamps.append(time.perf_counter())
             reply.append(token)
         mx.synchronize(generation_stream)
+        self.whole_ms.append((time.perf_counter() - started) * 1e3)
         contestant.settle()
         self.replies.append(reply)
         self.skipped += contestant.skipped

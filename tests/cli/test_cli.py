@@ -55,6 +55,7 @@ def test_smollm2_in_two_processes_gives_mlx_lms_text_and_prefills_once(
         "prompt_tokens": len(prompt),
         "matched_tokens": len(prompt),
         "cached_tokens": len(prompt) - 1,
+        "drafted_tokens": 0,
     }
     assert second == {"text": first["text"], **counts, "tier": "disk", "reason": None}
 
