@@ -52,7 +52,7 @@ async def explain(service: Service, body: Json) -> Json:
         texts = {} if turn.is_private else found.texts(renderer.tokenizer)
         return asdict(found.reuse) | texts
 
-    async with service.models.using_whichever() as renderer:
+    async with service.models.using_briefly() as renderer:
         return await asyncio.to_thread(run, renderer)
 
 

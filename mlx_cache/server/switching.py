@@ -6,7 +6,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +114,16 @@ class Models:
         async with self.using((await self.whichever()).info.key) as renderer:
             yield renderer
 
+    @contextlib.asynccontextmanager
+    async def using_briefly(self) -> AsyncIterator[Renderer]:
+        """Keep the loaded model loaded for a moment's work, ahead of any switch that waits."""
+        renderer = await self.whichever()
+        while self._loading or self._releasing or renderer is not self.loaded():
+            renderer = await self.whichever()
+        with self._claiming(renderer.info.key, renderer.info.file_stamps) as claim:
+            claim.granted.set_result(renderer)
+            yield renderer
+
     async def resolve(self, choice: ModelChoice) -> ModelKey:
         key = latest.info.key if (latest := self.latest()) else None
         return await asyncio.to_thread(self.names.resolve, choice, key)
@@ -121,12 +131,16 @@ class Models:
     @contextlib.asynccontextmanager
     async def using(self, key: ModelKey) -> AsyncIterator[Renderer]:
         """Load that model, and keep it loaded until the block ends."""
-        stamps = await asyncio.to_thread(key.file_stamps)
-        claim = _Claim(key, stamps, next(self._arrivals), asyncio.Future())
-        self._claims.append(claim)
-        try:
+        with self._claiming(key, await asyncio.to_thread(key.file_stamps)) as claim:
             self._grant()
             yield await claim.granted
+
+    @contextlib.contextmanager
+    def _claiming(self, key: ModelKey, file_stamps: frozenset[Any]) -> Iterator[_Claim]:
+        claim = _Claim(key, file_stamps, next(self._arrivals), asyncio.Future())
+        self._claims.append(claim)
+        try:
+            yield claim
         finally:
             self._claims.remove(claim)
             self._used_s = time.monotonic()

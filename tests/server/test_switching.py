@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import logging
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from mlx_cache.chat.requests.turn import ModelChoice
+from mlx_cache.chat.running import RunningTurn
 from mlx_cache.chat.templates.rendering import Renderer
 from mlx_cache.engine.core import EngineCore
 from mlx_cache.models.loading import served
@@ -141,6 +143,22 @@ def test_a_switch_waits_for_an_explanation(server, models, monkeypatch):
     monkeypatch.setattr(Renderer, "opening", overtaken)
     assert server.call("POST", "/cache/explain", body) == expected
     assert switches[0].getresponse().status == 200
+
+
+def test_an_explanation_goes_ahead_of_a_switch_that_waits(server, models, monkeypatch):
+    body, release, submit = {"messages": [user("Hi")]}, threading.Event(), RunningTurn.submit
+    claims = server.service.models._claims
+    monkeypatch.setattr(RunningTurn, "submit", lambda turn: release.wait(20) and submit(turn))
+    replies = [server.send(body | {"max_tokens": 1})]
+    until(lambda: len(claims) == 1 and claims[0].granted.done())
+    with monkeypatch.context() as patch:  # as if that reply had ended, and a later one still ran
+        replies += [server.send(body | {"max_tokens": 1, "adapters": str(models / "adapter")})]
+        until(lambda: len(claims) == 2)
+        patch.setattr(claims[0], "arrival", claims[1].arrival + 1)
+        assert server.call("POST", "/cache/explain", body)[0] == 200
+        assert len(claims) == 2
+    release.set()
+    assert [each.getresponse().status for each in replies] == [200, 200]
 
 
 def test_a_request_does_not_get_the_adapter_or_the_draft_model_of_the_one_before(models):

@@ -48,8 +48,8 @@ class PieceCache:
             self.nbytes = 0
 
     def _encode(self, salt: str | None, stores: bool, text: str) -> Tokens:
-        if len(text) >= MIN_PIECE_CHARACTERS:
-            self._follow_tokenizer()
+        if len(text) < MIN_PIECE_CHARACTERS or not self._follow_tokenizer():
+            return np.array(encode_as_is(text, self._tokenizer), TOKEN_DTYPE)
         pieces = _pieces(text, self._cuts)
         return np.concatenate([self._tokens_of(piece, salt, stores) for piece in pieces])
 
@@ -67,15 +67,20 @@ class PieceCache:
                     self.nbytes -= _nbytes(*self._known.popitem(last=False))
         return tokens
 
-    def _follow_tokenizer(self) -> None:
-        """Begin afresh if the caller has changed the tokenizer, as by adding a token."""
+    def _follow_tokenizer(self) -> bool:
+        """Begin afresh if the caller has changed the tokenizer, as by adding a token. Return False
+        if its rules cannot be read."""
         tokenizer, backend = self._tokenizer, self._tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
-        rules = added, repr(backend.normalizer), repr(backend.pre_tokenizer)
+        try:
+            rules = added, repr(backend.normalizer), repr(backend.pre_tokenizer)
+        except Exception:  # what the library raises for one that is written in Python
+            return False
         if rules != self._rules:
             self.clear()
             markup = f"{tokenizer.chat_template} {tokenizer.eos_token}"
             self._cuts, self._rules = _sure_cuts(list(added.values()), markup), rules
+        return True
 
 
 def _is_stock(tokenizer: Any) -> bool:

@@ -144,6 +144,24 @@ def test_a_tokenizer_with_its_own_way_to_the_tokens_gets_no_pieces():
         assert encoder(type("Own", (PreTrainedTokenizerFast,), own)) is None
 
 
+@pytest.mark.parametrize("part", ["pre_tokenizer", "normalizer"])
+def test_a_tokenizer_with_a_part_in_python_tokenizes_the_whole(part):
+    class Own:
+        def normalize(self, text):
+            text.lowercase()
+
+        def pre_tokenize(self, text):
+            text.split(lambda _, piece: piece.split(" ", "isolated"))
+
+    whole = tokenizer_of("qwen", [], CHATML)
+    kind = {"pre_tokenizer": pre_tokenizers.PreTokenizer, "normalizer": normalizers.Normalizer}
+    setattr(whole.backend_tokenizer, part, kind[part].custom(Own()))
+    cache, template, chat = PieceCache(whole), ChatTemplate(whole), chat_of("Some words " * 400)
+    found = template.prompt(chat, {}, cache.encoder(None, stores=True))
+    assert found.tolist() == template.prompt(chat, {}).tolist()
+    assert cache.nbytes == 0
+
+
 def test_text_that_no_tokenizer_takes_is_refused_as_without_pieces():
     whole = tokenizer("{{ tools[0].function.name if tools }}{{ mood }}")
     encode = PieceCache(whole).encoder(None, stores=True)
