@@ -155,7 +155,7 @@ def test_an_explanation_goes_ahead_of_a_switch_that_waits(server, models, monkey
         replies += [server.send(body | {"max_tokens": 1, "adapters": str(models / "adapter")})]
         until(lambda: len(claims) == 2)
         patch.setattr(claims[0], "arrival", claims[1].arrival + 1)
-        assert server.call("POST", "/cache/explain", body)[0] == 200
+        assert server.call("POST", "/cache/explain", body)["prompt_tokens"] > 0
         assert len(claims) == 2
     release.set()
     assert [each.getresponse().status for each in replies] == [200, 200]
