@@ -10,9 +10,8 @@ from tests.promises import surface
 from tests.support import ROOT
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
-CHANGED_FLAGS = ("--allowed-origins", "--temp", "--top-p", "--top-k", "--min-p")
-CHANGED_DEFAULTS = {f"{name} {flag}" for name in ("serve", "launch") for flag in CHANGED_FLAGS}
-REMOVED_FLAGS = {"bench serve --trace", "bench compress --texts", "bench diffusion --texts"}
+# What has changed since that release, each as "serve --flag". A release empties both.
+CHANGED_DEFAULTS, REMOVED_FLAGS = set(), set()
 
 
 @functools.cache
