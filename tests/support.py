@@ -17,7 +17,6 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from mlx_cache.bench.tiny import CHATML, tiny_tokenizer
-from mlx_cache.models.compat import replaced
 from tests import zoo
 
 ROOT = Path(__file__).parent.parent
@@ -159,17 +158,3 @@ def as_release(version):
     hashed, idx = Identity._hash, -1 if version == "0.1" else 0
     with mock.patch.object(Identity, "_hash", lambda *given: Digests(hashed(*given).sampled[idx])):
         yield
-
-
-@contextlib.contextmanager
-def counting_passes(model):
-    """List the number of tokens of each call of a model of this class."""
-    widths, call = [], type(model).__call__
-
-    @functools.wraps(call)
-    def counted(self, tokens, *args, **kwargs):
-        widths.append(tokens.shape[1])
-        return call(self, tokens, *args, **kwargs)
-
-    with replaced(type(model), "__call__", counted):
-        yield widths

@@ -14,6 +14,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import mlx.core as mx
+
 from mlx_cache.dependencies import mlx_lm_version
 from mlx_cache.errors import UnsupportedError
 
@@ -76,6 +78,21 @@ def wrapping_evaluation(evaluate: Any, wrap: Callable[[Any], Any]) -> Iterator[N
 
     with replaced(owner, "_process_prompt", process):
         yield
+
+
+@contextlib.contextmanager
+def counting_passes(model: Any) -> Iterator[list[int]]:
+    """List the number of tokens of each call of a model of this class. A wrapper from outside the
+    package would change the model's identity."""
+    widths, call = [], type(model).__call__
+
+    @functools.wraps(call)
+    def counted(self: Any, tokens: mx.array, *args: Any, **kwargs: Any) -> Any:
+        widths.append(tokens.shape[1])
+        return call(self, tokens, *args, **kwargs)
+
+    with replaced(type(model), "__call__", counted):
+        yield widths
 
 
 @contextlib.contextmanager

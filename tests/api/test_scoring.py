@@ -11,12 +11,12 @@ from mlx_lm.utils import load_tokenizer
 
 from mlx_cache import CacheEngine, InputError
 from mlx_cache.api.continuations import encode_pairs
+from mlx_cache.models.compat import counting_passes
 from tests.support import (
     LAYOUTS,
     ZOO,
     assert_scores,
     build,
-    counting_passes,
     folder_nbytes,
     plain_logprobs,
     shared,

@@ -9,20 +9,10 @@ import pytest
 
 from mlx_cache import CacheEngine
 from mlx_cache.models import segments
+from mlx_cache.models.compat import counting_passes
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
-from tests.support import (
-    ZOO,
-    ask,
-    build,
-    cold,
-    counting_passes,
-    prefilled,
-    shared,
-    tokenizer,
-    tokens,
-    unseen,
-)
+from tests.support import ZOO, ask, build, cold, prefilled, shared, tokenizer, tokens, unseen
 
 PROBE = len(PROBE_TOKENS)  # the library's one pass more, which checks the model's behaviour
 HYBRIDS = [

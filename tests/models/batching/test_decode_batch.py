@@ -21,6 +21,7 @@ from mlx_cache.models.batching.batches import (
 )
 from mlx_cache.models.batching.prefills import Row, UnpaddedPrefill
 from mlx_cache.models.batching.shared_modules import leaves
+from mlx_cache.models.compat import counting_passes
 from mlx_cache.models.options import Options
 from mlx_cache.models.runner import MLXRunner
 from mlx_cache.models.tracked import TrackedModel
@@ -35,7 +36,7 @@ from tests.models.batching.support import (
     start,
     step_all,
 )
-from tests.support import ROOT, build, counting_passes, shared, tokens
+from tests.support import ROOT, build, shared, tokens
 
 # Beside one model for each layout: those whose passes differ most from Llama's.
 FAMILIES = ["ministral3", "deepseek_v3", "gemma4_text", "gemma3n", "gpt_oss", "qwen3_5", "jamba"]

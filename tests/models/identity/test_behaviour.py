@@ -12,12 +12,13 @@ from mlx_lm.models import base, llama
 
 import mlx_cache
 from mlx_cache import CacheEngine, InputError
+from mlx_cache.models.compat import counting_passes
 from mlx_cache.models.identity import digests as mlx_identity
 from mlx_cache.store.backends.mlx import MLXBackend
 from mlx_cache.store.behaviour import PROBE_TOKENS
 from tests import zoo
 from tests.models.identity.support import add_adapter
-from tests.support import ask, build, cold, counting_passes, tokens, unseen
+from tests.support import ask, build, cold, tokens, unseen
 
 PROMPT = tokens(40)
 UNPROBED = next(token for token in PROMPT if token not in PROBE_TOKENS)
