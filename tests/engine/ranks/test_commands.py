@@ -161,15 +161,23 @@ def test_warm_generate_chat_and_doctor_in_one_folder(tmp_path):
 
 
 @pytest.mark.full
-def test_what_one_stage_cannot_quantize_and_a_failed_switch_are_only_refused(tmp_path):
+def test_what_one_stage_cannot_quantize_ends_every_rank_at_the_start(tmp_path):
+    flags = save_whole("a pipeline whose first stage has windows", tmp_path / "model")
+    flags += ["--kv-bits", 8, "--kv-group-size", 32, "--port", free_port(), "--no-disk"]
+    with launched(lambda _: ["-m", "mlx_cache", "serve", *flags]) as ranks:
+        assert [rank.wait(120) for rank in ranks] == [2, 0]  # rank 0 stops the other
+        assert "on rank 1: --kv-bits cannot be applied" in text_of(ranks[0].err)
+
+
+@pytest.mark.full
+def test_a_failed_switch_is_only_refused(tmp_path):
     flags = save_whole("a pipeline whose first stage has windows", tmp_path / "model")
     shutil.copytree(tmp_path / "model", tmp_path / "broken")
     (tmp_path / "broken/tokenizer.json").write_text("{")
-    flags += ["--kv-bits", 8, "--kv-group-size", 32, "--quantized-kv-start", 60]
     with serving(flags, tmp_path) as (server, ranks):
-        changes = [{"messages": CHAT}, {"model": str(tmp_path / "broken")}, {}]
+        changes = [{"model": str(tmp_path / "broken")}, {}]
         bodies = [{"messages": [user("Hi")], "max_tokens": 2} | change for change in changes]
-        assert [server.http("POST", ROUTES["chat"], b).status for b in bodies] == [400, 404, 200]
+        assert [server.http("POST", ROUTES["chat"], b).status for b in bodies] == [404, 200]
         stop(ranks, signalled=0)
 
 
