@@ -27,7 +27,8 @@ async def warm(service: Service, body: Json) -> Json:
     pin, scheduler = field(body, "pin", bool, False), service.scheduler
     if body.get("cache_store") is False:
         raise InputError("warming cannot be combined with cache_store false")
-    async with service.models.using_whichever() as renderer:
+    loaded = await service.models.whichever()
+    async with service.models.using(loaded.info.key) as renderer:  # in turn, like any prefill
         turn, prompt = await asyncio.to_thread(_render, service, renderer, body, is_stored=True)
         with service.activity.tracking("/cache/warm", turn) as record:
             record.on_prompts([prompt], turn, renderer.info)
@@ -61,7 +62,7 @@ async def unpin(service: Service, body: Json) -> Json:
         turn, prompt = _render(service, renderer, body)
         return {"unpinned": service.pins.unpin(prompt, turn.salt, turn.date)}
 
-    async with service.models.using_whichever() as renderer:
+    async with service.models.using_briefly() as renderer:
         return await asyncio.to_thread(run, renderer)
 
 

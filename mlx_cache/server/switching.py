@@ -109,12 +109,6 @@ class Models:
             return renderer
 
     @contextlib.asynccontextmanager
-    async def using_whichever(self) -> AsyncIterator[Renderer]:
-        """Keep the loaded model loaded until the block ends."""
-        async with self.using((await self.whichever()).info.key) as renderer:
-            yield renderer
-
-    @contextlib.asynccontextmanager
     async def using_briefly(self) -> AsyncIterator[Renderer]:
         """Keep the loaded model loaded for a moment's work, ahead of any switch that waits."""
         renderer = await self.whichever()
