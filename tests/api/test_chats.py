@@ -43,6 +43,7 @@ CHATS = [[system(DOCUMENT), user(f"{idx} things?")] for idx in range(6)]
 FIELDS = {"max_tokens": 6, "logprobs": True}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": support.SCHEMA}}]
 ENDLESS = {"max_tokens": 30_000, "logit_bias": {70: 100}}
+DEEP = json.loads('{"items":' * 600 + "{}" + "}" * 600)
 
 
 def prompt_of(messages):
@@ -295,6 +296,8 @@ def test_a_salt_keeps_chats_apart_and_store_false_leaves_nothing(engine):
         ([user("Hi")], {"response_format": int}, InputError, "only values that JSON has"),
         ([{"content": "Hi"}], {}, InputError, "messages.0.role is missing"),
         ("Hi", {}, InputError, "messages must be a valid list"),
+        ([user("Hi")], {"tools": [{"name": "a", "parameters": DEEP}]}, InputError, "too deeply"),
+        ([user("Hi") | {"extra": DEEP}], {}, InputError, "too deeply"),
     ],
 )
 def test_a_mistake_is_named_before_any_thread_starts(engine, messages, fields, error, words):

@@ -60,7 +60,10 @@ def _readable(value: Any) -> Any:
 
 def encodable(value: Any) -> Any:
     """Replace each half of a surrogate pair, as in a cut emoji, since no tokenizer takes one."""
-    return _with_texts(value, lambda text: text.encode(errors="replace").decode())
+    try:
+        return _with_texts(value, lambda text: text.encode(errors="replace").decode())
+    except RecursionError:
+        raise InputError("the request has a value that is nested too deeply") from None
 
 
 def defused(value: Any, marker: re.Pattern[str]) -> Any:
