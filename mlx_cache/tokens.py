@@ -41,6 +41,13 @@ def as_tokens(prompt: Any, tokenizer: Any = None) -> Tokens:
     return np.frombuffer(tokens, np.int64).astype(TOKEN_DTYPE, copy=False)
 
 
+def shared_length(a: Tokens | list[int], b: Tokens | list[int]) -> int:
+    """Return how many leading tokens two sequences share."""
+    length = min(len(a), len(b))
+    differs = np.not_equal(a[:length], b[:length])
+    return int(differs.argmax()) if differs.any() else length
+
+
 def require_in_vocabulary(tokens: Tokens, vocab_size: int | None, name: str = "the prompt") -> None:
     """Raise for an id outside the embeddings, which would be misread or crash the process."""
     limit = vocab_size or 1 << 31
@@ -66,6 +73,11 @@ def encode_prompt(text: str, tokenizer: Any) -> list[int]:
 def encode_as_is(text: str, tokenizer: Any) -> list[int]:
     """Encode a rendered chat, or a piece of a prompt, and add no special token."""
     return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def array_as_is(text: str, tokenizer: Any) -> Tokens:
+    """Return ``encode_as_is`` as an array, which may be empty."""
+    return np.array(encode_as_is(text, tokenizer), TOKEN_DTYPE)
 
 
 def encode_after(before: str, text: str, tokenizer: Any) -> list[int]:

@@ -12,7 +12,6 @@ from mlx_cache.bench.report import Progress, Table
 from mlx_cache.bench.subject import DEFAULT_MODEL
 from mlx_cache.bench.traces import read_trace
 from mlx_cache.chat.requests.chat import Chat
-from mlx_cache.chat.templates.marks import shared_length
 from mlx_cache.chat.templates.template import ChatTemplate
 from mlx_cache.engine.drafts.drafter import MAX_DRAFT_TOKENS
 from mlx_cache.engine.drafts.lookup import LookupDrafter
@@ -20,7 +19,7 @@ from mlx_cache.engine.drafts.policy import WAIT_COST, Drafts, PassCosts
 from mlx_cache.errors import InputError
 from mlx_cache.models.loading.models import hide_unwatched_progress, model_folder, naming_failures
 from mlx_cache.textfile import read_text
-from mlx_cache.tokens import as_tokens
+from mlx_cache.tokens import as_tokens, shared_length
 
 # rapid-mlx published these, for 4-bit weights.
 PUBLISHED_COSTS = {

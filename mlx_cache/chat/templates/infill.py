@@ -5,9 +5,8 @@ from typing import Any
 
 from mlx_cache.chat.errors import refusal
 from mlx_cache.chat.requests.parts import defused
-from mlx_cache.chat.templates.marks import shared_length
 from mlx_cache.engine.jobs import Prompt
-from mlx_cache.tokens import as_tokens, encode_prompt
+from mlx_cache.tokens import as_tokens, encode_prompt, shared_length
 
 _LAYOUTS = (
     "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>",  # Qwen, CodeGemma

@@ -14,7 +14,7 @@ import numpy as np
 from mlx_cache.chat.requests.chat import Chat, Json, function_tool
 from mlx_cache.chat.requests.parts import MARK, text_part
 from mlx_cache.templates import PROBE
-from mlx_cache.tokens import Encode, Tokens
+from mlx_cache.tokens import Encode, Tokens, shared_length
 
 MAX_MARKS = 4  # Anthropic's own limit
 # How much of a stretch's end is looked for, and how far from where it is expected. A probe moves
@@ -62,12 +62,6 @@ def locate(text: str, probes: list[str], prompt: Tokens, encode: Encode) -> list
             positions.append(shared_length(stretch, prompt))
         begin = after
     return positions
-
-
-def shared_length(a: Tokens | list[int], b: Tokens | list[int]) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(np.not_equal(a[:length], b[:length]))
-    return int(differing[0]) if differing.size else length
 
 
 def _end_of(stretch: Tokens, prompt: Tokens, start: int) -> int:

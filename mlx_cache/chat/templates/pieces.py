@@ -18,7 +18,7 @@ import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerFast
 
-from mlx_cache.tokens import TOKEN_DTYPE, Encode, Tokens, encode_as_is
+from mlx_cache.tokens import Encode, Tokens, array_as_is
 
 MIN_PIECE_CHARACTERS = 2048
 MAX_NBYTES = 32_000_000  # of text and tokens, which is about ten chats of 200,000 tokens
@@ -49,7 +49,7 @@ class PieceCache:
 
     def _encode(self, salt: str | None, stores: bool, text: str) -> Tokens:
         if len(text) < MIN_PIECE_CHARACTERS or not self._follow_tokenizer():
-            return np.array(encode_as_is(text, self._tokenizer), TOKEN_DTYPE)
+            return array_as_is(text, self._tokenizer)
         pieces = _pieces(text, self._cuts)
         return np.concatenate([self._tokens_of(piece, salt, stores) for piece in pieces])
 
@@ -58,7 +58,7 @@ class PieceCache:
             if (tokens := self._known.get(key := (salt, piece))) is not None:
                 self._known.move_to_end(key)
                 return tokens
-        tokens = np.array(encode_as_is(piece, self._tokenizer), TOKEN_DTYPE)
+        tokens = array_as_is(piece, self._tokenizer)
         with self._lock:
             if stores and len(piece) >= MIN_PIECE_CHARACTERS and key not in self._known:
                 self._known[key] = tokens

@@ -7,7 +7,6 @@ import logging
 import math
 from collections.abc import Iterable
 
-import numpy as np
 from mlx_lm.server import convert_chat
 
 from mlx_cache.chat.continuing import continued
@@ -27,7 +26,12 @@ from mlx_cache.engine.thread import EngineThread
 from mlx_cache.models.loading.generation_config import left_to_checkpoint
 from mlx_cache.models.loading.served import ModelInfo
 from mlx_cache.store.notes import Notes
-from mlx_cache.tokens import TOKEN_DTYPE, Tokens, as_tokens, encode_as_is, require_in_vocabulary
+from mlx_cache.tokens import (
+    Tokens,
+    array_as_is,
+    as_tokens,
+    require_in_vocabulary,
+)
 
 logger = logging.getLogger("mlx_cache")
 
@@ -135,17 +139,15 @@ class Renderer:
             prompt = self._chat_prompt(turn, stores=False)
         else:
             encode = self.pieces.encoder(turn.salt, stores=stores)
-            prompt = Prompt(
-                as_tokens(self._template.tokens(turn.chat, turn.template_settings, encode))
-            )
+            tokens = self._template.tokens(turn.chat, turn.template_settings, encode)
+            prompt = Prompt(as_tokens(tokens))  # which refuses an opening of no tokens
         return _within(prompt, self.context_length) if stores else prompt
 
     def predicted_tokens(self, turn: Turn) -> Tokens | None:
         """Tokenize the turn's prediction, as far as a reply could follow it."""
         if turn.prediction is None:
             return None
-        tokens = encode_as_is(turn.prediction[: self._most_characters], self.tokenizer)
-        return np.array(tokens, TOKEN_DTYPE)
+        return array_as_is(turn.prediction[: self._most_characters], self.tokenizer)
 
     def ends_in_thinking(self, tokens: Tokens) -> bool:
         """Tell whether the template has opened the thinking. A message may mention the marker

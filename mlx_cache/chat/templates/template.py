@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
-
 from mlx_cache import templates
 from mlx_cache.chat.families import FAMILIES, named_family
 from mlx_cache.chat.requests.chat import (
@@ -21,12 +19,18 @@ from mlx_cache.chat.requests.chat import (
 )
 from mlx_cache.chat.requests.parts import add_paragraph, text_part
 from mlx_cache.chat.requests.turn import Turn
-from mlx_cache.chat.templates.marks import locate, shared_length, with_probes
+from mlx_cache.chat.templates.marks import locate, with_probes
 from mlx_cache.chat.templates.plain_tools import json_text, with_plain_tools, with_python_calls
 from mlx_cache.chat.templates.repairs import repaired
 from mlx_cache.chat.templates.traits import EFFORTS, Traits
 from mlx_cache.errors import InputError
-from mlx_cache.tokens import TOKEN_DTYPE, Encode, Tokens, as_tokens, encode_as_is
+from mlx_cache.tokens import (
+    Encode,
+    Tokens,
+    array_as_is,
+    as_tokens,
+    shared_length,
+)
 
 _T = TypeVar("_T")
 
@@ -210,7 +214,7 @@ class ChatTemplate:
         raise refusals[0]
 
     def _encode(self, text: str) -> Tokens:
-        return np.array(encode_as_is(text, self.tokenizer), TOKEN_DTYPE)
+        return array_as_is(text, self.tokenizer)
 
 
 def _without_space_before_calls(message: Json) -> Json:

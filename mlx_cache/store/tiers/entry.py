@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from mlx_cache.tokens import TOKEN_DTYPE
+from mlx_cache.tokens import TOKEN_DTYPE, shared_length
 
 TOKEN_NBYTES = TOKEN_DTYPE.itemsize
 LAYOUT_VERSION = 1  # in the names of folders and Redis keys; each file has its own version
@@ -87,10 +87,8 @@ def stored_prefixes(tokens: bytes, at_or_before: Callable[[bytes], bytes | None]
 
 
 def common_prefix(a: bytes, b: bytes) -> int:
-    """Return how many leading tokens two sequences share."""
+    """Return the ``shared_length`` of two sequences in the form that the store keeps."""
     count = min(len(a), len(b)) // TOKEN_NBYTES
     if a.startswith(b) or b.startswith(a):
         return count
-    return int(
-        (np.frombuffer(a, TOKEN_DTYPE, count) != np.frombuffer(b, TOKEN_DTYPE, count)).argmax()
-    )
+    return shared_length(np.frombuffer(a, TOKEN_DTYPE, count), np.frombuffer(b, TOKEN_DTYPE, count))

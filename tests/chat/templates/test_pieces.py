@@ -54,9 +54,9 @@ def chat_of(*texts):
 @pytest.fixture
 def encoded(monkeypatch):
     """The texts that have been tokenized. Every sure cut is made."""
-    texts, encode = [], pieces.encode_as_is
+    texts, encode = [], pieces.array_as_is
     monkeypatch.setattr(pieces, "MIN_PIECE_CHARACTERS", 1)
-    monkeypatch.setattr(pieces, "encode_as_is", lambda t, by: texts.append(t) or encode(t, by))
+    monkeypatch.setattr(pieces, "array_as_is", lambda t, by: texts.append(t) or encode(t, by))
     return texts
 
 

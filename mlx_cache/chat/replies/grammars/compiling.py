@@ -97,8 +97,6 @@ def _wanted_by(turn: Turn, *, begins_thinking: bool) -> _Wanted | None:
 class Grammars:
     """Compiles and remembers the grammars of one model. Its vocabulary is read for the first."""
 
-    _vocabulary: Vocabulary
-
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._remembered = functools.lru_cache(_NUM_KEPT)(self._compile)
@@ -107,9 +105,12 @@ class Grammars:
         if (wanted := _wanted_by(turn, begins_thinking=begins_thinking)) is None:
             return _UNCONSTRAINED
         with self._lock:
-            if not hasattr(self, "_vocabulary"):
-                self._vocabulary = Vocabulary(self._tokenizer)
+            _ = self._vocabulary  # which is slow to read, so only one thread does
         return self._remembered(wanted)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
 
     def _compile(self, wanted: _Wanted) -> Constraint:
         dialect = dialect_of(self._tokenizer)
