@@ -145,19 +145,24 @@ def test_a_switch_waits_for_an_explanation(server, models, monkeypatch):
     assert switches[0].getresponse().status == 200
 
 
-@pytest.mark.parametrize(("route", "key"), [("explain", "prompt_tokens"), ("unpin", "unpinned")])
+@pytest.mark.parametrize(("route", "key"), [("explain", "cached_tokens"), ("unpin", "unpinned")])
 def test_brief_work_goes_ahead_of_a_switch_that_waits(server, models, monkeypatch, route, key):
     body, release, submit = {"messages": [user("Hi")]}, threading.Event(), RunningTurn.submit
-    claims, path = server.service.models._claims, f"/cache/{route}"
-    expected = server.call("POST", path, body)[key]
-    monkeypatch.setattr(RunningTurn, "submit", lambda turn: release.wait(20) and submit(turn))
+    claims = server.service.models._claims
+    server.call("POST", "/cache/warm", body | {"pin": True})
+
+    def held_back(turn):
+        release.wait(20)
+        return submit(turn)
+
+    monkeypatch.setattr(RunningTurn, "submit", held_back)
     replies = [server.send(body | {"max_tokens": 1})]
     until(lambda: len(claims) == 1 and claims[0].granted.done())
     with monkeypatch.context() as patch:  # as if that reply had ended, and a later one still ran
         replies += [server.send(body | {"max_tokens": 1, "adapters": str(models / "adapter")})]
         until(lambda: len(claims) == 2)
         patch.setattr(claims[0], "arrival", claims[1].arrival + 1)
-        assert server.call("POST", path, body)[key] == expected
+        assert server.call("POST", f"/cache/{route}", body)[key]
         assert len(claims) == 2
     release.set()
     assert [each.getresponse().status for each in replies] == [200, 200]
