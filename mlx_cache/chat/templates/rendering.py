@@ -26,12 +26,7 @@ from mlx_cache.engine.thread import EngineThread
 from mlx_cache.models.loading.generation_config import left_to_checkpoint
 from mlx_cache.models.loading.served import ModelInfo
 from mlx_cache.store.notes import Notes
-from mlx_cache.tokens import (
-    Tokens,
-    array_as_is,
-    as_tokens,
-    require_in_vocabulary,
-)
+from mlx_cache.tokens import Tokens, array_as_is, as_tokens, require_in_vocabulary
 
 logger = logging.getLogger("mlx_cache")
 

@@ -24,13 +24,7 @@ from mlx_cache.chat.templates.plain_tools import json_text, with_plain_tools, wi
 from mlx_cache.chat.templates.repairs import repaired
 from mlx_cache.chat.templates.traits import EFFORTS, Traits
 from mlx_cache.errors import InputError
-from mlx_cache.tokens import (
-    Encode,
-    Tokens,
-    array_as_is,
-    as_tokens,
-    shared_length,
-)
+from mlx_cache.tokens import Encode, Tokens, array_as_is, as_tokens, shared_length
 
 _T = TypeVar("_T")
 
