@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -43,7 +44,9 @@ CHATS = [[system(DOCUMENT), user(f"{idx} things?")] for idx in range(6)]
 FIELDS = {"max_tokens": 6, "logprobs": True}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": support.SCHEMA}}]
 ENDLESS = {"max_tokens": 30_000, "logit_bias": {70: 100}}
-DEEP = json.loads('{"items":' * 600 + "{}" + "}" * 600)
+# More than the reader takes, and less than json does. Before 3.12, each level costs two frames.
+DEPTH = 600 if sys.version_info < (3, 12) else 1100
+DEEP = json.loads('{"items":' * DEPTH + "{}" + "}" * DEPTH)
 
 
 def prompt_of(messages):
