@@ -9,6 +9,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
+from mlx_cache.tokens import encode_as_is
+
 FORMS = ("passkey", "chat", "name", "one of three", "long code")
 _PLACES = ("Salamanca", "Trondheim", "Valparaiso", "Ljubljana", "Mombasa", "Antwerp", "Sapporo")
 _COLOURS = ("red", "green", "blue")
@@ -27,7 +29,7 @@ def _paragraphs(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[
     texts = Path(__file__).with_name("texts.txt").read_text(encoding="utf-8").splitlines()
     tokens: list[int] = []
     while len(tokens) < num_tokens:
-        tokens += _encode(tokenizer, "\n\n".join(chance.sample(texts, len(texts))) + "\n\n")
+        tokens += encode_as_is("\n\n".join(chance.sample(texts, len(texts))) + "\n\n", tokenizer)
     return tokens[:num_tokens]
 
 
@@ -37,8 +39,8 @@ def needles(tokenizer: Any, count: int, num_tokens: int) -> Iterator[Needle]:
     for index in range(count):
         form = FORMS[index % len(FORMS)]
         opening, facts, question, answer = _wording(form, tokenizer, chance)
-        text, asked = _encode(tokenizer, opening), _encode(tokenizer, question)
-        hidden = [_encode(tokenizer, f" {fact} ") for fact in facts]
+        text, asked = encode_as_is(opening, tokenizer), encode_as_is(question, tokenizer)
+        hidden = [encode_as_is(f" {fact} ", tokenizer) for fact in facts]
         room = num_tokens - len(text) - len(asked) - sum(map(len, hidden))
         filler = (_manual if form == "passkey" else _paragraphs)(tokenizer, room, chance)
         depths = [
@@ -82,8 +84,4 @@ def _wording(form: str, tokenizer: Any, chance: random.Random) -> tuple[str, lis
 def _manual(tokenizer: Any, num_tokens: int, chance: random.Random) -> list[int]:
     words = " ".join(dict.fromkeys(topics[name] for name in sorted(topics))).split()
     words = words[chance.randrange(len(words)) :] + words
-    return _encode(tokenizer, " ".join(words[:num_tokens]))[:num_tokens]
-
-
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False))
+    return encode_as_is(" ".join(words[:num_tokens]), tokenizer)[:num_tokens]
